@@ -1,0 +1,14 @@
+/* moekit: the token path of Mixture-of-Experts layers. core.h has the rules all operations share.
+ */
+#ifndef MOEKIT_H
+#define MOEKIT_H
+
+#include "moekit/activation.h"
+#include "moekit/balance.h"
+#include "moekit/core.h"
+#include "moekit/fp8.h"
+#include "moekit/plan.h"
+#include "moekit/route.h"
+#include "moekit/rows.h"
+
+#endif

@@ -1,0 +1,77 @@
+/* One call of an operation: its status, its context and the checks on its arguments.
+ * The first failure sticks and later checks do nothing, so an operation reads straight through. */
+#ifndef MK_CORE_CALL_H
+#define MK_CORE_CALL_H
+
+#include "math/element.h"
+#include "math/scales.h"
+#include "moekit/core.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The memory an argument covers: runs of `run` bytes, `step` apart, within [begin, end). */
+typedef struct {
+    const char *name;
+    uintptr_t begin, end, run, step;
+    bool written;
+} mk_span;
+
+enum { MK_MAX_SPANS = 20 };
+
+typedef struct {
+    moekit_status status;
+    moekit_context context;
+    moekit_device device; /* type 0 until a tensor is seen */
+    const char *first_tensor;
+    int span_count;
+    mk_span spans[MK_MAX_SPANS];
+} mk_call;
+
+/* What a tensor must be: a set of types, then flags. */
+#define MK_TYPE(type) (1U << (type))
+enum {
+    MK_FLOATS = MK_TYPE(MK_F32) | MK_TYPE(MK_F16) | MK_TYPE(MK_BF16),
+    MK_INTS = MK_TYPE(MK_I32) | MK_TYPE(MK_I64),
+    MK_CODES = MK_TYPE(MK_E4M3) | MK_TYPE(MK_U8),
+    MK_MASKS = MK_INTS | MK_TYPE(MK_U8) | MK_TYPE(MK_BOOL),
+    MK_OUTPUT = 1 << 16,
+    MK_OPTIONAL = 1 << 17,
+    MK_CONTIGUOUS = 1 << 18
+};
+enum { MK_ANY = -1 };
+
+void mk_begin(mk_call *call, const moekit_context *context);
+void mk_fail(mk_call *call, moekit_status status, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+/* Copies a struct that begins with its size into `known`, zero-filling what the caller lacks. */
+void mk_read_struct(mk_call *call, const char *name, const void *given, void *known, size_t size);
+
+void mk_check_finite(mk_call *call, const char *name, float value);
+void mk_check_range(mk_call *call, const char *name, int64_t value, int64_t least, int64_t most);
+/* Like mk_check_range, where `limit` is the library's and `what` says what is counted. */
+void mk_check_limit(mk_call *call, const char *name, const char *what, int64_t value, int64_t least,
+                    int64_t limit);
+void mk_check_span(mk_call *call, mk_span span);
+void *mk_check_workspace(mk_call *call, size_t bytes);
+
+/* These return all zeros after a failure. A size may be MK_ANY. */
+mk_matrix mk_check_matrix(mk_call *call, const char *name, const moekit_tensor *tensor,
+                          unsigned spec, int64_t rows, int64_t cols);
+mk_matrix mk_check_vector(mk_call *call, const char *name, const moekit_tensor *tensor,
+                          unsigned spec, int64_t length);
+/* Scales for `rows` rows of `cols` codes. A `spec` without types takes every format. */
+mk_scales mk_check_scales(mk_call *call, const char *name, const moekit_tensor *tensor,
+                          unsigned spec, int64_t rows, int64_t cols);
+
+/* A [T, k] matrix within the limits. */
+void mk_check_slots(mk_call *call, const char *name, int64_t tokens, int64_t top_k);
+/* Refuses ids out of range, where the host can see them. */
+void mk_check_ids(mk_call *call, const char *name, const mk_matrix *ids, int64_t experts);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,36 @@
+/* One FP8 block of a row, held as float32 vectors with zeros past its length. */
+#ifndef MK_CPU_BLOCKS_H
+#define MK_CPU_BLOCKS_H
+
+#include "cpu/simd.h"
+#include "math/scales.h"
+
+enum { MK_BLOCK_VECTORS = MK_BLOCK / MK_LANES };
+
+MK_INLINE void mk_load_block(mk_type type, const char *row, int64_t col, int64_t length,
+                             vf *block) {
+    for (int64_t v = 0; v < MK_BLOCK_VECTORS; v++)
+        block[v] = vf_load_some(type, row, col + v * MK_LANES, length - v * MK_LANES);
+}
+
+MK_INLINE void mk_store_block(mk_type type, char *row, int64_t col, int64_t length, const vf *block,
+                              float factor) {
+    for (int64_t v = 0; v < MK_BLOCK_VECTORS; v++)
+        vf_store_some(type, row, col + v * MK_LANES, length - v * MK_LANES, block[v] * factor);
+}
+
+/* In the form that mk_block_scale takes. */
+MK_INLINE int32_t mk_largest(const vf *values, int64_t vectors) {
+    vi largest = vi_set(0);
+    for (int64_t v = 0; v < vectors; v++) largest = vi_max(largest, (vi)vf_bits(vf_abs(values[v])));
+    return vi_max_lane(largest);
+}
+
+MK_INLINE void mk_quantize_block(const vf *block, const mk_matrix *codes, const mk_scales *scales,
+                                 int64_t row, int64_t col, int64_t length) {
+    float scale = mk_block_scale(scales, mk_largest(block, MK_BLOCK_VECTORS));
+    mk_set_scale(scales, row, col / MK_BLOCK, scale);
+    mk_store_block(MK_E4M3, mk_row(codes, row), col, length, block, 1.0F / scale);
+}
+
+#endif

@@ -1,0 +1,14 @@
+#ifndef MK_CPU_PARALLEL_H
+#define MK_CPU_PARALLEL_H
+
+#include "core/call.h"
+
+/* Does what task(0, count, args) does, on several threads if that pays. `cost` is a rough count of
+ * nanoseconds an item. */
+void mk_parallel(const mk_call *call, int64_t count, int64_t cost, moekit_task task,
+                 const void *args);
+
+/* The cost of an item that only moves memory. */
+MK_INLINE int64_t mk_cost_of_bytes(int64_t bytes) { return bytes / 16 + 1; }
+
+#endif

@@ -1,0 +1,203 @@
+/* Each lane keeps a sorted list of its token's best experts, and every expert is offered to the
+ * lists without a branch, so the time does not depend on the data. */
+#include "cpu/kernels.h"
+#include "cpu/scores.h"
+
+/* Ranks are made a chunk of experts at a time. Offering a bundle in one pass over the list shares
+ * the list's loads and stores. */
+enum { CHUNK = 512, BUNDLE = 4 };
+
+typedef struct {
+    vi ranks[MOEKIT_MAX_TOP_K], ids[MOEKIT_MAX_TOP_K];
+    int length;
+} shortlist;
+_Static_assert(MOEKIT_MAX_GROUPS <= MOEKIT_MAX_TOP_K, "groups use a shortlist too");
+
+typedef struct {
+    const mk_route_args *args;
+    mk_tile tile;
+    mk_softmax softmax;
+    vi has_nan;
+    int chunk_start;
+    vi ranks[CHUNK + BUNDLE];
+} router;
+
+static void clear(shortlist *list, int length) {
+    list->length = length;
+    for (int i = 0; i < length; i++) list->ranks[i] = list->ids[i] = vi_set(MK_RANK_NONE);
+}
+
+/* `ranks` has room to be filled up to whole bundles. Ids rise, so a tie leaves the earlier one. */
+static void offer(shortlist *list, vi *ranks, int first_id, int count) {
+    for (int i = count; i % BUNDLE; i++) ranks[i] = vi_set(MK_RANK_NONE);
+    int length = list->length;
+    for (int i = 0; i < count; i += BUNDLE) {
+        vi carried[BUNDLE], carried_id[BUNDLE], best = ranks[i];
+        MK_UNROLL for (int b = 0; b < BUNDLE; b++) {
+            carried[b] = ranks[i + b];
+            carried_id[b] = vi_set(first_id + i + b);
+            best = vi_max(best, carried[b]);
+        }
+        if (!vi_any(best > list->ranks[length - 1])) continue;
+        for (int place = 0; place < length; place++) {
+            vi rank = list->ranks[place], id = list->ids[place];
+            MK_UNROLL for (int b = 0; b < BUNDLE; b++) {
+                vi displaces = ranks[i + b] > rank;
+                vi lower = vi_min(rank, carried[b]),
+                   lower_id = vi_select(displaces, id, carried_id[b]);
+                rank = vi_max(rank, carried[b]);
+                id ^= carried_id[b] ^ lower_id;
+                carried[b] = lower;
+                carried_id[b] = lower_id;
+            }
+            list->ranks[place] = rank;
+            list->ids[place] = id;
+        }
+    }
+}
+
+/* Spare lanes repeat the tile's last token. */
+MK_INLINE void transpose_logits(mk_type type, const mk_matrix *logits, mk_tile tile, int start,
+                                int count, vf *keys) {
+    const char *rows[MK_LANES];
+    for (int lane = 0; lane < MK_LANES; lane++)
+        rows[lane] = mk_row(logits, tile.first + mk_min(lane, tile.count - 1));
+    int done = 0;
+    for (; done + MK_LANES <= count; done += MK_LANES) {
+        vf square[MK_LANES];
+        MK_UNROLL for (int lane = 0; lane < MK_LANES; lane++) square[lane] =
+            vf_load(type, rows[lane], start + done);
+        vf_transpose(square);
+        MK_UNROLL for (int i = 0; i < MK_LANES; i++) keys[done + i] = square[i];
+    }
+    for (; done < count; done++) {
+        mk_lanes column;
+        MK_UNROLL for (int lane = 0; lane < MK_LANES; lane++) column.f[lane] =
+            mk_load_float(type, rows[lane], start + done);
+        keys[done] = column.floats;
+    }
+}
+
+/* Fills r->ranks for the chunk at `start`, unless it is there already, and returns its length. */
+static int rank_chunk(router *r, int start) {
+    const mk_route_args *args = r->args;
+    int count = (int)mk_min(args->experts - start, CHUNK);
+    if (r->chunk_start == start) return count;
+    r->chunk_start = start;
+    vf keys[CHUNK];
+    MK_BY_FLOAT_TYPE(transpose_logits, args->logits.type, &args->logits, r->tile, start, count,
+                     keys);
+    for (int i = 0; args->by_score && i < count; i++) {
+        float bias = args->bias.data ? mk_get_float(&args->bias, 0, start + i) : 0;
+        keys[i] = mk_score(args->rule.score, keys[i], r->softmax) + bias;
+    }
+    vi has_nan = r->has_nan;
+    for (int i = 0; i < count; i++) {
+        has_nan |= vf_is_nan(keys[i]);
+        r->ranks[i] = mk_rank(keys[i]);
+    }
+    r->has_nan = has_nan;
+    return count;
+}
+
+static void mark_eligible_groups(router *r, shortlist *list, vi *groups) {
+    const mk_route_args *args = r->args;
+    int size = args->experts / args->groups, group = 0, seen = 0;
+    vi best = vi_set(MK_RANK_NONE), second = best;
+    for (int start = 0; start < args->experts; start += CHUNK) {
+        int count = rank_chunk(r, start);
+        for (int i = 0; i < count; i++) {
+            second = vi_max(second, vi_min(best, r->ranks[i]));
+            best = vi_max(best, r->ranks[i]);
+            if (++seen < size) continue;
+            groups[group++] = mk_group_rank(args->group_score, best, second);
+            best = second = vi_set(MK_RANK_NONE);
+            seen = 0;
+        }
+    }
+    clear(list, args->top_groups);
+    offer(list, groups, 0, group);
+    vi last = list->ranks[list->length - 1], last_id = list->ids[list->length - 1];
+    for (int g = 0; g < group; g++)
+        groups[g] = (groups[g] > last) | ((groups[g] == last) & (last_id >= g));
+}
+
+static void choose(router *r, shortlist *list) {
+    const mk_route_args *args = r->args;
+    vi eligible[MOEKIT_MAX_GROUPS + BUNDLE];
+    if (args->groups > 1) mark_eligible_groups(r, list, eligible);
+    clear(list, args->top_k);
+    int size = args->experts / args->groups;
+    for (int start = 0; start < args->experts; start += CHUNK) {
+        int count = rank_chunk(r, start);
+        for (int i = 0; args->groups > 1 && i < count;) {
+            int group = (start + i) / size, end = (int)mk_min((group + 1) * size - start, count);
+            for (; i < end; i++)
+                r->ranks[i] = vi_select(eligible[group], r->ranks[i], vi_set(MK_RANK_NONE));
+        }
+        offer(list, r->ranks, start, count);
+    }
+}
+
+static void take_given(router *r, shortlist *list) {
+    const mk_route_args *args = r->args;
+    for (int slot = 0; slot < args->top_k; slot++)
+        list->ids[slot] =
+            mk_load_experts(&args->given_ids, &args->mask, r->tile, slot, args->experts);
+    mk_lanes nan_count = {0};
+    for (int lane = 0; lane < r->tile.count; lane++) {
+        for (int e = 0; e < args->experts; e += MK_LANES)
+            nan_count.i[lane] +=
+                vi_any(vf_is_nan(mk_load_logits(&args->logits, r->tile.first + lane, e)));
+    }
+    r->has_nan = nan_count.ints > 0;
+}
+
+static void weigh_and_store(const router *r, const shortlist *list) {
+    const mk_route_args *args = r->args;
+    bool ranks_are_logits = !args->by_score && !args->given_ids.data;
+    vf logits[MOEKIT_MAX_TOP_K], shares[MOEKIT_MAX_TOP_K];
+    for (int slot = 0; slot < args->top_k; slot++) {
+        logits[slot] = ranks_are_logits ? mk_key_of_rank(list->ranks[slot])
+                                        : mk_gather_logits(&args->logits, r->tile, list->ids[slot]);
+    }
+    mk_slot_shares(&args->rule, r->softmax, args->top_k, logits, shares);
+    mk_lanes padding = {0};
+    for (int lane = 0; args->mask.data && lane < r->tile.count; lane++)
+        padding.i[lane] = mk_is_padding(&args->mask, r->tile.first + lane);
+    for (int slot = 0; slot < args->top_k; slot++) {
+        mk_lanes ids = {.ints = vi_select(padding.ints > 0, vi_set(MK_NO_EXPERT), list->ids[slot])};
+        vf weight = vf_select(r->has_nan, vf_set(NAN), shares[slot] * args->rule.scale);
+        mk_lanes weights = {.floats = vf_select(ids.ints < 0, vf_set(0), weight)};
+        for (int lane = 0; lane < r->tile.count; lane++) {
+            mk_ints(&args->ids, r->tile.first + lane)[slot] = ids.i[lane];
+            mk_floats(&args->weights, r->tile.first + lane)[slot] = weights.f[lane];
+        }
+    }
+}
+
+static void route_tiles(int64_t begin, int64_t end, void *argument) {
+    const mk_route_args *args = argument;
+    bool needs_softmax = mk_needs_whole_row(&args->rule) ||
+                         (args->by_score && args->rule.score == MOEKIT_SCORE_SOFTMAX);
+    router r;
+    shortlist list;
+    r.args = args;
+    for (int64_t index = begin; index < end; index++) {
+        r.tile = mk_tile_at(index, args->logits.rows);
+        r.softmax = needs_softmax ? mk_tile_softmax(&args->logits, r.tile) : (mk_softmax){0};
+        r.has_nan = vi_set(0);
+        r.chunk_start = -1;
+        if (args->given_ids.data) {
+            take_given(&r, &list);
+        } else {
+            choose(&r, &list);
+        }
+        weigh_and_store(&r, &list);
+    }
+}
+
+void MK_SIMD(mk_cpu_route)(mk_call *call, const mk_route_args *args) {
+    mk_parallel(call, mk_tiles(args->logits.rows), args->experts * (args->top_k + 4) / 2 + 50,
+                route_tiles, args);
+}

@@ -1,0 +1,101 @@
+/* The lanes of the instruction set that this file is being compiled for, and row access over them.
+ */
+#ifndef MK_CPU_SIMD_H
+#define MK_CPU_SIMD_H
+
+#if defined(MK_BUILD_AVX512)
+#include "cpu/simd/avx512.h"
+#elif defined(MK_BUILD_AVX2)
+#include "cpu/simd/avx2.h"
+#elif defined(MK_BUILD_NEON)
+#include "cpu/simd/neon.h"
+#else
+#include "cpu/simd/portable.h"
+#endif
+
+#include "math/e4m3.h"
+
+#define MK_UNROLL _Pragma("GCC unroll 16")
+
+/* Calls an inline function with its first argument, a float type, made a constant. */
+#define MK_BY_FLOAT_TYPE(function, type, ...)                                                      \
+    ((type) == MK_BF16  ? function(MK_BF16, __VA_ARGS__)                                           \
+     : (type) == MK_F16 ? function(MK_F16, __VA_ARGS__)                                            \
+                        : function(MK_F32, __VA_ARGS__))
+
+typedef union {
+    vf floats;
+    vi ints;
+    float f[MK_LANES];
+    int32_t i[MK_LANES];
+} mk_lanes;
+
+/* `type` is a float type or MK_E4M3. */
+MK_INLINE vf vf_load(mk_type type, const char *row, int64_t col) {
+    const char *source = row + col * mk_size(type);
+    if (type == MK_BF16) return vf_from_bits(vu_load_u16(source) << 16);
+    if (type == MK_F16) return vf_load_f16(source);
+    if (type == MK_E4M3) return mk_from_e4m3(vu_load_u8(source));
+    vf x;
+    memcpy(&x, source, sizeof x);
+    return x;
+}
+
+MK_INLINE void vf_store(mk_type type, char *row, int64_t col, vf x) {
+    char *target = row + col * mk_size(type);
+    if (type == MK_BF16) {
+        vu bits = vf_bits(x), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        vu_store_u16(target, (vu)vi_select(vf_is_nan(x), vi_set(0x7fff), (vi)rounded));
+    } else if (type == MK_F16) {
+        vf_store_f16(target, x);
+    } else if (type == MK_E4M3) {
+        vu_store_u8(target, mk_to_e4m3(x));
+    } else {
+        memcpy(target, &x, sizeof x);
+    }
+}
+
+/* The same, touching at most `count` elements (maybe none); the other lanes load as zeros. */
+MK_INLINE vf vf_load_some(mk_type type, const char *row, int64_t col, int64_t count) {
+    if (__builtin_expect(count >= MK_LANES, 1)) return vf_load(type, row, col);
+    mk_lanes copy = {0};
+    if (count > 0) memcpy(&copy, row + col * mk_size(type), (size_t)(count * mk_size(type)));
+    return vf_load(type, (const char *)&copy, 0);
+}
+
+MK_INLINE void vf_store_some(mk_type type, char *row, int64_t col, int64_t count, vf x) {
+    if (__builtin_expect(count >= MK_LANES, 1)) {
+        vf_store(type, row, col, x);
+    } else if (count > 0) {
+        mk_lanes copy;
+        vf_store(type, (char *)&copy, 0, x);
+        memcpy(row + col * mk_size(type), &copy, (size_t)count % MK_LANES * (size_t)mk_size(type));
+    }
+}
+
+MK_INLINE void vf_transpose(vf square[MK_LANES]) {
+    MK_UNROLL for (int round = 1; round < MK_LANES; round *= 2) {
+        vf zipped[MK_LANES + 1];
+        MK_UNROLL for (int i = 0; 2 * i < MK_LANES; i++)
+            vf_zip(square[i], square[i + MK_LANES / 2], &zipped[2 * i], &zipped[2 * i + 1]);
+        MK_UNROLL for (int i = 0; i < MK_LANES; i++) square[i] = zipped[i];
+    }
+}
+
+/* In an order that depends on the lane count: not for results that all back ends must share. */
+MK_INLINE float vf_sum_lanes(vf x) {
+    mk_lanes lanes = {.floats = x};
+    MK_UNROLL for (int half = MK_LANES / 2; half > 0; half /= 2) {
+        MK_UNROLL for (int i = 0; i < half; i++) lanes.f[i] += lanes.f[i + half];
+    }
+    return lanes.f[0];
+}
+
+MK_INLINE int32_t vi_max_lane(vi x) {
+    mk_lanes lanes = {.ints = x};
+    int32_t most = INT32_MIN;
+    for (int i = 0; i < MK_LANES; i++) most = lanes.i[i] > most ? lanes.i[i] : most;
+    return most;
+}
+
+#endif

@@ -1,0 +1,111 @@
+/* Finding the GPU, and launching on it. */
+#include "cuda/backend.h"
+#include "cuda/kernels.cuh"
+
+enum { MAX_DEVICES = 256, DEFAULT_SHARED_BYTES = 40 << 10, MOST_SHARED_BYTES = 90 << 10 };
+enum { UNSEEN = 0, IN_TURN = 1, OVERLAPPING = 2 };
+
+/* How each device's kernels may be launched. Threads that race here store the same value. */
+static int launch_modes[MAX_DEVICES];
+
+static __global__ void probe() {}
+
+static bool succeeded(mk_call *call, cudaError_t error, moekit_status status, const char *what) {
+    if (error == cudaSuccess) return true;
+    cudaGetLastError();
+    mk_fail(call, status, "cuda:%d: %s: %s", call->device.index, what, cudaGetErrorString(error));
+    return false;
+}
+
+/* Makes the call's device current and returns the one to go back to. */
+static int enter_device(mk_call *call) {
+    int previous = call->device.index;
+    cudaError_t error = cudaGetDevice(&previous);
+    if (!error && previous != call->device.index) error = cudaSetDevice(call->device.index);
+    succeeded(call, error, MOEKIT_ERROR_NO_GPU, "no usable GPU");
+    return previous;
+}
+
+static void leave_device(const mk_call *call, int previous) {
+    if (previous != call->device.index) cudaSetDevice(previous);
+}
+
+static void inspect_device(mk_call *call) {
+    int driver = 0;
+    if (cudaDriverGetVersion(&driver) || driver == 0) {
+        mk_fail(call, MOEKIT_ERROR_NO_GPU, "cuda:%d: no GPU, as no NVIDIA driver is installed",
+                call->device.index);
+        return;
+    }
+    int previous = enter_device(call);
+    cudaFuncAttributes code;
+    if (!call->status && succeeded(call, cudaFuncGetAttributes(&code, probe), MOEKIT_ERROR_NO_GPU,
+                                   "no kernels for this GPU")) {
+        /* What counts is whether the code that this card runs has mk_wait_for_inputs in it. */
+        __atomic_store_n(&launch_modes[call->device.index],
+                         code.ptxVersion >= 90 ? OVERLAPPING : IN_TURN, __ATOMIC_RELAXED);
+    }
+    leave_device(call, previous);
+}
+
+static int launch_mode(const mk_call *call) {
+    return __atomic_load_n(&launch_modes[call->device.index], __ATOMIC_RELAXED);
+}
+
+void mk_launch_packed(mk_call *call, const void *kernel, mk_launch_shape shape, void **parameters) {
+    mk_check_limit(call, "launch", "thread blocks", shape.blocks, 1, INT32_MAX);
+    if (call->status) return;
+    cudaLaunchAttribute overlap = {};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config = {dim3((unsigned)shape.blocks),
+                                 dim3(shape.threads),
+                                 shape.shared_bytes,
+                                 (cudaStream_t)call->context.stream,
+                                 &overlap,
+                                 launch_mode(call) == OVERLAPPING};
+    int previous = enter_device(call);
+    cudaError_t error = cudaSuccess;
+    if (shape.shared_bytes > DEFAULT_SHARED_BYTES)
+        error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                     MOST_SHARED_BYTES);
+    if (!error && !call->status) error = cudaLaunchKernelExC(&config, kernel, parameters);
+    succeeded(call, error, MOEKIT_ERROR_CUDA, "launching a kernel");
+    leave_device(call, previous);
+}
+
+static void synchronize(mk_call *call) {
+    int previous = enter_device(call);
+    if (!call->status)
+        succeeded(call, cudaStreamSynchronize((cudaStream_t)call->context.stream),
+                  MOEKIT_ERROR_CUDA, "waiting for the stream");
+    leave_device(call, previous);
+}
+
+static const mk_kernels KERNELS = {
+    .route = mk_cuda_route,
+    .route_backward = mk_cuda_route_backward,
+    .plan = mk_cuda_plan,
+    .block_experts = mk_cuda_block_experts,
+    .permute = mk_cuda_permute,
+    .route_permute = mk_cuda_route_permute,
+    .combine = mk_cuda_combine,
+    .combine_backward = mk_cuda_combine_backward,
+    .quantize = mk_cuda_quantize,
+    .dequantize = mk_cuda_dequantize,
+    .activate = mk_cuda_activate,
+    .activate_backward = mk_cuda_activate_backward,
+    .count = mk_cuda_count,
+    .loss = mk_cuda_loss,
+    .balance_bias = mk_cuda_balance_bias,
+    .random_routing = mk_cuda_random_routing,
+    .drop = mk_cuda_drop,
+    .share_capacity = mk_cuda_share_capacity,
+    .synchronize = synchronize,
+};
+
+const mk_kernels *mk_cuda_backend(mk_call *call) {
+    mk_check_range(call, "device.index", call->device.index, 0, MAX_DEVICES - 1);
+    if (!call->status && launch_mode(call) == UNSEEN) inspect_device(call);
+    return call->status ? nullptr : &KERNELS;
+}

@@ -1,0 +1,13 @@
+/* The CUDA back end, as the operations see it. */
+#ifndef MK_CUDA_BACKEND_H
+#define MK_CUDA_BACKEND_H
+
+#include "core/kernels.h"
+
+#ifdef __cplusplus
+extern "C"
+#endif
+    const mk_kernels *
+    mk_cuda_backend(mk_call *call);
+
+#endif

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "core/kernels.h"
+#include "cuda/launch.cuh"
+
+void mk_cuda_route(mk_call *call, const mk_route_args *args);
+void mk_cuda_route_backward(mk_call *call, const mk_route_backward_args *args);
+void mk_cuda_plan(mk_call *call, const mk_plan_args *args);
+void mk_cuda_block_experts(mk_call *call, const mk_block_experts_args *args);
+void mk_cuda_permute(mk_call *call, const mk_permute_args *args);
+bool mk_cuda_route_permute(mk_call *call, const mk_route_args *route, const mk_plan_args *plan,
+                           const mk_permute_args *permute);
+void mk_cuda_combine(mk_call *call, const mk_combine_args *args);
+void mk_cuda_combine_backward(mk_call *call, const mk_combine_backward_args *args);
+void mk_cuda_quantize(mk_call *call, const mk_cast_args *args);
+void mk_cuda_dequantize(mk_call *call, const mk_cast_args *args);
+void mk_cuda_activate(mk_call *call, const mk_activate_args *args);
+void mk_cuda_activate_backward(mk_call *call, const mk_activate_args *args);
+void mk_cuda_count(mk_call *call, const mk_count_args *args);
+void mk_cuda_loss(mk_call *call, const mk_loss_args *args);
+void mk_cuda_balance_bias(mk_call *call, const mk_balance_bias_args *args);
+void mk_cuda_random_routing(mk_call *call, const mk_random_routing_args *args);
+void mk_cuda_drop(mk_call *call, const mk_drop_args *args);
+void mk_cuda_share_capacity(mk_call *call, const mk_share_capacity_args *args);

@@ -1,0 +1,63 @@
+/* Activations and their derivatives, over the lane vocabulary. `kind` repeats the recipe's, so that
+ * callers can make it a constant. */
+#ifndef MK_MATH_ACTIVATION_H
+#define MK_MATH_ACTIVATION_H
+
+#include "math/functions.h"
+#include "math/recipes.h"
+
+typedef struct {
+    vf value, slope;
+} mk_curve;
+
+MK_INLINE mk_curve mk_gate_curve(int32_t kind, float alpha, vf g) {
+    mk_curve curve;
+    if (kind == MOEKIT_RELU2) {
+        vf positive = vf_at_least(g, vf_set(0.0F));
+        curve.value = positive * positive;
+        curve.slope = positive + positive;
+    } else if (kind == MOEKIT_GEGLU) {
+        vf bell = mk_exp(-0.5F * g * g), cdf = mk_normal_cdf(g, bell);
+        curve.value = g * cdf;
+        curve.slope = vf_fma(g * 0.39894228F, bell, cdf);
+    } else {
+        /* (1 + tanh(v)) / 2 is sigmoid(2v), so the tanh form is SwiGLU with a cubic inside. */
+        const float linear = 1.59576912F, cubic = linear * 0.044715F;
+        bool swish = kind == MOEKIT_SWIGLU;
+        vf factor = swish ? vf_set(alpha) : mk_horner(g * g, vf_set(cubic), linear);
+        vf inner_slope = swish ? factor : mk_horner(g * g, vf_set(3 * cubic), linear);
+        vf sigmoid = mk_sigmoid(g * factor);
+        curve.value = g * sigmoid;
+        curve.slope = vf_fma(curve.value * (1.0F - sigmoid), inner_slope, sigmoid);
+    }
+    return curve;
+}
+
+MK_INLINE vf mk_up_factor(int32_t kind, const mk_activation *recipe, vf up) {
+    if (kind == MOEKIT_RELU2) return vf_set(1.0F);
+    vf limit = vf_set(recipe->limit);
+    return vf_at_least(vf_at_most(up, limit), -limit) + recipe->up_offset;
+}
+
+MK_INLINE vf mk_activate(int32_t kind, const mk_activation *recipe, vf gate, vf up) {
+    vf g = vf_at_most(gate, vf_set(recipe->limit));
+    return mk_gate_curve(kind, recipe->alpha, g).value * mk_up_factor(kind, recipe, up);
+}
+
+typedef struct {
+    vf gate, up, weight;
+} mk_activation_grads;
+
+/* As in PyTorch, a value exactly at the limit still passes its gradient. */
+MK_INLINE mk_activation_grads mk_activate_backward(int32_t kind, const mk_activation *recipe,
+                                                   vf grad, vf gate, vf up, float weight) {
+    mk_curve curve = mk_gate_curve(kind, recipe->alpha, vf_at_most(gate, vf_set(recipe->limit)));
+    vf factor = mk_up_factor(kind, recipe, up), weighted = grad * weight, zero = vf_set(0.0F);
+    mk_activation_grads grads;
+    grads.gate = vf_select(gate > recipe->limit, zero, weighted * curve.slope * factor);
+    grads.up = vf_select(vf_abs(up) > recipe->limit, zero, weighted * curve.value);
+    grads.weight = grad * curve.value * factor;
+    return grads;
+}
+
+#endif

@@ -1,0 +1,67 @@
+#include <inttypes.h>
+
+#include "ops/ops.h"
+
+/* Leaves the result's width in y.cols. */
+static mk_activate_args check_input(mk_call *call, const moekit_tensor *x,
+                                    const moekit_activate_options *options) {
+    mk_check_range(call, "activation", options->activation, MOEKIT_SWIGLU, MOEKIT_RELU2);
+    if (!(options->limit >= 0))
+        mk_fail(call, MOEKIT_ERROR_VALUE, "limit: expected a positive number, got %g",
+                options->limit);
+    mk_check_finite(call, "alpha", options->alpha);
+    mk_check_finite(call, "up_offset", options->up_offset);
+    bool gated = options->activation != MOEKIT_RELU2;
+    mk_activate_args args = {.x = mk_check_matrix(call, "x", x, MK_FLOATS, MK_ANY, MK_ANY)};
+    if (gated && args.x.cols % 2) {
+        mk_fail(call, MOEKIT_ERROR_VALUE,
+                "x: expected an even row length, for gate and up, got %" PRId64, args.x.cols);
+    }
+    args.weights =
+        mk_check_vector(call, "weights", options->weights, MK_FLOATS | MK_OPTIONAL, args.x.rows);
+    args.recipe = (mk_activation){options->activation, gated && options->interleaved,
+                                  options->limit == 0 ? INFINITY : options->limit,
+                                  options->alpha == 0 ? 1 : options->alpha, options->up_offset};
+    args.y.cols = gated ? args.x.cols / 2 : args.x.cols;
+    return args;
+}
+
+moekit_status moekit_activate(const moekit_tensor *x, const moekit_activate_options *options,
+                              const moekit_tensor *y, const moekit_context *context) {
+    mk_call call;
+    mk_begin(&call, context);
+    moekit_activate_options known;
+    mk_read_struct(&call, "options", options, &known, sizeof known);
+    mk_activate_args args = check_input(&call, x, &known);
+    args.y =
+        mk_check_matrix(&call, "y", y, (known.scales ? MK_CODES : MK_TYPE(args.x.type)) | MK_OUTPUT,
+                        args.x.rows, args.y.cols);
+    args.scales = mk_check_scales(&call, "scales", known.scales, MK_OUTPUT | MK_OPTIONAL,
+                                  args.y.rows, args.y.cols);
+    args.scales.power_of_two |= known.power_of_two != 0;
+    const mk_kernels *kernels = mk_backend(&call);
+    if (kernels && args.y.data) kernels->activate(&call, &args);
+    return call.status;
+}
+
+moekit_status moekit_activate_backward(const moekit_tensor *grad_y, const moekit_tensor *x,
+                                       const moekit_activate_options *options,
+                                       const moekit_tensor *grad_x,
+                                       const moekit_tensor *grad_weights,
+                                       const moekit_context *context) {
+    mk_call call;
+    mk_begin(&call, context);
+    moekit_activate_options known;
+    mk_read_struct(&call, "options", options, &known, sizeof known);
+    mk_activate_args args = check_input(&call, x, &known);
+    unsigned type = MK_TYPE(args.x.type);
+    args.y = mk_check_matrix(&call, "grad_y", grad_y, type, args.x.rows, args.y.cols);
+    args.grad_x =
+        mk_check_matrix(&call, "grad_x", grad_x, type | MK_OUTPUT, args.x.rows, args.x.cols);
+    args.grad_weights = mk_check_vector(&call, "grad_weights", grad_weights,
+                                        MK_TYPE(MK_F32) | MK_OUTPUT | MK_OPTIONAL, args.x.rows);
+    const mk_kernels *kernels = mk_backend(&call);
+    if (kernels && (args.grad_x.data || args.grad_weights.data))
+        kernels->activate_backward(&call, &args);
+    return call.status;
+}

@@ -1,0 +1,29 @@
+#include "cpu/cpu.h"
+#include "ops/ops.h"
+
+#ifdef MOEKIT_WITH_CUDA
+#include "cuda/backend.h"
+#endif
+
+const mk_kernels *mk_backend(mk_call *call) {
+    if (call->status) return NULL;
+    if (call->device.type == MOEKIT_CPU) return mk_cpu_backend(call);
+#ifdef MOEKIT_WITH_CUDA
+    return mk_cuda_backend(call);
+#else
+    mk_fail(call, MOEKIT_ERROR_NO_GPU,
+            "cuda:%d: no GPU support, as moekit was built without the CUDA toolkit",
+            call->device.index);
+    return NULL;
+#endif
+}
+
+moekit_status moekit_synchronize(moekit_device device, const moekit_context *context) {
+    mk_call call;
+    mk_begin(&call, context);
+    mk_check_range(&call, "device.type", device.type, MOEKIT_CPU, MOEKIT_CUDA);
+    call.device = device;
+    const mk_kernels *kernels = mk_backend(&call);
+    if (kernels && kernels->synchronize) kernels->synchronize(&call);
+    return call.status;
+}

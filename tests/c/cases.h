@@ -1,0 +1,68 @@
+/* The one list of cases, each with its number of seeded variations, and what their files share. */
+#ifndef TESTS_CASES_H
+#define TESTS_CASES_H
+
+#include "harness.h"
+
+#define CASES(X)                                                                                   \
+    X(route_random, 260)                                                                           \
+    X(route_models, 45) X(route_non_finite, 1) X(route_order, 1) X(route_tiny_scores, 4)           \
+        X(route_last_expert_wins, 12) X(route_score_sweep, 3) X(route_backward_random, 120)        \
+            X(plan_random, 120) X(plan_large, 8) X(plan_small_examples, 1) X(plan_invalid_ids, 3)  \
+                X(permute_random, 120) X(combine_random, 120) X(combine_backward_random, 80)       \
+                    X(rows_small_examples, 1) X(rows_last_of_many, 2) X(rows_corrupt_plan, 4)      \
+                        X(route_permute_random, 120) X(quantize_random, 100)                       \
+                            X(quantize_every_16_bit_value, 2) X(dequantize_every_code, 3)          \
+                                X(fp8_small_examples, 1) X(activate_random, 120)                   \
+                                    X(activate_backward_random, 80) X(losses_random, 80)           \
+                                        X(losses_small_examples, 1) X(drop_random, 60)             \
+                                            X(gates_random, 24) X(refusals, 1) X(struct_sizes, 1)  \
+                                                X(gpu_request_without_gpu, 1) X(dlpack_layout, 1)
+
+#define DECLARE(name, variations) void name(int variation);
+CASES(DECLARE)
+
+_Noreturn void skip(const char *reason);
+
+/* reference.c: routing in float64. */
+typedef struct {
+    array *logits, *bias, *mask, *given_ids;
+    int64_t top_k;
+    moekit_route_options options;
+} routing;
+
+routing random_routing(int64_t tokens);
+array *random_mask(int64_t tokens);
+bool is_padding(const array *mask, int64_t token);
+/* The logarithm of each expert's score, so that tiny ones survive. */
+void log_scores(int score, const double *logits, int64_t experts, double *logs);
+double log_sum_exp(const double *logs, int64_t count);
+void reference_weights(const moekit_route_options *options, const double *logits, int64_t experts,
+                       const int64_t *ids, int64_t top_k, double *weights);
+void read_row(const array *a, int64_t row, double *values);
+
+/* test_plan.c */
+typedef struct {
+    array *counts, *offsets, *rows, *slots, *invalid;
+    moekit_plan_tensors tensors;
+} plan;
+
+array *random_ids(int64_t tokens, int64_t top_k, int64_t experts);
+moekit_plan_options random_plan_options(int64_t slots, int64_t experts);
+plan plan_outputs(int64_t tokens, int64_t top_k, int64_t experts,
+                  const moekit_plan_options *options);
+plan make_plan(const array *ids, int64_t experts, const moekit_plan_options *options);
+
+/* test_fp8.c */
+typedef struct {
+    array *codes, *scales;
+    bool power_of_two;
+} fp8;
+
+/* In a random scale format and layout. */
+fp8 fp8_outputs(int64_t rows, int64_t scale_rows, int64_t cols);
+fp8 fp8_outputs_like(fp8 model, int64_t rows);
+fp8 quantized(const array *x);
+double get_scale(const array *scales, int64_t row, int64_t col);
+
+#endif

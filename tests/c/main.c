@@ -1,0 +1,134 @@
+/* Runs every case on every back end that this machine has, and compares their bits.
+ * Usage: moekit_tests [PART-OF-A-CASE-NAME [BACK-END]] */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "cpu/cpu.h"
+
+#include "cases.h"
+
+#define ENTRY(name, variations) {#name, name, variations},
+static const struct {
+    const char *name;
+    void (*run)(int);
+    int variations;
+} LIST[] = {CASES(ENTRY)};
+
+/* "split" is the best CPU variant under a parallel_for that cuts work oddly. */
+static const char *const BACK_ENDS[] = {"portable", "avx2", "avx512", "neon", "split", "cuda"};
+
+enum { PASSED, FAILED, SKIPPED };
+
+bool on_gpu;
+moekit_context context = {.size = sizeof context};
+static jmp_buf end_of_case;
+static uint64_t random_state, digest;
+static char place[128];
+
+void fail(const char *file, int line, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    printf("FAILED %s\n  %s:%d: ", place, file, line);
+    vprintf(format, values);
+    printf("\n");
+    va_end(values);
+    longjmp(end_of_case, FAILED);
+}
+
+void skip(const char *reason) {
+    printf("skipped %s: %s\n", place, reason);
+    longjmp(end_of_case, SKIPPED);
+}
+
+void expect(double got, double expected, double tolerance, const char *name, int64_t row,
+            int64_t col, const char *file, int line) {
+    if (got == expected || (isfinite(expected) && fabs(got - expected) <= tolerance) ||
+        (isnan(got) && isnan(expected)))
+        return;
+    fail(file, line, "%s[%d, %d]: expected %.9g within %.3g, got %.9g", name, (int)row, (int)col,
+         expected, tolerance, got);
+}
+
+static uint64_t mix(uint64_t x) {
+    x = (x ^ x >> 32) * 0xd6e8feb86659fd93U;
+    x = (x ^ x >> 32) * 0xd6e8feb86659fd93U;
+    return x ^ x >> 32;
+}
+
+void same_everywhere(const array *a) {
+    FOR(row, a->rows) FOR(col, a->cols) {
+        double value = get(a, row, col);
+        uint64_t bits = 1;
+        if (!isnan(value)) memcpy(&bits, &value, sizeof bits);
+        digest = mix(digest + bits + 1);
+    }
+}
+
+int64_t below(int64_t bound) { return (int64_t)(mix(++random_state) % (uint64_t)bound); }
+
+/* Close enough to a normal distribution, and the same on every machine. */
+double normal(void) {
+    uint64_t bits = mix(++random_state);
+    double sum = 0;
+    FOR(i, 3) sum += (double)(bits >> 21 * i & 0x1fffff) / 0x100000 - 1;
+    return sum;
+}
+
+static void split_backwards(void *pool, int64_t count, int64_t grain, moekit_task task,
+                            void *argument) {
+    (void)pool, (void)grain;
+    for (int64_t end = count, length = 1; end > 0; end -= length++)
+        task(end > length ? end - length : 0, end, argument);
+}
+
+static bool enter(const char *back_end) {
+    on_gpu = strcmp(back_end, "cuda") == 0;
+    context.parallel_for = strcmp(back_end, "split") == 0 ? split_backwards : NULL;
+    if (on_gpu) return moekit_synchronize((moekit_device){MOEKIT_CUDA, 0}, NULL) == MOEKIT_OK;
+    return mk_cpu_use(context.parallel_for ? NULL : back_end);
+}
+
+static int run_variation(int64_t index, int variation, const uint64_t *earlier_digest) {
+    random_state = (uint64_t)variation << 40;
+    digest = 0;
+    switch (setjmp(end_of_case)) {
+    case FAILED: return FAILED;
+    case SKIPPED: return SKIPPED;
+    default: LIST[index].run(variation);
+    }
+    if (earlier_digest && digest != *earlier_digest)
+        fail(__FILE__, __LINE__, "other bits than the first back end's");
+    return PASSED;
+}
+
+int main(int argc, char **argv) {
+    const char *back_ends[LENGTH(BACK_ENDS)];
+    int count = 0, totals[3] = {0};
+    FOR(b, LENGTH(BACK_ENDS)) {
+        if (argc > 2 && strcmp(argv[2], BACK_ENDS[b]) != 0) continue;
+        bool present = enter(BACK_ENDS[b]);
+        if (present) back_ends[count++] = BACK_ENDS[b];
+        printf("%-9s %s\n", BACK_ENDS[b],
+               present  ? "runs"
+               : on_gpu ? moekit_last_error()
+                        : "skipped: not this processor's");
+    }
+    FOR(index, LENGTH(LIST)) {
+        if (argc > 1 && !strstr(LIST[index].name, argv[1])) continue;
+        for (int variation = 0; variation < LIST[index].variations; variation++) {
+            uint64_t first_digest = 0;
+            FOR(b, count) {
+                snprintf(place, sizeof place, "%s, variation %d, on %s", LIST[index].name,
+                         variation, back_ends[b]);
+                enter(back_ends[b]);
+                totals[run_variation(index, variation, b ? &first_digest : NULL)]++;
+                if (b == 0) first_digest = digest;
+                free_arrays();
+            }
+        }
+    }
+    printf("%d passed, %d failed, %d skipped\n", totals[PASSED], totals[FAILED], totals[SKIPPED]);
+    return totals[FAILED] || !totals[PASSED];
+}
