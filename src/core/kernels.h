@@ -39,7 +39,8 @@ typedef struct {
 MK_INLINE int32_t mk_plan_span(const mk_plan_args *args, int32_t kept) {
     uint32_t align = (uint32_t)args->align,
              last = (uint32_t)(args->fixed ? args->capacity : kept) + align - 1;
-    return (int32_t)(align & (align - 1) ? last - last % align : last & ~(align - 1));
+    if (__builtin_expect((align & (align - 1)) != 0, 0)) return (int32_t)(last - last % align);
+    return (int32_t)(last & ~(align - 1));
 }
 
 /* A plan as the operations that follow it see it. */

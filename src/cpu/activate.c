@@ -26,9 +26,9 @@ MK_INLINE void load_halves(mk_type type, const mk_activate_args *args, const cha
 MK_INLINE void store_halves(mk_type type, const mk_activate_args *args, char *x, int64_t col,
                             int64_t length, const halves *h) {
     if (!args->recipe.interleaved) {
-        mk_store_block(type, x, col, length, h->gate, 1);
+        mk_store_block(type, x, col, length, h->gate);
         if (args->recipe.kind != MOEKIT_RELU2)
-            mk_store_block(type, x, args->y.cols + col, length, h->up, 1);
+            mk_store_block(type, x, args->y.cols + col, length, h->up);
         return;
     }
     for (int64_t v = 0; v < MK_BLOCK_VECTORS; v++) {
@@ -53,7 +53,7 @@ MK_INLINE void activate_row(mk_type type, const mk_activate_args *args, int64_t 
         if (args->scales.data) {
             mk_quantize_block(y, &args->y, &args->scales, row, col, length);
         } else {
-            mk_store_block(type, mk_row(&args->y, row), col, length, y, 1);
+            mk_store_block(type, mk_row(&args->y, row), col, length, y);
         }
     }
 }

@@ -13,10 +13,23 @@ MK_INLINE void mk_load_block(mk_type type, const char *row, int64_t col, int64_t
         block[v] = vf_load_some(type, row, col + v * MK_LANES, length - v * MK_LANES);
 }
 
-MK_INLINE void mk_store_block(mk_type type, char *row, int64_t col, int64_t length, const vf *block,
-                              float factor) {
+MK_INLINE void mk_store_block(mk_type type, char *row, int64_t col, int64_t length,
+                              const vf *block) {
     for (int64_t v = 0; v < MK_BLOCK_VECTORS; v++)
-        vf_store_some(type, row, col + v * MK_LANES, length - v * MK_LANES, block[v] * factor);
+        vf_store_some(type, row, col + v * MK_LANES, length - v * MK_LANES, block[v]);
+}
+
+MK_INLINE void mk_store_codes(char *row, int64_t col, int64_t length, const vf *block,
+                              float scale) {
+    char short_block[MK_BLOCK], *codes = length < MK_BLOCK ? short_block : row + col;
+    float inverse = 1.0F / scale;
+    for (int64_t v = 0; v < MK_BLOCK_VECTORS; v += 4) {
+        vu four[4];
+        MK_UNROLL for (int i = 0; i < 4; i++) four[i] = mk_to_e4m3(block[v + i] * inverse);
+        vu_store_four_u8(codes + v * MK_LANES, four);
+    }
+    if (isnan(scale)) memset(codes, MK_E4M3_NAN, MK_BLOCK);
+    if (length < MK_BLOCK) memcpy(row + col, codes, (size_t)length);
 }
 
 /* In the form that mk_block_scale takes. */
@@ -30,7 +43,7 @@ MK_INLINE void mk_quantize_block(const vf *block, const mk_matrix *codes, const 
                                  int64_t row, int64_t col, int64_t length) {
     float scale = mk_block_scale(scales, mk_largest(block, MK_BLOCK_VECTORS));
     mk_set_scale(scales, row, col / MK_BLOCK, scale);
-    mk_store_block(MK_E4M3, mk_row(codes, row), col, length, block, 1.0F / scale);
+    mk_store_codes(mk_row(codes, row), col, length, block, scale);
 }
 
 #endif

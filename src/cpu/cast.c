@@ -2,17 +2,29 @@
 #include "cpu/blocks.h"
 #include "cpu/kernels.h"
 
+/* A run of blocks gets its scales first, so that their divisions overlap. */
+enum { RUN = 4 };
+
 MK_INLINE void quantize_row(mk_type type, const char *x, const mk_matrix *codes,
                             const mk_scales *scales, int64_t row) {
-    vf block[MK_BLOCK_VECTORS];
+    vf blocks[RUN][MK_BLOCK_VECTORS];
     int64_t col = 0, cols = codes->cols;
-    for (; col + MK_BLOCK <= cols; col += MK_BLOCK) {
-        mk_load_block(type, x, col, MK_BLOCK, block);
-        mk_quantize_block(block, codes, scales, row, col, MK_BLOCK);
+    for (; col + RUN * MK_BLOCK <= cols; col += RUN * MK_BLOCK) {
+        float run_scales[RUN];
+        for (int64_t b = 0; b < RUN; b++) {
+            mk_load_block(type, x, col + b * MK_BLOCK, MK_BLOCK, blocks[b]);
+            run_scales[b] = mk_block_scale(scales, mk_largest(blocks[b], MK_BLOCK_VECTORS));
+        }
+        for (int64_t b = 0; b < RUN; b++) {
+            mk_set_scale(scales, row, col / MK_BLOCK + b, run_scales[b]);
+            mk_store_codes(mk_row(codes, row), col + b * MK_BLOCK, MK_BLOCK, blocks[b],
+                           run_scales[b]);
+        }
     }
-    if (col == cols) return;
-    mk_load_block(type, x, col, cols - col, block);
-    mk_quantize_block(block, codes, scales, row, col, cols - col);
+    for (; col < cols; col += MK_BLOCK) {
+        mk_load_block(type, x, col, cols - col, blocks[0]);
+        mk_quantize_block(blocks[0], codes, scales, row, col, cols - col);
+    }
 }
 
 void MK_SIMD(mk_cpu_quantize_row)(const mk_matrix *x, int64_t x_row, const mk_matrix *codes,
@@ -64,8 +76,8 @@ static void quantize_tiles(int64_t begin, int64_t end, void *argument) {
             mk_block_scale(&args->scales, mk_largest(values, out.rows * MK_BLOCK_VECTORS));
         mk_set_scale(&args->scales, tile.scale_row, out.col / MK_BLOCK, scale);
         for (int64_t i = 0; i < out.rows; i++)
-            mk_store_block(MK_E4M3, mk_row(&args->codes, out.row + i), out.col, out.cols,
-                           values + i * MK_BLOCK_VECTORS, 1.0F / scale);
+            mk_store_codes(mk_row(&args->codes, out.row + i), out.col, out.cols,
+                           values + i * MK_BLOCK_VECTORS, scale);
     }
 }
 

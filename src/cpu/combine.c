@@ -2,66 +2,99 @@
 #include "cpu/kernels.h"
 #include "math/items.h"
 
-enum { VECTORS = 4, STRIP = VECTORS * MK_LANES };
+/* A strip is summed in registers. A large output is streamed out a chunk of columns at a time. */
+enum { VECTORS = 8, STRIP = VECTORS * MK_LANES, CHUNK = 512, PREFETCH_BYTES = 512 };
 _Static_assert(MK_BLOCK % STRIP == 0, "a strip has one FP8 scale");
 
 typedef struct {
     const char *data;
     int32_t row;
-    float weight, scale;
+    float weight;
 } source;
 
-MK_INLINE void sum_strip(mk_type type, const source *sources, int count, mk_type y_type, char *y,
-                         int64_t col, int64_t length) {
-    vf sums[VECTORS];
+typedef struct {
+    const mk_combine_args *args;
+    int count;
+    source sources[MOEKIT_MAX_TOP_K];
+} token_rows;
+
+MK_INLINE void sum_whole_strip(mk_type type, const token_rows *t, int64_t col, char *y) {
+    vf sums[VECTORS], pair[2];
     MK_UNROLL for (int v = 0; v < VECTORS; v++) sums[v] = vf_set(0);
-    for (int i = 0; i < count; i++) {
-        vf weight = vf_set(sources[i].weight);
-        MK_UNROLL for (int64_t v = 0; v < VECTORS; v++) {
-            vf value =
-                vf_load_some(type, sources[i].data, col + v * MK_LANES, length - v * MK_LANES);
-            sums[v] = vf_fma(weight, type == MK_E4M3 ? value * sources[i].scale : value, sums[v]);
+    for (int i = 0; i < t->count; i++) {
+        const char *row = t->sources[i].data + col * mk_size(type);
+        vf weight = vf_set(t->sources[i].weight);
+        /* The hardware follows k streams poorly, and stops at each page's end. */
+        MK_UNROLL for (int64_t line = 0; line < STRIP * mk_size(type); line += 64)
+            __builtin_prefetch((const char *)((uintptr_t)row + line + PREFETCH_BYTES));
+        MK_UNROLL for (int64_t v = 0; v < VECTORS; v += 2) {
+            vf_load_pair(type, row, v * MK_LANES, pair);
+            sums[v] = vf_fma(weight, pair[0], sums[v]);
+            sums[v + 1] = vf_fma(weight, pair[1], sums[v + 1]);
         }
     }
-    MK_UNROLL for (int64_t v = 0; v < VECTORS; v++)
-        vf_store_some(y_type, y, col + v * MK_LANES, length - v * MK_LANES, sums[v]);
+    MK_UNROLL for (int64_t v = 0; v < VECTORS; v += 2)
+        vf_store_pair(type, y, v * MK_LANES, sums + v);
 }
 
-MK_INLINE void sum_rows(mk_type type, const mk_combine_args *args, source *sources, int count,
-                        char *y) {
-    mk_type y_type = type == MK_E4M3 ? args->y.type : type;
-    int64_t cols = args->y.cols;
-    for (int64_t col = 0; col < cols; col += STRIP) {
-        if (type == MK_E4M3 && col % MK_BLOCK == 0) {
-            for (int i = 0; i < count; i++)
-                sources[i].scale = mk_get_scale(&args->row_scales, sources[i].row, col / MK_BLOCK);
-        }
-        if (col + STRIP <= cols) {
-            sum_strip(type, sources, count, y_type, y, col, STRIP);
+/* FP8 rows, and the ends of other rows. */
+MK_INLINE void sum_any_strip(mk_type type, const token_rows *t, int64_t col, int64_t length,
+                             char *y) {
+    vf sums[VECTORS] = {0};
+    for (int i = 0; i < t->count; i++) {
+        const source *s = &t->sources[i];
+        float scale =
+            type == MK_E4M3 ? mk_get_scale(&t->args->row_scales, s->row, col / MK_BLOCK) : 1;
+        for (int64_t v = 0; v < VECTORS; v++)
+            sums[v] = vf_fma(
+                vf_set(s->weight),
+                vf_load_some(type, s->data, col + v * MK_LANES, length - v * MK_LANES) * scale,
+                sums[v]);
+    }
+    for (int64_t v = 0; v < VECTORS; v++)
+        vf_store_some(t->args->y.type, y, v * MK_LANES, length - v * MK_LANES, sums[v]);
+}
+
+/* `y` is the place of column `begin`. */
+MK_INLINE void sum_columns(mk_type type, const token_rows *t, int64_t begin, int64_t end, char *y) {
+    for (int64_t col = begin; col < end; col += STRIP) {
+        char *target = y + (col - begin) * mk_size(t->args->y.type);
+        if (type != MK_E4M3 && col + STRIP <= end) {
+            sum_whole_strip(type, t, col, target);
         } else {
-            sum_strip(type, sources, count, y_type, y, col, cols - col);
+            sum_any_strip(type, t, col, end - col, target);
         }
     }
 }
 
 static void combine_floats(int64_t begin, int64_t end, void *argument) {
     const mk_combine_args *args = argument;
-    source sources[MOEKIT_MAX_TOP_K];
+    const int64_t cols = args->y.cols, size = mk_size(args->y.type);
+    const bool stream = args->y.rows * cols * size >= MK_STREAM_BYTES &&
+                        ((uintptr_t)args->y.data | (uintptr_t)args->y.stride) % 64 == 0;
+    _Alignas(64) char staged[CHUNK * sizeof(float)];
+    token_rows t;
+    t.args = args;
     for (int64_t token = begin; token < end; token++) {
-        int count = 0;
+        t.count = 0;
         for (int64_t slot = 0; slot < args->places.rows.cols; slot++) {
             int32_t row = mk_ints(&args->places.rows, token)[slot];
             if (mk_is_row(&args->places, row))
-                sources[count++] = (source){mk_row(&args->rows, row), row,
-                                            mk_get_weight(&args->weights, token, slot), 1};
+                t.sources[t.count++] = (source){mk_row(&args->rows, row), row,
+                                                mk_get_weight(&args->weights, token, slot)};
         }
-        if (args->fp8) {
-            sum_rows(MK_E4M3, args, sources, count, mk_row(&args->y, token));
-        } else {
-            MK_BY_FLOAT_TYPE(sum_rows, args->rows.type, args, sources, count,
-                             mk_row(&args->y, token));
+        for (int64_t col = 0; col < cols; col += CHUNK) {
+            int64_t last = mk_min(col + CHUNK, cols);
+            char *y = mk_row(&args->y, token) + col * size;
+            if (args->fp8) {
+                sum_columns(MK_E4M3, &t, col, last, stream ? staged : y);
+            } else {
+                MK_BY_FLOAT_TYPE(sum_columns, args->rows.type, &t, col, last, stream ? staged : y);
+            }
+            if (stream) mk_stream(y, staged, (last - col) * size);
         }
     }
+    if (stream) mk_stream_fence();
 }
 
 static void combine_ints(int64_t begin, int64_t end, void *argument) {

@@ -1,11 +1,6 @@
 /* Reads each token once and writes it to all its rows. */
 #include "cpu/kernels.h"
 
-/* An output this large will not be in cache when it is read, so it is written past the cache,
- * which saves reading every line first. */
-#define STREAM_BYTES ((int64_t)12 << 20)
-enum { LINE = 64 };
-
 typedef struct {
     const mk_permute_args *args;
     int64_t row_bytes;
@@ -13,14 +8,11 @@ typedef struct {
 } mover;
 
 static void copy_row(const mover *m, char *target, const char *source) {
-    if (!m->stream) {
+    if (m->stream) {
+        mk_stream(target, source, m->row_bytes);
+    } else {
         memcpy(target, source, (size_t)m->row_bytes);
-        return;
     }
-    int64_t done = (int64_t)(-(uintptr_t)target % LINE);
-    if (done) memcpy(target, source, (size_t)done);
-    for (; done + LINE <= m->row_bytes; done += LINE) mk_stream_line(target + done, source + done);
-    if (done < m->row_bytes) memcpy(target + done, source + done, (size_t)(m->row_bytes - done));
 }
 
 static void scatter_token(const mover *m, int64_t token) {
@@ -62,7 +54,7 @@ static void permute_tokens(int64_t begin, int64_t end, void *argument) {
 
 void MK_SIMD(mk_cpu_permute)(mk_call *call, const mk_permute_args *args) {
     mover m = {args, args->rows.cols * mk_size(args->rows.type), false};
-    m.stream = m.row_bytes >= 8 * (int64_t)LINE && m.row_bytes * args->rows.rows >= STREAM_BYTES;
+    m.stream = m.row_bytes >= 512 && m.row_bytes * args->rows.rows >= MK_STREAM_BYTES;
     mk_parallel(call, mk_tokens_with_padding(&args->places),
                 mk_cost_of_bytes(m.row_bytes * args->places.rows.cols), permute_tokens, &m);
 }

@@ -41,15 +41,18 @@ MK_INLINE vf vf_load(mk_type type, const char *row, int64_t col) {
     return x;
 }
 
+/* Leaves the result in the upper halves. */
+MK_INLINE vu vf_round_to_bf16(vf x) {
+    vu bits = vf_bits(x);
+    return (vu)vi_select(vf_is_nan(x), vi_set(INT32_MAX), (vi)(bits + 0x7fff + (bits >> 16 & 1)));
+}
+
 MK_INLINE void vf_store(mk_type type, char *row, int64_t col, vf x) {
     char *target = row + col * mk_size(type);
     if (type == MK_BF16) {
-        vu bits = vf_bits(x), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-        vu_store_u16(target, (vu)vi_select(vf_is_nan(x), vi_set(0x7fff), (vi)rounded));
+        vu_store_u16(target, vf_round_to_bf16(x) >> 16);
     } else if (type == MK_F16) {
         vf_store_f16(target, x);
-    } else if (type == MK_E4M3) {
-        vu_store_u8(target, mk_to_e4m3(x));
     } else {
         memcpy(target, &x, sizeof x);
     }
@@ -71,6 +74,42 @@ MK_INLINE void vf_store_some(mk_type type, char *row, int64_t col, int64_t count
         vf_store(type, (char *)&copy, 0, x);
         memcpy(row + col * mk_size(type), &copy, (size_t)count % MK_LANES * (size_t)mk_size(type));
     }
+}
+
+/* Two vectors' worth of elements, in an order that only vf_store_pair knows. For work that treats
+ * all elements alike, this saves bfloat16 every shuffle. */
+MK_INLINE void vf_load_pair(mk_type type, const char *row, int64_t col, vf pair[2]) {
+    if (type == MK_BF16) {
+        vu words = vf_bits(vf_load(MK_F32, row + 2 * col, 0));
+        pair[0] = vf_from_bits(words << 16);
+        pair[1] = vf_from_bits(words & 0xffff0000);
+    } else {
+        pair[0] = vf_load(type, row, col);
+        pair[1] = vf_load(type, row, col + MK_LANES);
+    }
+}
+
+MK_INLINE void vf_store_pair(mk_type type, char *row, int64_t col, const vf pair[2]) {
+    if (type == MK_BF16) {
+        vu words = vf_round_to_bf16(pair[0]) >> 16 | (vf_round_to_bf16(pair[1]) & 0xffff0000);
+        memcpy(row + 2 * col, &words, sizeof words);
+    } else {
+        vf_store(type, row, col, pair[0]);
+        vf_store(type, row, col + MK_LANES, pair[1]);
+    }
+}
+
+/* Outputs this large will have left the cache when they are read, so they are written past it,
+ * which saves reading every line first. */
+#define MK_STREAM_BYTES ((int64_t)12 << 20)
+
+/* Like memcpy, past the cache. Call mk_stream_fence before other threads may read. */
+MK_INLINE void mk_stream(char *target, const char *source, int64_t bytes) {
+    enum { LINE = 64 };
+    int64_t done = mk_min((int64_t)(-(uintptr_t)target % LINE), bytes);
+    if (done) memcpy(target, source, (size_t)done);
+    for (; done + LINE <= bytes; done += LINE) mk_stream_line(target + done, source + done);
+    if (done < bytes) memcpy(target + done, source + done, (size_t)(bytes - done));
 }
 
 MK_INLINE void vf_transpose(vf square[MK_LANES]) {

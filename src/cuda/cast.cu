@@ -2,35 +2,30 @@
 #include "cuda/kernels.cuh"
 #include "cuda/packs.cuh"
 
-template <int TYPE, int WIDE, int EACH> static __global__ void quantize_rows(MK_PARAMETER mk_cast_args args, MK_PARAMETER mk_items items) {
+template <int TYPE, int WIDE>
+static __global__ void quantize_rows(MK_PARAMETER mk_cast_args args, MK_PARAMETER mk_items items) {
     constexpr int N = TYPE == MK_GENERAL ? 4 : WIDE;
-    mk_item mine[EACH];
-    mk_pack<TYPE, N> packs[EACH];
-    bool live[EACH];
-#pragma unroll
-    for (int i = 0; i < EACH; i++) {
-        mine[i] = mk_item_at(items, mk_item_number<EACH>(i));
-        live[i] = mine[i].row < args.x.rows && mine[i].index * N < args.x.cols;
-    }
+    const mk_item item = mk_item_at(items, mk_thread_index());
+    const int64_t col = item.index * N;
+    const bool live = item.row < args.x.rows && col < args.x.cols;
+    if (live && TYPE != MK_GENERAL) mk_prefetch(mk_pack_at<TYPE, N>(args.x, item.row, col));
     mk_start();
-#pragma unroll
-    for (int i = 0; i < EACH; i++) packs[i] = mk_load<TYPE, N>(args.x, mine[i].row, mine[i].index * N, live[i]);
-#pragma unroll
-    for (int i = 0; i < EACH; i++) {
-        float values[N];
-        mk_unpack(packs[i], values);
-        mk_quantize_and_store<TYPE>(args.codes, args.scales, mine[i].row, mine[i].index * N, values, live[i]);
-    }
+    float values[N];
+    mk_unpack(mk_load<TYPE, N>(args.x, item.row, col, live), values);
+    mk_quantize_and_store<TYPE>(args.codes, args.scales, item.row, col, values, live);
 }
 
 enum { PATCH = 8, TILE_THREADS = MK_BLOCK / PATCH * (MK_BLOCK / PATCH) };
 
 /* A block has one tile and a thread an 8 x 8 patch of it, which it can transpose in registers. A
  * warp's patches lie 4 across and 8 down, so that reads and writes both come in whole sectors. */
-template <int TYPE, bool TRANSPOSE> static __global__ void __launch_bounds__(TILE_THREADS) quantize_tiles(MK_PARAMETER mk_cast_args args) {
+template <int TYPE, bool TRANSPOSE>
+static __global__ void __launch_bounds__(TILE_THREADS)
+    quantize_tiles(MK_PARAMETER mk_cast_args args) {
     __shared__ int largest[MK_BLOCK];
     const mk_cast_tile tile = mk_cast_tile_at(&args, blockIdx.x);
-    const int across = PATCH * (threadIdx.x % 4 + threadIdx.x / 32 % 4 * 4), down = PATCH * (threadIdx.x / 4 % 8 + threadIdx.x / 128 * 8);
+    const int across = PATCH * (threadIdx.x % 4 + threadIdx.x / 32 % 4 * 4),
+              down = PATCH * (threadIdx.x / 4 % 8 + threadIdx.x / 128 * 8);
     const int row = TRANSPOSE ? across : down, col = TRANSPOSE ? down : across;
     if (threadIdx.x < MK_BLOCK) largest[threadIdx.x] = 0;
     __syncthreads();
@@ -39,7 +34,9 @@ template <int TYPE, bool TRANSPOSE> static __global__ void __launch_bounds__(TIL
     float read[PATCH][PATCH], values[PATCH][PATCH];
     mk_pack<TYPE, PATCH> packs[PATCH];
 #pragma unroll
-    for (int i = 0; i < PATCH; i++) packs[i] = mk_load<TYPE, PATCH>(args.x, tile.x.row + down + i, tile.x.col + across, down + i < tile.x.rows && across < tile.x.cols);
+    for (int i = 0; i < PATCH; i++)
+        packs[i] = mk_load<TYPE, PATCH>(args.x, tile.x.row + down + i, tile.x.col + across,
+                                        down + i < tile.x.rows && across < tile.x.cols);
 #pragma unroll
     for (int i = 0; i < PATCH; i++) mk_unpack(packs[i], read[i]);
     int patch_largest = 0;
@@ -62,65 +59,82 @@ template <int TYPE, bool TRANSPOSE> static __global__ void __launch_bounds__(TIL
     for (int i = 0; i < PATCH; i++) {
         if (row + i >= tile.codes.rows || col >= tile.codes.cols) break;
         float scale = mk_block_scale(&args.scales, largest[args.tiles ? 0 : row + i]);
-        mk_store<mk_code_type(TYPE)>(args.codes, tile.codes.row + row + i, tile.codes.col + col, values[i], vf_reciprocal(scale));
-        if (col == 0 && (!args.tiles || row + i == 0)) mk_set_scale(&args.scales, args.tiles ? tile.scale_row : tile.codes.row + row + i, tile.codes.col / MK_BLOCK, scale);
+        mk_store<mk_code_type(TYPE)>(args.codes, tile.codes.row + row + i, tile.codes.col + col,
+                                     values[i], vf_reciprocal(scale));
+        if (col == 0 && (!args.tiles || row + i == 0))
+            mk_set_scale(&args.scales, args.tiles ? tile.scale_row : tile.codes.row + row + i,
+                         tile.codes.col / MK_BLOCK, scale);
     }
 }
 
-static bool fits(const mk_cast_args *args, int n) { return mk_fits_packs(args->x, n) && mk_fits_packs(args->codes, n); }
+static bool fits(const mk_cast_args *args, int n) {
+    return mk_fits_packs(args->x, n) && mk_fits_packs(args->codes, n);
+}
 
-template <int WIDE, int EACH> static void launch_quantize(mk_call *call, const mk_cast_args *args) {
+template <int WIDE>
+static void launch_quantize(mk_call *call, const mk_cast_args *args, int threads) {
     mk_items items = mk_pack_items(args->x.rows, args->x.cols, fits(args, WIDE) ? WIDE : 4, true);
-    mk_launch(call, MK_BY_PACK_TYPE(fits(args, WIDE), args->x.type, quantize_rows, WIDE, EACH), mk_cover(items.count, EACH), *args, items);
+    mk_launch(call, MK_BY_PACK_TYPE(fits(args, WIDE), args->x.type, quantize_rows, WIDE),
+              mk_cover(items.count, threads), *args, items);
 }
 
 void mk_cuda_quantize(mk_call *call, const mk_cast_args *args) {
     if (args->tiles || args->transpose) {
-        auto kernel = args->transpose ? MK_BY_PACK_TYPE(fits(args, PATCH), args->x.type, quantize_tiles, true) : MK_BY_PACK_TYPE(fits(args, PATCH), args->x.type, quantize_tiles, false);
+        auto kernel = args->transpose
+                          ? MK_BY_PACK_TYPE(fits(args, PATCH), args->x.type, quantize_tiles, true)
+                          : MK_BY_PACK_TYPE(fits(args, PATCH), args->x.type, quantize_tiles, false);
         return mk_launch(call, kernel, {mk_cast_tiles(args), TILE_THREADS}, *args);
     }
-    int v = TUNE("EACH", 3);
-    if (v == 1) return launch_quantize<8, 1>(call, args);
-    if (v == 2) return launch_quantize<8, 2>(call, args);
-    if (v == 3) return launch_quantize<16, 1>(call, args);
-    launch_quantize<16, 2>(call, args);
+    /* Short packs finish sooner; long ones keep more bytes in flight. */
+    if (args->x.rows * args->x.cols < 1 << 22 || !fits(args, 16))
+        return launch_quantize<8>(call, args, 256);
+    launch_quantize<16>(call, args, 512);
 }
 
-template <int TYPE, int EACH> static __global__ void dequantize(MK_PARAMETER mk_cast_args args, MK_PARAMETER mk_items items) {
-    constexpr int N = mk_pack_length(TYPE);
-    mk_item mine[EACH];
-    mk_pack<mk_code_type(TYPE), N> packs[EACH];
-    float scales[EACH];
+enum { PACKS_A_THREAD = 2 };
+
+template <int TYPE>
+static __global__ void dequantize(MK_PARAMETER mk_cast_args args, MK_PARAMETER mk_items items) {
+    constexpr int N = mk_pack_length(TYPE), CODES = mk_code_type(TYPE);
+    const int64_t first = (int64_t)blockIdx.x * PACKS_A_THREAD * blockDim.x + threadIdx.x;
+    mk_item mine[PACKS_A_THREAD];
+    mk_pack<CODES, N> packs[PACKS_A_THREAD];
+    float scales[PACKS_A_THREAD];
 #pragma unroll
-    for (int i = 0; i < EACH; i++) mine[i] = mk_item_at(items, mk_min(mk_item_number<EACH>(i), items.count - 1));
+    for (int i = 0; i < PACKS_A_THREAD; i++) {
+        mine[i] = mk_item_at(items, mk_min(first + i * blockDim.x, items.count - 1));
+        if (TYPE != MK_GENERAL)
+            mk_prefetch(mk_pack_at<CODES, N>(args.codes, mine[i].row, mine[i].index * N));
+    }
     mk_start();
 #pragma unroll
-    for (int i = 0; i < EACH; i++) packs[i] = mk_load<mk_code_type(TYPE), N>(args.codes, mine[i].row, mine[i].index * N);
+    for (int i = 0; i < PACKS_A_THREAD; i++)
+        packs[i] = mk_load<CODES, N>(args.codes, mine[i].row, mine[i].index * N);
     if (args.scales.type == MK_F32 && !args.tiles) {
         /* The usual case is tested once, so that the loads go out together. */
 #pragma unroll
-        for (int i = 0; i < EACH; i++) scales[i] = mk_get_scale(&args.scales, mine[i].row, (uint64_t)mine[i].index / (MK_BLOCK / N));
+        for (int i = 0; i < PACKS_A_THREAD; i++)
+            scales[i] =
+                mk_get_scale(&args.scales, mine[i].row, (uint64_t)mine[i].index / (MK_BLOCK / N));
     } else {
 #pragma unroll
-        for (int i = 0; i < EACH; i++) scales[i] = mk_get_scale(&args.scales, mk_scale_row(&args, mine[i].row), (uint64_t)mine[i].index / (MK_BLOCK / N));
+        for (int i = 0; i < PACKS_A_THREAD; i++)
+            scales[i] = mk_get_scale(&args.scales, mk_scale_row(&args, mine[i].row),
+                                     (uint64_t)mine[i].index / (MK_BLOCK / N));
     }
 #pragma unroll
-    for (int i = 0; i < EACH; i++) {
+    for (int i = 0; i < PACKS_A_THREAD; i++) {
         float values[N];
         mk_unpack(packs[i], values);
-        if (mk_item_number<EACH>(i) < items.count) mk_store<TYPE>(args.x, mine[i].row, mine[i].index * N, values, scales[i]);
+        if (first + i * blockDim.x < items.count)
+            mk_store<TYPE>(args.x, mine[i].row, mine[i].index * N, values, scales[i]);
     }
-}
-
-template <int EACH> static void launch_dequantize(mk_call *call, const mk_cast_args *args) {
-    int n = mk_pack_length(args->x.type);
-    mk_items items = mk_pack_items(args->x.rows, args->x.cols, fits(args, n) ? n : mk_pack_length(MK_GENERAL), false);
-    mk_launch(call, MK_BY_PACK_TYPE(fits(args, n), args->x.type, dequantize, EACH), mk_cover(items.count, EACH), *args, items);
 }
 
 void mk_cuda_dequantize(mk_call *call, const mk_cast_args *args) {
-    int v = TUNE("EACH", args->x.rows * args->x.cols < 1 << 20 ? 1 : 2);
-    if (v == 1) return launch_dequantize<1>(call, args);
-    if (v == 2) return launch_dequantize<2>(call, args);
-    launch_dequantize<4>(call, args);
+    int n = mk_pack_length(args->x.type);
+    mk_items items = mk_pack_items(args->x.rows, args->x.cols,
+                                   fits(args, n) ? n : mk_pack_length(MK_GENERAL), false);
+    mk_launch(call, MK_BY_PACK_TYPE(fits(args, n), args->x.type, dequantize),
+              mk_cover(mk_ceil_div(items.count, PACKS_A_THREAD)), *args, items);
 }

@@ -3,61 +3,87 @@
 #include "cuda/packs.cuh"
 #include "math/items.h"
 
-template <int TYPE, bool FP8, int BATCH> static __global__ void combine(MK_PARAMETER mk_combine_args args, MK_PARAMETER mk_items items) {
-    constexpr int N = mk_pack_length(TYPE), SOURCE = FP8 ? mk_code_type(TYPE) : TYPE;
+enum { THREADS = 128 };
+
+/* The launch bounds let the compiler spend registers on keeping all the loads ahead of the sums. */
+template <int TYPE, bool FP8, int BATCH, int LENGTH>
+static __global__ void __launch_bounds__(THREADS, 1)
+    combine(MK_PARAMETER mk_combine_args args, MK_PARAMETER mk_items items) {
+    constexpr int N = LENGTH < mk_pack_length(TYPE) ? LENGTH : mk_pack_length(TYPE),
+                  SOURCE = FP8 ? mk_code_type(TYPE) : TYPE;
     const mk_item item = mk_item_at(items, mk_thread_index());
     const int64_t token = item.row, col = item.index * N;
     const int top_k = (int)args.places.rows.cols;
-    mk_start();
     if (token >= args.y.rows) return;
+    const int32_t *places = mk_ints(&args.places.rows, token);
+    if (item.index == 0) mk_prefetch(places);
+    if (item.index == 0 && args.weights.data) mk_prefetch(mk_row(&args.weights, token));
+    mk_start();
     float sums[N] = {};
-    for (int first = 0; first < top_k; first += BATCH) {
+    int first = 0;
+    do {
         int rows[BATCH];
         float weights[BATCH], scales[BATCH];
         mk_pack<SOURCE, N> packs[BATCH];
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) rows[i] = first + i < top_k ? mk_ints(&args.places.rows, token)[first + i] : -1;
+        for (int i = 0; i < BATCH; i++) rows[i] = first + i < top_k ? places[first + i] : -1;
         mk_load_weights(args.weights, token, first, weights);
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) packs[i] = mk_load<SOURCE, N>(args.rows, rows[i], col, mk_is_row(&args.places, rows[i]));
+        for (int i = 0; i < BATCH; i++)
+            packs[i] =
+                mk_load<SOURCE, N>(args.rows, rows[i], col, mk_is_row(&args.places, rows[i]));
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) scales[i] = FP8 && mk_is_row(&args.places, rows[i]) ? mk_get_scale(&args.row_scales, rows[i], (uint64_t)col / MK_BLOCK) : 1;
+        for (int i = 0; i < BATCH; i++)
+            scales[i] = FP8 && mk_is_row(&args.places, rows[i])
+                            ? mk_get_scale(&args.row_scales, rows[i], (uint64_t)col / MK_BLOCK)
+                            : 1;
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
             /* A slot without a row adds -0, which changes no sum, not even a zero's sign. */
             float values[N], weight = mk_is_row(&args.places, rows[i]) ? weights[i] : -0.0F;
             mk_unpack(packs[i], values);
 #pragma unroll
-            for (int j = 0; j < N; j++) sums[j] = fmaf(weight, FP8 ? values[j] * scales[i] : values[j], sums[j]);
+            for (int j = 0; j < N; j++)
+                sums[j] = fmaf(weight, FP8 ? values[j] * scales[i] : values[j], sums[j]);
         }
-    }
+        first += BATCH;
+    } while (first < top_k);
     mk_store(args.y, token, col, mk_make_pack<TYPE, N>(sums));
 }
 
-static __global__ void combine_ints(MK_PARAMETER mk_combine_args args, MK_PARAMETER mk_items items) {
+static __global__ void combine_ints(MK_PARAMETER mk_combine_args args,
+                                    MK_PARAMETER mk_items items) {
     mk_item item = mk_item_at(items, mk_thread_index());
     mk_start();
-    if (item.row < args.y.rows) mk_ints(&args.y, item.row)[item.index] = mk_combine_ints(&args.rows, &args.places.rows, &args.weights, item.row, item.index);
+    if (item.row < args.y.rows)
+        mk_ints(&args.y, item.row)[item.index] =
+            mk_combine_ints(&args.rows, &args.places.rows, &args.weights, item.row, item.index);
 }
 
-template <bool FP8, int BATCH> static void launch(mk_call *call, const mk_combine_args *args) {
-    int n = mk_pack_length(args->y.type);
+template <bool FP8, int BATCH, int LENGTH>
+static void launch(mk_call *call, const mk_combine_args *args) {
+    int n = (int)mk_min(mk_pack_length(args->y.type), LENGTH);
     bool fits = mk_fits_packs(args->rows, n) && mk_fits_packs(args->y, n);
-    mk_items items = mk_pack_items(args->y.rows, args->y.cols, fits ? n : mk_pack_length(MK_GENERAL), false);
-    mk_launch_shape grid = mk_cover(items.count);
-    grid.shared_bytes = TUNE("SMEM", 0) << 10;
-    mk_launch(call, MK_BY_PACK_TYPE(fits, args->y.type, combine, FP8, BATCH), grid, *args, items);
+    mk_items items =
+        mk_pack_items(args->y.rows, args->y.cols, fits ? n : mk_pack_length(MK_GENERAL), false);
+    mk_launch(call, MK_BY_PACK_TYPE(fits, args->y.type, combine, FP8, BATCH, LENGTH),
+              mk_cover(items.count, THREADS), *args, items);
 }
 
 void mk_cuda_combine(mk_call *call, const mk_combine_args *args) {
-    int64_t top_k = TUNE("BATCH", args->places.rows.cols);
+    int64_t top_k = args->places.rows.cols, elements = args->y.rows * args->y.cols;
     if (args->y.type == MK_I32) {
         mk_items items = mk_make_items(args->y.rows, args->y.cols);
         return mk_launch(call, combine_ints, mk_cover(items.count), *args, items);
     }
-    if (top_k <= 2) return args->fp8 ? launch<true, 2>(call, args) : launch<false, 2>(call, args);
-    if (args->fp8) return launch<true, 8>(call, args);
-    if (top_k <= 4) return launch<false, 4>(call, args);
-    if (top_k <= 8 || top_k > 10) return launch<false, 8>(call, args);
-    launch<false, 10>(call, args);
+    /* A full GPU has enough loads in flight anyway, and gains from threads with few registers. An
+     * almost empty one finishes soonest with one batch and short packs. */
+    bool full = elements >= 1 << 23, almost_empty = elements <= 1 << 18;
+    if (args->fp8)
+        return top_k <= 2 ? launch<true, 2, 8>(call, args) : launch<true, 8, 8>(call, args);
+    if (top_k <= 2 || full) return launch<false, 2, 8>(call, args);
+    if (top_k <= 4) return launch<false, 4, 8>(call, args);
+    if (top_k <= 8)
+        return almost_empty ? launch<false, 8, 4>(call, args) : launch<false, 8, 8>(call, args);
+    return almost_empty ? launch<false, 10, 4>(call, args) : launch<false, 10, 8>(call, args);
 }

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "core/call.h"
-#include <stdlib.h> //TUNE
-static inline int TUNE(const char *name, int fallback) { const char *v = getenv(name); return v && *v ? atoi(v) : fallback; } //TUNE
 
 #define MK_DEVICE static __device__ __forceinline__
 /* A kernel parameter that may be pointed to without being copied. */
 #define MK_PARAMETER const __grid_constant__
 
 constexpr unsigned MK_WARP = 0xffffffff;
+/* About as many as start before any has finished. */
+constexpr unsigned MK_FIRST_BLOCKS = 1024;
 
 struct mk_launch_shape {
     int64_t blocks;
@@ -21,7 +21,8 @@ void mk_launch_packed(mk_call *call, const void *kernel, mk_launch_shape shape, 
 
 /* Does nothing once the call has failed. */
 template <typename... Parameters>
-static void mk_launch(mk_call *call, void (*kernel)(Parameters...), mk_launch_shape shape, Parameters... values) {
+static void mk_launch(mk_call *call, void (*kernel)(Parameters...), mk_launch_shape shape,
+                      Parameters... values) {
     void *parameters[] = {&values...};
     mk_launch_packed(call, (const void *)kernel, shape, parameters);
 }
@@ -42,14 +43,17 @@ MK_DEVICE void mk_let_next_start() {
 }
 
 MK_DEVICE void mk_start() {
-#if defined(START) && START == 1 //TUNE
-    mk_wait_for_inputs(); mk_let_next_start(); return; //TUNE
-#elif defined(START) && START == 2 //TUNE
-    mk_wait_for_inputs(); return; //TUNE
-#endif //TUNE
     mk_let_next_start();
     mk_wait_for_inputs();
 }
+
+/* Safe before the wait, as all writes pass through L2. The first blocks use it to have their inputs
+ * on the way from memory while the kernel before them finishes. */
+MK_DEVICE void mk_prefetch(const void *address) {
+    if (blockIdx.x < MK_FIRST_BLOCKS) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+#define MK_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
 MK_DEVICE int64_t mk_thread_index() { return (int64_t)blockIdx.x * blockDim.x + threadIdx.x; }
 
@@ -63,20 +67,19 @@ struct mk_item {
     int64_t row, index;
 };
 
-static inline mk_items mk_make_items(int64_t rows, int64_t width) { return {rows * width, width, UINT64_MAX / (uint64_t)width}; }
+static inline mk_items mk_make_items(int64_t rows, int64_t width) {
+    return {rows * width, width, UINT64_MAX / (uint64_t)width};
+}
 
 MK_DEVICE mk_item mk_item_at(const mk_items &items, int64_t number) {
     /* The quotient comes out right or one too small. */
-    int64_t row = (int64_t)__umul64hi(number, items.inverse_width), index = number - row * items.width;
+    int64_t row = (int64_t)__umul64hi(number, items.inverse_width),
+            index = number - row * items.width;
     return index < items.width ? mk_item{row, index} : mk_item{row + 1, index - items.width};
 }
 
-/* One thread for every `each` items. Small work gets small blocks, to reach more multiprocessors. */
-static inline mk_launch_shape mk_cover(int64_t items, int each = 1) {
-    int64_t threads = mk_ceil_div(items, each);
-    int block = TUNE("BLOCK", threads <= 8192 ? 64 : threads <= 65536 ? 128 : 256);
+/* Small work gets small blocks, to reach more multiprocessors. */
+static inline mk_launch_shape mk_cover(int64_t threads, int largest_block = 256) {
+    int block = threads <= 8192 ? 64 : threads <= 65536 ? 128 : largest_block;
     return {mk_ceil_div(threads, block), block};
 }
-
-/* The number of this thread's `i`-th item out of EACH. */
-template <int EACH> MK_DEVICE int64_t mk_item_number(int i) { return ((int64_t)blockIdx.x * EACH + i) * blockDim.x + threadIdx.x; }

@@ -4,12 +4,16 @@
 template <typename Piece, bool FP8, int BATCH>
 static __global__ void copy_rows(MK_PARAMETER mk_permute_args args, MK_PARAMETER mk_items items) {
     mk_item item = mk_item_at(items, mk_thread_index());
+    mk_prefetch_item(args, item, sizeof(Piece));
     mk_start();
     if (mk_thread_index() < items.count) mk_copy_item<Piece, FP8, BATCH>(args, item);
 }
 
-template <int TYPE, int BATCH> static __global__ void quantize_rows(MK_PARAMETER mk_permute_args args, MK_PARAMETER mk_items items) {
+template <int TYPE, int BATCH>
+static __global__ void quantize_rows(MK_PARAMETER mk_permute_args args,
+                                     MK_PARAMETER mk_items items) {
     mk_item item = mk_item_at(items, mk_thread_index());
+    mk_prefetch_item(args, item, mk_codes_a_piece(TYPE) * mk_size(args.x.type));
     mk_start();
     mk_quantize_item<TYPE, BATCH>(args, item);
 }
@@ -17,11 +21,16 @@ template <int TYPE, int BATCH> static __global__ void quantize_rows(MK_PARAMETER
 template <int BATCH> static void launch(mk_call *call, const mk_permute_args *args) {
     mk_scatter_shape shape = mk_shape_scatter(args);
     bool fp8 = args->row_scales.data;
-    auto copy = shape.wide ? (fp8 ? copy_rows<mk_wide_piece, true, BATCH> : copy_rows<mk_wide_piece, false, BATCH>) : (fp8 ? copy_rows<mk_narrow_piece, true, 2> : copy_rows<mk_narrow_piece, false, 2>);
-    auto kernel = shape.quantizes ? MK_BY_PACK_TYPE(shape.wide, args->x.type, quantize_rows, BATCH) : copy;
-    mk_launch_shape grid = mk_cover(shape.items.count);
-    grid.shared_bytes = TUNE("SMEM", 0) << 10;
-    mk_launch(call, kernel, grid, *args, shape.items);
+    auto copy =
+        shape.wide
+            ? (fp8 ? copy_rows<mk_wide_piece, true, BATCH> : copy_rows<mk_wide_piece, false, BATCH>)
+            : (fp8 ? copy_rows<mk_narrow_piece, true, 2> : copy_rows<mk_narrow_piece, false, 2>);
+    auto kernel =
+        shape.quantizes ? MK_BY_PACK_TYPE(shape.wide, args->x.type, quantize_rows, BATCH) : copy;
+    mk_launch(
+        call, kernel,
+        mk_cover(shape.items.count, shape.items.count < 1 << 20 || shape.quantizes ? 256 : 1024),
+        *args, shape.items);
 }
 
 void mk_cuda_permute(mk_call *call, const mk_permute_args *args) {

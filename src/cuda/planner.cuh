@@ -1,191 +1,220 @@
 /* Placing a tile of slots with one thread block: a stable counting sort in shared memory.
  *
- * Each warp takes a run of slots and counts them per expert in its own row of `cells`; a slot's
- * position among equal ids in its warp comes from ballots. Summing down the rows and then across
- * the experts turns that into row numbers. No step depends on which thread comes first.
+ * A tile is WARPS warps with ITEMS slots a lane. Each warp counts its run of slots per expert in
+ * its own 16-bit cells; a slot's position among equal ids in its warp comes from ballots. Summing
+ * over the warps and then over the experts turns that into row numbers. No step depends on which
+ * thread comes first.
  */
 #pragma once
 
 #include "core/kernels.h"
 #include "cuda/team.cuh"
 
-enum { MK_PLAN_THREADS = 512, MK_PLAN_ITEMS = 4 };
+enum { MK_PLAN_THREADS = 512, MK_PLANNER_WORDS = 36 };
 
 struct mk_planner_shape {
-    int warps, items; /* a tile is this many warps with this many slots a lane */
-    int width;        /* experts, rounded up to a multiple of four */
+    int width; /* experts, rounded up to a multiple of four */
     int id_bits;
-    int parts, part_slots; /* with several parts, a block has one, made of whole tiles */
+    bool dense_int32;
 };
+
+static inline mk_planner_shape mk_shape_planner(const mk_plan_args *args) {
+    return {(args->experts + 3) & ~3, mk_log2_ceil(args->experts),
+            args->ids.type == MK_I32 && args->ids.stride == 4 * args->ids.cols};
+}
 
 struct mk_planner {
-    int *offsets; /* [width]; with several parts, first the totals */
-    int *before;  /* [width]: slots in earlier tiles */
     int *warp_sums, *invalid;
-    uint16_t *cells; /* [warps + 1][width]; the last row gets the tile's counts */
+    int *offsets;    /* [width] */
+    uint32_t *cells; /* [WARPS / 2][width]: two warps share a word */
 };
 
-enum { MK_PLANNER_WORDS = 36 };
-
-MK_INLINE int mk_planner_bytes(const mk_planner_shape &shape) {
-    return ((2 * shape.width + MK_PLANNER_WORDS) * 4 + (shape.warps + 1) * shape.width * 2 + 15) & ~15;
+MK_INLINE int mk_planner_words(int width, int warps) {
+    return MK_PLANNER_WORDS + (1 + warps / 2) * width;
 }
 
-/* The smallest tile that holds `slots`, or the largest there is. */
-static inline mk_planner_shape mk_shape_planner(int experts, int64_t slots) {
-    const int cell_budget = 24 << 10;
-    int width = (experts + 3) & ~3;
-    int warps = (int)mk_max(mk_min(mk_min(mk_ceil_div(slots, 32), TUNE("PWARPS", MK_PLAN_THREADS / 32)), cell_budget / width), 1);
-    int items = (int)mk_max(mk_min(mk_ceil_div(slots, 32 * warps), MK_PLAN_ITEMS), 1);
-    return {warps, items, width, mk_log2_ceil(experts), 1, 32 * warps * items};
+MK_DEVICE void mk_clear_words(void *words, int count) {
+    for (int i = threadIdx.x; i < count / 4; i += blockDim.x) ((int4 *)words)[i] = {};
 }
 
-MK_DEVICE void mk_clear_cells(const mk_planner &planner, const mk_planner_shape &shape) {
-    for (int i = threadIdx.x; i < shape.warps * shape.width / 4; i += blockDim.x) ((uint2 *)planner.cells)[i] = {};
+/* The memory must be cleared before it is used. */
+MK_DEVICE mk_planner mk_make_planner(int *memory, int width) {
+    return {memory, memory + 32, memory + MK_PLANNER_WORDS,
+            (uint32_t *)memory + MK_PLANNER_WORDS + width};
 }
 
-/* Needs a barrier before it is used. */
-MK_DEVICE mk_planner mk_prepare_planner(int *memory, const mk_planner_shape &shape) {
-    int *words = memory + 2 * shape.width;
-    mk_planner planner = {memory, memory + shape.width, words, words + 32, (uint16_t *)(words + MK_PLANNER_WORDS)};
-    for (int i = threadIdx.x; i < (2 * shape.width + MK_PLANNER_WORDS) / 4; i += blockDim.x) ((int4 *)memory)[i] = {};
-    mk_clear_cells(planner, shape);
-    return planner;
+MK_DEVICE uint16_t &mk_cell(const mk_planner &planner, int width, int expert) {
+    int warp = threadIdx.x / 32;
+    return ((uint16_t *)planner.cells)[2 * (warp / 2 * width + expert) + warp % 2];
+}
+
+/* A thread's slots are first, first + 32, ... below `end`. */
+template <int ITEMS> struct mk_tile_slots {
+    unsigned first, end;
+    int experts[ITEMS], positions[ITEMS];
+};
+
+template <int WARPS, int ITEMS>
+MK_DEVICE mk_tile_slots<ITEMS> mk_find_slots(unsigned tile_start, unsigned slot_count) {
+    return {tile_start + threadIdx.x / 32 * ITEMS * 32 + threadIdx.x % 32,
+            min(tile_start + WARPS * ITEMS * 32, slot_count)};
 }
 
 /* Goes past the L1 cache, as place_parts reads the ids without the wait that would refresh it. */
-MK_DEVICE int mk_load_expert(const mk_plan_args &args, unsigned slot) {
-    const mk_matrix &ids = args.ids;
-    unsigned top_k = (unsigned)ids.cols, token = ids.stride == top_k * (ids.type == MK_I32 ? 4 : 8) ? 0 : slot / top_k;
-    const char *row = mk_row(&ids, token);
-    slot -= token * top_k;
-    return mk_expert(ids.type == MK_I32 ? __ldcg((const int *)row + slot) : __ldcg((const long long *)row + slot), args.experts);
+template <int ITEMS>
+MK_DEVICE void mk_load_experts(const mk_plan_args &args, const mk_planner_shape &shape,
+                               mk_tile_slots<ITEMS> &mine) {
+    if (!MK_UNLIKELY(!shape.dense_int32)) {
+        const int *ids = (const int *)args.ids.data + mine.first;
+#pragma unroll
+        for (int i = 0; i < ITEMS; i++)
+            mine.experts[i] = mine.first + 32 * i < mine.end ? __ldcg(ids + 32 * i) : -1;
+            /* This is mk_expert, in 32 bits. */
+#pragma unroll
+        for (int &id : mine.experts)
+            id = id == args.experts                          ? MK_NO_EXPERT
+                 : (unsigned)id + 1 > (unsigned)args.experts ? MK_INVALID_EXPERT
+                                                             : id;
+        return;
+    }
+    int64_t ids[ITEMS];
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) {
+        unsigned slot = mine.first + 32 * i, top_k = (unsigned)args.ids.cols;
+        const char *row = mk_row(&args.ids, slot / top_k);
+        ids[i] = slot >= mine.end          ? -1
+                 : args.ids.type == MK_I32 ? __ldcg((const int *)row + slot % top_k)
+                                           : __ldcg((const long long *)row + slot % top_k);
+    }
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) mine.experts[i] = mk_expert(ids[i], args.experts);
 }
 
-/* A thread's slots are first, first + 32, ...; `count` of them exist. */
-struct mk_tile_slots {
-    unsigned first;
-    int count, experts[MK_PLAN_ITEMS], positions[MK_PLAN_ITEMS];
-};
-
-/* `routed`, unless null, holds the ids in shared memory. */
-MK_DEVICE mk_tile_slots mk_load_tile(const mk_plan_args &args, const mk_planner_shape &shape, unsigned tile_start, const int32_t *routed = nullptr) {
-    int warp = threadIdx.x / 32;
-    mk_tile_slots mine;
-    mine.first = tile_start + warp * shape.items * 32 + threadIdx.x % 32;
-    mine.count = warp < shape.warps && mine.first < args.slot_count ? min((args.slot_count - mine.first + 31) / 32, shape.items) : 0;
+template <int FIRST, int COUNT> MK_DEVICE unsigned mk_agree_on_bits(int expert) {
+    unsigned peers = MK_WARP;
 #pragma unroll
-    for (int i = 0; i < MK_PLAN_ITEMS; i++) mine.experts[i] = i >= mine.count ? MK_NO_EXPERT : routed ? routed[mine.first + 32 * i] : mk_load_expert(args, mine.first + 32 * i);
-    return mine;
-}
-
-/* The lanes that hold the same expert as this one. */
-MK_DEVICE unsigned mk_peers(int expert, int id_bits) {
-#ifdef MATCH //TUNE
-    return __match_any_sync(MK_WARP, expert); //TUNE
-#endif //TUNE
-    unsigned peers = __ballot_sync(MK_WARP, expert >= 0);
-#pragma unroll
-    for (int bit = 0; bit < mk_log2_ceil(MOEKIT_MAX_EXPERTS); bit++) {
-        if (bit % 3 == 0 && bit >= id_bits) break;
-        bool set = expert >> bit & 1;
-        peers &= __ballot_sync(MK_WARP, set) ^ (set ? 0 : MK_WARP);
+    for (int bit = FIRST; bit < FIRST + COUNT; bit++) {
+        asm volatile("{ .reg .pred p; .reg .b32 b; and.b32 b, %1, %2; setp.ne.b32 p, b, 0; "
+                     "vote.sync.ballot.b32 b, p, -1; @!p not.b32 b, b; and.b32 %0, %0, b; }"
+                     : "+r"(peers)
+                     : "r"(expert), "r"(1 << bit));
     }
     return peers;
 }
 
-/* Ends with a barrier, after which each thread has summed the cells of experts thread, thread + blockDim.x, ... */
-MK_DEVICE void mk_count_tile(const mk_planner &planner, const mk_planner_shape &shape, mk_tile_slots &mine) {
-    int warp = threadIdx.x / 32;
-    uint16_t *cells = planner.cells + warp * shape.width;
-#pragma unroll
-    for (int i = 0; i < MK_PLAN_ITEMS; i++) {
-        if (warp >= shape.warps || i >= shape.items) break;
-        int expert = mine.experts[i];
-        unsigned peers = mk_peers(expert, shape.id_bits);
-        int earlier = __popc(peers & ((1U << threadIdx.x % 32) - 1)), seen = i && expert >= 0 ? cells[expert] : 0;
-        mine.positions[i] = seen + earlier;
-        __syncwarp();
-        if (expert >= 0 && earlier == 0) cells[expert] = seen + __popc(peers);
-        __syncwarp();
-    }
-    __syncthreads();
-    for (int expert = threadIdx.x; expert < shape.width; expert += blockDim.x) {
-        uint16_t *column = planner.cells + expert;
-        int total = 0;
-        /* Loading a few before storing any keeps the loads from waiting on each other. */
-        for (int first = 0; first < shape.warps; first += 4) {
-            int counts[4];
-#pragma unroll
-            for (int w = 0; w < 4; w++) counts[w] = first + w < shape.warps ? column[(first + w) * shape.width] : 0;
-#pragma unroll
-            for (int w = 0; w < 4; w++) {
-                if (first + w < shape.warps) column[(first + w) * shape.width] = total;
-                total += counts[w];
-            }
-        }
-        column[shape.warps * shape.width] = total;
-    }
+/* The lanes that hold the same expert as this one. */
+MK_DEVICE unsigned mk_peers(int expert, int id_bits) {
+    unsigned peers = __ballot_sync(MK_WARP, expert >= 0) & mk_agree_on_bits<0, 4>(expert);
+    if (id_bits > 4) peers &= mk_agree_on_bits<4, 5>(expert);
+    if (MK_UNLIKELY(id_bits > 9))
+        peers &= mk_agree_on_bits<9, mk_log2_ceil(MOEKIT_MAX_EXPERTS) - 9>(expert);
+    return peers;
 }
 
-MK_DEVICE int mk_tile_count(const mk_planner &planner, const mk_planner_shape &shape, int expert) { return planner.cells[shape.warps * shape.width + expert]; }
-
-/* From the experts' totals to their offsets. Block 0 writes them out. Ends with a barrier. */
-template <bool ONE_TILE> MK_DEVICE void mk_lay_out(const mk_plan_args &args, const mk_planner &planner, const mk_planner_shape &shape) {
-    int lane = threadIdx.x % 32, warp = threadIdx.x / 32, start = 0;
-    for (int first = 0; first < args.experts; first += blockDim.x) {
-        int expert = first + threadIdx.x;
-        bool live = expert < args.experts;
-        int kept = !live ? 0 : min(ONE_TILE ? mk_tile_count(planner, shape, expert) : planner.offsets[expert], args.capacity);
-        int span = live ? mk_plan_span(&args, kept) : 0, end = span;
+/* Fills the cells and the slots' positions within their warp. Ends with a barrier. */
+template <int WARPS, int ITEMS>
+MK_DEVICE void mk_count_tile(const mk_planner &planner, const mk_planner_shape &shape,
+                             mk_tile_slots<ITEMS> &mine) {
 #pragma unroll
-        for (int distance = 1; distance < 32; distance *= 2) {
-            int earlier = __shfl_up_sync(MK_WARP, end, distance);
-            if (lane >= distance) end += earlier;
+    for (int i = 0; i < ITEMS; i++) {
+        int expert = mine.experts[i];
+        uint16_t &cell = mk_cell(planner, shape.width, expert);
+        int seen = i && expert >= 0 ? cell : 0;
+        unsigned peers = mk_peers(expert, shape.id_bits);
+        int earlier = __popc(peers & ((1U << threadIdx.x % 32) - 1));
+        mine.positions[i] = seen + earlier;
+        if (i) __syncwarp();
+        if (expert >= 0 && earlier == 0) cell = seen + __popc(peers);
+        if (i + 1 < ITEMS) __syncwarp();
+    }
+    __syncthreads();
+}
+
+/* Turns an expert's cells into each warp's first position, and returns its count in the tile. */
+template <int WARPS> MK_DEVICE int mk_sum_cells(const mk_planner &planner, int width, int expert) {
+    uint32_t pairs[WARPS / 2], before = 0;
+#pragma unroll
+    for (int i = 0; i < WARPS / 2; i++) pairs[i] = planner.cells[i * width + expert];
+#pragma unroll
+    for (int i = 0; i < WARPS / 2; i++) {
+        /* Both halves of `before` hold the count so far; the product adds the low half to the high.
+         */
+        uint32_t through = pairs[i] * 0x10001 + before;
+        planner.cells[i * width + expert] = through - pairs[i];
+        before = __byte_perm(through, 0, 0x3232);
+    }
+    return before & 0xffff;
+}
+
+/* `start` plus the values of this thread and all before it. Adds the block's total to `start`.
+ * Two calls need a barrier between them. */
+MK_DEVICE int mk_running_sum(const mk_planner &planner, int value, int &start, bool one_warp) {
+    int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        asm volatile("{ .reg .pred p; .reg .b32 earlier; shfl.sync.up.b32 earlier|p, %0, %1, 0, "
+                     "-1; @p add.s32 %0, %0, earlier; }"
+                     : "+r"(value)
+                     : "r"(distance));
+    }
+    if (one_warp) return value;
+    if (lane == 31) planner.warp_sums[warp] = value;
+    __syncthreads();
+    int sum = planner.warp_sums[lane];
+    value += start + __reduce_add_sync(MK_WARP, lane < warp ? sum : 0);
+    start += __reduce_add_sync(MK_WARP, sum);
+    return value;
+}
+
+/* From the experts' totals (in the cells, or if WARPS is 0, in `offsets`) to their offsets. Block 0
+ * writes them out. Ends with a barrier. */
+template <int WARPS>
+MK_DEVICE void mk_lay_out(const mk_plan_args &args, const mk_planner &planner, int width) {
+    int start = 0, first = 0;
+#pragma unroll 1
+    do {
+        int expert = first + threadIdx.x, total = 0;
+        bool live = expert < args.experts;
+        if constexpr (WARPS > 0) {
+            if (live) total = mk_sum_cells<WARPS>(planner, width, expert);
+        } else {
+            if (live) total = planner.offsets[expert];
         }
-        end += start;
-        if (args.experts > 32) {
-            if (lane == 31) planner.warp_sums[warp] = end - start;
-            __syncthreads();
-            int sum = planner.warp_sums[lane];
-            end += __reduce_add_sync(MK_WARP, lane < warp ? sum : 0);
-            start += __reduce_add_sync(MK_WARP, sum);
-        }
+        int kept = min(total, args.capacity), span = mk_plan_span(&args, kept);
+        int end = mk_running_sum(planner, live ? span : 0, start, args.experts <= 32);
         if (live) planner.offsets[expert] = end - span;
+        __syncthreads();
         if (live && blockIdx.x == 0) {
             args.counts[expert] = kept;
             args.offsets[expert + 1] = end;
         }
-        __syncthreads();
-    }
-    if (blockIdx.x == 0 && threadIdx.x == 0) {
-        args.offsets[0] = 0;
-        if (args.invalid) *args.invalid = *planner.invalid;
-    }
+        first += blockDim.x;
+    } while (MK_UNLIKELY(first < args.experts));
 }
 
-MK_DEVICE int mk_row_of_slot(const mk_plan_args &args, const mk_planner &planner, const mk_planner_shape &shape, const mk_tile_slots &mine, int i) {
-    int expert = mine.experts[i];
-    if (expert < 0) return -1;
-    int position = planner.before[expert] + planner.cells[threadIdx.x / 32 * shape.width + expert] + mine.positions[i];
-    return position < args.capacity ? planner.offsets[expert] + position : -1;
+MK_DEVICE void mk_finish_plan(const mk_plan_args &args, const mk_planner &planner) {
+    if (blockIdx.x != 0 || threadIdx.x != blockDim.x - 1) return;
+    args.offsets[0] = 0;
+    if (args.invalid) *args.invalid = *planner.invalid;
 }
 
-/* A whole plan that fits one tile. Every block works it all out, and writes `slots` for the rows
- * [begin, end) and, unless it is null, `rows`. */
-MK_DEVICE void mk_plan_one_tile(const mk_plan_args &args, const mk_planner &planner, const mk_planner_shape &shape, mk_tile_slots mine, int32_t *rows, int32_t *slots, unsigned begin, unsigned end) {
-    for (unsigned row = begin + threadIdx.x; row < end; row += blockDim.x) slots[row] = -1;
+/* A whole plan that fits one tile. Every block works it all out, and writes `slots` for those of
+ * the rows [begin, begin + count) that are in use, and `rows` unless that is null. */
+template <int WARPS, int ITEMS>
+MK_DEVICE void mk_plan_one_tile(const mk_plan_args &args, const mk_planner &planner,
+                                const mk_planner_shape &shape, mk_tile_slots<ITEMS> mine,
+                                int32_t *rows, int32_t *slots, unsigned begin, unsigned count) {
+    mk_count_tile<WARPS>(planner, shape, mine);
+    mk_lay_out<WARPS>(args, planner, shape.width);
 #pragma unroll
-    for (int i = 0; i < MK_PLAN_ITEMS; i++) {
-        if (mine.experts[i] == MK_INVALID_EXPERT) atomicAdd(planner.invalid, 1);
+    for (int i = 0; i < ITEMS; i++) {
+        int expert = mine.experts[i], slot = mine.first + 32 * i;
+        int position =
+            expert < 0 ? INT32_MAX : mk_cell(planner, shape.width, expert) + mine.positions[i];
+        int offset = planner.offsets[max(expert, 0)],
+            row = position < args.capacity ? offset + position : -1;
+        if (rows && slot < mine.end) rows[slot] = row;
+        if (row - begin < count) slots[row] = slot;
     }
-    mk_count_tile(planner, shape, mine);
-    mk_lay_out<true>(args, planner, shape);
-#pragma unroll
-    for (int i = 0; i < MK_PLAN_ITEMS; i++) {
-        if (i >= mine.count) break;
-        int row = mk_row_of_slot(args, planner, shape, mine, i);
-        if (rows) rows[mine.first + 32 * i] = row;
-        if ((unsigned)row >= begin && (unsigned)row < end) slots[row] = mine.first + 32 * i;
-    }
+    mk_finish_plan(args, planner);
 }

@@ -3,19 +3,23 @@
 
 enum { THREADS = 128, SLOTS = MOEKIT_MAX_TOP_K / 32 };
 
-template <int L, int Q, bool BY_SCORE>
-static __global__ void __launch_bounds__(THREADS) route(MK_PARAMETER mk_route_args args, MK_PARAMETER mk_router_shape shape) {
+template <int L, int Q, mk_router_rule RULE>
+static __global__ void __launch_bounds__(THREADS)
+    route(MK_PARAMETER mk_route_args args, MK_PARAMETER mk_router_shape shape) {
     __shared__ mk_router_memory<L> memory[THREADS / L];
-    unsigned team = threadIdx.x / L, token = blockIdx.x * (THREADS / L) + team, last = (unsigned)args.logits.rows - 1;
+    unsigned team = threadIdx.x / L, token = blockIdx.x * (THREADS / L) + team,
+             last = (unsigned)args.logits.rows - 1;
     int lane = threadIdx.x % L;
-    mk_prepare_router(memory[team], lane);
+    mk_prepare_router(args, min(token, last), lane, memory[team]);
     mk_start();
     /* Spare teams repeat the last token, as the whole warp has to stay together. */
-    mk_choice choice = mk_route_token<L, Q, BY_SCORE>(args, shape, min(token, last), lane, memory[team]);
+    mk_choice choice =
+        mk_route_token<L, Q, RULE>(args, shape, min(token, last), lane, memory[team]);
     if (token <= last && lane < args.top_k) mk_store_choice(args, token, lane, choice);
 }
 
-/* Removes the best of `count` ranks and returns its index. Lane l looks after ranks l, l + 32, ... */
+/* Removes the best of `count` ranks and returns its index. Lane l looks after ranks l, l + 32, ...
+ */
 MK_DEVICE int take_best(int *ranks, int count, int lane) {
     int best = MK_RANK_NONE, index = INT32_MAX;
     for (int i = lane; i < count; i += 32) {
@@ -28,7 +32,8 @@ MK_DEVICE int take_best(int *ranks, int count, int lane) {
     return index;
 }
 
-MK_DEVICE void drop_worse_groups(const mk_route_args &args, int *ranks, int *group_ranks, int lane) {
+MK_DEVICE void drop_worse_groups(const mk_route_args &args, int *ranks, int *group_ranks,
+                                 int lane) {
     int size = args.experts / args.groups;
     __syncwarp();
     for (int group = lane; group < args.groups; group += 32) {
@@ -49,20 +54,25 @@ MK_DEVICE void drop_worse_groups(const mk_route_args &args, int *ranks, int *gro
 /* Any shape, and given ids: a warp a token, with the ranks in shared memory. */
 static __global__ void __launch_bounds__(THREADS) route_general(MK_PARAMETER mk_route_args args) {
     extern __shared__ int shared_ranks[];
-    int lane = threadIdx.x % 32, *ranks = shared_ranks + threadIdx.x / 32 * (args.experts + args.groups);
+    int lane = threadIdx.x % 32,
+        *ranks = shared_ranks + threadIdx.x / 32 * (args.experts + args.groups);
     int64_t token = mk_thread_index() / 32;
     mk_start();
     if (token >= args.logits.rows) return;
     const char *row = mk_row(&args.logits, token);
-    const bool given = args.given_ids.data, by_score = args.by_score && !given, padding = mk_is_padding(&args.mask, token);
+    const bool given = args.given_ids.data, by_score = args.by_score && !given,
+               padding = mk_is_padding(&args.mask, token);
     mk_softmax softmax = {};
-    if (args.rule.score == MOEKIT_SCORE_SOFTMAX && (by_score || mk_needs_whole_row(&args.rule))) softmax = mk_row_softmax<32>(args.logits, row, lane);
+    if (args.rule.score == MOEKIT_SCORE_SOFTMAX && (by_score || mk_needs_whole_row(&args.rule)))
+        softmax = mk_row_softmax<32>(args.logits, row, lane);
 
     bool has_nan = false;
 #pragma unroll 4
     for (int e = lane; e < args.experts; e += 32) {
         float key = mk_load_float(args.logits.type, row, e);
-        if (by_score) key = mk_score(args.rule.score, key, softmax) + (args.bias.data ? mk_get_float(&args.bias, 0, e) : 0);
+        if (by_score)
+            key = mk_score(args.rule.score, key, softmax) +
+                  (args.bias.data ? mk_get_float(&args.bias, 0, e) : 0);
         has_nan |= isnan(key);
         ranks[e] = mk_rank(key);
     }
@@ -74,30 +84,40 @@ static __global__ void __launch_bounds__(THREADS) route_general(MK_PARAMETER mk_
 #pragma unroll
     for (int i = 0; i < SLOTS; i++) {
         int left = padding ? 0 : min(args.top_k - 32 * i, 32);
-        ids[i] = given && lane < left ? mk_expert(mk_get_int(&args.given_ids, token, 32 * i + lane), args.experts) : MK_NO_EXPERT;
+        ids[i] = given && lane < left
+                     ? mk_expert(mk_get_int(&args.given_ids, token, 32 * i + lane), args.experts)
+                     : MK_NO_EXPERT;
         for (int j = 0; !given && j < left; j++) {
             int id = take_best(ranks, args.experts, lane);
             if (j == lane) ids[i] = id;
         }
         logits[i] = mk_slot_logit(args.logits, row, ids[i]);
     }
-    mk_slot_shares<32>(args.rule, softmax, args.top_k, ids, logits, mk_slot_peak<32>(args.rule, ids, logits), shares);
+    mk_slot_shares<32>(args.rule, softmax, args.top_k, ids, logits,
+                       mk_slot_peak<32>(args.rule, ids, logits), shares);
 #pragma unroll
     for (int i = 0; i < SLOTS; i++) {
         float weight = ids[i] < 0 ? 0 : has_nan ? NAN : shares[i] * args.rule.scale;
-        if (32 * i + lane < args.top_k) mk_store_choice(args, token, 32 * i + lane, {weight, ids[i]});
+        if (32 * i + lane < args.top_k)
+            mk_store_choice(args, token, 32 * i + lane, {weight, ids[i]});
     }
 }
 
 void mk_cuda_route(mk_call *call, const mk_route_args *args) {
     /* A whole warp finishes a token sooner; half a warp gets more tokens through. */
     int64_t tokens = args->logits.rows;
-    mk_router_shape shape = mk_shape_router(args, TUNE("WIDE", tokens <= 1024 && args->experts > 64));
+    mk_router_shape shape =
+        mk_shape_router(args, args->experts > 64 && tokens <= (args->experts > 128 ? 8192 : 2048));
     void (*kernel)(mk_route_args, mk_router_shape) = nullptr;
-#define CHOOSE(L, Q) if (shape.lanes == (L) && shape.quads == (Q)) kernel = args->by_score ? route<L, Q, true> : route<L, Q, false>;
-    MK_SMALL_ROUTERS(CHOOSE) MK_HALF_WARP_ROUTERS(CHOOSE) MK_WARP_ROUTERS(CHOOSE) CHOOSE(32, 8)
+#define CHOOSE(L, Q, RULE)                                                                         \
+    if (shape.lanes == (L) && shape.quads == (Q) && shape.rule == (RULE))                          \
+        kernel = route<L, Q, RULE>;
+    MK_ROUTERS(CHOOSE)
 #undef CHOOSE
-    if (kernel) return mk_launch(call, kernel, {mk_ceil_div(tokens * shape.lanes, THREADS), THREADS}, *args, shape);
+    if (kernel)
+        return mk_launch(call, kernel, {mk_ceil_div(tokens * shape.lanes, THREADS), THREADS}, *args,
+                         shape);
     size_t shared_bytes = THREADS / 32 * sizeof(int) * (args->experts + args->groups);
-    mk_launch(call, route_general, {mk_ceil_div(tokens * 32, THREADS), THREADS, shared_bytes}, *args);
+    mk_launch(call, route_general, {mk_ceil_div(tokens * 32, THREADS), THREADS, shared_bytes},
+              *args);
 }

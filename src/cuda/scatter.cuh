@@ -12,7 +12,9 @@ MK_INLINE int64_t mk_row_bytes(const mk_matrix &m) { return m.cols * mk_size(m.t
 
 MK_DEVICE void mk_write_piece(const mk_matrix &m, int row, int64_t byte,
                               const mk_wide_piece &piece) {
-    mk_store(m, row, byte, piece);
+    /* Marked as streaming, so that k copies of every token do not push all else out of L2. */
+    __stcs((uint4 *)mk_pack_at<MK_E4M3, 16>(m, row, byte),
+           {piece.words[0], piece.words[1], piece.words[2], piece.words[3]});
 }
 
 MK_DEVICE void mk_write_piece(const mk_matrix &m, int row, int64_t byte,
@@ -33,6 +35,11 @@ MK_DEVICE void mk_read_piece(const mk_matrix &m, int64_t row, int64_t byte,
 #pragma unroll
     for (int i = 0; i < 4; i++)
         piece.words[0] |= byte + i < mk_row_bytes(m) ? (uint32_t)source[i] << 8 * i : 0;
+}
+
+MK_DEVICE void mk_prefetch_item(const mk_permute_args &args, mk_item item, int64_t item_bytes) {
+    if (item.row < args.x.rows && item.index * item_bytes < mk_row_bytes(args.x))
+        mk_prefetch(mk_row(&args.x, item.row) + item.index * item_bytes);
 }
 
 /* Rows of a batch of slots, and which of the rows numbered like those slots are padding. */
@@ -74,7 +81,7 @@ MK_DEVICE void mk_scatter(const mk_permute_args &args, mk_targets<BATCH> targets
                 mk_write_rows<FP8>(args, targets.rows[i], byte, piece, scale);
             lowest = min(lowest, targets.slots[i]);
         }
-        if (lowest < 0) {
+        if (MK_UNLIKELY(lowest < 0)) {
 #pragma unroll
             for (int i = 0; i < BATCH; i++) {
                 if (targets.slots[i] < 0)

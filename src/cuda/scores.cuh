@@ -35,7 +35,12 @@ MK_DEVICE mk_softmax mk_row_softmax(const mk_matrix &logits, const char *row, in
 }
 
 MK_DEVICE float mk_slot_logit(const mk_matrix &logits, const char *row, int id) {
-    return id < 0 ? -INFINITY : mk_load_float(logits.type, row, id);
+    /* Predicated loads and selects, where mk_load_float would branch. */
+    float wide = id >= 0 && logits.type == MK_F32 ? ((const float *)row)[id] : -INFINITY;
+    bool narrow = id >= 0 && logits.type != MK_F32;
+    uint16_t bits = narrow ? ((const uint16_t *)row)[id] : 0;
+    float as_bf16 = mk_from_bf16(bits), as_f16 = mk_from_f16(bits);
+    return !narrow ? wide : logits.type == MK_BF16 ? as_bf16 : as_f16;
 }
 
 /* The peak that mk_slot_score needs. Sigmoid and softplus read it only to rescue tiny scores. */
@@ -46,7 +51,7 @@ MK_DEVICE float mk_slot_peak(const mk_weighting &rule, const int (&ids)[SLOTS],
 #pragma unroll
     for (int i = 0; i < SLOTS; i++) peak = fmaxf(peak, logits[i]);
     if (SLOTS == 1 && rule.score != MOEKIT_SCORE_SOFTMAX &&
-        !__any_sync(MK_WARP, ids[0] >= 0 && peak < MK_TINY_LOGIT))
+        !MK_UNLIKELY(__any_sync(MK_WARP, ids[0] >= 0 && peak < MK_TINY_LOGIT)))
         return 0;
     return mk_team_max<L>(peak);
 }
@@ -63,7 +68,7 @@ MK_DEVICE void mk_slot_shares(const mk_weighting &rule, mk_softmax softmax, int 
         shares[i] = i == 0 || i * L < top_k ? mk_slot_score(&rule, logits[i], peak, softmax) : 0;
         sum = i ? sum + shares[i] : shares[i];
     }
-    sum = mk_team_sum<L>(sum, top_k);
+    sum = mk_team_sum<L>(sum);
 #pragma unroll
     for (int i = 0; i < SLOTS; i++) shares[i] = ids[i] < 0 ? 0 : mk_share(&rule, shares[i], sum);
 }

@@ -30,13 +30,10 @@ template <int L> MK_DEVICE int mk_team_max(int value) {
     return L == 32 ? __reduce_max_sync(MK_WARP, value) : value;
 }
 
-/* Folds the upper half onto the lower. If only the first `live` lanes hold anything, steps are
- * skipped, and only those lanes get the sum. */
-template <int L, typename T> MK_DEVICE T mk_team_sum(T value, int live = L) {
+/* Folds the upper half onto the lower. */
+template <int L, typename T> MK_DEVICE T mk_team_sum(T value) {
 #pragma unroll
-    for (int distance = L / 2; distance > 0; distance /= 2) {
-        if (distance < live) value += mk_partner(value, distance);
-    }
+    for (int distance = L / 2; distance > 0; distance /= 2) value += mk_partner(value, distance);
     return value;
 }
 

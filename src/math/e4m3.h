@@ -6,16 +6,13 @@
 
 enum { MK_E4M3_NAN = 0x7f, MK_E4M3_LEAST_NORMAL = (127 - 6) << 23 };
 
+/* For |x| < 464, which is all that a block's own scale can give; so nothing has to saturate. */
 MK_INLINE vu mk_to_e4m3(vf x) {
     /* Adding 2^20 times the value's power of two rounds it to three fraction bits, and leaves the
      * count of e4m3 steps in the sum's low bits. */
-    vf magnitude = vf_at_most(vf_abs(x), vf_set(448.0F));
-    vu power = (vu)vi_max((vi)vf_bits(magnitude) & 0x7f800000, vi_set(MK_E4M3_LEAST_NORMAL));
-    vu anchor = power + (20 << 23);
-    vu steps = vf_bits(magnitude + vf_from_bits(anchor)) - anchor;
-    vu code =
-        (steps + ((power - (uint32_t)MK_E4M3_LEAST_NORMAL) >> 20)) | (vf_bits(x) >> 24 & 0x80);
-    return (vu)vi_select(vf_is_nan(x), vi_set(MK_E4M3_NAN), (vi)code);
+    vu power = (vu)vi_max((vi)vf_bits(x) & 0x7f800000, vi_set(MK_E4M3_LEAST_NORMAL));
+    vu sum = vf_bits(vf_abs(x) + vf_from_bits(power + (20 << 23)));
+    return ((sum + (power >> 20) - (MK_E4M3_LEAST_NORMAL >> 20)) & 0x7f) | (vf_bits(x) >> 31 << 7);
 }
 
 MK_INLINE vf mk_from_e4m3(vu code) {

@@ -38,15 +38,16 @@ MK_INLINE vf mk_relative_score(int32_t score, vf logit, vf peak) {
     mk_softmax unused = {peak, peak};
     vf plain = mk_score(score, logit, unused);
     vi tiny = peak < MK_TINY_LOGIT;
-    if (!vi_any(tiny)) return plain;
+    if (__builtin_expect(!vi_any(tiny), 1)) return plain;
     return vf_select(tiny, mk_exp((logit - peak) * (score == MOEKIT_SCORE_SIGMOID ? 1.0F : 0.5F)),
                      plain);
 }
 
 /* A chosen expert's score, ready for mk_share. A slot without an expert has a logit of -inf. */
 MK_INLINE vf mk_slot_score(const mk_weighting *rule, vf logit, vf peak, mk_softmax row) {
-    return mk_is_scale_free(rule) ? mk_relative_score(rule->score, logit, peak)
-                                  : mk_score(rule->score, logit, row);
+    if (mk_needs_whole_row(rule)) return mk_score(MOEKIT_SCORE_SOFTMAX, logit, row);
+    /* With a peak of 0, sigmoid and softplus are not rescaled. */
+    return mk_relative_score(rule->score, logit, mk_is_scale_free(rule) ? peak : vf_set(0.0F));
 }
 
 /* The weight before scaling; `sum` is over the token's slots. */

@@ -141,9 +141,10 @@ static void check_random_routing(int64_t tokens, type element) {
     array *kept = output(ids->type, tokens, 2, any_layout());
     RUN(moekit_random_routing(tensor(ids), tensor(weights), tensor(draws), tensor(kept), &context));
     FOR(token, tokens)
-    FOR(slot, 2) EXPECT(
-        kept, token, slot,
-        slot && 2 * get(weights, token, 1) < get(draws, 0, token) ? -1 : get(ids, token, slot), 0);
+    FOR(slot, 2)
+    EXPECT(kept, token, slot,
+           slot && 2 * get(weights, token, 1) < get(draws, 0, token) ? -1 : get(ids, token, slot),
+           0);
 }
 
 static void check_share_capacity(int64_t workers, int64_t experts) {

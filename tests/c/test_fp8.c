@@ -54,15 +54,17 @@ static void expect_quantized(fp8 pair, const array *x, int64_t height, int64_t b
             int64_t cols = x->cols - left < 128 ? x->cols - left : 128;
             double largest = 0;
             FOR(i, rows)
-            FOR(j, cols) largest =
+            FOR(j, cols)
+            largest =
                 fmax(largest,
                      isnan(get(x, top + i, left + j)) ? INFINITY : fabs(get(x, top + i, left + j)));
             float scale = reference_scale(pair, largest);
             expect(get_scale(pair.scales, scale_row, left), scale, 0, "scales", scale_row,
                    left / 128, __FILE__, __LINE__);
             FOR(i, rows)
-            FOR(j, cols) EXPECT(pair.codes, top + i, left + j,
-                                round_to(E4M3, (float)get(x, top + i, left + j) * (1 / scale)), 0);
+            FOR(j, cols)
+            EXPECT(pair.codes, top + i, left + j,
+                   round_to(E4M3, (float)get(x, top + i, left + j) * (1 / scale)), 0);
         }
         int64_t blocks = ceil_div(x->cols, 128);
         if (pair.scales->type == I32 && blocks % 4)

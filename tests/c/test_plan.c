@@ -6,8 +6,8 @@ array *random_ids(int64_t tokens, int64_t top_k, int64_t experts) {
     int64_t used = chance(4) ? 1 + below(experts < 3 ? experts : 3) : experts,
             gaps = PICK(3, 20, 1 << 30);
     FOR(token, tokens)
-    FOR(slot, top_k) set(ids, token, slot,
-                         (double)(chance(gaps) ? PICK(-1, experts) : experts - 1 - below(used)));
+    FOR(slot, top_k)
+    set(ids, token, slot, (double)(chance(gaps) ? PICK(-1, experts) : experts - 1 - below(used)));
     return ids;
 }
 

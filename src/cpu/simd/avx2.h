@@ -33,8 +33,12 @@ MK_INLINE vu vu_load_u16(const void *source) {
     return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(source));
 }
 MK_INLINE vf vf_load_f16(const void *source) { return _mm256_cvtph_ps(_mm_loadu_si128(source)); }
-MK_INLINE void vu_store_u8(void *target, vu x) {
-    _mm_storeu_si64(target, _mm_packus_epi16(mk_narrow(x), mk_narrow(x)));
+MK_INLINE void vu_store_four_u8(void *target, const vu x[4]) {
+    __m256i low = _mm256_packus_epi32((__m256i)x[0], (__m256i)x[1]),
+            high = _mm256_packus_epi32((__m256i)x[2], (__m256i)x[3]);
+    const vi order = {0, 4, 1, 5, 2, 6, 3, 7}; /* packing works within each half */
+    _mm256_storeu_si256(
+        target, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), (__m256i)order));
 }
 MK_INLINE void vu_store_u16(void *target, vu x) { _mm_storeu_si128(target, mk_narrow(x)); }
 MK_INLINE void vf_store_f16(void *target, vf x) {

@@ -27,8 +27,13 @@ MK_INLINE vu vu_load_u16(const void *source) {
     return (vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(source));
 }
 MK_INLINE vf vf_load_f16(const void *source) { return _mm512_cvtph_ps(_mm256_loadu_si256(source)); }
-MK_INLINE void vu_store_u8(void *target, vu x) {
-    _mm_storeu_si128(target, _mm512_cvtepi32_epi8((__m512i)x));
+MK_INLINE void vu_store_four_u8(void *target, const vu x[4]) {
+    __m512i low = _mm512_packus_epi32((__m512i)x[0], (__m512i)x[1]),
+            high = _mm512_packus_epi32((__m512i)x[2], (__m512i)x[3]);
+    const vi order = {0, 4, 8,  12, 1, 5, 9,  13,
+                      2, 6, 10, 14, 3, 7, 11, 15}; /* packing works within each quarter */
+    _mm512_storeu_si512(target,
+                        _mm512_permutexvar_epi32((__m512i)order, _mm512_packus_epi16(low, high)));
 }
 MK_INLINE void vu_store_u16(void *target, vu x) {
     _mm256_storeu_si256(target, _mm512_cvtepi32_epi16((__m512i)x));

@@ -24,10 +24,10 @@ MK_INLINE vu vu_load_u8(const void *source) {
     return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(bytes))));
 }
 
-MK_INLINE void vu_store_u8(void *target, vu x) {
-    uint8x8_t narrow = vmovn_u16(vcombine_u16(vmovn_u32(x), vmovn_u32(x)));
-    uint32_t bytes = vget_lane_u32(vreinterpret_u32_u8(narrow), 0);
-    memcpy(target, &bytes, sizeof bytes);
+MK_INLINE void vu_store_four_u8(void *target, const vu x[4]) {
+    uint16x8_t low = vcombine_u16(vmovn_u32(x[0]), vmovn_u32(x[1])),
+               high = vcombine_u16(vmovn_u32(x[2]), vmovn_u32(x[3]));
+    vst1q_u8(target, vcombine_u8(vmovn_u16(low), vmovn_u16(high)));
 }
 
 MK_INLINE vu vu_load_u16(const void *source) { return vmovl_u16(vld1_u16(source)); }

@@ -12,7 +12,9 @@
 MK_INLINE vu vu_load_u8(const void *source) { return *(const uint8_t *)source; }
 MK_INLINE vu vu_load_u16(const void *source) { return *(const uint16_t *)source; }
 MK_INLINE vf vf_load_f16(const void *source) { return mk_from_f16(*(const uint16_t *)source); }
-MK_INLINE void vu_store_u8(void *target, vu x) { *(uint8_t *)target = (uint8_t)x; }
+MK_INLINE void vu_store_four_u8(void *target, const vu x[4]) {
+    for (int i = 0; i < 4; i++) ((uint8_t *)target)[i] = (uint8_t)x[i];
+}
 MK_INLINE void vu_store_u16(void *target, vu x) { *(uint16_t *)target = (uint16_t)x; }
 MK_INLINE void vf_store_f16(void *target, vf x) { *(uint16_t *)target = mk_to_f16(x); }
 
