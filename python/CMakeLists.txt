@@ -1,0 +1,7 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+add_library(_native MODULE extension/arguments.c extension/operations.c)
+set_target_properties(_native PROPERTIES PREFIX "" SUFFIX ".abi3.so" LINKER_LANGUAGE C)
+target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030A0000)
+target_link_libraries(_native PRIVATE Python::Module moekit::moekit_static)
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+install(TARGETS _native LIBRARY DESTINATION moekit)

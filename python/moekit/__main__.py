@@ -1,0 +1,3 @@
+from moekit._cli import main
+
+raise SystemExit(main())

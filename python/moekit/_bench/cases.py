@@ -1,0 +1,194 @@
+"""One measurement's inputs, and each contender's call on them."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import moekit
+from moekit._bench import stock
+from moekit._bench.shapes import Preset
+from moekit._bench.timing import Call
+
+
+@dataclass
+class Case:
+    ours: Call
+    stock: Callable[..., Any]
+    stock_arguments: tuple[Any, ...]
+    bytes: int
+    """The fewest that the operation must read and write."""
+    comparable: Callable[[Any], Any] = lambda result: result
+    """Brings our result into the form of the stock one."""
+    stock_out: Tensor | None = None
+    others: dict[str, Call] = field(default_factory=dict)
+
+
+def _liger(module: str, x: Tensor) -> Any:
+    """A module of Liger's Triton kernels, if they are installed and can run."""
+    if not x.is_cuda or not importlib.util.find_spec("liger_kernel"):
+        return None
+    return importlib.import_module(f"liger_kernel.ops.{module}")
+
+
+@dataclass
+class Inputs:
+    """One set of random inputs. It has a method for each of shapes.OPERATIONS."""
+
+    preset: Preset
+    tokens: int
+    device: str
+    logits_dtype: torch.dtype
+    skew: bool
+
+    def normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        return torch.randn(shape, device=self.device, dtype=dtype)
+
+    @cached_property
+    def logits(self) -> Tensor:
+        # Distinct even in bfloat16, since PyTorch's order among ties is unspecified.
+        order = self.normal(
+            1 if self.skew else self.tokens, self.preset.experts, dtype=torch.float32
+        ).argsort()
+        step = order // 2 * max(1, 1024 // self.preset.experts)
+        values = (0x4020 - step - 0x8000 * (order % 2)).to(torch.int16).view(torch.bfloat16)
+        return values.to(self.logits_dtype).expand(self.tokens, -1).contiguous()
+
+    @cached_property
+    def bias(self) -> Tensor:
+        return 0.02 * self.normal(self.preset.experts, dtype=torch.float32)
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        if not self.preset.sigmoid:
+            return {}
+        return dict(
+            score="sigmoid",
+            bias=self.bias,
+            scale=stock.SCALE,
+            groups=self.preset.groups,
+            top_groups=self.preset.top_groups,
+        )
+
+    @cached_property
+    def routed(self) -> tuple[Tensor, Tensor, moekit.Plan]:
+        ids, weights = moekit.route(self.logits, self.preset.top_k, **self.options)
+        return ids, weights, moekit.plan(ids, self.preset.experts)
+
+    @property
+    def slots(self) -> int:
+        return self.tokens * self.preset.top_k
+
+    @property
+    def routing_bytes(self) -> int:
+        return self.logits.nbytes + 8 * self.slots
+
+    def row_bytes(self, passes: int = 1) -> int:
+        return 2 * self.preset.hidden * (self.tokens + passes * self.slots)
+
+    def route(self) -> Case:
+        ours = partial(moekit.route, self.logits, self.preset.top_k, **self.options)
+        return Case(
+            ours, partial(stock.route, self.preset), (self.logits, self.bias), self.routing_bytes
+        )
+
+    def route_backward(self) -> Case:
+        ids, weights, _ = self.routed
+        grad = torch.randn_like(weights)
+        ours = partial(moekit.route_backward, grad, self.logits, ids, **self.options)
+        return Case(
+            ours,
+            partial(stock.route_backward, self.preset),
+            (grad, self.logits, ids.long()),
+            self.routing_bytes,
+        )
+
+    def plan(self) -> Case:
+        ids = self.routed[0]
+        ours = partial(moekit.plan, ids, self.preset.experts)
+        return Case(
+            ours,
+            partial(stock.plan, self.preset),
+            (ids,),
+            12 * self.slots,
+            lambda plan: (plan.counts, plan.slots),
+        )
+
+    def permute(self) -> Case:
+        x, plan = self.normal(self.tokens, self.preset.hidden), self.routed[2]
+        out = x.new_empty(self.slots, self.preset.hidden)
+        ours = partial(moekit.permute, x, plan, out=out)
+        return Case(
+            ours,
+            stock.permute,
+            (x, plan.slots.long() // self.preset.top_k),
+            self.row_bytes(),
+            stock_out=out,
+        )
+
+    def route_permute(self) -> Case:
+        x = self.normal(self.tokens, self.preset.hidden)
+        ours = partial(moekit.route_permute, x, self.logits, self.preset.top_k, **self.options)
+        case = Case(
+            ours,
+            partial(stock.route_permute, self.preset),
+            (x, self.logits, self.bias),
+            self.row_bytes() + self.routing_bytes,
+        )
+        case.comparable = lambda result: (result[1], result[2].counts, result[3])
+        if not x.is_cuda:
+            case.others["moekit out="] = partial(ours, out=ours())
+        return case
+
+    def activate(self) -> Case:
+        x = self.normal(self.slots, 2 * self.preset.expert_width)
+        case = Case(partial(moekit.activate, x), stock.activate, (x,), x.nbytes * 3 // 2)
+        if fused := getattr(_liger("swiglu", x), "LigerFusedGateUpSiLUMulFunction", None):
+            case.others["Liger"] = partial(fused.apply, x)
+        return case
+
+    def combine(self) -> Case:
+        _, weights, plan = self.routed
+        rows = self.normal(self.slots, self.preset.hidden)
+        case = Case(
+            partial(moekit.combine, rows, plan, weights),
+            stock.combine,
+            (rows, plan.rows.long(), weights.bfloat16()),
+            self.row_bytes(),
+        )
+        if gather := getattr(_liger("fused_moe", rows), "_token_aggregation", None):
+            case.others["Liger"] = partial(
+                gather,
+                rows,
+                weights.flatten(),
+                plan.rows.flatten(),
+                *weights.shape,
+                self.preset.hidden,
+            )
+        return case
+
+    def combine_backward(self) -> Case:
+        _, weights, plan = self.routed
+        grad, rows = (self.normal(count, self.preset.hidden) for count in (self.tokens, self.slots))
+        ours = partial(moekit.combine_backward, grad, rows, plan, weights)
+        return Case(
+            ours,
+            stock.combine_backward,
+            (grad, rows, plan.rows.long(), plan.slots.long(), weights.bfloat16()),
+            self.row_bytes(2),
+        )
+
+    def quantize(self) -> Case:
+        x = self.normal(self.tokens, self.preset.hidden)
+        return Case(partial(moekit.quantize, x), stock.quantize, (x,), 3 * x.numel())
+
+    def dequantize(self) -> Case:
+        pair = moekit.quantize(self.normal(self.tokens, self.preset.hidden))
+        return Case(partial(moekit.dequantize, *pair), stock.dequantize, pair, 3 * pair[0].numel())

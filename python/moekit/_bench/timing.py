@@ -1,0 +1,74 @@
+"""Timing. Each contender has one call for each set of inputs, and rotates through them."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+Call: TypeAlias = Callable[[], Any]
+Contenders: TypeAlias = dict[str, list[Call]]
+
+_ROTATION_BYTES = 256 << 20
+_MOST_SETS = 32
+_SAMPLES = 9
+
+
+def input_sets(bytes_a_call: int) -> int:
+    """Enough to defeat the caches, except at small sizes, which stay cached in a model too."""
+    return max(2, min(_MOST_SETS, -(-_ROTATION_BYTES // bytes_a_call)))
+
+
+def _on_gpu(calls: Sequence[Call]) -> float:
+    """Device time, from replays of one CUDA graph, so that Python's time is left out."""
+    count = max(len(calls), 8)
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        calls[0]()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph, stream=stream):
+        kept = [calls[i % len(calls)]() for i in range(count)]  # so that outputs rotate too
+    samples = []
+    for _ in range(_SAMPLES):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        graph.replay()  # keeps the device busy while the timed replay is submitted
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        samples.append(start.elapsed_time(end) * 1000 / count)
+    del kept
+    return float(statistics.median(samples))
+
+
+def _lap(calls: Sequence[Call], rounds: int) -> float:
+    start = time.perf_counter()
+    for _ in range(rounds):
+        for call in calls:
+            call()
+    return (time.perf_counter() - start) / (rounds * len(calls))
+
+
+def _on_cpu(contenders: Contenders) -> dict[str, float]:
+    """Wall-clock time, Python's included. Contenders take turns, so that they share any noise."""
+    rounds = {
+        name: max(1, int(0.005 / (min(_lap(calls, 1), _lap(calls, 1)) * len(calls))))
+        for name, calls in contenders.items()
+    }
+    turns = [
+        {name: _lap(calls, rounds[name]) for name, calls in contenders.items()}
+        for _ in range(_SAMPLES)
+    ]
+    return {name: 1e6 * statistics.median(turn[name] for turn in turns) for name in contenders}
+
+
+def microseconds(device: str, contenders: Contenders) -> dict[str, float]:
+    return (
+        _on_cpu(contenders)
+        if device == "cpu"
+        else {name: _on_gpu(calls) for name, calls in contenders.items()}
+    )

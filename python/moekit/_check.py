@@ -1,0 +1,84 @@
+"""`moekit check`: the same checkpoint and prompt, with and without moekit."""
+
+from __future__ import annotations
+
+import time
+from argparse import Namespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import moekit
+from moekit._transformers.model import routers
+
+# Mean KL divergence between the two next-token distributions. Rounding in 16 bits, and the near
+# ties that it flips in routers, stay well below this; a wrong expert or weight does not.
+_MOST_DIVERGENCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 5e-2}
+
+
+class _Run(NamedTuple):
+    tokens: Tensor
+    seconds: float
+
+
+def _generate(model: Any, prompt: Any, count: int) -> _Run:
+    model.generate(**prompt, max_new_tokens=2, do_sample=False)  # warm-up
+    start = time.perf_counter()
+    tokens = model.generate(
+        **prompt, max_new_tokens=count, min_new_tokens=count, do_sample=False
+    ).cpu()
+    return _Run(tokens, time.perf_counter() - start)
+
+
+def _log_probabilities(model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    logits = model(tokens.to(model.device)).logits[0].float()
+    return logits, logits.log_softmax(-1)
+
+
+def _load(name: str, dtype: str | None) -> tuple[Any, Any]:
+    try:
+        return AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype or "auto"
+        ), AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot load {name!r}: {str(error).strip()}") from error
+
+
+@torch.no_grad()
+def main(options: Namespace) -> int:
+    model, tokenizer = _load(options.model, options.dtype)
+    moekit.patch(model)  # before any waiting, in case it is refused
+    known_routers = len(list(routers(model)))
+    model = moekit.unpatch(model).to(options.device).eval()
+    encoded = tokenizer(options.prompt, return_tensors="pt", return_token_type_ids=False)
+    prompt_length = encoded["input_ids"].shape[1]
+    if prompt_length == 0:
+        raise ValueError("--prompt: expected some text")
+    prompt = encoded.to(options.device)
+
+    stock = _generate(model, prompt, options.tokens)
+    stock_logits, stock_logs = _log_probabilities(model, stock.tokens)
+    ours = _generate(moekit.patch(model), prompt, options.tokens)
+    logits, logs = _log_probabilities(model, stock.tokens)
+
+    dtype = str(model.dtype).removeprefix("torch.")
+    print(
+        f"{options.model} in {dtype} on {options.device}; moekit runs the experts and {known_routers} routers"
+    )
+    print(f"prompt: {options.prompt!r}")
+    for name, run in ("stock", stock), ("moekit", ours):
+        print(f"{name + ':':7} {tokenizer.decode(run.tokens[0, prompt_length:])!r}")
+    divergence = (stock_logs.exp() * (stock_logs - logs)).sum(-1).mean().item()
+    same_best = (logits.argmax(-1) == stock_logits.argmax(-1)).sum().item()
+    print(
+        f"logits: largest difference {(logits - stock_logits).abs().max():.2g} among values up to {stock_logits.abs().max():.3g}, "
+        f"mean KL divergence {divergence:.1e}, same best token at {same_best} of {len(logits)} positions"
+    )
+    print(
+        f"speed:  stock {options.tokens / stock.seconds:.1f} tokens/s, moekit {options.tokens / ours.seconds:.1f} tokens/s ({stock.seconds / ours.seconds:.2f}x)"
+    )
+    agrees = divergence <= _MOST_DIVERGENCE[model.dtype]
+    print(f"The logits agree within {dtype} rounding." if agrees else "The logits DO NOT agree.")
+    return 0 if agrees else 1

@@ -1,0 +1,124 @@
+"""Moving rows to their experts and back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from moekit import _operations
+from moekit._dispatch import expect_arrays, run
+from moekit._fp8 import Rows, ScaleFormat, dtype_name, split_rows
+from moekit._kinds import Array
+from moekit._routing import GroupScore, Plan, Score, plan_arrays
+
+
+def _source(x: Rows, scale_format: ScaleFormat | None) -> tuple[Array, Array | None, int]:
+    """The values and scales of `x`, and how many arrays its permuted rows take."""
+    x, scales = split_rows("x", x)
+    if scales is not None and scale_format is not None:
+        raise ValueError("scale_format: expected None, as x is FP8 and keeps its own scales")
+    return x, scales, 1 if scales is None and scale_format is None else 2
+
+
+def permute(
+    x: Rows,
+    plan: Plan,
+    *,
+    scale_format: ScaleFormat | None = None,
+    column_major: bool = False,
+    out: Rows | None = None,
+) -> Rows:
+    """Copies each token of `x` [..., H] to its slots' rows [R, H]. Padding rows are zeros.
+
+    FP8 rows keep their scales. With `scale_format`, other rows are quantised on the way.
+    """
+    x, scales, count = _source(x, scale_format)
+    arguments = (x, scales, scale_format, column_major, *plan_arrays("plan", plan)[2:4])
+    rows = run(_operations.permute, arguments, expect_arrays(out, count))
+    return rows[0] if count == 1 else tuple(rows)
+
+
+def route_permute(
+    x: Rows,
+    logits: Array,
+    top_k: int,
+    align: int = 1,
+    *,
+    score: Score = "softmax",
+    normalize: bool = True,
+    bias: Array | None = None,
+    scale: float = 1.0,
+    groups: int = 1,
+    top_groups: int = 1,
+    group_score: GroupScore = "top2",
+    ids: Array | None = None,
+    epsilon: float = 0.0,
+    mask: Array | None = None,
+    capacity: int | None = None,
+    fixed: bool = False,
+    scale_format: ScaleFormat | None = None,
+    column_major: bool = False,
+    out: tuple[Array, Array, Plan, Rows] | None = None,
+) -> tuple[Array, Array, Plan, Rows]:
+    """`route`, `plan` and `permute` in one call. Returns ids, weights, the plan and the rows."""
+    x, scales, count = _source(x, scale_format)
+    arguments = (
+        x,
+        scales,
+        scale_format,
+        column_major,
+        logits,
+        top_k,
+        score,
+        normalize,
+        scale,
+        epsilon,
+        mask,
+        bias,
+        groups,
+        top_groups,
+        group_score,
+        ids,
+        align,
+        capacity,
+        fixed,
+    )
+    if out is None:
+        made = run(_operations.route_permute, arguments)
+        return made[1], made[0], Plan(*made[2:7]), made[7] if count == 1 else tuple(made[7:])
+    expect_arrays(out, 4)
+    rows = expect_arrays(out[3], count) or ()
+    run(_operations.route_permute, arguments, (out[1], out[0], *plan_arrays("out", out[2]), *rows))
+    return out
+
+
+def combine(
+    rows: Rows,
+    plan: Plan,
+    weights: Array | None = None,
+    *,
+    dtype: Any = None,
+    out: Array | None = None,
+) -> Array:
+    """Sums each token's rows, times `weights` [..., k] if given, in float32 and in slot order.
+
+    The result has the rows' dtype. FP8 rows give `dtype`, as in `dequantize`.
+    """
+    rows, scales = split_rows("rows", rows)
+    if scales is None and dtype is not None:
+        raise ValueError("dtype: expected None, as only FP8 rows change type")
+    arguments = (rows, scales, *plan_arrays("plan", plan)[2:4], weights, dtype_name(dtype))
+    return run(_operations.combine, arguments, expect_arrays(out, 1))[0]
+
+
+def combine_backward(
+    grad_y: Array,
+    rows: Array,
+    plan: Plan,
+    weights: Array | None = None,
+    *,
+    out: tuple[Array, Array] | None = None,
+) -> tuple[Array, Array]:
+    """The gradients of `combine`'s rows and (in float32) weights."""
+    arguments = (grad_y, rows, *plan_arrays("plan", plan)[2:4], weights)
+    grad_rows, grad_weights = run(_operations.combine_backward, arguments, expect_arrays(out, 2))
+    return grad_rows, grad_weights

@@ -1,0 +1,1 @@
+"""The transformers integration behind `moekit.patch`."""

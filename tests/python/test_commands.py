@@ -1,0 +1,128 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from small_models import small_model
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast
+
+import moekit
+from moekit._bench.shapes import OPERATIONS
+from moekit._cli import main
+
+ROOT = Path(__file__).parents[2]
+
+
+def save(model, folder):
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(96)}, unk_token="w3"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def test_check_compares_text_logits_and_speed(tmp_path, capsys, device):
+    assert (
+        main(
+            [
+                "check",
+                save(small_model("mixtral"), tmp_path),
+                "--prompt",
+                "w5 w6",
+                "--tokens",
+                "4",
+                "--device",
+                device,
+            ]
+        )
+        == 0
+    )
+    printed = capsys.readouterr().out
+    stock, ours = re.findall(r"^(?:stock|moekit): +('w.*')$", printed, re.MULTILINE)
+    assert stock == ours
+    assert "2 routers" in printed and "at 6 of 6 positions" in printed and "tokens/s" in printed
+
+
+def test_check_notices_a_wrong_answer(tmp_path, capsys, monkeypatch):
+    combine = moekit.combine
+    monkeypatch.setattr(moekit, "combine", lambda *arguments: -combine(*arguments))
+    assert main(["check", save(small_model("mixtral"), tmp_path), "--tokens", "2"]) == 1
+    assert "DO NOT agree" in capsys.readouterr().out
+
+
+def test_check_explains_a_dense_or_missing_model(tmp_path, capsys):
+    dense = AutoModelForCausalLM.from_config(
+        GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=96)
+    )
+    assert main(["check", save(dense, tmp_path / "dense")]) == 2
+    assert "has no experts" in capsys.readouterr().err
+    assert main(["check", str(tmp_path / "absent")]) == 2
+    assert "cannot load" in capsys.readouterr().err
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    monkeypatch.setattr("moekit._bench.timing._SAMPLES", 1)
+    monkeypatch.setattr("moekit._bench.timing._MOST_SETS", 2)
+
+
+def test_bench_writes_a_table_json_and_a_chart(tmp_path, capsys, device, untimed):
+    data, chart = tmp_path / "times.json", tmp_path / "times.png"
+    sizes = [
+        "--preset",
+        "qwen3",
+        "deepseek-v3",
+        "--hidden",
+        "136",
+        "--tokens",
+        "5",
+        "--logits",
+        "bfloat16",
+    ]
+    assert (
+        main(
+            [
+                "bench",
+                *sizes,
+                "--no-compile",
+                "--device",
+                device,
+                "--json",
+                str(data),
+                "--chart",
+                str(chart),
+            ]
+        )
+        == 0
+    )
+    results = json.loads(data.read_text())["results"]
+    assert [result["operation"] for result in results[::2]] == list(OPERATIONS)
+    assert all(result["microseconds"].keys() >= {"moekit", "copy", "PyTorch"} for result in results)
+    assert capsys.readouterr().out.count("deepseek-v3 hidden=136") == len(OPERATIONS)
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_times_torch_compile(capsys, untimed):
+    assert main(["bench", "activate", "--tokens", "2", "--skew"]) == 0
+    assert "torch.compile" in capsys.readouterr().out
+
+
+def test_bench_refuses_a_wrong_answer_and_an_existing_file(tmp_path, capsys, monkeypatch):
+    (kept := tmp_path / "kept.json").write_text("mine")
+    assert main(["bench", "--json", str(kept)]) == 2
+    assert kept.read_text() == "mine" and "exists" in capsys.readouterr().err
+    monkeypatch.setattr(moekit, "activate", lambda x: torch.zeros_like(x.chunk(2, -1)[0]))
+    assert main(["bench", "activate", "--tokens", "2"]) == 2
+    assert "different answers" in capsys.readouterr().err
+
+
+def test_the_training_example():
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples/train.py", "150"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count(": yes") == 3
