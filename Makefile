@@ -1,0 +1,89 @@
+# Each target does its own set-up: builds go to build/, and Python packages to .venv/.
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+VENV := .venv
+SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')
+# Passed on through the environment, so that the shell never reads them as commands.
+override MODEL := $(value MODEL)
+override PROMPT := $(value PROMPT)
+export MODEL PROMPT
+
+# The system's CMake if it is recent enough, else one from PyPI.
+ifeq ($(shell cmake --version 2>/dev/null | grep -E 'version (3\.(2[4-9]|[3-9][0-9])|[4-9])'),)
+CMAKE := $(VENV)/bin/cmake
+NEEDS_CMAKE := $(CMAKE)
+else
+CMAKE := cmake
+endif
+
+# $(call build,folder,target,CMake options)
+build = $(CMAKE) -S . -B build/$(1) --log-level=WARNING $(3) && \
+	$(CMAKE) --build build/$(1) --target $(2) -j $(JOBS) -- --no-print-directory
+
+.PHONY: run test test-c test-python test-sanitizers test-neon test-cuda-sanitizer bench train lint clean
+.NOTPARALLEL:
+
+ifeq ($(MODEL),)
+run: $(NEEDS_CMAKE)
+	$(call build,c,moe_layer)
+	build/c/examples/moe_layer
+else
+run: $(VENV)/with-models
+	$(VENV)/bin/moekit check $(if $(PROMPT),--prompt="$$PROMPT") -- "$$MODEL"
+endif
+
+test: test-c test-python
+
+test-c: $(NEEDS_CMAKE)
+	$(call build,c,all)
+	build/c/examples/moe_layer
+	build/c/tests/c/moekit_tests
+
+test-python: $(VENV)/with-test
+	$(VENV)/bin/python -m pytest
+
+test-sanitizers: $(NEEDS_CMAKE)
+	$(call build,sanitizers,moekit_tests,-DMOEKIT_CUDA=OFF -DMOEKIT_SANITIZE=$(SANITIZERS) -DCMAKE_BUILD_TYPE=RelWithDebInfo)
+	build/sanitizers/tests/c/moekit_tests
+SANITIZERS := address,undefined
+
+# Needs Debian's gcc-aarch64-linux-gnu and qemu-user, or their like.
+test-neon: $(NEEDS_CMAKE)
+	$(call build,neon,moekit_tests,--toolchain cmake/aarch64.cmake -DMOEKIT_CUDA=OFF)
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/c/moekit_tests
+
+test-cuda-sanitizer: $(NEEDS_CMAKE)
+	$(call build,c,moekit_tests)
+	for tool in memcheck racecheck; do \
+		compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 build/c/tests/c/moekit_tests '' cuda || exit; \
+	done
+
+bench: $(VENV)/with-bench
+	$(VENV)/bin/moekit bench $(ARGS)
+
+train: $(VENV)/with-bench
+	$(VENV)/bin/python examples/train.py
+
+# Needs clang-format and clang-tidy.
+lint: $(VENV)/with-test $(NEEDS_CMAKE)
+	$(VENV)/bin/pip install -q ruff==0.17.8 mypy==2.5.0 types-tqdm
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/mypy
+	git ls-files -z '*.c' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror
+	$(CMAKE) -S . -B build/lint --log-level=WARNING -DMOEKIT_CUDA=OFF -DMOEKIT_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python
+	git ls-files -z '*.c' | xargs -0 -n 4 -P $(JOBS) clang-tidy -p build/lint --quiet
+
+clean:
+	rm -rf build $(VENV)
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/bin/cmake: | $(VENV)/bin/pip
+	$(VENV)/bin/pip install -q cmake
+
+$(VENV)/with-%: $(SOURCES) | $(VENV)/bin/pip
+	SKBUILD_BUILD_DIR=build/python CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(VENV)/bin/pip install '.[$*]'
+	touch $@
