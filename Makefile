@@ -1,4 +1,5 @@
 # Each target does its own set-up: builds go to build/, and Python packages to .venv/.
+# CMAKE_ARGS reaches both the C and the Python build.
 
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
@@ -18,7 +19,7 @@ CMAKE := cmake
 endif
 
 # $(call build,folder,target,CMake options)
-build = $(CMAKE) -S . -B build/$(1) --log-level=WARNING $(3) && \
+build = $(CMAKE) -S . -B build/$(1) --log-level=WARNING $(CMAKE_ARGS) $(3) && \
 	$(CMAKE) --build build/$(1) --target $(2) -j $(JOBS) -- --no-print-directory
 
 .PHONY: run test test-c test-python test-sanitizers test-neon test-cuda-sanitizer bench train lint clean

@@ -97,11 +97,11 @@ def main(steps: int) -> int:
     twin, _ = train("PyTorch twin", Twin, True, text, steps)
     _, unbalanced = train("moekit, no balancing", Layer, False, text, steps)
     gap = ((losses - twin).abs() / twin).max().item()
+    busiest = f"busiest expert {imbalance:.2f}x the mean, not {unbalanced:.2f}x"
     checks = {
         "The second run repeats every loss bit for bit": torch.equal(losses, again),
         f"The twin's loss stays within 2% (largest gap {gap:.3%})": gap < 0.02,
-        f"Balancing evens the load (busiest expert {imbalance:.2f}x the mean, not {unbalanced:.2f}x)": imbalance
-        < unbalanced,
+        f"Balancing evens the load ({busiest})": imbalance < unbalanced,
     }
     for claim, holds in checks.items():
         print(f"{claim}: {'yes' if holds else 'NO'}")

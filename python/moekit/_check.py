@@ -64,21 +64,20 @@ def main(options: Namespace) -> int:
     logits, logs = _log_probabilities(model, stock.tokens)
 
     dtype = str(model.dtype).removeprefix("torch.")
-    print(
-        f"{options.model} in {dtype} on {options.device}; moekit runs the experts and {known_routers} routers"
-    )
+    print(f"{options.model} in {dtype} on {options.device}")
+    print(f"moekit runs the experts and {known_routers} routers")
     print(f"prompt: {options.prompt!r}")
     for name, run in ("stock", stock), ("moekit", ours):
-        print(f"{name + ':':7} {tokenizer.decode(run.tokens[0, prompt_length:])!r}")
+        text = tokenizer.decode(run.tokens[0, prompt_length:], clean_up_tokenization_spaces=False)
+        print(f"{name + ':':7} {text!r}")
     divergence = (stock_logs.exp() * (stock_logs - logs)).sum(-1).mean().item()
     same_best = (logits.argmax(-1) == stock_logits.argmax(-1)).sum().item()
-    print(
-        f"logits: largest difference {(logits - stock_logits).abs().max():.2g} among values up to {stock_logits.abs().max():.3g}, "
-        f"mean KL divergence {divergence:.1e}, same best token at {same_best} of {len(logits)} positions"
-    )
-    print(
-        f"speed:  stock {options.tokens / stock.seconds:.1f} tokens/s, moekit {options.tokens / ours.seconds:.1f} tokens/s ({stock.seconds / ours.seconds:.2f}x)"
-    )
+    gap, largest = (logits - stock_logits).abs().max(), stock_logits.abs().max()
+    print(f"logits: largest difference {gap:.2g} among values up to {largest:.3g}")
+    print(f"        mean KL divergence {divergence:.1e}")
+    print(f"        same best token at {same_best} of {len(logits)} positions")
+    before, after = (options.tokens / run.seconds for run in (stock, ours))
+    print(f"speed:  stock {before:.1f}, moekit {after:.1f} tokens/s ({after / before:.2f}x)")
     agrees = divergence <= _MOST_DIVERGENCE[model.dtype]
     print(f"The logits agree within {dtype} rounding." if agrees else "The logits DO NOT agree.")
     return 0 if agrees else 1

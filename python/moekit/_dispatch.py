@@ -72,6 +72,6 @@ def expect_arrays(out: Any, count: int) -> Outputs | None:
     """An `out=` that holds one array, or a tuple of `count` of them, as a sequence."""
     if out is None or count == 1:
         return None if out is None else (out,)
-    if not isinstance(out, tuple | list) or len(out) != count:
+    if not isinstance(out, (tuple, list)) or len(out) != count:
         raise TypeError(f"out: expected a tuple of {count}, got {type(out).__name__}")
     return out

@@ -25,25 +25,31 @@ def _like(kind: Kind, array: Array) -> list[Array]:
     return [kind.empty(array, array.shape, array.dtype)]
 
 
-def _choices(kind: Kind, logits: Array, top_k: int) -> list[Array]:
-    shape = (*logits.shape[:-1], _within(top_k, MOEKIT_MAX_TOP_K))
+def _choices(kind: Kind, logits: Array, shape: Shape) -> list[Array]:
     # Weights before ids: torch.library.opcheck cannot handle an integer first output.
     return [kind.empty(logits, shape, kind.float32), kind.empty(logits, shape, kind.int32)]
 
 
 def _plan(
-    kind: Kind, ids: Array, experts: int, align: int, capacity: int | None, fixed: bool
+    kind: Kind,
+    ids: Array,
+    shape: Shape,
+    experts: int,
+    align: int,
+    capacity: int | None,
+    fixed: bool,
 ) -> list[Array]:
     experts = _within(experts, MOEKIT_MAX_EXPERTS)
-    shape = ids.shape
     rows = count_rows(shape) * shape[-1]
     if align > 1:
         rows = (rows + kind.minimum(rows, experts) * (align - 1)) // align * align
     if capacity is not None:
         full = experts * _ceil_div(capacity, align) * align
         rows = full if fixed else kind.minimum(rows, full)
-    shapes = (experts,), (experts + 1,), shape, (_within(rows, MOEKIT_MAX_ROWS),), ()
-    return [kind.empty(ids, each, kind.int32) for each in shapes]
+    empty, int32 = kind.empty, kind.int32
+    counts, offsets = empty(ids, (experts,), int32), empty(ids, (experts + 1,), int32)
+    slots = empty(ids, (_within(rows, MOEKIT_MAX_ROWS),), int32)
+    return [counts, offsets, empty(ids, shape, int32), slots, empty(ids, (), int32)]
 
 
 def _scales(kind: Kind, like: Array, shape: Shape, dtype: object, column_major: bool) -> Array:
@@ -118,7 +124,7 @@ def route(
     group_score: str,
     ids: Array | None,
 ) -> list[Array]:
-    return _choices(kind, logits, top_k)
+    return _choices(kind, logits, (*logits.shape[:-1], _within(top_k, MOEKIT_MAX_TOP_K)))
 
 
 @Operation
@@ -140,7 +146,7 @@ def route_backward(
 def plan(
     kind: Kind, ids: Array, num_experts: int, align: int, capacity: int | None, fixed: bool
 ) -> list[Array]:
-    return _plan(kind, ids, num_experts, align, capacity, fixed)
+    return _plan(kind, ids, ids.shape, num_experts, align, capacity, fixed)
 
 
 @Operation
@@ -186,9 +192,11 @@ def route_permute(
     capacity: int | None,
     fixed: bool,
 ) -> list[Array]:
-    choices = _choices(kind, logits, top_k)
-    places = _plan(kind, choices[0], logits.shape[-1], align, capacity, fixed)
-    return choices + places + _rows(kind, x, scales, scale_format, column_major, places[3].shape[0])
+    sizes = tuple(logits.shape)
+    shape = (*sizes[:-1], _within(top_k, MOEKIT_MAX_TOP_K))
+    places = _plan(kind, logits, shape, sizes[-1], align, capacity, fixed)
+    rows = _rows(kind, x, scales, scale_format, column_major, places[3].shape[0])
+    return _choices(kind, logits, shape) + places + rows
 
 
 @Operation

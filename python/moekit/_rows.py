@@ -13,10 +13,11 @@ from moekit._routing import GroupScore, Plan, Score, plan_arrays
 
 def _source(x: Rows, scale_format: ScaleFormat | None) -> tuple[Array, Array | None, int]:
     """The values and scales of `x`, and how many arrays its permuted rows take."""
-    x, scales = split_rows("x", x)
-    if scales is not None and scale_format is not None:
+    if not isinstance(x, tuple):
+        return x, None, 1 if scale_format is None else 2
+    if scale_format is not None:
         raise ValueError("scale_format: expected None, as x is FP8 and keeps its own scales")
-    return x, scales, 1 if scales is None and scale_format is None else 2
+    return *split_rows("x", x), 2
 
 
 def permute(

@@ -46,7 +46,8 @@ class QuickKind(TorchKind):
         self.allocate = allocate
 
     def empty(self, like: Array, shape: Shape, dtype: Any) -> Array:
-        return self.allocate(*_contiguous_layout(shape), dtype)
+        sizes, strides = _contiguous_layout(shape)
+        return self.allocate(sizes, strides, dtype)
 
 
 @lru_cache(maxsize=1024)
@@ -83,12 +84,13 @@ def _execute(operation: Operation, *arguments: Any) -> Outputs:
     return operation.execute(kind, _HOST, arguments, None)
 
 
+def _schema_type(declared: str) -> str:
+    return _SCHEMA_TYPES[declared.removesuffix(" | None")] + "?" * declared.endswith("None")
+
+
 def _register(operation: Operation) -> None:
     name = f"moekit::{operation.name}"
-    parameters = ", ".join(
-        f"{_SCHEMA_TYPES[declared.removesuffix(' | None')]}{'?' * declared.endswith('None')} {parameter}"
-        for parameter, declared in operation.types.items()
-    )
+    parameters = ", ".join(f"{_schema_type(kind)} {key}" for key, kind in operation.types.items())
     _LIBRARY.define(f"{operation.name}({parameters}) -> Tensor[]")
     _LIBRARY.impl(operation.name, partial(_execute, operation), "CompositeExplicitAutograd")
     torch.library.register_fake(

@@ -139,6 +139,71 @@ static void choose(router *r, shortlist *list) {
     }
 }
 
+/* One token alone would leave most lanes idle, so here its experts take the lanes. */
+typedef union {
+    vi vectors[MOEKIT_MAX_EXPERTS / MK_LANES];
+    int32_t each[MOEKIT_MAX_EXPERTS];
+} rank_row;
+
+/* Removes the best of `count` ranks, after which comes MK_RANK_NONE, and returns its index. */
+static int take_best(rank_row *ranks, int count, int32_t *rank) {
+    vi best = ranks->vectors[0];
+    for (int v = 1; v * MK_LANES < count; v++) best = vi_max(best, ranks->vectors[v]);
+    *rank = vi_max_lane(best);
+    int index = 0;
+    while (!vi_any(ranks->vectors[index / MK_LANES] == *rank)) index += MK_LANES;
+    while (ranks->each[index] != *rank) index++;
+    ranks->each[index] = MK_RANK_NONE;
+    return index;
+}
+
+static void drop_worse_groups(const mk_route_args *args, rank_row *ranks) {
+    int size = args->experts / args->groups;
+    rank_row groups;
+    groups.vectors[(args->groups - 1) / MK_LANES] = vi_set(MK_RANK_NONE);
+    for (int group = 0; group < args->groups; group++) {
+        int64_t best = MK_RANK_NONE, second = best;
+        for (int e = group * size; e < (group + 1) * size; e++) {
+            second = mk_max(second, mk_min(best, ranks->each[e]));
+            best = mk_max(best, ranks->each[e]);
+        }
+        mk_lanes rank = {.ints = mk_group_rank(args->group_score, vi_set((int32_t)best),
+                                               vi_set((int32_t)second))};
+        groups.each[group] = rank.i[0];
+    }
+    int32_t unused = 0;
+    for (int i = 0; i < args->top_groups; i++) take_best(&groups, args->groups, &unused);
+    for (int group = 0; group < args->groups; group++) {
+        for (int e = group * size; groups.each[group] != MK_RANK_NONE && e < (group + 1) * size;
+             e++)
+            ranks->each[e] = MK_RANK_NONE;
+    }
+}
+
+static void choose_for_one_token(router *r, shortlist *list) {
+    const mk_route_args *args = r->args;
+    mk_lanes peak = {.floats = r->softmax.peak}, inverse_sum = {.floats = r->softmax.inverse_sum};
+    mk_softmax softmax = {vf_set(peak.f[0]), vf_set(inverse_sum.f[0])};
+    rank_row ranks;
+    vi has_nan = vi_set(0);
+    for (int e = 0; e < args->experts; e += MK_LANES) {
+        vf key = mk_load_logits(&args->logits, r->tile.first, e);
+        if (args->by_score) key = mk_score(args->rule.score, key, softmax);
+        if (args->bias.data)
+            key += vf_load_some(args->bias.type, args->bias.data, e, args->experts - e);
+        has_nan |= vf_is_nan(key);
+        ranks.vectors[e / MK_LANES] = mk_rank(key);
+    }
+    for (int e = args->experts; e % MK_LANES; e++) ranks.each[e] = MK_RANK_NONE;
+    r->has_nan = vi_set(vi_any(has_nan)) > 0;
+    if (args->groups > 1) drop_worse_groups(args, &ranks);
+    for (int slot = 0; slot < args->top_k; slot++) {
+        int32_t rank = 0;
+        list->ids[slot] = vi_set(take_best(&ranks, args->experts, &rank));
+        list->ranks[slot] = vi_set(rank);
+    }
+}
+
 static void take_given(router *r, shortlist *list) {
     const mk_route_args *args = r->args;
     for (int slot = 0; slot < args->top_k; slot++)
@@ -190,6 +255,8 @@ static void route_tiles(int64_t begin, int64_t end, void *argument) {
         r.chunk_start = -1;
         if (args->given_ids.data) {
             take_given(&r, &list);
+        } else if (r.tile.count == 1) {
+            choose_for_one_token(&r, &list);
         } else {
             choose(&r, &list);
         }

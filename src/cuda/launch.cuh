@@ -8,8 +8,6 @@
 #define MK_PARAMETER const __grid_constant__
 
 constexpr unsigned MK_WARP = 0xffffffff;
-/* About as many as start before any has finished. */
-constexpr unsigned MK_FIRST_BLOCKS = 1024;
 
 struct mk_launch_shape {
     int64_t blocks;
@@ -42,15 +40,23 @@ MK_DEVICE void mk_let_next_start() {
 #endif
 }
 
+/* Any number of kernels may pile up behind this one, which hides all their launches. */
 MK_DEVICE void mk_start() {
     mk_let_next_start();
     mk_wait_for_inputs();
 }
 
+/* Only the next kernel may start. Blocks that pile up go wherever there is room, and a grid of
+ * one wave then runs unevenly. */
+MK_DEVICE void mk_start_one_ahead() {
+    mk_wait_for_inputs();
+    mk_let_next_start();
+}
+
 /* Safe before the wait, as all writes pass through L2. The first blocks use it to have their inputs
  * on the way from memory while the kernel before them finishes. */
 MK_DEVICE void mk_prefetch(const void *address) {
-    if (blockIdx.x < MK_FIRST_BLOCKS) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+    if (blockIdx.x < 1024) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 #define MK_UNLIKELY(condition) __builtin_expect(!!(condition), 0)

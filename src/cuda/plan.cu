@@ -51,9 +51,8 @@ static __global__ void __launch_bounds__(THREADS)
         mk_prefetch((const int *)args.ids.data + begin + 32 * threadIdx.x);
     mk_clear_words(counts, stride);
     __syncthreads();
-    /* In this order, place_parts starts only once the ids are ready, and may read them at once. */
-    mk_wait_for_inputs();
-    mk_let_next_start();
+    /* So place_parts starts only once the ids are ready, and may read them at once. */
+    mk_start_one_ahead();
 #pragma unroll 1
     for (int64_t start = begin; start < end; start += ITEMS * THREADS) {
         mk_tile_slots<ITEMS> mine = mk_find_slots<THREADS / 32, ITEMS>(start, end);

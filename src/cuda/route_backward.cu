@@ -69,7 +69,6 @@ template <int TYPE, int SCORE, int L, int SLOTS>
 static __global__ void __launch_bounds__(THREADS)
     route_backward(mk_route_backward_args args, int packs, bool whole_packs) {
     extern __shared__ uint4 shared_rows[];
-    mk_let_next_start();
     assume_common<TYPE, SCORE>(args);
     const unsigned own_token = blockIdx.x * (THREADS / L) + threadIdx.x / L,
                    token = min(own_token, (unsigned)args.logits.rows - 1);
@@ -78,15 +77,10 @@ static __global__ void __launch_bounds__(THREADS)
     const char *row = mk_row(&args.logits, token);
     char *grad_row = mk_row(&args.grad_logits, token);
     uint4 *staged = shared_rows + threadIdx.x / L * packs;
-    if (TYPE != MK_GENERAL && lane < top_k && blockIdx.x < MK_FIRST_BLOCKS) {
-        /* The ids are normally long finished. If not, a stale one only wastes the prefetch. */
-        unsigned early_id = ((const volatile int32_t *)mk_row(&args.ids, token))[lane];
-        if (early_id < experts) mk_prefetch(row + early_id * mk_size(type));
-        if (lane == 0) mk_prefetch(mk_row(&args.grad_weights, token));
-    }
+    if (lane < 2) mk_prefetch(lane ? mk_row(&args.ids, token) : mk_row(&args.grad_weights, token));
     for (int i = lane; i < packs; i += L) staged[i] = {};
     __syncwarp();
-    mk_wait_for_inputs();
+    mk_start_one_ahead();
 
     const bool padding = mk_is_padding(&args.mask, token),
                whole_row = mk_needs_whole_row(&args.rule);

@@ -238,7 +238,8 @@ def test_mixed_devices_are_refused(gpu):
 
 def test_imports_without_pytorch():
     done = python(
-        "import sys; sys.modules['torch'] = None; import moekit, numpy; print(moekit.route(numpy.float32([1, 3, 2]), 2)[0])"
+        "import sys; sys.modules['torch'] = None; import moekit, numpy;"
+        "print(moekit.route(numpy.float32([1, 3, 2]), 2)[0])"
     )
     assert done.stdout == "[1 2]\n", done.stderr
 
@@ -249,7 +250,7 @@ def test_imports_without_pytorch():
 )
 def test_choosing_a_cpu_variant(variant, expected):
     done = python(
-        "import moekit, numpy; moekit.z_loss(numpy.float32([1])); print(moekit._native.CPU_VARIANT)",
+        "import moekit, numpy; moekit.z_loss(numpy.float32([1]));print(moekit._native.CPU_VARIANT)",
         MOEKIT_CPU=variant,
     )
     assert expected in done.stdout + done.stderr

@@ -235,7 +235,11 @@ def test_compiles_whole_with_dynamic_sizes(device):
 
 
 def test_the_first_call_may_be_a_compiled_one():
-    code = "import moekit, torch; print(torch.compile(lambda z: moekit.route(z, 1)[0], fullgraph=True, backend='aot_eager')(torch.eye(2)).tolist())"
+    code = """
+import moekit, torch
+best = torch.compile(lambda z: moekit.route(z, 1)[0], fullgraph=True, backend="aot_eager")
+print(best(torch.eye(2)).tolist())
+"""
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == "[[0], [1]]\n", done.stderr
 
@@ -316,6 +320,31 @@ def test_work_is_queued_on_the_current_stream(gpu, tokens):
         torch.cuda._sleep(50_000_000)
         ids.fill_(3)
         assert moekit.plan(ids, 4).counts.tolist() == [0, 0, 0, 2 * tokens]
+
+
+def test_the_first_call_may_be_captured(gpu):
+    code = """
+import moekit, torch
+ids, graph = torch.ones(4000, 1, dtype=torch.int32, device="cuda"), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    plan = moekit.plan(ids, 2)
+graph.replay()
+print(plan.counts.tolist())
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "[0, 4000]\n", done.stderr
+
+
+def test_memory_grows_no_faster_than_the_tokens(gpu):
+    def peak(tokens):
+        x, logits = leaves(gpu, (tokens, 256), (tokens, 128))
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        _, weights, plan, rows = moekit.route_permute(x, logits, 8)
+        moekit.combine(rows, plan, weights).backward(x)
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+    assert peak(10_000) <= 10.1 * peak(1000)
 
 
 def test_a_chain_of_overlapping_launches_repeats_exactly(gpu):

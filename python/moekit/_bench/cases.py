@@ -18,6 +18,27 @@ from moekit._bench.shapes import Preset
 from moekit._bench.timing import Call
 
 
+def agree(got: Any, expected: Any) -> bool:
+    if isinstance(expected, tuple):
+        return all(agree(*pair) for pair in zip(got, expected, strict=True))
+    if not expected.is_floating_point():
+        return torch.equal(got.long(), expected.long())
+    # Stock PyTorch rounds to 16 bits between its steps.
+    return bool((got.float() - expected.float()).norm() <= 1e-2 * expected.float().norm())
+
+
+def _routes_agree(got: Any, expected: Any) -> bool:
+    """Two sigmoids may differ in the last bit, which reorders about one token in ten thousand."""
+    same = (got[0] == expected[0]).all(1)
+    return bool((~same).sum() <= len(same) // 500) and got[1][same].allclose(
+        expected[1][same], 1e-5
+    )
+
+
+def _plans_agree(plan: moekit.Plan, expected: Any) -> bool:
+    return agree((plan.counts, plan.slots), expected)
+
+
 @dataclass
 class Case:
     ours: Call
@@ -25,8 +46,8 @@ class Case:
     stock_arguments: tuple[Any, ...]
     bytes: int
     """The fewest that the operation must read and write."""
-    comparable: Callable[[Any], Any] = lambda result: result
-    """Brings our result into the form of the stock one."""
+    agrees: Callable[[Any, Any], bool] = agree
+    """Whether our result is the stock one."""
     stock_out: Tensor | None = None
     others: dict[str, Call] = field(default_factory=dict)
 
@@ -96,7 +117,11 @@ class Inputs:
     def route(self) -> Case:
         ours = partial(moekit.route, self.logits, self.preset.top_k, **self.options)
         return Case(
-            ours, partial(stock.route, self.preset), (self.logits, self.bias), self.routing_bytes
+            ours,
+            partial(stock.route, self.preset),
+            (self.logits, self.bias),
+            self.routing_bytes,
+            _routes_agree,
         )
 
     def route_backward(self) -> Case:
@@ -118,7 +143,7 @@ class Inputs:
             partial(stock.plan, self.preset),
             (ids,),
             12 * self.slots,
-            lambda plan: (plan.counts, plan.slots),
+            _plans_agree,
         )
 
     def permute(self) -> Case:
@@ -142,7 +167,13 @@ class Inputs:
             (x, self.logits, self.bias),
             self.row_bytes() + self.routing_bytes,
         )
-        case.comparable = lambda result: (result[1], result[2].counts, result[3])
+
+        def agrees(got: Any, expected: Any) -> bool:
+            counts, slots = stock.plan(self.preset, got[0])
+            moved = torch.equal(got[3], stock.permute(x, slots // self.preset.top_k))
+            return _routes_agree(got, expected) and _plans_agree(got[2], (counts, slots)) and moved
+
+        case.agrees = agrees
         if not x.is_cuda:
             case.others["moekit out="] = partial(ours, out=ours())
         return case

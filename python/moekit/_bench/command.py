@@ -20,20 +20,10 @@ from moekit._bench.cases import Case, Inputs
 from moekit._bench.shapes import OPERATIONS, PRESETS, Preset
 
 
-def _agree(got: Any, expected: Any) -> bool:
-    if isinstance(expected, tuple):
-        return all(_agree(*pair) for pair in zip(got, expected, strict=True))
-    if not expected.is_floating_point():
-        return torch.equal(got.long(), expected.long())
-    # Stock PyTorch rounds to 16 bits between its steps.
-    tolerance = 1e-2 if expected.element_size() < 4 or got.element_size() < 4 else 4e-3
-    return bool((got.float() - expected.float()).norm() <= tolerance * expected.float().norm())
-
-
 def _check(label: str, case: Case) -> None:
     expected = case.stock(*case.stock_arguments)
     for name, call in ({"moekit": case.ours} | case.others).items():
-        if not _agree(case.comparable(call()), expected):
+        if not case.agrees(call(), expected):
             raise RuntimeError(f"{label}: {name} and stock PyTorch give different answers")
 
 

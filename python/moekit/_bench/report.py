@@ -42,7 +42,7 @@ def table(results: Results) -> str:
         "  ".join(f"{cell:{'<' if i < 2 else '>'}{widths[i]}}" for i, cell in enumerate(line))
         for line in lines
     )
-    key = "Times are microseconds. copy: a plain copy of as many bytes. lead: the best peer's time over moekit's."
+    key = "In microseconds. copy: a plain copy of as many bytes. lead: over the fastest peer."
     return "\n".join([*rows, key])
 
 

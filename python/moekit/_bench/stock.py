@@ -1,4 +1,4 @@
-"""Each operation in the fastest stock PyTorch that we know. These are also the reference answers."""
+"""Each operation in the fastest stock PyTorch that we know. It is also the reference."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def permute(x: Tensor, row_tokens: Tensor, out: Tensor | None = None) -> Tensor:
 def route_permute(preset: Preset, x: Tensor, logits: Tensor, bias: Tensor) -> Any:
     ids, weights = route(preset, logits, bias)
     counts, slots = plan(preset, ids)
-    return weights, counts, permute(x, slots // preset.top_k)
+    return ids, weights, counts, permute(x, slots // preset.top_k)
 
 
 def activate(x: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ def _own_activation(experts: Any, x: Tensor) -> Any:
 
 
 def fused_activation(experts: Any) -> dict[str, Any] | None:
-    """The options with which `activate` does what these experts' own gate does, if there are any."""
+    """The options with which `activate` does what these experts' own gate does, if any."""
     options: dict[str, Any] = {"interleaved": not experts.is_concatenated}
     if not experts.has_gate or _has_default_gate(experts):
         known = _GATED if experts.has_gate else _UNGATED

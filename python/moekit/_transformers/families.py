@@ -74,7 +74,8 @@ _RULES: dict[str, Rule] = {
     "Mixtral|MiniMax|GptOss|Olmoe|FlexOlmo|Qwen(2|3|3_5)Moe|Qwen3Next|Qwen3VLMoeText": _softmax,
     "GraniteMoe(Hybrid|Shared|SWA)?": _granite,
     "DeepseekV2": _deepseek_v2,
-    "DeepseekV32?|Glm4Moe(Lite)?|Glm4vMoeText|GlmMoeDsa|KimiLinear|NemotronH|Dots1|ExaoneMoe": _deepseek_v3,
+    "DeepseekV32?|KimiLinear|NemotronH|Dots1|ExaoneMoe": _deepseek_v3,
+    "Glm4Moe(Lite)?|Glm4vMoeText|GlmMoeDsa": _deepseek_v3,
     "DeepseekV4": _deepseek_v4,
     "Ernie4_5_Moe": _ernie,
 }
@@ -87,7 +88,7 @@ class Family(NamedTuple):
 
 
 def _stand_in(module: Any, generator: torch.Generator) -> Any:
-    """A copy on the CPU with random float32 values, as the real ones may be sharded or offloaded."""
+    """A copy on the CPU with random float32 values, as the real ones may be offloaded."""
     twin = copy.copy(module)
 
     def fresh(tensor: Tensor | None) -> Tensor | None:

@@ -40,7 +40,8 @@ class _Recorder:
         self.shape = _batch_shape(args, kwargs)
         if self.passes and len(self.passes[0]) != self.shape[0]:
             raise ValueError(
-                f"{self.name}: expected a batch of {len(self.passes[0])}, as in the first recorded pass, got {self.shape[0]}"
+                f"{self.name}: expected a batch of {len(self.passes[0])}, "
+                f"as in the first recorded pass, got {self.shape[0]}"
             )
 
     def after_router(self, router: Any, args: Any, results: tuple[Tensor, ...]) -> None:
@@ -69,7 +70,8 @@ class _Player:
     def __init__(self, name: str, router: Any, ids: Tensor) -> None:
         if ids.dim() != 3 or ids.shape[2] != router.top_k:
             raise ValueError(
-                f"routes[{name!r}]: expected shape [batch, positions, {router.top_k}], got {list(ids.shape)}"
+                f"routes[{name!r}]: expected shape [batch, positions, {router.top_k}], "
+                f"got {list(ids.shape)}"
             )
         self.name, self.routing, self.ids = name, router._moekit_routing, ids
         self.position = 0
@@ -81,7 +83,8 @@ class _Player:
         ids = self.ids[:, self.position : self.position + length]
         if ids.shape[:2] != (batch, length):
             raise ValueError(
-                f"routes[{self.name!r}]: expected a batch of {batch} with {length} positions from {self.position} on, got shape {list(self.ids.shape)}"
+                f"routes[{self.name!r}]: expected a batch of {batch} with {length} positions "
+                f"from {self.position} on, got shape {list(self.ids.shape)}"
             )
         self.routing.forced_ids = ids.flatten(0, 1)
         self.position = (self.position + length) % max(self.ids.shape[1], 1)
