@@ -74,7 +74,7 @@ lint: $(VENV)/with-test $(NEEDS_CMAKE)
 	$(VENV)/bin/mypy
 	git ls-files -z '*.c' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror
 	$(CMAKE) -S . -B build/lint --log-level=WARNING -DMOEKIT_CUDA=OFF -DMOEKIT_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python
-	git ls-files -z '*.c' | xargs -0 -n 4 -P $(JOBS) clang-tidy -p build/lint --quiet
+	git ls-files -z '*.c' | xargs -0 -n 1 -P $(JOBS) clang-tidy -p build/lint --quiet
 
 clean:
 	rm -rf build $(VENV)

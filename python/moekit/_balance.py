@@ -41,7 +41,7 @@ def balance_loss(
             )
         by_sequence = ids.reshape((*logits.shape[:-1], ids.shape[-1])) if per_sequence else ids
         counts = count(by_sequence, logits.shape[-1], mask=mask, per_sequence=per_sequence)
-    elif hasattr(counts, "shape"):
+    elif counts is not None and hasattr(counts, "shape"):
         expected = (*logits.shape[:-2], logits.shape[-1]) if per_sequence else logits.shape[-1:]
         if count_rows(counts.shape) != count_rows(expected):
             raise ValueError(f"counts: expected shape {[*expected]}, got {[*counts.shape]}")

@@ -62,8 +62,9 @@ class SymbolicKind(TorchKind):
 
 
 _KIND, _SYMBOLIC = TorchKind(torch), SymbolicKind(torch)
-_CPU = QuickKind(torch._C._dynamo.guards._empty_strided_cpu)
-_CURRENT_GPU = QuickKind(torch._C._dynamo.guards._empty_strided_cuda)
+_GUARDS: Any = torch._C._dynamo.guards
+_CPU = QuickKind(_GUARDS._empty_strided_cpu)
+_CURRENT_GPU = QuickKind(_GUARDS._empty_strided_cuda)
 # A second thread pool beside PyTorch's would be slower than none.
 _PARALLEL_FOR = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
 _HOST = Host(_PARALLEL_FOR.value or 0, None, _KIND.workspace, False)

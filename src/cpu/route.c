@@ -14,12 +14,11 @@ typedef struct {
 _Static_assert(MOEKIT_MAX_GROUPS <= MOEKIT_MAX_TOP_K, "groups use a shortlist too");
 
 typedef struct {
+    mk_softmax softmax;
+    vi has_nan, ranks[CHUNK + BUNDLE];
     const mk_route_args *args;
     mk_tile tile;
-    mk_softmax softmax;
-    vi has_nan;
     int chunk_start;
-    vi ranks[CHUNK + BUNDLE];
 } router;
 
 static void clear(shortlist *list, int length) {
@@ -145,6 +144,8 @@ typedef union {
     int32_t each[MOEKIT_MAX_EXPERTS];
 } rank_row;
 
+// The analyser cannot see that the vectors fill `each`. NOLINTBEGIN(clang-analyzer-core*)
+
 /* Removes the best of `count` ranks, after which comes MK_RANK_NONE, and returns its index. */
 static int take_best(rank_row *ranks, int count, int32_t *rank) {
     vi best = ranks->vectors[0];
@@ -179,6 +180,8 @@ static void drop_worse_groups(const mk_route_args *args, rank_row *ranks) {
             ranks->each[e] = MK_RANK_NONE;
     }
 }
+
+// NOLINTEND(clang-analyzer-core*)
 
 static void choose_for_one_token(router *r, shortlist *list) {
     const mk_route_args *args = r->args;

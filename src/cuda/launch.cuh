@@ -53,6 +53,11 @@ MK_DEVICE void mk_start_one_ahead() {
     mk_let_next_start();
 }
 
+MK_DEVICE void mk_start_by_grid_size() {
+    if (gridDim.x < 128) mk_let_next_start();
+    mk_start_one_ahead();
+}
+
 /* Safe before the wait, as all writes pass through L2. The first blocks use it to have their inputs
  * on the way from memory while the kernel before them finishes. */
 MK_DEVICE void mk_prefetch(const void *address) {

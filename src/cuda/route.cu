@@ -11,8 +11,7 @@ static __global__ void __launch_bounds__(THREADS)
              last = (unsigned)args.logits.rows - 1;
     int lane = threadIdx.x % L;
     mk_prepare_router(args, min(token, last), lane, memory[team]);
-    if (gridDim.x < 128) mk_let_next_start();
-    mk_start_one_ahead();
+    mk_start_by_grid_size();
     /* Spare teams repeat the last token, as the whole warp has to stay together. */
     mk_choice choice =
         mk_route_token<L, Q, RULE>(args, shape, min(token, last), lane, memory[team]);

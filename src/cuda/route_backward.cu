@@ -80,7 +80,7 @@ static __global__ void __launch_bounds__(THREADS)
     if (lane < 2) mk_prefetch(lane ? mk_row(&args.ids, token) : mk_row(&args.grad_weights, token));
     for (int i = lane; i < packs; i += L) staged[i] = {};
     __syncwarp();
-    mk_start_one_ahead();
+    mk_start_by_grid_size();
 
     const bool padding = mk_is_padding(&args.mask, token),
                whole_row = mk_needs_whole_row(&args.rule);

@@ -20,13 +20,12 @@ enum mk_router_rule { MK_ANY_RULE, MK_TOP_SOFTMAX, MK_BIASED_SIGMOID, MK_BIASED_
 #define MK_DECODE_ROUTERS(X)                                                                       \
     MK_SMALL_ROUTER(X, 2)                                                                          \
     MK_SMALL_ROUTER(X, 4)                                                                          \
-    MK_ROUTER(X, 32, 1) MK_ROUTER(X, 32, 2) MK_ROUTER(X, 32, 4)                                    \
-        X(32, 2, MK_BIASED_SIGMOID_8_GROUPS)
+    MK_ROUTER(X, 32, 1) MK_ROUTER(X, 32, 2) MK_ROUTER(X, 32, 4) X(32, 2, MK_BIASED_SIGMOID_8_GROUPS)
 #define MK_ROUTERS(X)                                                                              \
     MK_DECODE_ROUTERS(X)                                                                           \
     MK_ROUTER(X, 16, 1)                                                                            \
-    MK_ROUTER(X, 16, 2) MK_ROUTER(X, 16, 4) X(16, 4, MK_BIASED_SIGMOID_8_GROUPS)                   \
-        X(32, 8, MK_ANY_RULE)
+    MK_ROUTER(X, 16, 2)                                                                            \
+    MK_ROUTER(X, 16, 4) X(16, 4, MK_BIASED_SIGMOID_8_GROUPS) X(32, 8, MK_ANY_RULE)
 
 enum { MK_ROUTER_MOST_SLOTS = 16 };
 

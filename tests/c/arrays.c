@@ -128,19 +128,22 @@ array *output(type element, int64_t rows, int64_t cols, layout arrangement) {
 
 array *input(type element, int64_t rows, int64_t cols, layout arrangement) {
     array *a = make(element, rows, cols, arrangement, 0);
-    FOR(row, rows) FOR(col, cols) memset(a->host + offset_of(a, row, col), 0, size_of(element));
+    FOR(row, rows)
+        FOR(col, cols) memset(a->host + offset_of(a, row, col), 0, size_of(element));
     return a;
 }
 
 array *listed(type element, int64_t rows, int64_t cols, const double *values) {
     array *a = make(element, rows, cols, TIGHT, 0);
-    FOR(row, rows) FOR(col, cols) set(a, row, col, values[row * cols + col]);
+    FOR(row, rows)
+        FOR(col, cols) set(a, row, col, values[row * cols + col]);
     return a;
 }
 
 array *noise(type element, int64_t rows, int64_t cols, layout arrangement, double spread) {
     array *a = make(element, rows, cols, arrangement, 0);
-    FOR(row, rows) FOR(col, cols) set(a, row, col, spread * normal());
+    FOR(row, rows)
+        FOR(col, cols) set(a, row, col, spread * normal());
     return a;
 }
 

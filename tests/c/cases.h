@@ -8,8 +8,9 @@
     X(route_random, 260)                                                                           \
     X(route_models, 45)                                                                            \
     X(route_non_finite, 1)                                                                         \
-    X(route_order, 1) X(route_tiny_scores, 4) X(route_last_expert_wins, 12)                        \
-        X(route_score_sweep, 3) X(route_backward_random, 120) X(plan_random, 120) X(plan_large, 8) \
+    X(route_order, 1)                                                                              \
+    X(route_tiny_scores, 4) X(route_last_expert_wins, 12) X(route_score_sweep, 3)                  \
+        X(route_backward_random, 120) X(plan_random, 120) X(plan_large, 8)                         \
             X(plan_small_examples, 1) X(plan_invalid_ids, 3) X(permute_random, 120)                \
                 X(combine_random, 120) X(combine_backward_random, 80) X(rows_small_examples, 1)    \
                     X(rows_last_of_many, 2) X(rows_corrupt_plan, 4) X(route_permute_random, 120)   \

@@ -60,12 +60,16 @@ void free_arrays(void);
 #define EXPECT(a, row, col, expected, tolerance)                                                   \
     expect(get(a, row, col), expected, tolerance, #a, row, col, __FILE__, __LINE__)
 #define EXPECT_ALL(a, ...)                                                                         \
-    FOR(i_, (a)->rows *(a)->cols)                                                                  \
-    EXPECT(a, i_ / (a)->cols, i_ % (a)->cols, ((const double[]){__VA_ARGS__})[i_], 0)
-#define EXPECT_SAME(a, b) FOR(r_, (a)->rows) FOR(c_, (a)->cols) EXPECT(a, r_, c_, get(b, r_, c_), 0)
+    expect_all(a, (const double[]){__VA_ARGS__}, LENGTH(((const double[]){__VA_ARGS__})), #a,      \
+               __FILE__, __LINE__)
+#define EXPECT_SAME(a, b)                                                                          \
+    FOR(r_, (a)->rows)                                                                             \
+        FOR(c_, (a)->cols) EXPECT(a, r_, c_, get(b, r_, c_), 0)
 #define REQUIRE(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, "%s", #condition))
 void expect(double got, double expected, double tolerance, const char *name, int64_t row,
             int64_t col, const char *file, int line);
+void expect_all(const array *a, const double *values, int64_t count, const char *name,
+                const char *file, int line);
 _Noreturn void fail(const char *file, int line, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 

@@ -51,6 +51,14 @@ void expect(double got, double expected, double tolerance, const char *name, int
          expected, tolerance, got);
 }
 
+void expect_all(const array *a, const double *values, int64_t count, const char *name,
+                const char *file, int line) {
+    if (count != a->rows * a->cols) fail(file, line, "%s: expected %d elements", name, (int)count);
+    FOR(row, a->rows)
+        FOR(col, a->cols)
+            expect(get(a, row, col), values[row * a->cols + col], 0, name, row, col, file, line);
+}
+
 static uint64_t mix(uint64_t x) {
     x = (x ^ x >> 32) * 0xd6e8feb86659fd93U;
     x = (x ^ x >> 32) * 0xd6e8feb86659fd93U;
@@ -58,12 +66,13 @@ static uint64_t mix(uint64_t x) {
 }
 
 void same_everywhere(const array *a) {
-    FOR(row, a->rows) FOR(col, a->cols) {
-        double value = get(a, row, col);
-        uint64_t bits = 1;
-        if (!isnan(value)) memcpy(&bits, &value, sizeof bits);
-        digest = mix(digest + bits + 1);
-    }
+    FOR(row, a->rows)
+        FOR(col, a->cols) {
+            double value = get(a, row, col);
+            uint64_t bits = 1;
+            if (!isnan(value)) memcpy(&bits, &value, sizeof bits);
+            digest = mix(digest + bits + 1);
+        }
 }
 
 int64_t below(int64_t bound) { return (int64_t)(mix(++random_state) % (uint64_t)bound); }

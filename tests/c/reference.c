@@ -32,9 +32,9 @@ void reference_weights(const moekit_route_options *options, const double *logits
     chosen[top_k] = log((double)options->epsilon);
     double log_sum = options->unnormalized ? 0 : log_sum_exp(chosen, top_k + 1);
     FOR(slot, top_k)
-    weights[slot] = chosen[slot] == -INFINITY
-                        ? 0
-                        : exp(chosen[slot] - log_sum) * (options->has_scale ? options->scale : 1);
+        weights[slot] = chosen[slot] == -INFINITY ? 0
+                                                  : exp(chosen[slot] - log_sum) *
+                                                        (options->has_scale ? options->scale : 1);
 }
 
 array *random_mask(int64_t tokens) {

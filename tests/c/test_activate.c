@@ -53,18 +53,21 @@ void activate_random(int variation) {
     if (p.x->rows > 1) set(p.x, 1, below(p.x->cols), NAN);
     array *y = output(p.x->type, p.x->rows, p.width, any_layout());
     RUN(moekit_activate(tensor(p.x), &p.options, tensor(y), &context));
-    FOR(row, y->rows) FOR(col, p.width) {
-        double gate = get(p.x, row, column(&p, col, false)),
-               up = get(p.x, row, column(&p, col, true));
-        double value = reference(&p.options, gate, up) * (p.weights ? get(p.weights, row, 0) : 1);
-        EXPECT(y, row, col, value, tolerance(y->type, value, fabs(up) + 1));
-    }
+    FOR(row, y->rows)
+        FOR(col, p.width) {
+            double gate = get(p.x, row, column(&p, col, false)),
+                   up = get(p.x, row, column(&p, col, true));
+            double value =
+                reference(&p.options, gate, up) * (p.weights ? get(p.weights, row, 0) : 1);
+            EXPECT(y, row, col, value, tolerance(y->type, value, fabs(up) + 1));
+        }
     same_everywhere(y);
 
     /* The FP8 output is exactly the float32 result, quantised. */
     array *wide = input(F32, p.x->rows, p.x->cols, TIGHT),
           *exact = output(F32, y->rows, p.width, TIGHT);
-    FOR(row, wide->rows) FOR(col, wide->cols) set(wide, row, col, get(p.x, row, col));
+    FOR(row, wide->rows)
+        FOR(col, wide->cols) set(wide, row, col, get(p.x, row, col));
     RUN(moekit_activate(tensor(wide), &p.options, tensor(exact), &context));
     fp8 expected = quantized(exact), fused = fp8_outputs_like(expected, y->rows);
     p.options.scales = tensor(fused.scales);

@@ -62,10 +62,12 @@ static array *check_loss(const array *logits, const array *counts, const array *
 static array *check_count(const array *ids, const array *mask, int64_t sequences, int64_t experts) {
     array *expected = input(I64, sequences, experts, any_layout()),
           *counts = output(I32, sequences, experts, TIGHT);
-    FOR(token, ids->rows) FOR(slot, is_padding(mask, token) ? 0 : ids->cols) {
-        int64_t id = (int64_t)get(ids, token, slot), sequence = token / (ids->rows / sequences);
-        if (id >= 0 && id < experts) set(expected, sequence, id, get(expected, sequence, id) + 1);
-    }
+    FOR(token, ids->rows)
+        FOR(slot, is_padding(mask, token) ? 0 : ids->cols) {
+            int64_t id = (int64_t)get(ids, token, slot), sequence = token / (ids->rows / sequences);
+            if (id >= 0 && id < experts)
+                set(expected, sequence, id, get(expected, sequence, id) + 1);
+        }
     RUN(moekit_count(tensor(ids), tensor(mask), tensor(counts), &context));
     EXPECT_SAME(counts, expected);
     return chance(2) ? counts : expected;
@@ -124,8 +126,8 @@ void drop_random(int variation) {
     FOR(slot, slots) {
         double id = get(ids, slot / top_k, slot % top_k), ahead = 0;
         FOR(other, slots)
-        ahead += get(ids, other / top_k, other % top_k) == id &&
-                 comes_before(weights, top_k, other, slot);
+            ahead += get(ids, other / top_k, other % top_k) == id &&
+                     comes_before(weights, top_k, other, slot);
         bool stays = id >= 0 && id < (double)experts &&
                      ahead < (capacities ? get(capacities, 0, (int64_t)id) : (double)capacity);
         EXPECT(kept, slot / top_k, slot % top_k, stays ? id : -1, 0);
@@ -141,10 +143,12 @@ static void check_random_routing(int64_t tokens, type element) {
     array *kept = output(ids->type, tokens, 2, any_layout());
     RUN(moekit_random_routing(tensor(ids), tensor(weights), tensor(draws), tensor(kept), &context));
     FOR(token, tokens)
-    FOR(slot, 2)
-    EXPECT(kept, token, slot,
-           slot && 2 * get(weights, token, 1) < get(draws, 0, token) ? -1 : get(ids, token, slot),
-           0);
+        FOR(slot, 2)
+            EXPECT(kept, token, slot,
+                   slot && 2 * get(weights, token, 1) < get(draws, 0, token)
+                       ? -1
+                       : get(ids, token, slot),
+                   0);
 }
 
 static void check_share_capacity(int64_t workers, int64_t experts) {

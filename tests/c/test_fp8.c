@@ -54,17 +54,17 @@ static void expect_quantized(fp8 pair, const array *x, int64_t height, int64_t b
             int64_t cols = x->cols - left < 128 ? x->cols - left : 128;
             double largest = 0;
             FOR(i, rows)
-            FOR(j, cols)
-            largest =
-                fmax(largest,
-                     isnan(get(x, top + i, left + j)) ? INFINITY : fabs(get(x, top + i, left + j)));
+                FOR(j, cols)
+                    largest = fmax(largest, isnan(get(x, top + i, left + j))
+                                                ? INFINITY
+                                                : fabs(get(x, top + i, left + j)));
             float scale = reference_scale(pair, largest);
             expect(get_scale(pair.scales, scale_row, left), scale, 0, "scales", scale_row,
                    left / 128, __FILE__, __LINE__);
             FOR(i, rows)
-            FOR(j, cols)
-            EXPECT(pair.codes, top + i, left + j,
-                   round_to(E4M3, (float)get(x, top + i, left + j) * (1 / scale)), 0);
+                FOR(j, cols)
+                    EXPECT(pair.codes, top + i, left + j,
+                           round_to(E4M3, (float)get(x, top + i, left + j) * (1 / scale)), 0);
         }
         int64_t blocks = ceil_div(x->cols, 128);
         if (pair.scales->type == I32 && blocks % 4)
@@ -79,13 +79,15 @@ static array *check_dequantize(fp8 pair, type element, int64_t height, int64_t b
     RUN(moekit_dequantize(tensor(pair.codes), tensor(pair.scales),
                           OPTIONS(moekit_quantize_options, .block_rows = block_rows), tensor(x),
                           &context));
-    FOR(row, x->rows) FOR(col, x->cols) {
-        int64_t scale_row = row / height * ceil_div(height, block_rows) + row % height / block_rows;
-        EXPECT(x, row, col,
-               round_to(element, (float)(get(pair.codes, row, col) *
-                                         get_scale(pair.scales, scale_row, col))),
-               0);
-    }
+    FOR(row, x->rows)
+        FOR(col, x->cols) {
+            int64_t scale_row =
+                row / height * ceil_div(height, block_rows) + row % height / block_rows;
+            EXPECT(x, row, col,
+                   round_to(element, (float)(get(pair.codes, row, col) *
+                                             get_scale(pair.scales, scale_row, col))),
+                   0);
+        }
     same_everywhere(x);
     return x;
 }
@@ -100,11 +102,12 @@ void quantize_random(int variation) {
     array *x = as_stack(noise(element, matrices * height, width, any_layout(), spread), matrices),
           *turned = x;
     FOR(i, height && chance(2) ? 3 : 0)
-    set(x, i % x->rows, below(width), (double[]){NAN, INFINITY, -INFINITY}[i]);
+        set(x, i % x->rows, below(width), (double[]){NAN, INFINITY, -INFINITY}[i]);
     if (transpose) {
         turned = input(element, matrices * width, height, TIGHT);
-        FOR(row, x->rows)
-        FOR(col, width) set(turned, row / height * width + col, row % height, get(x, row, col));
+        FOR(m, matrices)
+            FOR(row, height)
+                FOR(col, width) set(turned, m * width + col, row, get(x, m * height + row, col));
         height = width;
     }
     fp8 pair = fp8_outputs(turned->rows, matrices * ceil_div(height, block_rows), turned->cols);
@@ -120,7 +123,7 @@ void quantize_random(int variation) {
 void quantize_every_16_bit_value(int variation) {
     array *x = input(variation ? F16 : BF16, 1024, 256, TIGHT);
     FOR(row, 1024) {
-        FOR(col, 192)((uint16_t *)x->host)[row * 256 + col] = (uint16_t)(row * 64 + col % 64);
+        FOR(col, 192) ((uint16_t *)x->host)[row * 256 + col] = (uint16_t)(row * 64 + col % 64);
         set(x, row, 255, 448);
     }
     fp8 pair = {output(E4M3, 1024, 256, TIGHT), output(F32, 1024, 2, TIGHT), false};

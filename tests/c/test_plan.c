@@ -6,8 +6,9 @@ array *random_ids(int64_t tokens, int64_t top_k, int64_t experts) {
     int64_t used = chance(4) ? 1 + below(experts < 3 ? experts : 3) : experts,
             gaps = PICK(3, 20, 1 << 30);
     FOR(token, tokens)
-    FOR(slot, top_k)
-    set(ids, token, slot, (double)(chance(gaps) ? PICK(-1, experts) : experts - 1 - below(used)));
+        FOR(slot, top_k)
+            set(ids, token, slot,
+                (double)(chance(gaps) ? PICK(-1, experts) : experts - 1 - below(used)));
     return ids;
 }
 
@@ -69,7 +70,7 @@ static void check_plan(const array *ids, int64_t experts, const moekit_plan_opti
         positions[slot] = id >= 0 && id < experts && counts[id] < capacity ? counts[id]++ : -1;
     }
     FOR(e, experts)
-    starts[e + 1] = starts[e] + (options->fixed ? full : ceil_div(counts[e], align) * align);
+        starts[e + 1] = starts[e] + (options->fixed ? full : ceil_div(counts[e], align) * align);
     FOR(e, experts) EXPECT(p.counts, 0, e, (double)counts[e], 0);
     FOR(e, experts + 1) EXPECT(p.offsets, 0, e, (double)starts[e], 0);
     FOR(slot, slots) {

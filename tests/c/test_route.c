@@ -4,7 +4,7 @@
 
 typedef struct {
     float key;
-    int64_t id;
+    int id;
     bool eligible;
 } entry;
 
@@ -27,11 +27,11 @@ static void mark_groups(const moekit_route_options *options, entry *entries, int
         entry *members = entries + g * size;
         qsort(members, (size_t)size, sizeof *members, best_first);
         bool pair = options->group_score == MOEKIT_GROUP_TOP2 && size > 1;
-        groups[g] = (entry){pair ? members[0].key + members[1].key : members[0].key, g, true};
+        groups[g] = (entry){pair ? members[0].key + members[1].key : members[0].key, (int)g, true};
     }
     qsort(groups, (size_t)options->groups, sizeof *groups, best_first);
     FOR(rank, options->groups)
-    FOR(i, size) entries[groups[rank].id * size + i].eligible = rank < options->top_groups;
+        FOR(i, size) entries[groups[rank].id * size + i].eligible = rank < options->top_groups;
 }
 
 /* Returns whether a key is NaN. */
@@ -44,7 +44,7 @@ static bool reference_ids(const routing *r, int64_t token, const double *logits,
     FOR(e, experts) {
         float key = by_score ? (float)exp(logs[e]) + (float)(r->bias ? get(r->bias, 0, e) : 0)
                              : (float)logits[e];
-        entries[e] = (entry){key, e, true};
+        entries[e] = (entry){key, (int)e, true};
         has_nan |= isnan(key) != 0;
     }
     if (r->options.groups > 1) mark_groups(&r->options, entries, experts);

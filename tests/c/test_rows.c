@@ -26,11 +26,12 @@ static void expect_permuted(const array *rows, const array *x, const plan *p) {
 
 static void expect_permuted_fp8(fp8 rows, fp8 x, const plan *p) {
     expect_permuted(rows.codes, x.codes, p);
-    FOR(row, rows.codes->rows) FOR(block, ceil_div(rows.codes->cols, 128)) {
-        int64_t token = token_of(p, row);
-        REQUIRE(get_scale(rows.scales, row, 128 * block) ==
-                (token < 0 ? 1 : get_scale(x.scales, token, 128 * block)));
-    }
+    FOR(row, rows.codes->rows)
+        FOR(block, ceil_div(rows.codes->cols, 128)) {
+            int64_t token = token_of(p, row);
+            REQUIRE(get_scale(rows.scales, row, 128 * block) ==
+                    (token < 0 ? 1 : get_scale(x.scales, token, 128 * block)));
+        }
     same_everywhere(rows.scales);
 }
 
@@ -63,7 +64,7 @@ void permute_random(int variation) {
 static array *expert_rows(const plan *p, type element, int64_t width) {
     array *rows = noise(element, p->slots->cols, width, any_layout(), element == I32 ? 5e8 : 3);
     FOR(row, rows->rows)
-    FOR(col, element != I32 && token_of(p, row) < 0 ? width : 0) set(rows, row, col, NAN);
+        FOR(col, element != I32 && token_of(p, row) < 0 ? width : 0) set(rows, row, col, NAN);
     return rows;
 }
 
@@ -71,9 +72,10 @@ static array *slot_weights(const plan *p) {
     if (chance(4)) return NULL;
     type element = (type)PICK(F32, F32, F16, BF16);
     array *weights = noise(element, p->rows->rows, p->rows->cols, any_layout(), 1);
-    FOR(token, weights->rows) FOR(slot, weights->cols) {
-        if (get(p->rows, token, slot) < 0) set(weights, token, slot, NAN);
-    }
+    FOR(token, weights->rows)
+        FOR(slot, weights->cols) {
+            if (get(p->rows, token, slot) < 0) set(weights, token, slot, NAN);
+        }
     return weights;
 }
 
@@ -104,13 +106,14 @@ void combine_random(int variation) {
     array *y = output(element, p.rows->rows, rows->cols, any_layout());
     RUN(moekit_combine(tensor(rows), &p.tensors, tensor(weights),
                        OPTIONS(moekit_combine_options, tensor(scales)), tensor(y), &context));
-    FOR(token, y->rows) FOR(col, y->cols) {
-        double sum = reference_sum(rows, scales, &p, weights, token, col);
-        EXPECT(y, token, col,
-               element == I32 ? trunc(fmax(fmin(sum, INT32_MAX), INT32_MIN))
-                              : round_to(element, sum),
-               0);
-    }
+    FOR(token, y->rows)
+        FOR(col, y->cols) {
+            double sum = reference_sum(rows, scales, &p, weights, token, col);
+            EXPECT(y, token, col,
+                   element == I32 ? trunc(fmax(fmin(sum, INT32_MAX), INT32_MIN))
+                                  : round_to(element, sum),
+                   0);
+        }
     same_everywhere(y);
 }
 
@@ -124,19 +127,20 @@ void combine_backward_random(int variation) {
     RUN(moekit_combine_backward(tensor(grad_y), tensor(rows), &p.tensors, tensor(weights),
                                 tensor(grad_rows), tensor(grad_weights), &context));
     FOR(row, rows->rows)
-    FOR(col, token_of(&p, row) < 0 ? rows->cols : 0) EXPECT(grad_rows, row, col, 0, 0);
-    FOR(token, p.rows->rows) FOR(slot, p.rows->cols) {
-        int64_t row = (int64_t)get(p.rows, token, slot);
-        double dot = 0, size = 0, weight = weights ? get(weights, token, slot) : 1;
-        FOR(col, row < 0 ? 0 : rows->cols) {
-            double grad = get(grad_y, token, col);
-            EXPECT(grad_rows, row, col, round_to(element, (float)(weight * grad)), 0);
-            dot += grad * get(rows, row, col);
-            size += fabs(grad * get(rows, row, col));
+        FOR(col, token_of(&p, row) < 0 ? rows->cols : 0) EXPECT(grad_rows, row, col, 0, 0);
+    FOR(token, p.rows->rows)
+        FOR(slot, p.rows->cols) {
+            int64_t row = (int64_t)get(p.rows, token, slot);
+            double dot = 0, size = 0, weight = weights ? get(weights, token, slot) : 1;
+            FOR(col, row < 0 ? 0 : rows->cols) {
+                double grad = get(grad_y, token, col);
+                EXPECT(grad_rows, row, col, round_to(element, (float)(weight * grad)), 0);
+                dot += grad * get(rows, row, col);
+                size += fabs(grad * get(rows, row, col));
+            }
+            /* A float32 sum, in any order. */
+            EXPECT(grad_weights, token, slot, dot, 1e-6 * size);
         }
-        /* A float32 sum, in any order. */
-        EXPECT(grad_weights, token, slot, dot, 1e-6 * size);
-    }
 }
 
 void rows_small_examples(int variation) {

@@ -71,8 +71,9 @@ def activate(x: Tensor) -> Tensor:
 
 def combine(rows: Tensor, slot_rows: Tensor, weights: Tensor) -> Tensor:
     if torch.compiler.is_compiling():  # the form that Inductor fuses
-        return (rows[slot_rows] * weights[..., None]).sum(1).to(rows.dtype)
-    return functional.embedding_bag(slot_rows, rows, mode="sum", per_sample_weights=weights)
+        return torch.sum(rows[slot_rows] * weights[..., None], 1).to(rows.dtype)
+    y: Tensor = functional.embedding_bag(slot_rows, rows, mode="sum", per_sample_weights=weights)
+    return y
 
 
 def combine_backward(
