@@ -48,8 +48,10 @@ MK_INLINE void activate_row(mk_type type, const mk_activate_args *args, int64_t 
         halves h;
         vf y[MK_BLOCK_VECTORS];
         load_halves(type, args, mk_row(&args->x, row), col, length, &h);
-        for (int v = 0; v < MK_BLOCK_VECTORS; v++)
+        for (int v = 0; v < MK_BLOCK_VECTORS; v++) {
+            mk_clamp_halves(&recipe, &h.gate[v], &h.up[v]);
             y[v] = mk_activate(recipe.kind, &recipe, h.gate[v], h.up[v]) * weight;
+        }
         if (args->scales.data) {
             mk_quantize_block(y, &args->y, &args->scales, row, col, length);
         } else {

@@ -58,11 +58,26 @@ static __global__ void activate(MK_PARAMETER mk_activate_args args, MK_PARAMETER
     const mk_item item = mk_item_at(items, mk_thread_index());
     const int64_t row = item.row, col = item.index * N;
     const bool live = row < args.y.rows && col < args.y.cols;
-    mk_start();
+    if (live && TYPE != MK_GENERAL) {
+        /* Whether in halves or interleaved, the threads of a row cover all of it this way. */
+        mk_prefetch(mk_pack_at<TYPE, N>(args.x, row, col));
+        if (KIND != MOEKIT_RELU2) mk_prefetch(mk_pack_at<TYPE, N>(args.x, row, args.y.cols + col));
+    }
+    mk_start_by_grid_size();
     float weight = live ? mk_get_weight(&args.weights, 0, row) : 0, y[N];
     halves<N> h = load_halves<TYPE, N>(args, row, col, live);
+    /* With FP8 output the arithmetic is as slow as the memory, so options not in use are skipped.
+     */
+    if (MK_UNLIKELY(args.recipe.limit != INFINITY)) {
 #pragma unroll
-    for (int i = 0; i < N; i++) y[i] = mk_activate(KIND, &args.recipe, h.gate[i], h.up[i]) * weight;
+        for (int i = 0; i < N; i++) mk_clamp_halves(&args.recipe, &h.gate[i], &h.up[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < N; i++) y[i] = mk_activate(KIND, &args.recipe, h.gate[i], h.up[i]);
+    if (MK_UNLIKELY(args.weights.data)) {
+#pragma unroll
+        for (float &value : y) value *= weight;
+    }
     if (FP8) return mk_quantize_and_store<TYPE>(args.y, args.scales, row, col, y, live);
     if (live) mk_store(args.y, row, col, mk_make_pack<TYPE, N>(y));
 }

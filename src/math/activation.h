@@ -33,15 +33,19 @@ MK_INLINE mk_curve mk_gate_curve(int32_t kind, float alpha, vf g) {
     return curve;
 }
 
-MK_INLINE vf mk_up_factor(int32_t kind, const mk_activation *recipe, vf up) {
-    if (kind == MOEKIT_RELU2) return vf_set(1.0F);
+MK_INLINE void mk_clamp_halves(const mk_activation *recipe, vf *gate, vf *up) {
     vf limit = vf_set(recipe->limit);
-    return vf_at_least(vf_at_most(up, limit), -limit) + recipe->up_offset;
+    *gate = vf_at_most(*gate, limit);
+    *up = vf_at_least(vf_at_most(*up, limit), -limit);
 }
 
+MK_INLINE vf mk_up_factor(int32_t kind, const mk_activation *recipe, vf up) {
+    return kind == MOEKIT_RELU2 ? vf_set(1.0F) : up + recipe->up_offset;
+}
+
+/* Of halves that are already clamped. */
 MK_INLINE vf mk_activate(int32_t kind, const mk_activation *recipe, vf gate, vf up) {
-    vf g = vf_at_most(gate, vf_set(recipe->limit));
-    return mk_gate_curve(kind, recipe->alpha, g).value * mk_up_factor(kind, recipe, up);
+    return mk_gate_curve(kind, recipe->alpha, gate).value * mk_up_factor(kind, recipe, up);
 }
 
 typedef struct {
@@ -51,8 +55,10 @@ typedef struct {
 /* As in PyTorch, a value exactly at the limit still passes its gradient. */
 MK_INLINE mk_activation_grads mk_activate_backward(int32_t kind, const mk_activation *recipe,
                                                    vf grad, vf gate, vf up, float weight) {
-    mk_curve curve = mk_gate_curve(kind, recipe->alpha, vf_at_most(gate, vf_set(recipe->limit)));
-    vf factor = mk_up_factor(kind, recipe, up), weighted = grad * weight, zero = vf_set(0.0F);
+    vf g = gate, u = up;
+    mk_clamp_halves(recipe, &g, &u);
+    mk_curve curve = mk_gate_curve(kind, recipe->alpha, g);
+    vf factor = mk_up_factor(kind, recipe, u), weighted = grad * weight, zero = vf_set(0.0F);
     mk_activation_grads grads;
     grads.gate = vf_select(gate > recipe->limit, zero, weighted * curve.slope * factor);
     grads.up = vf_select(vf_abs(up) > recipe->limit, zero, weighted * curve.value);

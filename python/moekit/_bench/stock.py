@@ -72,8 +72,7 @@ def activate(x: Tensor) -> Tensor:
 def combine(rows: Tensor, slot_rows: Tensor, weights: Tensor) -> Tensor:
     if torch.compiler.is_compiling():  # the form that Inductor fuses
         return torch.sum(rows[slot_rows] * weights[..., None], 1).to(rows.dtype)
-    y: Tensor = functional.embedding_bag(slot_rows, rows, mode="sum", per_sample_weights=weights)
-    return y
+    return functional.embedding_bag(slot_rows, rows, mode="sum", per_sample_weights=weights)
 
 
 def combine_backward(
@@ -86,7 +85,7 @@ def combine_backward(
 
 def _blocks(x: Tensor) -> Tensor:
     spare = -x.shape[1] % 128
-    return (functional.pad(x.float(), (0, spare)) if spare else x.float()).unflatten(1, (-1, 128))
+    return (functional.pad(x.float(), (0, spare)) if spare else x.float()).view(len(x), -1, 128)
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
