@@ -52,8 +52,12 @@ MK_INLINE constexpr int pack_length(int type, bool fp8) {
     return fp8 && type != MK_GENERAL ? 16 : mk_pack_length(type);
 }
 
-template <int TYPE, int KIND, bool FP8>
-static __global__ void activate(MK_PARAMETER mk_activate_args args, MK_PARAMETER mk_items items) {
+/* With FP8 output the arithmetic takes as long as the memory, so PLAIN leaves out the limit, the
+ * weights and interleaving. */
+template <int TYPE, int KIND, bool FP8, bool PLAIN>
+static __global__ void activate(mk_activate_args args, MK_PARAMETER mk_items items) {
+    if (PLAIN) args.recipe.interleaved = false;
+    args.recipe.kind = KIND;
     constexpr int N = pack_length(TYPE, FP8);
     const mk_item item = mk_item_at(items, mk_thread_index());
     const int64_t row = item.row, col = item.index * N;
@@ -64,19 +68,12 @@ static __global__ void activate(MK_PARAMETER mk_activate_args args, MK_PARAMETER
         if (KIND != MOEKIT_RELU2) mk_prefetch(mk_pack_at<TYPE, N>(args.x, row, args.y.cols + col));
     }
     mk_start_by_grid_size();
-    float weight = live ? mk_get_weight(&args.weights, 0, row) : 0, y[N];
+    float weight = live && !PLAIN ? mk_get_weight(&args.weights, 0, row) : 1, y[N];
     halves<N> h = load_halves<TYPE, N>(args, row, col, live);
-    /* With FP8 output the arithmetic is as slow as the memory, so options not in use are skipped.
-     */
-    if (MK_UNLIKELY(args.recipe.limit != INFINITY)) {
 #pragma unroll
-        for (int i = 0; i < N; i++) mk_clamp_halves(&args.recipe, &h.gate[i], &h.up[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < N; i++) y[i] = mk_activate(KIND, &args.recipe, h.gate[i], h.up[i]);
-    if (MK_UNLIKELY(args.weights.data)) {
-#pragma unroll
-        for (float &value : y) value *= weight;
+    for (int i = 0; i < N; i++) {
+        if (!PLAIN) mk_clamp_halves(&args.recipe, &h.gate[i], &h.up[i]);
+        y[i] = mk_activate(KIND, &args.recipe, h.gate[i], h.up[i]) * weight;
     }
     if (FP8) return mk_quantize_and_store<TYPE>(args.y, args.scales, row, col, y, live);
     if (live) mk_store(args.y, row, col, mk_make_pack<TYPE, N>(y));
@@ -128,8 +125,11 @@ template <int KIND> static void launch(mk_call *call, const mk_activate_args *ar
         args->grad_weights.data
             ? mk_make_items(args->x.rows, 32)
             : mk_pack_items(args->x.rows, args->y.cols, fits ? n : mk_pack_length(MK_GENERAL), fp8);
-    auto forward = fp8 ? MK_BY_PACK_TYPE(fits, args->x.type, activate, KIND, true)
-                       : MK_BY_PACK_TYPE(fits, args->x.type, activate, KIND, false);
+    auto forward = fp8 ? MK_BY_PACK_TYPE(fits, args->x.type, activate, KIND, true, false)
+                       : MK_BY_PACK_TYPE(fits, args->x.type, activate, KIND, false, false);
+    bool plain = args->recipe.limit == INFINITY && !args->weights.data && !args->recipe.interleaved;
+    if (plain && fits && args->x.type == MK_BF16)
+        forward = fp8 ? activate<MK_BF16, KIND, true, true> : activate<MK_BF16, KIND, false, true>;
     mk_launch(call,
               backward ? MK_BY_PACK_TYPE(fits, args->x.type, activate_backward, KIND) : forward,
               mk_cover(items.count), *args, items);

@@ -10,9 +10,11 @@ static problem random_problem(int variation) {
     problem p = {.width = PICK(1, 9, 17, 128, 136, 272, 768),
                  .options = {.size = sizeof p.options, .activation = variation % 4}};
     int64_t rows = variation % 31 == 0 ? 0 : PICK(1, 3, 70);
-    type element = any_float();
+    bool plain = variation % 5 == 0; /* bfloat16 without options has kernels of its own */
+    type element = plain ? BF16 : any_float();
     p.x = noise(element, rows, p.options.activation == MOEKIT_RELU2 ? p.width : 2 * p.width,
-                any_layout(), variation % 3 ? 2 : 8);
+                plain ? TIGHT : any_layout(), variation % 3 ? 2 : 8);
+    if (plain) return p;
     p.weights = chance(2) ? noise(any_float(), rows, 1, TIGHT, 1) : NULL;
     p.options.weights = tensor(p.weights);
     p.options.interleaved = chance(2);
