@@ -4,23 +4,42 @@
 
 #include "harness.h"
 
-#define CASES(X)                                                                                   \
-    X(route_random, 260)                                                                           \
-    X(route_models, 45)                                                                            \
-    X(route_non_finite, 1)                                                                         \
-    X(route_order, 1)                                                                              \
-    X(route_tiny_scores, 4) X(route_last_expert_wins, 12) X(route_score_sweep, 3)                  \
-        X(route_backward_random, 120) X(plan_random, 120) X(plan_large, 8)                         \
-            X(plan_small_examples, 1) X(plan_invalid_ids, 3) X(permute_random, 120)                \
-                X(combine_random, 120) X(combine_backward_random, 80) X(rows_small_examples, 1)    \
-                    X(rows_last_of_many, 2) X(rows_corrupt_plan, 4) X(route_permute_random, 120)   \
-                        X(quantize_random, 100) X(quantize_every_16_bit_value, 2)                  \
-                            X(dequantize_every_code, 3) X(fp8_small_examples, 1)                   \
-                                X(activate_random, 120) X(activate_backward_random, 80)            \
-                                    X(losses_random, 80) X(losses_small_examples, 1)               \
-                                        X(drop_random, 60) X(gates_random, 24) X(refusals, 1)      \
-                                            X(struct_sizes, 1) X(gpu_request_without_gpu, 1)       \
-                                                X(dlpack_layout, 1)
+// clang-format off
+#define CASES(X) \
+    X(route_random, 260) \
+    X(route_models, 45) \
+    X(route_non_finite, 1) \
+    X(route_order, 1) \
+    X(route_tiny_scores, 4) \
+    X(route_last_expert_wins, 12) \
+    X(route_score_sweep, 3) \
+    X(route_backward_random, 120) \
+    X(plan_random, 120) \
+    X(plan_large, 8) \
+    X(plan_small_examples, 1) \
+    X(plan_invalid_ids, 3) \
+    X(permute_random, 120) \
+    X(combine_random, 120) \
+    X(combine_backward_random, 80) \
+    X(rows_small_examples, 1) \
+    X(rows_last_of_many, 2) \
+    X(rows_corrupt_plan, 4) \
+    X(route_permute_random, 120) \
+    X(quantize_random, 100) \
+    X(quantize_every_16_bit_value, 2) \
+    X(dequantize_every_code, 3) \
+    X(fp8_small_examples, 1) \
+    X(activate_random, 120) \
+    X(activate_backward_random, 80) \
+    X(losses_random, 80) \
+    X(losses_small_examples, 1) \
+    X(drop_random, 60) \
+    X(gates_random, 24) \
+    X(refusals, 1) \
+    X(struct_sizes, 1) \
+    X(gpu_request_without_gpu, 1) \
+    X(dlpack_layout, 1)
+// clang-format on
 
 #define DECLARE(name, variations) void name(int variation);
 CASES(DECLARE)
