@@ -307,14 +307,13 @@ static PyObject *run(moekit_status (*operation)(reader *), PyObject *const *valu
     return status || r.failed ? NULL : Py_NewRef(Py_None);
 }
 
-#define OPERATIONS(X)                                                                              \
-    X(route)                                                                                       \
-    X(route_backward)                                                                              \
-    X(plan)                                                                                        \
-    X(block_experts)                                                                               \
-    X(permute) X(route_permute) X(combine) X(combine_backward) X(quantize) X(dequantize)           \
-        X(activate) X(activate_backward) X(count) X(loss) X(loss_backward) X(balance_bias)         \
-            X(random_routing) X(drop) X(share_capacity)
+// clang-format off
+#define OPERATIONS(X) \
+    X(route) X(route_backward) X(plan) X(block_experts) X(permute) \
+    X(route_permute) X(combine) X(combine_backward) X(quantize) X(dequantize) \
+    X(activate) X(activate_backward) X(count) X(loss) X(loss_backward) \
+    X(balance_bias) X(random_routing) X(drop) X(share_capacity)
+// clang-format on
 
 #define WRAP(name)                                                                                 \
     static PyObject *name##_from_python(PyObject *module, PyObject *const *values,                 \

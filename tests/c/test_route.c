@@ -259,7 +259,7 @@ void route_last_expert_wins(int variation) {
     EXPECT(c.ids, 0, 0, (double)experts - 1, 0);
 }
 
-/* Each score function on a fine grid over its whole range, to four ulps. */
+/* Each score function on a fine grid over its whole range. */
 void route_score_sweep(int variation) {
     enum { POINTS = 100000 };
     routing r = plain(input(F32, POINTS, 2, TIGHT), 2, variation);
