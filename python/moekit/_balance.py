@@ -31,8 +31,8 @@ def balance_loss(
     """
     if (ids is None) == (counts is None):
         raise ValueError("ids and counts: expected exactly one of them")
-    for name, array in ("logits", logits), ("ids", ids):
-        if array is not None and not getattr(array, "shape", ()):
+    for name, array in ("logits", logits), ("counts", counts) if ids is None else ("ids", ids):
+        if not getattr(array, "shape", ()):
             raise TypeError(f"{name}: expected an array with dimensions, got {array!r}")
     if ids is not None:
         if count_rows(ids.shape) != count_rows(logits.shape):
@@ -41,7 +41,7 @@ def balance_loss(
             )
         by_sequence = ids.reshape((*logits.shape[:-1], ids.shape[-1])) if per_sequence else ids
         counts = count(by_sequence, logits.shape[-1], mask=mask, per_sequence=per_sequence)
-    elif counts is not None and hasattr(counts, "shape"):
+    elif counts is not None:
         expected = (*logits.shape[:-2], logits.shape[-1]) if per_sequence else logits.shape[-1:]
         if count_rows(counts.shape) != count_rows(expected):
             raise ValueError(f"counts: expected shape {[*expected]}, got {[*counts.shape]}")

@@ -209,6 +209,7 @@ REFUSALS = [
     (ValueError, "y: overlaps x", lambda: moekit.activate(X, "relu2", out=X)),
     (TypeError, "out: expected a tuple of 2", lambda: moekit.route(LOGITS, 2, out=IDS)),
     (ValueError, "limit: expected a number other than 0", lambda: moekit.activate(X, limit=0)),
+    (TypeError, "logits: expected an array with", lambda: moekit.balance_loss(None, IDS)),
     (ValueError, "ids: expected shape", lambda: moekit.balance_loss(LOGITS, IDS[:5])),
     (
         ValueError,
