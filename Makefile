@@ -4,6 +4,7 @@
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 VENV := .venv
+CPU_ONLY := -DMOEKIT_CUDA=OFF -DMOEKIT_ENGINES=OFF
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')
 # Passed on through the environment, so that the shell never reads them as commands.
 override MODEL := $(value MODEL)
@@ -22,7 +23,7 @@ endif
 build = $(CMAKE) -S . -B build/$(1) --log-level=WARNING $(CMAKE_ARGS) $(3) && \
 	$(CMAKE) --build build/$(1) --target $(2) -j $(JOBS) -- --no-print-directory
 
-.PHONY: run test test-c test-python test-sanitizers test-neon test-cuda-sanitizer bench train lint clean
+.PHONY: run test test-c test-ep test-python test-protocol test-threads test-node bench-ep test-sanitizers test-neon test-cuda-sanitizer bench train lint clean
 .NOTPARALLEL:
 
 ifeq ($(MODEL),)
@@ -34,24 +35,49 @@ run: $(VENV)/with-models
 	$(VENV)/bin/moekit check $(if $(PROMPT),--prompt="$$PROMPT") -- "$$MODEL"
 endif
 
-test: test-c test-python
+test: test-c test-ep test-python
 
 test-c: $(NEEDS_CMAKE)
 	$(call build,c,all)
 	build/c/examples/moe_layer
 	build/c/tests/c/moekit_tests
 
+test-ep: $(NEEDS_CMAKE)
+	$(call build,c,all)
+	tests/ep/run build/c
+
+# Needs spin.
+test-protocol:
+	tests/ep/check-protocol build/protocol
+
+test-threads: $(NEEDS_CMAKE)
+	$(call build,threads,ep_threads,$(CPU_ONLY) -DMOEKIT_SANITIZE=thread -DCMAKE_BUILD_TYPE=Debug)
+	tests/ep/run build/threads threads
+
+# For a machine with several GPUs: a rank on each.
+test-node: $(VENV)/with-test $(NEEDS_CMAKE)
+	$(call build,c,all)
+	tests/ep/run build/c cuda
+	$(VENV)/bin/python -m pytest tests/python/test_ep*.py -k cuda
+	$(VENV)/bin/torchrun --standalone --nproc-per-node gpu bench/ep_gpu.py
+
+bench-ep: $(NEEDS_CMAKE)
+	$(call build,c,ep_mpi_bench)
+	mpirun -n 2 --mca pml ob1 --mca btl self,vader build/c/bench/ep_mpi_bench
+	mpirun -n 2 --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo build/c/bench/ep_mpi_bench messages
+
 test-python: $(VENV)/with-test
 	$(VENV)/bin/python -m pytest
 
 test-sanitizers: $(NEEDS_CMAKE)
-	$(call build,sanitizers,moekit_tests,-DMOEKIT_CUDA=OFF -DMOEKIT_SANITIZE=$(SANITIZERS) -DCMAKE_BUILD_TYPE=RelWithDebInfo)
+	$(call build,sanitizers,moekit_tests ep_threads,$(CPU_ONLY) -DMOEKIT_SANITIZE=$(SANITIZERS) -DCMAKE_BUILD_TYPE=RelWithDebInfo)
 	build/sanitizers/tests/c/moekit_tests
+	tests/ep/run build/sanitizers threads
 SANITIZERS := address,undefined
 
 # Needs Debian's gcc-aarch64-linux-gnu and qemu-user, or their like.
 test-neon: $(NEEDS_CMAKE)
-	$(call build,neon,moekit_tests,--toolchain cmake/aarch64.cmake -DMOEKIT_CUDA=OFF)
+	$(call build,neon,moekit_tests,--toolchain cmake/aarch64.cmake $(CPU_ONLY))
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/c/moekit_tests
 
 test-cuda-sanitizer: $(NEEDS_CMAKE)

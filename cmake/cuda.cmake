@@ -28,7 +28,7 @@ set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
 
-file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.cu)
+file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.cu src/ep/*.cu)
 moekit_part(moekit_cuda ${cuda_sources})
 # Without exceptions and guarded statics, the library needs no C++ runtime.
 target_compile_options(moekit_cuda PRIVATE

@@ -8,3 +8,8 @@ if(moekit_has_cuda)
   target_link_libraries(moe_layer PRIVATE CUDA::cudart_static)
 endif()
 add_test(NAME example COMMAND moe_layer)
+
+if(TARGET moekit_mpi)
+  add_executable(expert_parallel expert_parallel.c)
+  target_link_libraries(expert_parallel PRIVATE moekit::mpi)
+endif()

@@ -1,5 +1,6 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-add_library(_native MODULE extension/arguments.c extension/operations.c)
+file(GLOB sources CONFIGURE_DEPENDS extension/*.c)
+add_library(_native MODULE ${sources})
 set_target_properties(_native PROPERTIES PREFIX "" SUFFIX ".abi3.so" LINKER_LANGUAGE C)
 target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030A0000)
 target_link_libraries(_native PRIVATE Python::Module moekit::moekit_static)

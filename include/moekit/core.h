@@ -39,12 +39,14 @@
 
 typedef enum moekit_status {
     MOEKIT_OK = 0,
-    MOEKIT_ERROR_VALUE = 1,  /* a wrong shape, option, id, device or overlap */
-    MOEKIT_ERROR_DTYPE = 2,  /* an element type that the operation does not take */
-    MOEKIT_ERROR_LAYOUT = 3, /* strides or alignment; a contiguous copy would be accepted */
-    MOEKIT_ERROR_LIMIT = 4,  /* past one of the limits above */
-    MOEKIT_ERROR_NO_GPU = 5, /* no such GPU, no driver, or a build without CUDA */
-    MOEKIT_ERROR_CUDA = 6    /* CUDA refused a launch; outputs may be partly written */
+    MOEKIT_ERROR_VALUE = 1,   /* a wrong shape, option, id, device or overlap */
+    MOEKIT_ERROR_DTYPE = 2,   /* an element type that the operation does not take */
+    MOEKIT_ERROR_LAYOUT = 3,  /* strides or alignment; a contiguous copy would be accepted */
+    MOEKIT_ERROR_LIMIT = 4,   /* past one of the limits above */
+    MOEKIT_ERROR_NO_GPU = 5,  /* no such GPU, no driver, or a build without CUDA */
+    MOEKIT_ERROR_CUDA = 6,    /* CUDA refused a launch; outputs may be partly written */
+    MOEKIT_ERROR_TIMEOUT = 7, /* another rank was late, or is gone */
+    MOEKIT_ERROR_ENGINE = 8   /* the library under a group failed, or memory ran out */
 } moekit_status;
 
 /* The numbers in the next two enums, and the three structs after them, are DLPack's: a `DLTensor *`
@@ -109,7 +111,7 @@ MOEKIT_API const char *moekit_version(void);
  * this returns null. */
 MOEKIT_API const char *moekit_cpu_variant(void);
 
-/* Waits until the context's stream on `device` is idle: the one call here that waits. It also tells
+/* Waits until the context's stream on `device` is idle. It also tells
  * whether a GPU is usable, since it fails with MOEKIT_ERROR_NO_GPU and the reason if not. */
 MOEKIT_API moekit_status moekit_synchronize(moekit_device device, const moekit_context *context);
 

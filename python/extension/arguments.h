@@ -14,6 +14,7 @@ typedef struct {
     PyObject *const *next, *const *end;
     PyObject *first;
     bool failed;
+    PyThreadState *released;
     moekit_context context;
     /* From the `Host` tuple of _kinds.py. */
     PyObject *stream, *allocate;

@@ -1,25 +1,10 @@
-/* moekit._native: one function for each C operation. Arguments come in the order in which
- * _operations.py declares them. */
-#include "arguments.h"
-
-#define SIZED(type) ((type){.size = sizeof(type)})
-
-/* Evaluates to the status of `call`, made without the GIL, unless reading has failed. */
-#define CALL(r, call) ((r)->failed ? MOEKIT_OK : (released = PyEval_SaveThread(), reacquire(call)))
-
-static _Thread_local PyThreadState *released;
-static PyObject *layout_error;
-
-static moekit_status reacquire(moekit_status status) {
-    PyEval_RestoreThread(released);
-    return status;
-}
+/* One function for each C operation. Arguments come in the order in which _operations.py declares
+ * them. */
+#include "calls.h"
 
 static const char *const SCORES[] = {"softmax", "sigmoid", "sqrt_softplus", NULL};
 static const char *const GROUP_SCORES[] = {"top2", "max", NULL};
 static const char *const ACTIVATIONS[] = {"swiglu", "geglu", "geglu_tanh", "relu2", NULL};
-static const char *const SCALE_FORMATS[] = {"float32", "float32_pow2", "ue8m0", "ue8m0_packed",
-                                            NULL};
 
 static int64_t last_size(const moekit_tensor *tensor) {
     return tensor && tensor->ndim ? tensor->shape[tensor->ndim - 1] : 0;
@@ -77,9 +62,9 @@ static moekit_plan_tensors read_places(reader *r) {
     return plan;
 }
 
-/* Reads scale_format and column_major. The scales' dtype and strides tell C the rest. */
-static bool read_power_of_two(reader *r) {
-    bool power_of_two = !read_none(r) && read_choice(r, "scale_format", SCALE_FORMATS) != 0;
+/* Reads scale_format and column_major. */
+static bool read_scale_options(reader *r) {
+    bool power_of_two = read_power_of_two(r);
     skip(r);
     return power_of_two;
 }
@@ -133,7 +118,7 @@ static moekit_status block_experts(reader *r) {
 static moekit_permute_options read_permute_options(reader *r) {
     moekit_permute_options options = SIZED(moekit_permute_options);
     options.x_scales = read_input(r, "x's scales");
-    options.power_of_two = read_power_of_two(r);
+    options.power_of_two = read_scale_options(r);
     return options;
 }
 
@@ -184,7 +169,7 @@ static moekit_status combine_backward(reader *r) {
 static moekit_status quantize(reader *r) {
     const moekit_tensor *x = read_input(r, "x");
     moekit_quantize_options options = SIZED(moekit_quantize_options);
-    options.power_of_two = read_power_of_two(r);
+    options.power_of_two = read_scale_options(r);
     options.block_rows = read_positive(r, "block_rows");
     options.transpose = read_flag(r);
     const moekit_tensor *codes = read_output(r), *scales = read_output(r);
@@ -203,7 +188,7 @@ static moekit_status dequantize(reader *r) {
 static moekit_status activate(reader *r) {
     const moekit_tensor *x = read_input(r, "x");
     moekit_activate_options options = read_activate_options(r);
-    options.power_of_two = read_power_of_two(r);
+    options.power_of_two = read_scale_options(r);
     const moekit_tensor *y = read_output(r);
     options.scales = read_output(r);
     return CALL(r, moekit_activate(x, &options, y, &r->context));
@@ -287,26 +272,6 @@ static moekit_status share_capacity(reader *r) {
     return CALL(r, moekit_share_capacity(counts, capacities, granted, &r->context));
 }
 
-static PyObject *exception_for(moekit_status status) {
-    if (status == MOEKIT_ERROR_DTYPE) return PyExc_TypeError;
-    if (status == MOEKIT_ERROR_LAYOUT) return layout_error;
-    return status == MOEKIT_ERROR_VALUE || status == MOEKIT_ERROR_LIMIT ? PyExc_ValueError
-                                                                        : PyExc_RuntimeError;
-}
-
-static PyObject *run(moekit_status (*operation)(reader *), PyObject *const *values,
-                     Py_ssize_t value_count) {
-    reader r;
-    begin_reading(&r, values, value_count);
-    moekit_status status = r.failed ? MOEKIT_OK : operation(&r);
-    if (!status && !r.failed && r.foreign_stream && r.tensors[0].device.type == MOEKIT_CUDA) {
-        status = CALL(&r, moekit_synchronize(r.tensors[0].device, &r.context));
-    }
-    if (status) PyErr_SetString(exception_for(status), moekit_last_error());
-    end_reading(&r);
-    return status || r.failed ? NULL : Py_NewRef(Py_None);
-}
-
 // clang-format off
 #define OPERATIONS(X) \
     X(route) X(route_backward) X(plan) X(block_experts) X(permute) \
@@ -315,31 +280,6 @@ static PyObject *run(moekit_status (*operation)(reader *), PyObject *const *valu
     X(balance_bias) X(random_routing) X(drop) X(share_capacity)
 // clang-format on
 
-#define WRAP(name)                                                                                 \
-    static PyObject *name##_from_python(PyObject *module, PyObject *const *values,                 \
-                                        Py_ssize_t value_count) {                                  \
-        (void)module;                                                                              \
-        return run(name, values, value_count);                                                     \
-    }
 OPERATIONS(WRAP)
 
-#define METHOD(name) {#name, (PyCFunction)(void (*)(void))name##_from_python, METH_FASTCALL, NULL},
-static PyMethodDef methods[] = {OPERATIONS(METHOD){0}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "moekit._native", .m_size = -1,
-                                 .m_methods = methods};
-
-PyMODINIT_FUNC PyInit__native(void) { // NOLINT(bugprone-reserved-identifier)
-    PyObject *module = PyModule_Create(&definition);
-    layout_error = PyErr_NewException("moekit._native.LayoutError", PyExc_ValueError, NULL);
-    const char *variant = moekit_cpu_variant();
-    if (!module || PyModule_AddObjectRef(module, "LayoutError", layout_error) ||
-        PyModule_AddStringConstant(module, "VERSION", moekit_version()) ||
-        PyModule_AddStringConstant(module, "CPU_VARIANT", variant ? variant : "none") ||
-        PyModule_AddIntMacro(module, MOEKIT_MAX_EXPERTS) ||
-        PyModule_AddIntMacro(module, MOEKIT_MAX_TOP_K) ||
-        PyModule_AddIntMacro(module, MOEKIT_MAX_ROWS)) {
-        Py_XDECREF(module);
-        return NULL;
-    }
-    return module;
-}
+PyMethodDef operation_methods[] = {OPERATIONS(METHOD){0}};

@@ -15,6 +15,8 @@ from moekit._balance import (
     share_capacity,
     z_loss,
 )
+from moekit._ep.end import Handle
+from moekit._ep.group import ExpertParallel, Pending
 from moekit._fp8 import dequantize, quantize
 from moekit._patch import patch, record, replay, unpatch
 from moekit._routing import Plan, plan, route, route_backward
@@ -22,6 +24,9 @@ from moekit._rows import combine, combine_backward, permute, route_permute
 
 __version__ = _native.VERSION
 __all__ = [
+    "ExpertParallel",
+    "Handle",
+    "Pending",
     "Plan",
     "activate",
     "activate_backward",

@@ -44,6 +44,11 @@ class Kind:
         flat = self.namespace.reshape(array, (-1,), copy=True)
         return self.namespace.reshape(flat, array.shape)
 
+    def view_bytes(self, memory: Any, start: int, shape: Shape, stride: int, dtype: Any) -> Array:
+        raise ValueError(
+            f"borrow: expected NumPy or PyTorch arrays, got {self.namespace.__name__}'s"
+        )
+
     def workspace(self, like: Array, size: int) -> Array:
         return self.empty(like, (size,), self.uint8)
 
@@ -62,11 +67,17 @@ class NumpyKind(Kind):
     def contiguous(self, array: Array) -> Array:
         return array.copy(order="C")
 
+    def view_bytes(self, memory: Any, start: int, shape: Shape, stride: int, dtype: Any) -> Array:
+        size = self.namespace.dtype(dtype).itemsize
+        return self.namespace.ndarray(shape, dtype, memory, start, (stride * size, size))
+
     def host(self, first: Array) -> Host:
         return Host(0, None, self.workspace, False)
 
 
 class CupyKind(NumpyKind):
+    view_bytes = Kind.view_bytes
+
     def empty(self, like: Array, shape: Shape, dtype: Any) -> Array:
         with like.device:
             return self.namespace.empty(shape, dtype)

@@ -83,7 +83,7 @@ def _fp8(
     ]
 
 
-def _rows(
+def allocate_rows(
     kind: Kind,
     x: Array,
     scales: Array | None,
@@ -166,7 +166,7 @@ def permute(
     plan_rows: Array,
     slots: Array,
 ) -> list[Array]:
-    return _rows(kind, x, scales, scale_format, column_major, slots.shape[-1])
+    return allocate_rows(kind, x, scales, scale_format, column_major, slots.shape[-1])
 
 
 @Operation
@@ -195,7 +195,7 @@ def route_permute(
     sizes = tuple(logits.shape)
     shape = (*sizes[:-1], _within(top_k, MOEKIT_MAX_TOP_K))
     places = _plan(kind, logits, shape, sizes[-1], align, capacity, fixed)
-    rows = _rows(kind, x, scales, scale_format, column_major, places[3].shape[0])
+    rows = allocate_rows(kind, x, scales, scale_format, column_major, places[3].shape[0])
     return _choices(kind, logits, shape) + places + rows
 
 

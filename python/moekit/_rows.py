@@ -11,7 +11,7 @@ from moekit._kinds import Array
 from moekit._routing import GroupScore, Plan, Score, plan_arrays
 
 
-def _source(x: Rows, scale_format: ScaleFormat | None) -> tuple[Array, Array | None, int]:
+def split_source(x: Rows, scale_format: ScaleFormat | None) -> tuple[Array, Array | None, int]:
     """The values and scales of `x`, and how many arrays its permuted rows take."""
     if not isinstance(x, tuple):
         return x, None, 1 if scale_format is None else 2
@@ -32,7 +32,7 @@ def permute(
 
     FP8 rows keep their scales. With `scale_format`, other rows are quantised on the way.
     """
-    x, scales, count = _source(x, scale_format)
+    x, scales, count = split_source(x, scale_format)
     arguments = (x, scales, scale_format, column_major, *plan_arrays("plan", plan)[2:4])
     rows = run(_operations.permute, arguments, expect_arrays(out, count))
     return rows[0] if count == 1 else tuple(rows)
@@ -61,7 +61,7 @@ def route_permute(
     out: tuple[Array, Array, Plan, Rows] | None = None,
 ) -> tuple[Array, Array, Plan, Rows]:
     """`route`, `plan` and `permute` in one call. Returns ids, weights, the plan and the rows."""
-    x, scales, count = _source(x, scale_format)
+    x, scales, count = split_source(x, scale_format)
     arguments = (
         x,
         scales,

@@ -37,6 +37,12 @@ class TorchKind(Kind):
     def contiguous(self, array: Array) -> Array:
         return array.clone(memory_format=torch.contiguous_format)
 
+    def view_bytes(self, memory: Any, start: int, shape: Shape, stride: int, dtype: Any) -> Array:
+        with torch.inference_mode(False):  # the view is kept for later calls
+            if not isinstance(memory, Tensor):
+                memory = torch.frombuffer(memory, dtype=torch.uint8)
+            return memory[start:].view(dtype).as_strided(shape, (stride, 1))
+
 
 class QuickKind(TorchKind):
     """Allocates as Inductor's generated code does, in a third of `new_empty`'s time."""
@@ -67,22 +73,24 @@ _CPU = QuickKind(_GUARDS._empty_strided_cpu)
 _CURRENT_GPU = QuickKind(_GUARDS._empty_strided_cuda)
 # A second thread pool beside PyTorch's would be slower than none.
 _PARALLEL_FOR = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
-_HOST = Host(_PARALLEL_FOR.value or 0, None, _KIND.workspace, False)
+HOST = Host(_PARALLEL_FOR.value or 0, None, _KIND.workspace, False)
 _PLAIN = (Tensor, torch.nn.Parameter)
 _SCHEMA_TYPES = {"Array": "Tensor", "int": "SymInt", "float": "float", "bool": "bool", "str": "str"}
 _LIBRARY = torch.library.Library("moekit", "DEF")
 
 
-def _execute(operation: Operation, *arguments: Any) -> Outputs:
-    first = arguments[0]
-    kind = (
-        _CPU
-        if first.is_cpu
-        else _CURRENT_GPU
+def quickest_kind(first: Tensor) -> Kind:
+    if first.is_cpu:
+        return _CPU
+    return (
+        _CURRENT_GPU
         if first.is_cuda and first.get_device() == torch._C._cuda_getDevice()
         else _KIND
     )
-    return operation.execute(kind, _HOST, arguments, None)
+
+
+def _execute(operation: Operation, *arguments: Any) -> Outputs:
+    return operation.execute(quickest_kind(arguments[0]), HOST, arguments, None)
 
 
 def _schema_type(declared: str) -> str:
@@ -157,6 +165,6 @@ def run(operation: Operation, arguments: Arguments, out: Outputs | None) -> Outp
         raise ValueError(
             "out: cannot be used with tensors that need gradients; try torch.no_grad()"
         )
-    operation.execute(_KIND, _HOST, arguments, out)
+    operation.execute(_KIND, HOST, arguments, out)
     _increment_version(out)  # so that autograd notices if it had saved one of them
     return out

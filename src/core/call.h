@@ -57,11 +57,16 @@ void mk_check_limit(mk_call *call, const char *name, const char *what, int64_t v
 void mk_check_span(mk_call *call, mk_span span);
 void *mk_check_workspace(mk_call *call, size_t bytes);
 
+mk_type mk_check_dtype(mk_call *call, const char *name, moekit_dtype dtype, unsigned spec);
+moekit_dtype mk_dtype(mk_type type);
+
 /* These return all zeros after a failure. A size may be MK_ANY. */
 mk_matrix mk_check_matrix(mk_call *call, const char *name, const moekit_tensor *tensor,
                           unsigned spec, int64_t rows, int64_t cols);
 mk_matrix mk_check_vector(mk_call *call, const char *name, const moekit_tensor *tensor,
                           unsigned spec, int64_t length);
+int32_t *mk_check_ints(mk_call *call, const char *name, const moekit_tensor *tensor, unsigned spec,
+                       int64_t length);
 /* Scales for `rows` rows of `cols` codes. A `spec` without types takes every format. */
 mk_scales mk_check_scales(mk_call *call, const char *name, const moekit_tensor *tensor,
                           unsigned spec, int64_t rows, int64_t cols);

@@ -22,6 +22,8 @@ typedef struct {
  * E counts, rounded up to a multiple of four, then four more words. Up to MK_PLAN_LEAST_PART slots
  * need no workspace. */
 enum { MK_PLAN_PARTS = 128, MK_PLAN_LEAST_PART = 512 };
+/* A dispatch plans with a key for each rank besides the experts. This many fit in shared memory. */
+enum { MK_PLAN_MOST_KEYS = MOEKIT_MAX_EXPERTS + 256 };
 MK_INLINE int32_t mk_plan_part_stride(int32_t experts) { return (experts + 7) & ~3; }
 MK_INLINE int64_t mk_plan_most_parts(int64_t slots) {
     return mk_min(mk_ceil_div(slots, MK_PLAN_LEAST_PART), MK_PLAN_PARTS);
@@ -73,12 +75,62 @@ typedef struct {
     mk_places places;
 } mk_permute_args;
 
+/* For the kernels of expert parallelism, whose amount of work only the device knows. */
+typedef struct {
+    const int32_t *count; /* of the tokens or rows to work on */
+    int64_t max_sms;      /* 0 for all */
+} mk_reach;
+
+/* `sum` differs from `combine` in finding its rows at `addresses` (null for none), with any scales
+ * `scales_offset` bytes behind them. It takes only types and alignment from `rows` and
+ * `row_scales`, and only sizes from `places`. */
 typedef struct {
     mk_matrix rows, weights, y;
     mk_scales row_scales;
     mk_places places;
     bool fp8;
+    char *const *addresses;
+    int64_t scales_offset;
+    mk_reach reach;
 } mk_combine_args;
+
+/* A slot's row, or null. */
+MK_INLINE char *mk_combine_source(const mk_combine_args *args, int64_t token, int64_t slot) {
+    if (args->addresses) return args->addresses[token * args->places.rows.cols + slot];
+    int32_t row = mk_ints(&args->places.rows, token)[slot];
+    return mk_is_row(&args->places, row) ? mk_row(&args->rows, row) : NULL;
+}
+
+/* Column `col` of a token's sum of int32 rows. */
+MK_INLINE int32_t mk_combine_ints(const mk_combine_args *args, int64_t token, int64_t col) {
+    double sum = 0;
+    for (int64_t slot = 0; slot < args->places.rows.cols; slot++) {
+        const int32_t *row = (const int32_t *)mk_combine_source(args, token, slot);
+        if (row)
+            sum = fma((double)mk_get_weight(&args->weights, token, slot), (double)row[col], sum);
+    }
+    return isnan(sum) ? 0 : (int32_t)fmax(fmin(sum, (double)INT32_MAX), (double)INT32_MIN);
+}
+
+/* Writes each token to its k addresses (null for none), quantising it if only the rows have scales.
+ * Each address gets the layout of the first of `rows` and `row_scales`. */
+typedef struct {
+    mk_matrix x, rows;
+    mk_scales x_scales, row_scales;
+    char *const *addresses;
+    int64_t top_k, copies; /* about how many of a token's addresses are in use */
+    mk_reach reach;
+} mk_spread_args;
+
+enum { MK_ZERO_ROW = -1, MK_KEEP_ROW = -2 };
+
+/* Row i of the target becomes row from[i] of the source, or one of the two above. */
+typedef struct {
+    mk_matrix source, target;
+    mk_scales source_scales, target_scales;
+    const int32_t *from;
+    mk_reach reach;
+} mk_fetch_args;
 
 typedef struct {
     mk_matrix grad_y, rows, weights, grad_rows, grad_weights;
@@ -200,6 +252,9 @@ typedef struct {
     void (*random_routing)(mk_call *, const mk_random_routing_args *);
     void (*drop)(mk_call *, const mk_drop_args *);
     void (*share_capacity)(mk_call *, const mk_share_capacity_args *);
+    void (*spread)(mk_call *, const mk_spread_args *);
+    void (*fetch)(mk_call *, const mk_fetch_args *);
+    void (*sum)(mk_call *, const mk_combine_args *);
     void (*synchronize)(mk_call *); /* optional */
 } mk_kernels;
 

@@ -47,7 +47,11 @@ static const char *list_sizes(char *text, const int64_t *sizes, int count) {
     return text;
 }
 
-static mk_type check_type(mk_call *call, const char *name, moekit_dtype dtype, unsigned spec) {
+moekit_dtype mk_dtype(mk_type type) {
+    return (moekit_dtype){TYPES[type].code, TYPES[type].bits, 1};
+}
+
+mk_type mk_check_dtype(mk_call *call, const char *name, moekit_dtype dtype, unsigned spec) {
     const char *known = NULL;
     for (int type = 0; type < TYPE_COUNT && dtype.lanes == 1; type++) {
         if (TYPES[type].code != dtype.code || TYPES[type].bits != dtype.bits) continue;
@@ -141,7 +145,7 @@ static view open_tensor(mk_call *call, const char *name, const moekit_tensor *te
                 tensor->ndim, (void *)tensor->shape);
         return (view){0};
     }
-    mk_type type = check_type(call, name, tensor->dtype, spec);
+    mk_type type = mk_check_dtype(call, name, tensor->dtype, spec);
     check_device(call, name, tensor->device);
     return merge_dimensions(call, name, tensor, type);
 }
@@ -227,6 +231,11 @@ mk_matrix mk_check_vector(mk_call *call, const char *name, const moekit_tensor *
     }
     mk_matrix m = place(call, name, tensor, v, spec | MK_CONTIGUOUS, false);
     return call->status ? m : (mk_matrix){m.data, 1, count, 0, m.type};
+}
+
+int32_t *mk_check_ints(mk_call *call, const char *name, const moekit_tensor *tensor, unsigned spec,
+                       int64_t length) {
+    return (int32_t *)mk_check_vector(call, name, tensor, spec, length).data;
 }
 
 mk_scales mk_check_scales(mk_call *call, const char *name, const moekit_tensor *tensor,

@@ -1,14 +1,12 @@
 /* Walks all of a token's rows side by side, with the sums in registers. */
 #include "cpu/kernels.h"
-#include "math/items.h"
 
 /* A strip is summed in registers. A large output is streamed out a chunk of columns at a time. */
 enum { VECTORS = 8, STRIP = VECTORS * MK_LANES, CHUNK = 512, PREFETCH_BYTES = 512 };
 _Static_assert(MK_BLOCK % STRIP == 0, "a strip has one FP8 scale");
 
 typedef struct {
-    const char *data;
-    int32_t row;
+    char *data, *scales;
     float weight;
 } source;
 
@@ -43,8 +41,9 @@ MK_INLINE void sum_any_strip(mk_type type, const token_rows *t, int64_t col, int
     vf sums[VECTORS] = {0};
     for (int i = 0; i < t->count; i++) {
         const source *s = &t->sources[i];
-        float scale =
-            type == MK_E4M3 ? mk_get_scale(&t->args->row_scales, s->row, col / MK_BLOCK) : 1;
+        mk_scales scales = t->args->row_scales;
+        scales.data = s->scales;
+        float scale = type == MK_E4M3 ? mk_get_scale(&scales, 0, col / MK_BLOCK) : 1;
         for (int64_t v = 0; v < VECTORS; v++)
             sums[v] = vf_fma(
                 vf_set(s->weight),
@@ -67,6 +66,11 @@ MK_INLINE void sum_columns(mk_type type, const token_rows *t, int64_t begin, int
     }
 }
 
+static char *scales_of(const mk_combine_args *args, int64_t token, int64_t slot, char *row) {
+    if (args->addresses) return row + args->scales_offset;
+    return mk_scale_address(&args->row_scales, mk_ints(&args->places.rows, token)[slot], 0);
+}
+
 static void combine_floats(int64_t begin, int64_t end, void *argument) {
     const mk_combine_args *args = argument;
     const int64_t cols = args->y.cols, size = mk_size(args->y.type);
@@ -78,10 +82,11 @@ static void combine_floats(int64_t begin, int64_t end, void *argument) {
     for (int64_t token = begin; token < end; token++) {
         t.count = 0;
         for (int64_t slot = 0; slot < args->places.rows.cols; slot++) {
-            int32_t row = mk_ints(&args->places.rows, token)[slot];
-            if (mk_is_row(&args->places, row))
-                t.sources[t.count++] = (source){mk_row(&args->rows, row), row,
-                                                mk_get_weight(&args->weights, token, slot)};
+            char *row = mk_combine_source(args, token, slot);
+            if (row)
+                t.sources[t.count++] =
+                    (source){row, args->fp8 ? scales_of(args, token, slot, row) : NULL,
+                             mk_get_weight(&args->weights, token, slot)};
         }
         for (int64_t col = 0; col < cols; col += CHUNK) {
             int64_t last = mk_min(col + CHUNK, cols);
@@ -101,8 +106,7 @@ static void combine_ints(int64_t begin, int64_t end, void *argument) {
     const mk_combine_args *args = argument;
     for (int64_t token = begin; token < end; token++) {
         for (int64_t col = 0; col < args->y.cols; col++)
-            mk_ints(&args->y, token)[col] =
-                mk_combine_ints(&args->rows, &args->places.rows, &args->weights, token, col);
+            mk_ints(&args->y, token)[col] = mk_combine_ints(args, token, col);
     }
 }
 
@@ -110,4 +114,10 @@ void MK_SIMD(mk_cpu_combine)(mk_call *call, const mk_combine_args *args) {
     int64_t bytes = args->y.cols * mk_size(args->y.type) * (args->places.rows.cols + 1);
     mk_parallel(call, args->y.rows, mk_cost_of_bytes(bytes),
                 args->y.type == MK_I32 ? combine_ints : combine_floats, args);
+}
+
+void MK_SIMD(mk_cpu_sum)(mk_call *call, const mk_combine_args *args) {
+    mk_combine_args live = *args;
+    live.y.rows = *args->reach.count;
+    MK_SIMD(mk_cpu_combine)(call, &live);
 }

@@ -93,7 +93,7 @@ static void place_parts(int64_t begin, int64_t end, void *argument) {
 }
 
 void mk_cpu_plan(mk_call *call, const mk_plan_args *args) {
-    int32_t one_row[MOEKIT_MAX_EXPERTS - MK_INVALID_EXPERT];
+    int32_t one_row[MK_PLAN_MOST_KEYS - MK_INVALID_EXPERT];
     int64_t parts = mk_max(mk_min(args->slot_count / PART_SLOTS, MK_PLAN_PARTS), 1);
     sorter s = {args, parts, parts > 1 ? args->part_counts : one_row};
     mk_parallel(call, parts, PART_SLOTS, count_parts, &s);

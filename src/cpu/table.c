@@ -18,4 +18,7 @@ const mk_kernels MK_SIMD(mk_cpu_kernels) = {
     .random_routing = mk_cpu_random_routing,
     .drop = mk_cpu_drop,
     .share_capacity = mk_cpu_share_capacity,
+    .spread = MK_SIMD(mk_cpu_spread),
+    .fetch = MK_SIMD(mk_cpu_fetch),
+    .sum = MK_SIMD(mk_cpu_sum),
 };

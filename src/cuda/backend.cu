@@ -10,23 +10,22 @@ static int launch_modes[MAX_DEVICES];
 
 static __global__ void probe() {}
 
-static bool succeeded(mk_call *call, cudaError_t error, moekit_status status, const char *what) {
+bool mk_succeeded(mk_call *call, cudaError_t error, moekit_status status, const char *what) {
     if (error == cudaSuccess) return true;
     cudaGetLastError();
     mk_fail(call, status, "cuda:%d: %s: %s", call->device.index, what, cudaGetErrorString(error));
     return false;
 }
 
-/* Makes the call's device current and returns the one to go back to. */
-static int enter_device(mk_call *call) {
+int mk_enter_device(mk_call *call) {
     int previous = call->device.index;
     cudaError_t error = cudaGetDevice(&previous);
     if (!error && previous != call->device.index) error = cudaSetDevice(call->device.index);
-    succeeded(call, error, MOEKIT_ERROR_NO_GPU, "no usable GPU");
+    mk_succeeded(call, error, MOEKIT_ERROR_NO_GPU, "no usable GPU");
     return previous;
 }
 
-static void leave_device(const mk_call *call, int previous) {
+void mk_leave_device(const mk_call *call, int previous) {
     if (previous != call->device.index) cudaSetDevice(previous);
 }
 
@@ -37,15 +36,15 @@ static void inspect_device(mk_call *call) {
                 call->device.index);
         return;
     }
-    int previous = enter_device(call);
+    int previous = mk_enter_device(call);
     cudaFuncAttributes code;
-    if (!call->status && succeeded(call, cudaFuncGetAttributes(&code, probe), MOEKIT_ERROR_NO_GPU,
-                                   "no kernels for this GPU")) {
+    if (!call->status && mk_succeeded(call, cudaFuncGetAttributes(&code, probe),
+                                      MOEKIT_ERROR_NO_GPU, "no kernels for this GPU")) {
         /* What counts is whether the code that this card runs has mk_wait_for_inputs in it. */
         __atomic_store_n(&launch_modes[call->device.index],
                          code.ptxVersion >= 90 ? OVERLAPPING : IN_TURN, __ATOMIC_RELAXED);
     }
-    leave_device(call, previous);
+    mk_leave_device(call, previous);
 }
 
 static int launch_mode(const mk_call *call) {
@@ -64,22 +63,22 @@ void mk_launch_packed(mk_call *call, const void *kernel, mk_launch_shape shape, 
                                  (cudaStream_t)call->context.stream,
                                  &overlap,
                                  launch_mode(call) == OVERLAPPING};
-    int previous = enter_device(call);
+    int previous = mk_enter_device(call);
     cudaError_t error = cudaSuccess;
     if (shape.shared_bytes > DEFAULT_SHARED_BYTES)
         error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                      MOST_SHARED_BYTES);
     if (!error && !call->status) error = cudaLaunchKernelExC(&config, kernel, parameters);
-    succeeded(call, error, MOEKIT_ERROR_CUDA, "launching a kernel");
-    leave_device(call, previous);
+    mk_succeeded(call, error, MOEKIT_ERROR_CUDA, "launching a kernel");
+    mk_leave_device(call, previous);
 }
 
 static void synchronize(mk_call *call) {
-    int previous = enter_device(call);
+    int previous = mk_enter_device(call);
     if (!call->status)
-        succeeded(call, cudaStreamSynchronize((cudaStream_t)call->context.stream),
-                  MOEKIT_ERROR_CUDA, "waiting for the stream");
-    leave_device(call, previous);
+        mk_succeeded(call, cudaStreamSynchronize((cudaStream_t)call->context.stream),
+                     MOEKIT_ERROR_CUDA, "waiting for the stream");
+    mk_leave_device(call, previous);
 }
 
 static const mk_kernels KERNELS = {
@@ -101,6 +100,9 @@ static const mk_kernels KERNELS = {
     .random_routing = mk_cuda_random_routing,
     .drop = mk_cuda_drop,
     .share_capacity = mk_cuda_share_capacity,
+    .spread = mk_cuda_spread,
+    .fetch = mk_cuda_fetch,
+    .sum = mk_cuda_sum,
     .synchronize = synchronize,
 };
 

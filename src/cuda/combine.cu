@@ -1,7 +1,6 @@
 /* A thread sums one pack of a token, with a whole batch of its rows' loads in flight at once. */
 #include "cuda/kernels.cuh"
 #include "cuda/packs.cuh"
-#include "math/items.h"
 
 enum { THREADS = 128 };
 
@@ -38,14 +37,9 @@ static __global__ void __launch_bounds__(THREADS, 1)
                             ? mk_get_scale(&args.row_scales, rows[i], (uint64_t)col / MK_BLOCK)
                             : 1;
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            /* A slot without a row adds -0, which changes no sum, not even a zero's sign. */
-            float values[N], weight = mk_is_row(&args.places, rows[i]) ? weights[i] : -0.0F;
-            mk_unpack(packs[i], values);
-#pragma unroll
-            for (int j = 0; j < N; j++)
-                sums[j] = fmaf(weight, FP8 ? values[j] * scales[i] : values[j], sums[j]);
-        }
+        for (int i = 0; i < BATCH; i++)
+            mk_add_pack<FP8>(sums, packs[i], scales[i], weights[i],
+                             mk_is_row(&args.places, rows[i]));
         first += BATCH;
     } while (first < top_k);
     mk_store(args.y, token, col, mk_make_pack<TYPE, N>(sums));
@@ -56,8 +50,7 @@ static __global__ void combine_ints(MK_PARAMETER mk_combine_args args,
     mk_item item = mk_item_at(items, mk_thread_index());
     mk_start();
     if (item.row < args.y.rows)
-        mk_ints(&args.y, item.row)[item.index] =
-            mk_combine_ints(&args.rows, &args.places.rows, &args.weights, item.row, item.index);
+        mk_ints(&args.y, item.row)[item.index] = mk_combine_ints(&args, item.row, item.index);
 }
 
 template <bool FP8, int BATCH, int LENGTH>

@@ -21,4 +21,7 @@ void mk_cuda_loss(mk_call *call, const mk_loss_args *args);
 void mk_cuda_balance_bias(mk_call *call, const mk_balance_bias_args *args);
 void mk_cuda_random_routing(mk_call *call, const mk_random_routing_args *args);
 void mk_cuda_drop(mk_call *call, const mk_drop_args *args);
+void mk_cuda_spread(mk_call *call, const mk_spread_args *args);
+void mk_cuda_fetch(mk_call *call, const mk_fetch_args *args);
+void mk_cuda_sum(mk_call *call, const mk_combine_args *args);
 void mk_cuda_share_capacity(mk_call *call, const mk_share_capacity_args *args);

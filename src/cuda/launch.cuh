@@ -15,6 +15,12 @@ struct mk_launch_shape {
     size_t shared_bytes = 0;
 };
 
+/* Fails the call unless `error` is success. */
+bool mk_succeeded(mk_call *call, cudaError_t error, moekit_status status, const char *what);
+/* Makes the call's device current and returns the one to go back to. */
+int mk_enter_device(mk_call *call);
+void mk_leave_device(const mk_call *call, int previous);
+
 void mk_launch_packed(mk_call *call, const void *kernel, mk_launch_shape shape, void **parameters);
 
 /* Does nothing once the call has failed. */

@@ -193,6 +193,18 @@ MK_DEVICE void mk_load_weights(const mk_matrix &m, int64_t token, int first,
     }
 }
 
+/* One term of a combine. A slot without a row adds -0, which changes no sum, not even a zero's
+ * sign. */
+template <bool FP8, int TYPE, int N>
+MK_DEVICE void mk_add_pack(float (&sums)[N], const mk_pack<TYPE, N> &pack, float scale,
+                           float weight, bool has_row) {
+    float values[N], factor = has_row ? weight : -0.0F;
+    mk_unpack(pack, values);
+#pragma unroll
+    for (int j = 0; j < N; j++)
+        sums[j] = fmaf(factor, FP8 ? values[j] * scale : values[j], sums[j]);
+}
+
 /* Items of N elements; for FP8, whole blocks of them, so that a block's lanes make a team. */
 static inline mk_items mk_pack_items(int64_t rows, int64_t cols, int n, bool whole_blocks) {
     return mk_make_items(rows, mk_ceil_div(whole_blocks ? mk_round_up(cols, MK_BLOCK) : cols, n));

@@ -107,7 +107,7 @@ MK_DEVICE unsigned mk_peers(int expert, int id_bits) {
     unsigned peers = __ballot_sync(MK_WARP, expert >= 0) & mk_agree_on_bits<0, 4>(expert);
     if (id_bits > 4) peers &= mk_agree_on_bits<4, 5>(expert);
     if (MK_UNLIKELY(id_bits > 9))
-        peers &= mk_agree_on_bits<9, mk_log2_ceil(MOEKIT_MAX_EXPERTS) - 9>(expert);
+        peers &= mk_agree_on_bits<9, mk_log2_ceil(MK_PLAN_MOST_KEYS) - 9>(expert);
     return peers;
 }
 

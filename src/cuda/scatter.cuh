@@ -107,7 +107,19 @@ MK_DEVICE void mk_copy_item(const mk_permute_args &args, mk_item item) {
 
 MK_INLINE constexpr int mk_codes_a_piece(int type) { return type == MK_GENERAL ? 4 : 16; }
 
-/* The whole warp calls this, also for items past the last. */
+/* The whole warp calls these two, also for items past the last. */
+template <int TYPE, int N>
+MK_DEVICE mk_pack<MK_E4M3, N> mk_quantize_pack(const mk_pack<TYPE, N> &pack,
+                                               const mk_scales &format, float &scale) {
+    float values[N];
+    mk_unpack(pack, values);
+    scale = mk_team_scale(format, values);
+    const float inverse = vf_reciprocal(scale);
+#pragma unroll
+    for (float &value : values) value *= inverse;
+    return mk_make_pack<MK_E4M3, N>(values);
+}
+
 template <int TYPE, int BATCH>
 MK_DEVICE void mk_quantize_item(const mk_permute_args &args, mk_item item) {
     constexpr int N = mk_codes_a_piece(TYPE);
@@ -115,13 +127,9 @@ MK_DEVICE void mk_quantize_item(const mk_permute_args &args, mk_item item) {
     mk_pack<TYPE, N> pack =
         mk_load<TYPE, N>(args.x, token, col, token < args.x.rows && col < args.x.cols);
     mk_targets<BATCH> targets = mk_load_targets<BATCH>(args.places, token, 0);
-    float values[N];
-    mk_unpack(pack, values);
-    float scale = mk_team_scale(args.row_scales, values), inverse = vf_reciprocal(scale);
-#pragma unroll
-    for (float &value : values) value *= inverse;
-    if (col < args.x.cols)
-        mk_scatter<true>(args, targets, token, col, mk_make_pack<MK_E4M3, N>(values), scale);
+    float scale;
+    const auto codes = mk_quantize_pack(pack, args.row_scales, scale);
+    if (col < args.x.cols) mk_scatter<true>(args, targets, token, col, codes, scale);
 }
 
 struct mk_scatter_shape {

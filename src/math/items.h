@@ -48,17 +48,4 @@ MK_INLINE int32_t mk_expert_of_row(const int32_t *counts, const int32_t *offsets
     return row - offsets[low] < counts[low] ? low : -1;
 }
 
-/* Column `col` of a token's sum of int32 rows. */
-MK_INLINE int32_t mk_combine_ints(const mk_matrix *rows, const mk_matrix *places,
-                                  const mk_matrix *weights, int64_t token, int64_t col) {
-    double sum = 0;
-    for (int64_t slot = 0; slot < places->cols; slot++) {
-        int64_t row = mk_ints(places, token)[slot];
-        if (row < 0 || row >= rows->rows) continue;
-        sum =
-            fma((double)mk_get_weight(weights, token, slot), (double)mk_ints(rows, row)[col], sum);
-    }
-    return isnan(sum) ? 0 : (int32_t)fmax(fmin(sum, (double)INT32_MAX), (double)INT32_MIN);
-}
-
 #endif

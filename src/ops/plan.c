@@ -62,23 +62,19 @@ static moekit_plan_tensors read_plan(mk_call *call, const moekit_plan_tensors *p
     return known;
 }
 
-static int32_t *check_ints(mk_call *call, const char *name, const moekit_tensor *tensor,
-                           unsigned spec, int64_t length) {
-    return (int32_t *)mk_check_vector(call, name, tensor, spec, length).data;
-}
-
 mk_plan_args mk_check_plan(mk_call *call, mk_matrix ids, int64_t num_experts,
                            const moekit_plan_options *options, const moekit_plan_tensors *plan) {
     mk_plan_args args = check_sizes(call, "ids", ids.rows, ids.cols, num_experts, options);
     moekit_plan_tensors known = read_plan(call, plan);
     args.ids = ids;
-    args.counts = check_ints(call, "plan.counts", known.counts, PLAN_OUTPUT, args.experts);
-    args.offsets = check_ints(call, "plan.offsets", known.offsets, PLAN_OUTPUT, args.experts + 1);
+    args.counts = mk_check_ints(call, "plan.counts", known.counts, PLAN_OUTPUT, args.experts);
+    args.offsets =
+        mk_check_ints(call, "plan.offsets", known.offsets, PLAN_OUTPUT, args.experts + 1);
     args.rows =
         (int32_t *)mk_check_matrix(call, "plan.rows", known.rows, PLAN_OUTPUT, ids.rows, ids.cols)
             .data;
-    args.slots = check_ints(call, "plan.slots", known.slots, PLAN_OUTPUT, args.row_count);
-    args.invalid = check_ints(call, "plan.invalid", known.invalid, PLAN_OUTPUT | MK_OPTIONAL, 1);
+    args.slots = mk_check_ints(call, "plan.slots", known.slots, PLAN_OUTPUT, args.row_count);
+    args.invalid = mk_check_ints(call, "plan.invalid", known.invalid, PLAN_OUTPUT | MK_OPTIONAL, 1);
     args.part_counts =
         mk_check_workspace(call, moekit_plan_workspace_size(ids.rows, ids.cols, num_experts));
     return args;
@@ -120,8 +116,8 @@ moekit_status moekit_block_experts(const moekit_plan_tensors *plan, int64_t bloc
                                   .block = block,
                                   .blocks = mk_ceil_div(places.row_count, block),
                                   .experts = (int32_t)counts.cols};
-    args.offsets = check_ints(&call, "plan.offsets", known.offsets, PLAN_INPUT, counts.cols + 1);
-    args.block_experts = check_ints(&call, "experts", experts, PLAN_OUTPUT, args.blocks);
+    args.offsets = mk_check_ints(&call, "plan.offsets", known.offsets, PLAN_INPUT, counts.cols + 1);
+    args.block_experts = mk_check_ints(&call, "experts", experts, PLAN_OUTPUT, args.blocks);
     const mk_kernels *kernels = mk_backend(&call);
     if (kernels && args.blocks) kernels->block_experts(&call, &args);
     return call.status;

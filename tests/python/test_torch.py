@@ -280,7 +280,7 @@ def test_opcheck_on_every_operation(device):
         moekit.drop(moekit.random_routing(ids, weights, x[:, 0]), 8, 1, weights)
         moekit.share_capacity(ids, ids[0])
     assert {function._opname for function in calls} == {
-        name for name in dir(moekit._native) if name.islower() and name[0] != "_"
+        name for name in dir(moekit._native) if name.islower() and not name.startswith(("_", "ep_"))
     }
     for function, args in calls.items():
         differentiable = not function._opname.endswith("backward")

@@ -1,0 +1,48 @@
+# One small library for each engine whose own library is found. NCCL_ROOT and NVSHMEM_ROOT name
+# folders with include/ and lib/, such as those of NVIDIA's Python packages.
+function(moekit_engine name)
+  file(GLOB source src/ep/engines/${name}.c*)
+  add_library(moekit_${name} SHARED ${source})
+  add_library(moekit::${name} ALIAS moekit_${name})
+  set_target_properties(moekit_${name} PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+  target_link_libraries(moekit_${name} PUBLIC moekit ${ARGN})
+  install(TARGETS moekit_${name})
+  message(STATUS "moekit: building the ${name} engine")
+endfunction()
+
+# Makes the target moekit_found_<name>, if both the header and the library are there.
+function(moekit_find name header)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "NAMES;HINTS")
+  find_path(${name}_include ${header} HINTS ${arg_HINTS} PATH_SUFFIXES include)
+  find_library(${name}_library NAMES ${arg_NAMES} HINTS ${arg_HINTS} PATH_SUFFIXES lib lib64)
+  if(${name}_include AND ${name}_library)
+    add_library(moekit_found_${name} SHARED IMPORTED GLOBAL)
+    set_target_properties(moekit_found_${name} PROPERTIES
+      IMPORTED_LOCATION ${${name}_library} INTERFACE_INCLUDE_DIRECTORIES ${${name}_include})
+  endif()
+endfunction()
+
+find_package(MPI QUIET COMPONENTS C)
+if(MPI_C_FOUND)
+  moekit_engine(mpi MPI::MPI_C)
+endif()
+
+list(TRANSFORM MPI_C_INCLUDE_DIRS APPEND /.. OUTPUT_VARIABLE mpi_folders)
+moekit_find(openshmem shmem.h NAMES oshmem sma HINTS ${OPENSHMEM_ROOT} ${mpi_folders})
+if(TARGET moekit_found_openshmem)
+  moekit_engine(openshmem moekit_found_openshmem $<TARGET_NAME_IF_EXISTS:MPI::MPI_C>)
+endif()
+
+if(NOT moekit_has_cuda)
+  return()
+endif()
+moekit_find(nccl nccl.h NAMES nccl libnccl.so.2 HINTS ${NCCL_ROOT} ${CUDAToolkit_LIBRARY_ROOT} ${CUDAToolkit_BIN_DIR}/..)
+if(TARGET moekit_found_nccl)
+  moekit_engine(nccl moekit_found_nccl CUDA::cudart_static)
+  target_link_options(moekit_nccl PRIVATE LINKER:--exclude-libs,ALL)
+endif()
+moekit_find(nvshmem nvshmem_host.h NAMES nvshmem_host libnvshmem_host.so.3 HINTS ${NVSHMEM_ROOT})
+if(TARGET moekit_found_nvshmem)
+  moekit_engine(nvshmem moekit_found_nvshmem CUDA::cudart_static)
+  target_link_options(moekit_nvshmem PRIVATE LINKER:--exclude-libs,ALL)
+endif()

@@ -1,0 +1,282 @@
+/* The collective calls: whose turn it is, their arguments, and what a failure does to the group. */
+#include <inttypes.h>
+
+#include "ep/group.h"
+
+enum { HANDLE_INPUT = MK_TYPE(MK_I32) | MK_CONTIGUOUS, HANDLE_OUTPUT = HANDLE_INPUT | MK_OUTPUT };
+
+static bool enter(mk_call *call, moekit_ep *ep, const moekit_context *context) {
+    mk_begin(call, context);
+    if (!ep) mk_fail(call, MOEKIT_ERROR_VALUE, "ep: expected a group, got null");
+    if (!ep || call->status) return false;
+    call->device = ep->engine.device;
+    call->first_tensor = "the group's windows";
+    if (ep->failure)
+        mk_fail(call, ep->failure, "the group can only be closed, after this error: %s",
+                ep->failure_message);
+    return !call->status;
+}
+
+/* Each rank would learn of a fault on the GPU at a different call, so they cannot stay in step. */
+static bool enter_after_earlier_work(mk_call *call, moekit_ep *ep, const moekit_context *context) {
+    if (!enter(call, ep, context)) return false;
+    mk_report_fault(call, ep);
+    if (call->status) mk_break_group(call, ep);
+    return !call->status;
+}
+
+static bool take_turn(mk_call *call, moekit_ep *ep, mk_kind kind, const moekit_context *context) {
+    if (!enter_after_earlier_work(call, ep, context)) return false;
+    if (ep->deferred)
+        mk_fail(call, MOEKIT_ERROR_VALUE, "%s: expected a wait for the %s that was started",
+                mk_kind_name(kind), mk_kind_name(ep->round.header.kind));
+    if (ep->loan && kind != MK_COMBINE)
+        mk_fail(call, MOEKIT_ERROR_VALUE, "%s: expected the combine of the rows that are borrowed",
+                mk_kind_name(kind));
+    if (ep->sends_messages && ep->runner->refuse_capture) ep->runner->refuse_capture(call);
+    if (call->status) return false;
+    ep->round = (mk_round){.group = ep->shape.group,
+                           .header = {.kind = (int32_t)kind},
+                           .stride = ep->shape.hidden * mk_size(ep->shape.type)};
+    ep->in = ep->out = (mk_rows){0};
+    return true;
+}
+
+static moekit_status leave(const mk_call *call, moekit_ep *ep) {
+    if (call->status >= MOEKIT_ERROR_NO_GPU) mk_break_group(call, ep);
+    return call->status;
+}
+
+/* Tells the other ranks, who would otherwise wait for this one. */
+static moekit_status refuse(const mk_call *call, moekit_ep *ep) {
+    if (call->status == MOEKIT_ERROR_LAYOUT) return call->status;
+    mk_call telling = *call;
+    telling.status = MOEKIT_OK;
+    mk_header header = ep->round.header;
+    if (!header.refusal) header.refusal = MK_BAD_ARGUMENTS;
+    mk_announce(&telling, ep, header);
+    return leave(telling.status ? &telling : call, ep);
+}
+
+static moekit_status run(mk_call *call, moekit_ep *ep, bool defer) {
+    mk_start_round(call, ep);
+    if (defer) {
+        ep->deferred = mk_flush(call, ep);
+    } else {
+        mk_finish_round(call, ep);
+    }
+    return leave(call, ep);
+}
+
+static void check_tokens(mk_call *call, moekit_ep *ep, const char *name, int64_t tokens) {
+    mk_round *r = &ep->round;
+    r->tokens = (int32_t)mk_min(tokens, INT32_MAX);
+    if (call->status || tokens <= r->group.max_tokens) return;
+    r->header.refusal = MK_TOO_MANY_TOKENS;
+    r->header.value = r->tokens;
+    mk_fail(call, MOEKIT_ERROR_LIMIT, "%s: rank %d has %" PRId64 " tokens, but max_tokens is %d",
+            name, r->group.rank, tokens, r->group.max_tokens);
+}
+
+static void check_ids(mk_call *call, moekit_ep *ep, const moekit_tensor *ids) {
+    ep->round.ids = mk_check_matrix(call, "ids", ids, MK_INTS, MK_ANY, ep->shape.group.top_k);
+    check_tokens(call, ep, "ids", ep->round.ids.rows);
+}
+
+static void check_handle(mk_call *call, moekit_ep *ep, const moekit_ep_handle *handle) {
+    mk_round *r = &ep->round;
+    const int64_t local = ep->shape.local_experts;
+    const unsigned optional = HANDLE_OUTPUT | MK_OPTIONAL;
+    moekit_ep_handle h;
+    if (!handle) mk_fail(call, MOEKIT_ERROR_VALUE, "handle: expected a handle, got null");
+    mk_read_struct(call, "handle", handle, &h, sizeof h);
+    r->route =
+        mk_check_ints(call, "handle.route", h.route, mk_plans(r) ? HANDLE_OUTPUT : HANDLE_INPUT,
+                      mk_route_length(&r->group));
+    if (!mk_plans(r)) return;
+    r->counts = mk_check_ints(call, "handle.counts", h.counts, HANDLE_OUTPUT, local);
+    r->offsets = mk_check_ints(call, "handle.offsets", h.offsets, HANDLE_OUTPUT, local + 1);
+    r->cumulative =
+        mk_check_ints(call, "handle.cumulative", h.cumulative, optional, local * r->group.ranks);
+    r->invalid = mk_check_ints(call, "handle.invalid", h.invalid, optional, 1);
+    r->sources = (int32_t *)mk_check_matrix(call, "handle.sources", h.sources, optional,
+                                            r->group.max_rows, 3)
+                     .data;
+    if (h.sources && r->header.kind == MK_RESTORE)
+        mk_fail(call, MOEKIT_ERROR_VALUE, "handle.sources: expected null, as sources are given");
+}
+
+/* `flags` may be MK_OUTPUT, and the formats that the scales may have. */
+static mk_rows check_rows(mk_call *call, const moekit_ep *ep, const char *name,
+                          const moekit_tensor *values, const moekit_tensor *scales, unsigned flags,
+                          int64_t count) {
+    const unsigned types = scales ? MK_CODES : MK_TYPE(ep->shape.type);
+    mk_rows rows = {.values = mk_check_matrix(call, name, values, types | (flags & MK_OUTPUT),
+                                              count, ep->shape.hidden)};
+    if (scales && ep->shape.type == MK_I32)
+        mk_fail(call, MOEKIT_ERROR_DTYPE, "%s: a group for int32 rows takes no FP8", name);
+    if (scales)
+        rows.scales = mk_check_scales(call, name[0] == 'x' ? "x's scales" : "rows' scales", scales,
+                                      flags, rows.values.rows, ep->shape.hidden);
+    return rows;
+}
+
+static void travel_as(moekit_ep *ep, const mk_rows *rows) {
+    if (!rows->scales.blocks) return;
+    mk_type format = rows->scales.type == MK_E8M0 ? MK_U8 : rows->scales.type;
+    ep->round.header.form |= MK_FP8 | (int32_t)format * MK_SCALE_TYPE;
+    ep->round.stride = ep->shape.fp8_stride;
+}
+
+static bool lies_in(const moekit_ep *ep, const mk_rows *rows, int64_t start) {
+    const char *data = ep->shape.group.window + start;
+    const int64_t stride = ep->round.stride;
+    const bool one_row = rows->values.rows == 1;
+    const mk_scales *s = &rows->scales;
+    if (rows->values.data != data || !(one_row || rows->values.stride == stride)) return false;
+    return !s->blocks ||
+           (s->data == data + ep->shape.scales_offset && (one_row || s->row_stride == stride) &&
+            s->col_stride == mk_size(s->type));
+}
+
+/* Other ranks write to the window, so only the last `lent` tensors checked may lie in it. */
+static void keep_out_of_window(mk_call *call, const moekit_ep *ep, int lent) {
+    const uintptr_t begin = (uintptr_t)ep->shape.group.window;
+    for (int i = 0; i < call->span_count - lent; i++) {
+        if (call->spans[i].end > begin &&
+            call->spans[i].begin < begin + (uintptr_t)ep->shape.window_bytes)
+            mk_fail(call, MOEKIT_ERROR_VALUE,
+                    "%s: lies in the group's window, but is not a whole buffer on loan",
+                    call->spans[i].name);
+    }
+}
+
+static int tensors_in(const mk_rows *rows) { return rows->scales.blocks ? 2 : 1; }
+
+moekit_status moekit_ep_dispatch(moekit_ep *ep, const moekit_tensor *x, const moekit_tensor *ids,
+                                 const moekit_ep_dispatch_options *options,
+                                 const moekit_ep_handle *handle, const moekit_tensor *rows,
+                                 const moekit_context *context) {
+    mk_call call;
+    if (!take_turn(&call, ep, MK_DISPATCH, context)) return call.status;
+    mk_round *r = &ep->round;
+    moekit_ep_dispatch_options o;
+    mk_read_struct(&call, "options", options, &o, sizeof o);
+    check_ids(&call, ep, ids);
+    ep->in = check_rows(&call, ep, "x", x, o.x_scales, 0, r->tokens);
+    check_handle(&call, ep, handle);
+    if (o.x_scales && !o.row_scales)
+        mk_fail(&call, MOEKIT_ERROR_VALUE, "rows' scales: expected a tensor, as x is FP8");
+    const unsigned formats = o.x_scales ? MK_TYPE(ep->in.scales.type) : 0;
+    ep->out =
+        check_rows(&call, ep, "rows", rows, o.row_scales, formats | MK_OUTPUT, r->group.max_rows);
+    ep->out.scales.power_of_two |= o.power_of_two != 0;
+    travel_as(ep, &ep->out);
+    const bool borrows = lies_in(ep, &ep->out, r->group.at.rows);
+    keep_out_of_window(&call, ep, borrows ? tensors_in(&ep->out) : 0);
+    if (call.status) return refuse(&call, ep);
+    r->header.form |= borrows ? MK_BORROWED : 0;
+    if (run(&call, ep, o.defer) == MOEKIT_OK && borrows) ep->loan = r->route;
+    return call.status;
+}
+
+moekit_status moekit_ep_restore(moekit_ep *ep, const moekit_tensor *ids,
+                                const moekit_tensor *sources, const moekit_ep_handle *handle,
+                                const moekit_context *context) {
+    mk_call call;
+    if (!take_turn(&call, ep, MK_RESTORE, context)) return call.status;
+    check_ids(&call, ep, ids);
+    check_handle(&call, ep, handle);
+    mk_matrix given = mk_check_matrix(&call, "sources", sources, HANDLE_INPUT, MK_ANY, 3);
+    keep_out_of_window(&call, ep, 0);
+    if (call.status) return refuse(&call, ep);
+    ep->round.sources = (int32_t *)given.data;
+    ep->round.row_count = (int32_t)mk_min(given.rows, ep->shape.group.max_rows);
+    return run(&call, ep, false);
+}
+
+static void check_weights(mk_call *call, moekit_ep *ep, const moekit_tensor *weights) {
+    mk_round *r = &ep->round;
+    r->weights = mk_check_matrix(call, "weights", weights, MK_FLOATS | MK_OPTIONAL, r->tokens,
+                                 r->group.top_k);
+}
+
+moekit_status moekit_ep_combine(moekit_ep *ep, const moekit_tensor *rows,
+                                const moekit_ep_handle *handle, const moekit_tensor *weights,
+                                const moekit_ep_combine_options *options, const moekit_tensor *y,
+                                const moekit_context *context) {
+    mk_call call;
+    if (!take_turn(&call, ep, MK_COMBINE, context)) return call.status;
+    mk_round *r = &ep->round;
+    moekit_ep_combine_options o;
+    mk_read_struct(&call, "options", options, &o, sizeof o);
+    check_handle(&call, ep, handle);
+    if (!call.status && ep->loan && ep->loan != r->route) {
+        mk_fail(&call, MOEKIT_ERROR_VALUE, "handle: expected the one whose rows are borrowed");
+        return call.status;
+    }
+    ep->out = check_rows(&call, ep, "y", y, NULL, MK_OUTPUT, MK_ANY);
+    check_tokens(&call, ep, "y", ep->out.values.rows);
+    check_weights(&call, ep, weights);
+    ep->in = check_rows(&call, ep, "rows", rows, o.row_scales, 0, MK_ANY);
+    if (o.row_scales && o.sum_per_rank)
+        mk_fail(&call, MOEKIT_ERROR_VALUE,
+                "sum_per_rank: expected rows that are not FP8; dequantise them first");
+    travel_as(ep, &ep->in);
+    const bool lent = ep->loan && (lies_in(ep, &ep->in, r->group.at.rows) ||
+                                   lies_in(ep, &ep->in, r->group.at.output));
+    keep_out_of_window(&call, ep, lent ? tensors_in(&ep->in) : 0);
+    if (call.status) return refuse(&call, ep);
+    r->header.form |= o.sum_per_rank ? MK_SUMMED : 0;
+    r->row_count = (int32_t)mk_min(ep->in.values.rows, r->group.max_rows);
+    if (run(&call, ep, o.defer) == MOEKIT_OK) ep->loan = NULL;
+    return call.status;
+}
+
+moekit_status moekit_ep_combine_backward(moekit_ep *ep, const moekit_tensor *grad_y,
+                                         const moekit_tensor *rows, const moekit_ep_handle *handle,
+                                         const moekit_tensor *weights,
+                                         const moekit_tensor *grad_rows,
+                                         const moekit_tensor *grad_weights,
+                                         const moekit_context *context) {
+    mk_call call;
+    if (!take_turn(&call, ep, MK_BACKWARD, context)) return call.status;
+    mk_round *r = &ep->round;
+    if (ep->shape.type == MK_I32)
+        mk_fail(&call, MOEKIT_ERROR_DTYPE, "grad_y: int32 rows have no gradient");
+    check_handle(&call, ep, handle);
+    ep->in = check_rows(&call, ep, "grad_y", grad_y, NULL, 0, MK_ANY);
+    check_tokens(&call, ep, "grad_y", ep->in.values.rows);
+    check_weights(&call, ep, weights);
+    ep->out = check_rows(&call, ep, "grad_rows", grad_rows, NULL, MK_OUTPUT, MK_ANY);
+    mk_matrix results = {0}, dots = {0};
+    if (weights) {
+        results = check_rows(&call, ep, "rows", rows, NULL, 0, ep->out.values.rows).values;
+        dots =
+            mk_check_matrix(&call, "grad_weights", grad_weights,
+                            MK_TYPE(MK_F32) | MK_OUTPUT | MK_CONTIGUOUS, r->tokens, r->group.top_k);
+    }
+    keep_out_of_window(&call, ep, 0);
+    if (call.status) return refuse(&call, ep);
+    r->header.form |= weights ? MK_WEIGHTED : 0;
+    r->row_count = (int32_t)mk_min(ep->out.values.rows, r->group.max_rows);
+    if (run(&call, ep, false) == MOEKIT_OK && weights) mk_differentiate(&call, ep, results, dots);
+    return leave(&call, ep);
+}
+
+moekit_status moekit_ep_wait(moekit_ep *ep, const moekit_context *context) {
+    mk_call call;
+    if (!enter(&call, ep, context) || !ep->deferred) return call.status;
+    mk_finish_round(&call, ep);
+    return leave(&call, ep);
+}
+
+moekit_status moekit_ep_check(moekit_ep *ep, const moekit_context *context) {
+    mk_call call;
+    if (!enter(&call, ep, context)) return call.status;
+    call.status = moekit_synchronize(call.device, context);
+    /* A dispatch that was abandoned has lent nothing. */
+    if (ep->shape.group.fault->code && ep->shape.group.fault->kind == MK_DISPATCH) ep->loan = NULL;
+    mk_report_fault(&call, ep);
+    return leave(&call, ep);
+}

@@ -1,0 +1,91 @@
+/* One rank's end of a group, on the host. */
+#ifndef MK_EP_GROUP_H
+#define MK_EP_GROUP_H
+
+#include "ep/runner.h"
+#include "moekit/engine.h"
+#include "ops/ops.h"
+
+enum { MK_BUFFERS = MOEKIT_EP_SCALES_PACKED + 1 };
+
+/* Checked options, and the window that follows from them. */
+typedef struct {
+    mk_group group; /* without its pointers */
+    mk_matrix placement;
+    mk_type type;
+    int64_t hidden, window_ranks, max_sms, local_experts, window_bytes;
+    int64_t prepared_bytes; /* the window's start: flags, tables and what must begin as zeros */
+    int64_t fp8_stride, scales_offset; /* in a window, an FP8 row is followed by its scales */
+    uint64_t placement_hash;
+} mk_shape;
+
+/* Where a call's rows lie outside the window. */
+typedef struct {
+    mk_matrix values;
+    mk_scales scales; /* `blocks` is 0 unless the values are FP8 */
+} mk_rows;
+
+struct moekit_ep {
+    moekit_engine engine;
+    mk_shape shape;
+    const mk_runner *runner;
+    bool sends_messages;
+    char **windows;             /* [P] */
+    mk_traffic *traffic;        /* [P, MK_MEASURES]: the current handle's, if messages are sent */
+    moekit_transfer *transfers; /* [P * MOEKIT_TRANSFERS_A_PEER] */
+    int64_t transfer_count;
+    moekit_tensor buffers[MK_BUFFERS];
+    int64_t buffer_shapes[MK_BUFFERS][2], buffer_strides[MK_BUFFERS][2];
+
+    /* The call under way. */
+    mk_round round;
+    mk_rows in, out;
+    unsigned due; /* actions that wait to share a launch with the next ones */
+    bool deferred;
+
+    const int32_t *loan;   /* the route of the dispatch that borrowed the buffers */
+    moekit_status failure; /* once set, the group can only be closed */
+    char failure_message[200];
+};
+
+/* shape.c */
+mk_shape mk_check_shape(mk_call *call, const moekit_ep_options *options, int64_t rank,
+                        int64_t ranks);
+/* Points the group into `window`, which may be null to learn only the sizes. */
+void mk_divide_window(mk_shape *shape, char *window);
+/* Fills the tables of a shape whose window is on the host. */
+void mk_write_placement(const mk_shape *shape);
+
+/* create.c. Makes `device` the call's; null if the call has failed. */
+const mk_runner *mk_find_runner(mk_call *call, moekit_device device);
+
+/* exchange.c: the parts of a round. */
+void mk_act(mk_call *call, moekit_ep *ep, unsigned actions);
+/* Runs the actions that are due, and says whether the call goes on. */
+bool mk_flush(mk_call *call, moekit_ep *ep);
+void mk_step(mk_call *call, moekit_ep *ep, unsigned steps);
+/* Posts the header, and waits for the others'. */
+void mk_open_round(mk_call *call, moekit_ep *ep, unsigned then);
+/* Adds a transfer with each message peer: from the lists of what was sent to those of what was
+ * received, or the other way if `back`. */
+void mk_add_transfers(mk_call *call, moekit_ep *ep, int measure, bool back, const void *send,
+                      void *receive, int64_t item_bytes);
+void mk_start_transfers(mk_call *call, moekit_ep *ep);
+void mk_finish_transfers(mk_call *call, moekit_ep *ep);
+
+/* faults.c */
+const char *mk_kind_name(int kind);
+/* Turns the recorded fault, if any, into the call's error, and forgets it. */
+void mk_report_fault(mk_call *call, moekit_ep *ep);
+void mk_break_group(const mk_call *call, moekit_ep *ep);
+
+/* rounds.c: whole rounds, from ep->round, ep->in and ep->out. */
+void mk_start_round(mk_call *call, moekit_ep *ep);
+void mk_finish_round(mk_call *call, moekit_ep *ep);
+/* A round that is only headers: a refusal, or a farewell. */
+void mk_announce(mk_call *call, moekit_ep *ep, mk_header header);
+/* Waits until no other rank uses this window, which needs no further call from them. */
+void mk_await_readers(mk_call *call, moekit_ep *ep);
+void mk_differentiate(mk_call *call, moekit_ep *ep, mk_matrix rows, mk_matrix grad_weights);
+
+#endif
