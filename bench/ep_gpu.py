@@ -91,9 +91,7 @@ def compare(tokens: int, launched: bool) -> None:
     ids, weights = moekit.route(torch.randn(len(ends), tokens, EXPERTS, device="cuda"), TOP_K)
     single, expected = measure([partial(alone, x, ids, weights)])
     say = print if ends[0].rank == 0 else str
-    say(
-        f"{ranks} ranks of {tokens} tokens, {ends[0].engine}; this GPU's tokens on one rank: {single:.1f} us"
-    )
+    say(f"{ranks} ranks of {tokens} tokens, {ends[0].engine}; on one rank: {single:.1f} us")
     for name, options in METHODS.items():
         time, y = measure(
             [

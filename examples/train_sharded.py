@@ -72,9 +72,7 @@ def main() -> None:
                 torch.testing.assert_close(sharded.grad, single.grad)
         optimizer.step()
         if ep.rank == 0 and step % 10 in (0, 9):
-            print(
-                f"step {step:2}: loss {errors.item():.3f}; gradients match one process's ({ep.engine})"
-            )
+            print(f"step {step:2}: loss {errors.item():.3f}; gradients match ({ep.engine})")
     ep.close()
     dist.destroy_process_group()
 

@@ -214,12 +214,10 @@ MK_STEP void mk_run_steps(const mk_round *r, unsigned steps) {
     if (steps & MK_LIST_SUMS) MK_EACH_ITEM(i, got) mk_list_term(r, (int32_t)i);
     if (steps & MK_FIND_RESULTS)
         MK_EACH_ITEM(i, live.slots) g->addresses[i] = mk_result_address(r, mk_slot_routes(r)[i]);
-    if (steps & MK_PAIR_ROWS)
-        MK_EACH_ITEM(i, r->row_count)
-        g->from[i] = i < live.end && g->from[i] >= 0 ? (int32_t)i : -1;
-    if (steps & MK_LIST_COPIES)
-        MK_EACH_ITEM(i, got)
-        g->from[mk_tags(g, g->window)[i].copy] = mk_tags(g, g->window)[i].slot / g->top_k;
+    if (steps & MK_PAIR_ROWS) MK_EACH_ITEM(i, r->row_count)
+    g->from[i] = i < live.end && g->from[i] >= 0 ? (int32_t)i : -1;
+    if (steps & MK_LIST_COPIES) MK_EACH_ITEM(i, got)
+    g->from[mk_tags(g, g->window)[i].copy] = mk_tags(g, g->window)[i].slot / g->top_k;
     if (steps & MK_READ_SOURCES)
         MK_EACH_ITEM(i, mk_min(live.end, r->row_count)) mk_read_source(r, (int32_t)i);
     if (steps & MK_FOLLOW_SOURCES) MK_EACH_ITEM(i, got) mk_follow_source(r, (int32_t)i);

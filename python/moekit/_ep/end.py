@@ -63,7 +63,8 @@ class Options:
     def for_c(self, ranks: int) -> tuple[Any, ...]:
         if dtype_name(self.dtype) not in _DTYPES:
             raise TypeError(
-                f"dtype: expected float32, float16, bfloat16 or int32, got {self.dtype}; FP8 rows fit a group of any float type"
+                f"dtype: expected float32, float16, bfloat16 or int32, got {self.dtype}; "
+                "FP8 rows fit a group of any float type"
             )
         if not self.timeout > 0:
             raise ValueError(f"timeout: expected a positive number, got {self.timeout}")

@@ -113,7 +113,7 @@ class Engine:
 
 
 class LocalEngine(Engine):
-    """One of the ranks in this process. They are created one after another, from the same options."""
+    """One of the ranks in this process, which are created in turn from the same options."""
 
     windows_name = "threads"
 

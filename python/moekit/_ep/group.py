@@ -54,7 +54,8 @@ def _engine_for(group: Any, device: Any, window_ranks: int) -> Engine:
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not isinstance(group, distributed.ProcessGroup):
         raise TypeError(
-            f"group: expected a torch.distributed group, an mpi4py communicator or None, got {type(group).__name__}"
+            f"group: expected a torch.distributed group, an mpi4py communicator or None, "
+            f"got {type(group).__name__}"
         )
     from moekit._ep import torch_engines
 
@@ -223,8 +224,8 @@ class ExpertParallel:
     def dispatch(
         self, x: Rows, ids: Array, *, scale_format: ScaleFormat | None = None, borrow: bool = False
     ) -> tuple[Rows, Handle]:
-        """Sends each token of `x` [..., H] to its experts. Returns this rank's rows [R, H], of which
-        those past `handle.offsets[-1]` are not written.
+        """Sends each token of `x` [..., H] to its experts. Returns this rank's rows [R, H], of
+        which those past `handle.offsets[-1]` are not written.
 
         With `scale_format`, tokens are quantised before they are sent. With `borrow`, the rows are
         a view of the window until their combine, which must be the group's next call.
@@ -248,8 +249,8 @@ class ExpertParallel:
     ) -> Array:
         """Brings each row home and sums each token's, with the bits of `moekit.combine`.
 
-        `rows` may stop at `handle.offsets[-1]`. With `sum_per_rank`, each rank returns one sum for a
-        token, which sends fewer bytes but rounds twice.
+        `rows` may stop at `handle.offsets[-1]`. With `sum_per_rank`, each rank returns one sum for
+        a token, which sends fewer bytes but rounds twice.
         """
         return self._done(self._combine(rows, handle, weights, sum_per_rank, False))
 
