@@ -4,6 +4,7 @@
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 VENV := .venv
+EXTRA ?= test
 CPU_ONLY := -DMOEKIT_CUDA=OFF -DMOEKIT_ENGINES=OFF
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')
 # Passed on through the environment, so that the shell never reads them as commands.
@@ -66,7 +67,8 @@ bench-ep: $(NEEDS_CMAKE)
 	mpirun -n 2 --mca pml ob1 --mca btl self,vader build/c/bench/ep_mpi_bench
 	mpirun -n 2 --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo build/c/bench/ep_mpi_bench messages
 
-test-python: $(VENV)/with-test
+# EXTRA=test-compat adds the tests with the real Paddle and Megatron-Core.
+test-python: $(VENV)/with-$(EXTRA)
 	$(VENV)/bin/python -m pytest
 
 test-sanitizers: $(NEEDS_CMAKE)
@@ -93,7 +95,7 @@ train: $(VENV)/with-bench
 	$(VENV)/bin/python examples/train.py
 
 # Needs clang-format and clang-tidy.
-lint: $(VENV)/with-test $(NEEDS_CMAKE)
+lint: $(VENV)/with-$(EXTRA) $(NEEDS_CMAKE)
 	$(VENV)/bin/pip install -q ruff==0.17.8 mypy==2.5.0 types-tqdm
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .

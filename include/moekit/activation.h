@@ -22,6 +22,7 @@ typedef struct moekit_activate_options {
     float limit;          /* 0 means none */
     float alpha;          /* 0 means 1 */
     float up_offset;
+    int64_t by_multiplier; /* non-zero: Paddle's FP8 formula (fp8.h), with an epsilon of 0 */
 } moekit_activate_options;
 
 /* x: float [R, 2 * I], or [R, I] if ungated.  y: [R, I], of x's type or FP8.

@@ -16,6 +16,14 @@
  *
  * UE8M0 scales are rounded up to a power of two before the codes are made. Both strides of a scales
  * tensor are free, so it may be column-major.
+ *
+ * `by_multiplier` selects Paddle's formula instead, in which NaN affects only its own code:
+ *
+ *     a     = max(largest magnitude that is not NaN, epsilon)
+ *     m     = 448 / a, or 1 if a is 0; rounded down to a power of two where scales would go up
+ *     code  = x * m,  scale = 1 / m
+ *
+ * An m that overflows becomes the largest bfloat16, or in moekit_activate the largest float32.
  */
 #ifndef MOEKIT_FP8_H
 #define MOEKIT_FP8_H
@@ -24,9 +32,11 @@
 
 typedef struct moekit_quantize_options {
     size_t size;
-    int64_t block_rows;   /* 1 (or 0), or 128: one scale for each 128 x 128 tile */
-    int32_t power_of_two; /* non-zero: round float32 scales up to a power of two */
-    int32_t transpose;    /* non-zero: quantise x with its last two dimensions swapped */
+    int64_t block_rows;    /* 1 (or 0), or 128: one scale for each 128 x 128 tile */
+    int32_t power_of_two;  /* non-zero: round float32 scales up to a power of two */
+    int32_t transpose;     /* non-zero: quantise x with its last two dimensions swapped */
+    int32_t by_multiplier; /* non-zero: Paddle's formula */
+    float epsilon;         /* of that formula */
 } moekit_quantize_options;
 
 /* x: float [..., M, H].  codes: [..., M, H].  scales: [..., ceil(M / block_rows), B].

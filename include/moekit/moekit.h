@@ -6,6 +6,7 @@
 #include "moekit/activation.h"
 #include "moekit/balance.h"
 #include "moekit/core.h"
+#include "moekit/dense.h"
 #include "moekit/ep.h"
 #include "moekit/fp8.h"
 #include "moekit/plan.h"

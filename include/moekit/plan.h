@@ -4,6 +4,11 @@
 
 #include "moekit/core.h"
 
+/* In a plan's `rows`: no row, here or in the token's later slots, so kernels may stop. An
+ * unweighted combine of a token with this in its second slot is a copy, which keeps the sign of a
+ * zero. */
+#define MOEKIT_NO_MORE_ROWS INT32_MIN
+
 /* Where each slot's row lies in the permuted buffer. Rows are ordered by expert, token, slot.
  * All int32 and contiguous. Operations that take a plan read only `rows` and `slots`, and treat a
  * row number outside [0, R) as -1. */
@@ -22,10 +27,15 @@ typedef struct moekit_plan_options {
     int64_t capacity;     /* an expert keeps its earliest `capacity` slots */
     int32_t has_capacity; /* non-zero: apply `capacity` */
     int32_t fixed;        /* non-zero: every expert spans the aligned capacity, used or not */
+    int64_t rows;         /* R. Slots past it get no row; then the last offset is above R. */
+    int32_t has_rows;     /* non-zero: apply `rows` */
+    /* Non-zero: in place of ids comes a bool or integer mask [T, E]. A token's slot e has expert e
+     * where that is non-zero, so the plan's `rows` is an expert-wise row map. */
+    int32_t from_mask;
 } moekit_plan_options;
 
-/* R, which follows from the sizes alone: T * k + min(T * k, E) * (align - 1), rounded down to a
- * multiple of align, and at most (if fixed, exactly) E times the aligned capacity. */
+/* R, unless given, follows from the sizes alone: T * k + min(T * k, E) * (align - 1), rounded down
+ * to a multiple of align, and at most (if fixed, exactly) E times the aligned capacity. */
 MOEKIT_API moekit_status moekit_plan_rows(int64_t tokens, int64_t top_k, int64_t num_experts,
                                           const moekit_plan_options *options, int64_t *rows);
 

@@ -16,10 +16,11 @@ typedef struct moekit_route_options {
     int32_t unnormalized;           /* non-zero: do not divide by the sum of the chosen scores */
     int32_t groups;                 /* equal runs of experts; 0 means 1 */
     int32_t top_groups;             /* how many of them a token may use; 0 means 1 */
-    int32_t group_score;            /* MOEKIT_GROUP_*: the sum of the two best keys, or the best */
+    int32_t group_score;            /* a group scores the sum of this many best keys; 0 means 2 */
     int32_t has_scale;              /* non-zero: multiply the weights by `scale` */
     float scale;
-    float epsilon; /* added to the normalising sum, like DeepSeek's 1e-20 */
+    float epsilon;    /* added to the normalising sum, like DeepSeek's 1e-20 */
+    int64_t by_logit; /* non-zero, without a bias: keys stay logits even with groups */
 } moekit_route_options;
 
 /* logits: float [T, E].  ids: int32 [T, k].  weights: float32 [T, k].

@@ -56,6 +56,13 @@ static PyObject *next_value(reader *r) {
 
 void skip(reader *r) { next_value(r); }
 
+const char *peek_text(const reader *r) {
+    if (r->failed || r->next == r->end || !PyUnicode_Check(*r->next)) return "";
+    const char *text = PyUnicode_AsUTF8AndSize(*r->next, NULL);
+    if (!text) PyErr_Clear();
+    return text ? text : "";
+}
+
 bool read_none(reader *r) {
     bool none = r->failed || r->next == r->end || *r->next == Py_None;
     if (none) skip(r);

@@ -40,6 +40,8 @@ float read_nonzero(reader *r, const char *name);
 bool read_flag(reader *r);
 /* The position of a string among `choices`, which end with a null. */
 int32_t read_choice(reader *r, const char *name, const char *const *choices);
+/* The next value if it is a string, else "". It is not skipped. */
+const char *peek_text(const reader *r);
 /* Skips the next value if it is None. */
 bool read_none(reader *r);
 void skip(reader *r);

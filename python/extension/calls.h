@@ -15,6 +15,16 @@ static inline moekit_status reacquire(const reader *r, moekit_status status) {
     return status;
 }
 
+static inline int64_t last_size(const moekit_tensor *tensor) {
+    return tensor && tensor->ndim ? tensor->shape[tensor->ndim - 1] : 0;
+}
+
+static inline int64_t leading_size(const moekit_tensor *tensor) {
+    int64_t size = 1;
+    for (int d = 0; tensor && d < tensor->ndim - 1; d++) size *= tensor->shape[d];
+    return size;
+}
+
 #define WRAP(name)                                                                                 \
     static PyObject *name##_from_python(PyObject *module, PyObject *const *values,                 \
                                         Py_ssize_t value_count) {                                  \
@@ -31,6 +41,8 @@ PyObject *raise_status(moekit_status status);
 /* Reads scale_format. The scales' dtype and strides tell C the rest. */
 bool read_power_of_two(reader *r);
 
-extern PyMethodDef operation_methods[], group_methods[];
+moekit_plan_tensors read_plan_outputs(reader *r);
+
+extern PyMethodDef operation_methods[], compat_methods[], group_methods[];
 
 #endif

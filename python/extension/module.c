@@ -37,7 +37,8 @@ PyMODINIT_FUNC PyInit__native(void) { // NOLINT(bugprone-reserved-identifier)
     PyObject *module = PyModule_Create(&definition);
     layout_error = PyErr_NewException("moekit._native.LayoutError", PyExc_ValueError, NULL);
     const char *variant = moekit_cpu_variant();
-    if (!module || PyModule_AddFunctions(module, group_methods) ||
+    if (!module || PyModule_AddFunctions(module, compat_methods) ||
+        PyModule_AddFunctions(module, group_methods) ||
         PyModule_AddObjectRef(module, "LayoutError", layout_error) ||
         PyModule_AddStringConstant(module, "VERSION", moekit_version()) ||
         PyModule_AddStringConstant(module, "CPU_VARIANT", variant ? variant : "none") ||

@@ -3,18 +3,7 @@
 #include "calls.h"
 
 static const char *const SCORES[] = {"softmax", "sigmoid", "sqrt_softplus", NULL};
-static const char *const GROUP_SCORES[] = {"top2", "max", NULL};
 static const char *const ACTIVATIONS[] = {"swiglu", "geglu", "geglu_tanh", "relu2", NULL};
-
-static int64_t last_size(const moekit_tensor *tensor) {
-    return tensor && tensor->ndim ? tensor->shape[tensor->ndim - 1] : 0;
-}
-
-static int64_t leading_size(const moekit_tensor *tensor) {
-    int64_t size = 1;
-    for (int d = 0; tensor && d < tensor->ndim - 1; d++) size *= tensor->shape[d];
-    return size;
-}
 
 static void read_weighting(reader *r, moekit_route_options *options) {
     options->score = read_choice(r, "score", SCORES);
@@ -25,13 +14,28 @@ static void read_weighting(reader *r, moekit_route_options *options) {
     options->mask = read_input(r, "mask");
 }
 
+/* "max", or "top" and a number, which "_logits" may follow. */
+static void read_group_score(reader *r, moekit_route_options *options) {
+    static const char *const USUAL[] = {"top2", "max", NULL};
+    const char *text = peek_text(r);
+    char *rest = NULL;
+    long keys = strncmp(text, "top", 3) == 0 ? strtol(text + 3, &rest, 10) : 0;
+    options->by_logit = keys > 0 && strcmp(rest, "_logits") == 0;
+    if (keys > 0 && keys <= MOEKIT_MAX_TOP_K && (options->by_logit || !*rest)) {
+        options->group_score = (int32_t)keys;
+        skip(r);
+    } else {
+        options->group_score = read_choice(r, "group_score", USUAL);
+    }
+}
+
 static moekit_route_options read_route_options(reader *r) {
     moekit_route_options options = SIZED(moekit_route_options);
     read_weighting(r, &options);
     options.bias = read_input(r, "bias");
     options.groups = read_positive(r, "groups");
     options.top_groups = read_positive(r, "top_groups");
-    options.group_score = read_choice(r, "group_score", GROUP_SCORES);
+    read_group_score(r, &options);
     options.given_ids = read_input(r, "ids");
     return options;
 }
@@ -45,7 +49,7 @@ static moekit_plan_options read_plan_options(reader *r) {
     return options;
 }
 
-static moekit_plan_tensors read_plan_outputs(reader *r) {
+moekit_plan_tensors read_plan_outputs(reader *r) {
     moekit_plan_tensors plan = SIZED(moekit_plan_tensors);
     plan.counts = read_output(r);
     plan.offsets = read_output(r);

@@ -68,6 +68,15 @@ def run(operation: Operation, arguments: Arguments, out: Outputs | None = None) 
     return operation.execute(kind, kind.host(first), arguments, out)
 
 
+def kind_and_host(name: str, first: Array) -> tuple[Kind, Host]:
+    if hasattr(first, "__torch_function__"):
+        import moekit._torch as glue
+
+        return glue.quickest_kind(first), glue.HOST
+    kind = kind_of(name, first)
+    return kind, kind.host(first)
+
+
 def expect_arrays(out: Any, count: int) -> Outputs | None:
     """An `out=` that holds one array, or a tuple of `count` of them, as a sequence."""
     if out is None or count == 1:

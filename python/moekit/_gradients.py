@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from moekit import _operations
+from moekit import _dense_operations, _operations
 from moekit._dispatch import Operation, Outputs, run
 
 Grads: TypeAlias = Sequence[Tensor | None]
@@ -96,6 +96,10 @@ def _loss(saved: SimpleNamespace, grads: Sequence[Tensor]) -> ByName:
     return {"logits": run(_operations.loss_backward, arguments)[0]}
 
 
+def _to_dense(saved: SimpleNamespace, grads: Grads) -> ByName:
+    return {"values": run(_dense_operations.from_dense, (grads[0], saved.ids))[0]}
+
+
 def _second_order(saved: SimpleNamespace, grads: Grads) -> ByName:
     raise NotImplementedError("moekit has no second derivatives")
 
@@ -107,6 +111,7 @@ GRADIENTS = {
     "combine": Gradient(_keep_combine, _combine),
     "activate": Gradient(_arguments("x", "weights"), _activate),
     "loss": Gradient(_arguments("logits", "counts", "mask"), _loss),
+    "to_dense": Gradient(_arguments("ids"), _to_dense),
     **{
         f"{name}_backward": Gradient(_arguments(), _second_order)
         for name in ("route", "combine", "activate", "loss")

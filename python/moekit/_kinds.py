@@ -12,6 +12,8 @@ Array: TypeAlias = Any
 
 Shape: TypeAlias = tuple[int, ...]
 
+_BY_MODULE = ("cupy", "paddle")  # their arrays do not name a namespace
+
 
 class Host(NamedTuple):
     """Where the extension runs a call."""
@@ -48,6 +50,9 @@ class Kind:
         raise ValueError(
             f"borrow: expected NumPy or PyTorch arrays, got {self.namespace.__name__}'s"
         )
+
+    def cast(self, array: Array, dtype: Any) -> Array:
+        return array.astype(dtype)
 
     def workspace(self, like: Array, size: int) -> Array:
         return self.empty(like, (size,), self.uint8)
@@ -95,6 +100,17 @@ class JaxKind(Kind):
         return self.namespace.zeros(shape, dtype, device=like.device).block_until_ready()
 
 
+class PaddleKind(Kind):
+    def empty(self, like: Array, shape: Shape, dtype: Any) -> Array:
+        return self.namespace.empty(list(shape), dtype=dtype, device=like.place)
+
+    def contiguous(self, array: Array) -> Array:
+        return array.contiguous()
+
+    def host(self, first: Array) -> Host:
+        return Host(0, None, self.workspace, False)  # its tensors tell their stream
+
+
 def count_rows(shape: Shape) -> int:
     """The product of all sizes but the last. A plain loop keeps symbolic sizes symbolic."""
     rows = 1
@@ -105,13 +121,23 @@ def count_rows(shape: Shape) -> int:
 
 @functools.cache
 def _kind_of_namespace(namespace: Any) -> Kind:
-    known = {"numpy": NumpyKind, "cupy": CupyKind, "jax.numpy": JaxKind}
+    known = {"numpy": NumpyKind, "cupy": CupyKind, "jax.numpy": JaxKind, "paddle": PaddleKind}
     return known.get(namespace.__name__, Kind)(namespace)
 
 
+def _library(array: Array) -> str:
+    return type(array).__module__.partition(".")[0]
+
+
+def is_known(array: Array) -> bool:
+    """Whether moekit can make more arrays of this kind."""
+    speaks = hasattr(array, "__array_namespace__") or hasattr(array, "__torch_function__")
+    return (speaks and hasattr(array, "__dlpack__")) or _library(array) in _BY_MODULE
+
+
 def kind_of(name: str, array: Array) -> Kind:
-    if type(array).__module__ == "cupy":
-        return _kind_of_namespace(importlib.import_module("cupy"))
-    if not hasattr(array, "__array_namespace__") or not hasattr(array, "__dlpack__"):
+    if not is_known(array):
         raise TypeError(f"{name}: expected an array with data, got {type(array).__name__}")
+    if _library(array) in _BY_MODULE:
+        return _kind_of_namespace(importlib.import_module(_library(array)))
     return _kind_of_namespace(array.__array_namespace__())

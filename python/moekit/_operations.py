@@ -13,11 +13,11 @@ from moekit._native import MOEKIT_MAX_EXPERTS, MOEKIT_MAX_ROWS, MOEKIT_MAX_TOP_K
 BLOCK = 128
 
 
-def _within(size: int, limit: int) -> int:
+def within(size: int, limit: int) -> int:
     return size if 0 <= size <= limit else 0
 
 
-def _ceil_div(size: int, step: int) -> int:
+def ceil_div(size: int, step: int) -> int:
     return (size + step - 1) // step if step > 0 else 0
 
 
@@ -39,16 +39,16 @@ def _plan(
     capacity: int | None,
     fixed: bool,
 ) -> list[Array]:
-    experts = _within(experts, MOEKIT_MAX_EXPERTS)
+    experts = within(experts, MOEKIT_MAX_EXPERTS)
     rows = count_rows(shape) * shape[-1]
     if align > 1:
         rows = (rows + kind.minimum(rows, experts) * (align - 1)) // align * align
     if capacity is not None:
-        full = experts * _ceil_div(capacity, align) * align
+        full = experts * ceil_div(capacity, align) * align
         rows = full if fixed else kind.minimum(rows, full)
     empty, int32 = kind.empty, kind.int32
     counts, offsets = empty(ids, (experts,), int32), empty(ids, (experts + 1,), int32)
-    slots = empty(ids, (_within(rows, MOEKIT_MAX_ROWS),), int32)
+    slots = empty(ids, (within(rows, MOEKIT_MAX_ROWS),), int32)
     return [counts, offsets, empty(ids, shape, int32), slots, empty(ids, (), int32)]
 
 
@@ -57,7 +57,7 @@ def _scales(kind: Kind, like: Array, shape: Shape, dtype: object, column_major: 
         return kind.empty(like, shape, dtype)
     per_16_bytes = 16 if dtype == kind.uint8 or getattr(dtype, "itemsize", 4) == 1 else 4
     return kind.column_major(
-        like, shape, dtype, _ceil_div(count_rows(shape), per_16_bytes) * per_16_bytes
+        like, shape, dtype, ceil_div(count_rows(shape), per_16_bytes) * per_16_bytes
     )
 
 
@@ -71,12 +71,12 @@ def _fp8(
 ) -> list[Array]:
     leading = shape[:-1]
     if block_rows != 1 and leading:
-        leading = (*leading[:-1], _ceil_div(leading[-1], block_rows))
-    blocks, dtype = _ceil_div(shape[-1], BLOCK), kind.float32
+        leading = (*leading[:-1], ceil_div(leading[-1], block_rows))
+    blocks, dtype = ceil_div(shape[-1], BLOCK), kind.float32
     if scale_format == "ue8m0":
         dtype = kind.uint8
     elif scale_format == "ue8m0_packed":
-        blocks, dtype = _ceil_div(blocks, 4), kind.int32
+        blocks, dtype = ceil_div(blocks, 4), kind.int32
     return [
         kind.empty(like, shape, kind.codes),
         _scales(kind, like, (*leading, blocks), dtype, column_major),
@@ -124,7 +124,7 @@ def route(
     group_score: str,
     ids: Array | None,
 ) -> list[Array]:
-    return _choices(kind, logits, (*logits.shape[:-1], _within(top_k, MOEKIT_MAX_TOP_K)))
+    return _choices(kind, logits, (*logits.shape[:-1], within(top_k, MOEKIT_MAX_TOP_K)))
 
 
 @Operation
@@ -153,7 +153,7 @@ def plan(
 def block_experts(
     kind: Kind, plan_rows: Array, slots: Array, counts: Array, offsets: Array, block: int
 ) -> list[Array]:
-    return [kind.empty(slots, (_ceil_div(slots.shape[-1], block),), kind.int32)]
+    return [kind.empty(slots, (ceil_div(slots.shape[-1], block),), kind.int32)]
 
 
 @Operation
@@ -193,7 +193,7 @@ def route_permute(
     fixed: bool,
 ) -> list[Array]:
     sizes = tuple(logits.shape)
-    shape = (*sizes[:-1], _within(top_k, MOEKIT_MAX_TOP_K))
+    shape = (*sizes[:-1], within(top_k, MOEKIT_MAX_TOP_K))
     places = _plan(kind, logits, shape, sizes[-1], align, capacity, fixed)
     rows = allocate_rows(kind, x, scales, scale_format, column_major, places[3].shape[0])
     return _choices(kind, logits, shape) + places + rows

@@ -10,7 +10,8 @@ from moekit._dispatch import Outputs, expect_arrays, run
 from moekit._kinds import Array
 
 Score: TypeAlias = Literal["softmax", "sigmoid", "sqrt_softplus"]
-GroupScore: TypeAlias = Literal["top2", "max"]
+GroupScore: TypeAlias = str
+"""Either "max", or "top2", "top3" and so on: the sum of that many best keys. "top2_logits" sums logits."""
 
 
 @dataclass(eq=False)

@@ -37,6 +37,9 @@ class TorchKind(Kind):
     def contiguous(self, array: Array) -> Array:
         return array.clone(memory_format=torch.contiguous_format)
 
+    def cast(self, array: Array, dtype: Any) -> Array:
+        return array.to(dtype)
+
     def view_bytes(self, memory: Any, start: int, shape: Shape, stride: int, dtype: Any) -> Array:
         with torch.inference_mode(False):  # the view is kept for later calls
             if not isinstance(memory, Tensor):

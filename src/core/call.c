@@ -103,11 +103,16 @@ void *mk_check_workspace(mk_call *call, size_t bytes) {
     return call->context.workspace;
 }
 
-void mk_check_slots(mk_call *call, const char *name, int64_t tokens, int64_t top_k) {
-    mk_check_limit(call, name, "slots a token", top_k, 1, MOEKIT_MAX_TOP_K);
+void mk_check_columns(mk_call *call, const char *name, int64_t tokens, int64_t slots) {
+    mk_check_limit(call, name, "slots a token", slots, 1, MOEKIT_MAX_EXPERTS);
     mk_check_limit(call, name, "tokens", tokens, 0, MOEKIT_MAX_ROWS);
     if (!call->status)
-        mk_check_limit(call, name, "slots in all", tokens * top_k, 0, MOEKIT_MAX_ROWS);
+        mk_check_limit(call, name, "slots in all", tokens * slots, 0, MOEKIT_MAX_ROWS);
+}
+
+void mk_check_slots(mk_call *call, const char *name, int64_t tokens, int64_t top_k) {
+    mk_check_limit(call, name, "slots a token", top_k, 1, MOEKIT_MAX_TOP_K);
+    mk_check_columns(call, name, tokens, top_k);
 }
 
 /* Branch-free, so that it vectorises: id + 1 is in [0, E + 1] for every acceptable id. */

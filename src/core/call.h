@@ -73,6 +73,8 @@ mk_scales mk_check_scales(mk_call *call, const char *name, const moekit_tensor *
 
 /* A [T, k] matrix within the limits. */
 void mk_check_slots(mk_call *call, const char *name, int64_t tokens, int64_t top_k);
+/* The same, where a token may have a slot for every expert. */
+void mk_check_columns(mk_call *call, const char *name, int64_t tokens, int64_t slots);
 /* Refuses ids out of range, where the host can see them. */
 void mk_check_ids(mk_call *call, const char *name, const mk_matrix *ids, int64_t experts);
 

@@ -5,6 +5,7 @@
 
 #include "core/call.h"
 #include "math/recipes.h"
+#include "moekit/plan.h"
 
 typedef struct {
     mk_matrix logits, bias, mask, given_ids, ids, weights;
@@ -35,6 +36,7 @@ typedef struct {
     int32_t experts, slot_count, row_count, align;
     int32_t capacity; /* INT32_MAX for none */
     bool fixed;
+    bool from_mask; /* slot j has expert j where `ids` is non-zero */
 } mk_plan_args;
 
 /* The rows that an expert spans, given how many slots it keeps. */
@@ -99,6 +101,13 @@ MK_INLINE char *mk_combine_source(const mk_combine_args *args, int64_t token, in
     if (args->addresses) return args->addresses[token * args->places.rows.cols + slot];
     int32_t row = mk_ints(&args->places.rows, token)[slot];
     return mk_is_row(&args->places, row) ? mk_row(&args->rows, row) : NULL;
+}
+
+/* Such a sum starts from -0, to which adding any number gives that number. */
+MK_INLINE bool mk_is_copy(const mk_combine_args *args, int64_t token) {
+    if (args->addresses || args->weights.data || args->places.rows.cols < 2) return false;
+    const int32_t *rows = mk_ints(&args->places.rows, token);
+    return rows[1] == MOEKIT_NO_MORE_ROWS && mk_is_row(&args->places, rows[0]);
 }
 
 /* Column `col` of a token's sum of int32 rows. */
@@ -231,6 +240,21 @@ typedef struct {
     mk_matrix counts, capacities, granted;
 } mk_share_capacity_args;
 
+/* For both directions. */
+typedef struct {
+    mk_matrix ids, values, dense, mask;
+    int32_t experts;
+} mk_dense_args;
+
+typedef struct {
+    mk_matrix row_map, row_weights, rows, weights;
+} mk_pack_args;
+
+typedef struct {
+    mk_matrix sizes, order;
+    int32_t *rows, *slots, row_count;
+} mk_chunk_args;
+
 typedef struct {
     void (*route)(mk_call *, const mk_route_args *);
     void (*route_backward)(mk_call *, const mk_route_backward_args *);
@@ -252,6 +276,10 @@ typedef struct {
     void (*random_routing)(mk_call *, const mk_random_routing_args *);
     void (*drop)(mk_call *, const mk_drop_args *);
     void (*share_capacity)(mk_call *, const mk_share_capacity_args *);
+    void (*to_dense)(mk_call *, const mk_dense_args *);
+    void (*from_dense)(mk_call *, const mk_dense_args *);
+    void (*pack_row_map)(mk_call *, const mk_pack_args *);
+    void (*plan_chunks)(mk_call *, const mk_chunk_args *);
     void (*spread)(mk_call *, const mk_spread_args *);
     void (*fetch)(mk_call *, const mk_fetch_args *);
     void (*sum)(mk_call *, const mk_combine_args *);

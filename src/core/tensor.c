@@ -247,5 +247,5 @@ mk_scales mk_check_scales(mk_call *call, const char *name, const moekit_tensor *
     check_shape(call, name, tensor, &v, rows,
                 v.matrix.type == MK_I32 ? mk_ceil_div(blocks, 4) : blocks);
     mk_matrix m = place(call, name, tensor, v, spec, true);
-    return (mk_scales){m.data, blocks, m.stride, v.col_stride, m.type, m.type != MK_F32};
+    return (mk_scales){m.data, blocks, m.stride, v.col_stride, m.type, m.type != MK_F32, 0, 0};
 }

@@ -9,16 +9,16 @@ MK_INLINE void quantize_row(mk_type type, const char *x, const mk_matrix *codes,
                             const mk_scales *scales, int64_t row) {
     vf blocks[RUN][MK_BLOCK_VECTORS];
     int64_t col = 0, cols = codes->cols;
-    for (; col + RUN * MK_BLOCK <= cols; col += RUN * MK_BLOCK) {
-        float run_scales[RUN];
+    for (; !scales->most_multiplier && col + RUN * MK_BLOCK <= cols; col += RUN * MK_BLOCK) {
+        mk_scaling by[RUN];
         for (int64_t b = 0; b < RUN; b++) {
             mk_load_block(type, x, col + b * MK_BLOCK, MK_BLOCK, blocks[b]);
-            run_scales[b] = mk_block_scale(scales, mk_largest(blocks[b], MK_BLOCK_VECTORS));
+            by[b] = mk_usual_scaling(scales, blocks[b], MK_BLOCK_VECTORS);
         }
         for (int64_t b = 0; b < RUN; b++) {
-            mk_set_scale(scales, row, col / MK_BLOCK + b, run_scales[b]);
+            mk_set_scale(scales, row, col / MK_BLOCK + b, by[b].scale);
             mk_store_codes(mk_row(codes, row), col + b * MK_BLOCK, MK_BLOCK, blocks[b],
-                           run_scales[b]);
+                           (mk_scaling){by[b].multiplier, by[b].scale, false});
         }
     }
     for (; col < cols; col += MK_BLOCK) {
@@ -72,12 +72,11 @@ static void quantize_tiles(int64_t begin, int64_t end, void *argument) {
                                   out.row + i, out.col, out.cols);
             continue;
         }
-        float scale =
-            mk_block_scale(&args->scales, mk_largest(values, out.rows * MK_BLOCK_VECTORS));
-        mk_set_scale(&args->scales, tile.scale_row, out.col / MK_BLOCK, scale);
+        const mk_scaling by = mk_find_scaling(&args->scales, values, out.rows * MK_BLOCK_VECTORS);
+        mk_set_scale(&args->scales, tile.scale_row, out.col / MK_BLOCK, by.scale);
         for (int64_t i = 0; i < out.rows; i++)
             mk_store_codes(mk_row(&args->codes, out.row + i), out.col, out.cols,
-                           values + i * MK_BLOCK_VECTORS, scale);
+                           values + i * MK_BLOCK_VECTORS, by);
     }
 }
 

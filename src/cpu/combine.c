@@ -13,12 +13,13 @@ typedef struct {
 typedef struct {
     const mk_combine_args *args;
     int count;
-    source sources[MOEKIT_MAX_TOP_K];
+    float start;
+    source sources[MOEKIT_MAX_EXPERTS];
 } token_rows;
 
 MK_INLINE void sum_whole_strip(mk_type type, const token_rows *t, int64_t col, char *y) {
     vf sums[VECTORS], pair[2];
-    MK_UNROLL for (int v = 0; v < VECTORS; v++) sums[v] = vf_set(0);
+    MK_UNROLL for (int v = 0; v < VECTORS; v++) sums[v] = vf_set(t->start);
     for (int i = 0; i < t->count; i++) {
         const char *row = t->sources[i].data + col * mk_size(type);
         vf weight = vf_set(t->sources[i].weight);
@@ -38,7 +39,8 @@ MK_INLINE void sum_whole_strip(mk_type type, const token_rows *t, int64_t col, c
 /* FP8 rows, and the ends of other rows. */
 MK_INLINE void sum_any_strip(mk_type type, const token_rows *t, int64_t col, int64_t length,
                              char *y) {
-    vf sums[VECTORS] = {0};
+    vf sums[VECTORS];
+    for (int v = 0; v < VECTORS; v++) sums[v] = vf_set(t->start);
     for (int i = 0; i < t->count; i++) {
         const source *s = &t->sources[i];
         mk_scales scales = t->args->row_scales;
@@ -81,6 +83,7 @@ static void combine_floats(int64_t begin, int64_t end, void *argument) {
     t.args = args;
     for (int64_t token = begin; token < end; token++) {
         t.count = 0;
+        t.start = mk_is_copy(args, token) ? -0.0F : 0;
         for (int64_t slot = 0; slot < args->places.rows.cols; slot++) {
             char *row = mk_combine_source(args, token, slot);
             if (row)

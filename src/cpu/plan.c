@@ -31,6 +31,13 @@ static void count_parts(int64_t begin, int64_t end, void *argument) {
         memset(counts + MK_INVALID_EXPERT, 0,
                (size_t)(experts - MK_INVALID_EXPERT) * sizeof *counts);
         int64_t token = first_token(s, part), last = first_token(s, part + 1);
+        for (; s->args->from_mask && token < last; token++) {
+            for (int32_t expert = 0; expert < experts; expert++) {
+                const bool chosen = mk_get_int(&ids, token, expert) != 0;
+                s->args->rows[token * experts + expert] = chosen ? expert : MK_NO_EXPERT;
+                counts[expert] += chosen;
+            }
+        }
         /* Contiguous ids are read as one long row. */
         int64_t step = ids.stride == ids.cols * mk_size(ids.type) ? last - token : 1;
         for (; token < last; token += step) {
@@ -66,7 +73,7 @@ static void lay_out(const sorter *s) {
                 end = offset + mk_plan_span(args, kept);
         args->counts[expert] = kept;
         args->offsets[expert] = offset;
-        mark_padding(args->slots, offset + kept, end);
+        mark_padding(args->slots, offset + kept, (int32_t)mk_min(end, args->row_count));
         offset = end;
     }
     args->offsets[args->experts] = offset;
@@ -83,7 +90,8 @@ static void place_parts(int64_t begin, int64_t end, void *argument) {
         int64_t last = first_token(s, part + 1) * args.ids.cols;
         for (int64_t slot = first_token(s, part) * args.ids.cols; slot < last; slot++) {
             int32_t expert = args.rows[slot], position = positions[expert]++, row = -1;
-            if (expert >= 0 && position < args.capacity) {
+            if (expert >= 0 && position < args.capacity &&
+                args.offsets[expert] + position < args.row_count) {
                 row = args.offsets[expert] + position;
                 args.slots[row] = (int32_t)slot;
             }

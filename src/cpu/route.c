@@ -163,13 +163,8 @@ static void drop_worse_groups(const mk_route_args *args, rank_row *ranks) {
     rank_row groups;
     groups.vectors[(args->groups - 1) / MK_LANES] = vi_set(MK_RANK_NONE);
     for (int group = 0; group < args->groups; group++) {
-        int64_t best = MK_RANK_NONE, second = best;
-        for (int e = group * size; e < (group + 1) * size; e++) {
-            second = mk_max(second, mk_min(best, ranks->each[e]));
-            best = mk_max(best, ranks->each[e]);
-        }
-        mk_lanes rank = {.ints = mk_group_rank(args->group_score, vi_set((int32_t)best),
-                                               vi_set((int32_t)second))};
+        mk_lanes rank = {.ints =
+                             mk_rank_of_group(args->group_score, ranks->each + group * size, size)};
         groups.each[group] = rank.i[0];
     }
     int32_t unused = 0;
@@ -244,6 +239,9 @@ static void weigh_and_store(const router *r, const shortlist *list) {
     }
 }
 
+/* A tile keeps only the two best keys of a group. */
+static bool goes_token_by_token(const mk_route_args *args) { return args->group_score > 2; }
+
 static void route_tiles(int64_t begin, int64_t end, void *argument) {
     const mk_route_args *args = argument;
     bool needs_softmax = mk_needs_whole_row(&args->rule) ||
@@ -252,7 +250,8 @@ static void route_tiles(int64_t begin, int64_t end, void *argument) {
     shortlist list;
     r.args = args;
     for (int64_t index = begin; index < end; index++) {
-        r.tile = mk_tile_at(index, args->logits.rows);
+        r.tile =
+            goes_token_by_token(args) ? (mk_tile){index, 1} : mk_tile_at(index, args->logits.rows);
         r.softmax = needs_softmax ? mk_tile_softmax(&args->logits, r.tile) : (mk_softmax){0};
         r.has_nan = vi_set(0);
         r.chunk_start = -1;
@@ -268,6 +267,6 @@ static void route_tiles(int64_t begin, int64_t end, void *argument) {
 }
 
 void MK_SIMD(mk_cpu_route)(mk_call *call, const mk_route_args *args) {
-    mk_parallel(call, mk_tiles(args->logits.rows), args->experts * (args->top_k + 4) / 2 + 50,
-                route_tiles, args);
+    mk_parallel(call, goes_token_by_token(args) ? args->logits.rows : mk_tiles(args->logits.rows),
+                args->experts * (args->top_k + 4) / 2 + 50, route_tiles, args);
 }

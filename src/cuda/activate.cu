@@ -75,7 +75,9 @@ static __global__ void activate(mk_activate_args args, MK_PARAMETER mk_items ite
         if (!PLAIN) mk_clamp_halves(&args.recipe, &h.gate[i], &h.up[i]);
         y[i] = mk_activate(KIND, &args.recipe, h.gate[i], h.up[i]) * weight;
     }
-    if (FP8) return mk_quantize_and_store<TYPE>(args.y, args.scales, row, col, y, live);
+    if (FP8 && !PLAIN && args.scales.most_multiplier)
+        return mk_quantize_and_store<TYPE, true>(args.y, args.scales, row, col, y, live);
+    if (FP8) return mk_quantize_and_store<TYPE, false>(args.y, args.scales, row, col, y, live);
     if (live) mk_store(args.y, row, col, mk_make_pack<TYPE, N>(y));
 }
 
@@ -127,7 +129,8 @@ template <int KIND> static void launch(mk_call *call, const mk_activate_args *ar
             : mk_pack_items(args->x.rows, args->y.cols, fits ? n : mk_pack_length(MK_GENERAL), fp8);
     auto forward = fp8 ? MK_BY_PACK_TYPE(fits, args->x.type, activate, KIND, true, false)
                        : MK_BY_PACK_TYPE(fits, args->x.type, activate, KIND, false, false);
-    bool plain = args->recipe.limit == INFINITY && !args->weights.data && !args->recipe.interleaved;
+    bool plain = args->recipe.limit == INFINITY && !args->weights.data &&
+                 !args->recipe.interleaved && !args->scales.most_multiplier;
     if (plain && fits && args->x.type == MK_BF16)
         forward = fp8 ? activate<MK_BF16, KIND, true, true> : activate<MK_BF16, KIND, false, true>;
     mk_launch(call,

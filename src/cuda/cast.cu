@@ -2,7 +2,7 @@
 #include "cuda/kernels.cuh"
 #include "cuda/packs.cuh"
 
-template <int TYPE, int WIDE>
+template <int TYPE, int WIDE, bool BY_MULTIPLIER>
 static __global__ void quantize_rows(MK_PARAMETER mk_cast_args args, MK_PARAMETER mk_items items) {
     constexpr int N = TYPE == MK_GENERAL ? 4 : WIDE;
     const mk_item item = mk_item_at(items, mk_thread_index());
@@ -12,7 +12,8 @@ static __global__ void quantize_rows(MK_PARAMETER mk_cast_args args, MK_PARAMETE
     mk_start();
     float values[N];
     mk_unpack(mk_load<TYPE, N>(args.x, item.row, col, live), values);
-    mk_quantize_and_store<TYPE>(args.codes, args.scales, item.row, col, values, live);
+    mk_quantize_and_store<TYPE, BY_MULTIPLIER>(args.codes, args.scales, item.row, col, values,
+                                               live);
 }
 
 enum { PATCH = 8, TILE_THREADS = MK_BLOCK / PATCH * (MK_BLOCK / PATCH) };
@@ -39,6 +40,7 @@ static __global__ void __launch_bounds__(TILE_THREADS)
                                         down + i < tile.x.rows && across < tile.x.cols);
 #pragma unroll
     for (int i = 0; i < PATCH; i++) mk_unpack(packs[i], read[i]);
+    const bool by_multiplier = args.scales.most_multiplier;
     int patch_largest = 0;
 #pragma unroll
     for (int i = 0; i < PATCH; i++) {
@@ -46,7 +48,8 @@ static __global__ void __launch_bounds__(TILE_THREADS)
 #pragma unroll
         for (int j = 0; j < PATCH; j++) {
             values[i][j] = TRANSPOSE ? read[j][i] : read[i][j];
-            row_largest = max(row_largest, (int)mk_bits(values[i][j]) & INT32_MAX);
+            if (!(by_multiplier && isnan(values[i][j])))
+                row_largest = max(row_largest, (int)mk_bits(values[i][j]) & INT32_MAX);
         }
         if (!args.tiles) atomicMax(&largest[row + i], row_largest);
         patch_largest = max(patch_largest, row_largest);
@@ -58,9 +61,14 @@ static __global__ void __launch_bounds__(TILE_THREADS)
 #pragma unroll
     for (int i = 0; i < PATCH; i++) {
         if (row + i >= tile.codes.rows || col >= tile.codes.cols) break;
-        float scale = mk_block_scale(&args.scales, largest[args.tiles ? 0 : row + i]);
+        const int bound = largest[args.tiles ? 0 : row + i];
+        float scale = mk_block_scale(&args.scales, bound), multiplier = vf_reciprocal(scale);
+        if (by_multiplier) {
+            multiplier = mk_block_multiplier(&args.scales, bound);
+            scale = 1.0F / multiplier;
+        }
         mk_store<mk_code_type(TYPE)>(args.codes, tile.codes.row + row + i, tile.codes.col + col,
-                                     values[i], vf_reciprocal(scale));
+                                     values[i], multiplier);
         if (col == 0 && (!args.tiles || row + i == 0))
             mk_set_scale(&args.scales, args.tiles ? tile.scale_row : tile.codes.row + row + i,
                          tile.codes.col / MK_BLOCK, scale);
@@ -71,10 +79,11 @@ static bool fits(const mk_cast_args *args, int n) {
     return mk_fits_packs(args->x, n) && mk_fits_packs(args->codes, n);
 }
 
-template <int WIDE>
+template <int WIDE, bool BY_MULTIPLIER = false>
 static void launch_quantize(mk_call *call, const mk_cast_args *args, int threads) {
     mk_items items = mk_pack_items(args->x.rows, args->x.cols, fits(args, WIDE) ? WIDE : 4, true);
-    mk_launch(call, MK_BY_PACK_TYPE(fits(args, WIDE), args->x.type, quantize_rows, WIDE),
+    mk_launch(call,
+              MK_BY_PACK_TYPE(fits(args, WIDE), args->x.type, quantize_rows, WIDE, BY_MULTIPLIER),
               mk_cover(items.count, threads), *args, items);
 }
 
@@ -85,6 +94,7 @@ void mk_cuda_quantize(mk_call *call, const mk_cast_args *args) {
                           : MK_BY_PACK_TYPE(fits(args, PATCH), args->x.type, quantize_tiles, false);
         return mk_launch(call, kernel, {mk_cast_tiles(args), TILE_THREADS}, *args);
     }
+    if (args->scales.most_multiplier) return launch_quantize<8, true>(call, args, 256);
     /* Short packs finish sooner; long ones keep more bytes in flight. */
     if (args->x.rows * args->x.cols < 1 << 22 || !fits(args, 16))
         return launch_quantize<8>(call, args, 256);

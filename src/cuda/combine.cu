@@ -19,14 +19,17 @@ static __global__ void __launch_bounds__(THREADS, 1)
     if (item.index == 0 && args.weights.data) mk_prefetch(mk_row(&args.weights, token));
     mk_start();
     float sums[N] = {};
-    int first = 0;
+    int first = 0, rows[BATCH];
     do {
-        int rows[BATCH];
         float weights[BATCH], scales[BATCH];
         mk_pack<SOURCE, N> packs[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; i++) rows[i] = first + i < top_k ? places[first + i] : -1;
         mk_load_weights(args.weights, token, first, weights);
+        if (MK_UNLIKELY(rows[1] == MOEKIT_NO_MORE_ROWS) && first == 0 && mk_is_copy(&args, token)) {
+#pragma unroll
+            for (float &sum : sums) sum = -0.0F;
+        }
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
             packs[i] =
@@ -41,7 +44,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
             mk_add_pack<FP8>(sums, packs[i], scales[i], weights[i],
                              mk_is_row(&args.places, rows[i]));
         first += BATCH;
-    } while (first < top_k);
+    } while (first < top_k && rows[BATCH - 1] != MOEKIT_NO_MORE_ROWS);
     mk_store(args.y, token, col, mk_make_pack<TYPE, N>(sums));
 }
 

@@ -15,7 +15,10 @@ static __global__ void __launch_bounds__(512, 1)
     const bool real = token < args.places.rows.rows;
     mk_start();
     const mk_targets<BATCH> targets = mk_load_targets<BATCH>(args.places, token, first);
-    if (real) {
+    if (targets.rows[0] == MOEKIT_NO_MORE_ROWS) {
+        if (threadIdx.x < min(BATCH, top_k - first))
+            mk_floats(&args.grad_weights, token)[first + threadIdx.x] = 0;
+    } else if (real) {
         float weights[BATCH], dots[BATCH] = {};
         mk_load_weights(args.weights, token, first, weights);
         for (int64_t col = threadIdx.x * N; col < args.rows.cols; col += blockDim.x * N) {

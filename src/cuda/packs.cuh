@@ -219,11 +219,21 @@ template <int N> MK_DEVICE float mk_team_scale(const mk_scales &scales, const fl
 }
 
 /* The whole warp calls this; lanes that are not `live` hold zeros. */
-template <int TYPE, int N>
+template <int TYPE, bool BY_MULTIPLIER, int N>
 MK_DEVICE void mk_quantize_and_store(const mk_matrix &codes, const mk_scales &scales, int64_t row,
                                      int64_t col, const float (&values)[N], bool live) {
-    float scale = mk_team_scale(scales, values);
+    float scale, multiplier;
+    if (BY_MULTIPLIER) {
+        float largest = 0;
+#pragma unroll
+        for (float value : values) largest = fmaxf(largest, fabsf(value));
+        multiplier = mk_block_multiplier(&scales, mk_team_max<MK_BLOCK / N>((int)mk_bits(largest)));
+        scale = 1.0F / multiplier;
+    } else {
+        scale = mk_team_scale(scales, values);
+        multiplier = vf_reciprocal(scale);
+    }
     if (!live) return;
-    mk_store<mk_code_type(TYPE)>(codes, row, col, values, vf_reciprocal(scale));
+    mk_store<mk_code_type(TYPE)>(codes, row, col, values, multiplier);
     if ((col & (MK_BLOCK - 1)) == 0) mk_set_scale(&scales, row, (uint64_t)col / MK_BLOCK, scale);
 }

@@ -189,7 +189,8 @@ static __global__ void __launch_bounds__(THREADS, 1)
                 row = planner.offsets[expert] + position;
             if (mine.first + 32 * i < mine.end)
                 args.rows[mine.first + 32 * i] =
-                    mine.experts[i] >= 0 && position < args.capacity ? row : -1;
+                    mine.experts[i] >= 0 && position < args.capacity && row < args.row_count ? row
+                                                                                             : -1;
         }
         const int placed = s.starts[args.experts];
 #pragma unroll
@@ -197,7 +198,8 @@ static __global__ void __launch_bounds__(THREADS, 1)
             int i = first + threadIdx.x, entry = i < placed ? s.sorted[i] : 0, expert = entry >> 16;
             int position = s.before[expert] + i - s.starts[expert],
                 row = planner.offsets[expert] + position;
-            if (i < placed && position < args.capacity) args.slots[row] = start + (entry & 0xffff);
+            if (i < placed && position < args.capacity && row < args.row_count)
+                args.slots[row] = start + (entry & 0xffff);
         }
     }
     mk_finish_plan(args, planner);

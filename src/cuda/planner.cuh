@@ -20,7 +20,7 @@ struct mk_planner_shape {
 
 static inline mk_planner_shape mk_shape_planner(const mk_plan_args *args) {
     return {(args->experts + 3) & ~3, mk_log2_ceil(args->experts),
-            args->ids.type == MK_I32 && args->ids.stride == 4 * args->ids.cols};
+            args->ids.type == MK_I32 && args->ids.stride == 4 * args->ids.cols && !args->from_mask};
 }
 
 struct mk_planner {
@@ -84,10 +84,16 @@ MK_DEVICE void mk_load_experts(const mk_plan_args &args, const mk_planner_shape 
         const char *row = mk_row(&args.ids, slot / top_k);
         ids[i] = slot >= mine.end          ? -1
                  : args.ids.type == MK_I32 ? __ldcg((const int *)row + slot % top_k)
-                                           : __ldcg((const long long *)row + slot % top_k);
+                 : args.ids.type == MK_I64 ? __ldcg((const long long *)row + slot % top_k)
+                                           : __ldcg((const unsigned char *)row + slot % top_k);
     }
 #pragma unroll
-    for (int i = 0; i < ITEMS; i++) mine.experts[i] = mk_expert(ids[i], args.experts);
+    for (int i = 0; i < ITEMS; i++) {
+        const unsigned slot = mine.first + 32 * i;
+        if (args.from_mask)
+            ids[i] = ids[i] && slot < mine.end ? (int)(slot % (unsigned)args.experts) : -1;
+        mine.experts[i] = mk_expert(ids[i], args.experts);
+    }
 }
 
 template <int FIRST, int COUNT> MK_DEVICE unsigned mk_agree_on_bits(int expert) {
@@ -212,7 +218,7 @@ MK_DEVICE void mk_plan_one_tile(const mk_plan_args &args, const mk_planner &plan
         int position =
             expert < 0 ? INT32_MAX : mk_cell(planner, shape.width, expert) + mine.positions[i];
         int offset = planner.offsets[max(expert, 0)],
-            row = position < args.capacity ? offset + position : -1;
+            row = position < min(args.capacity, args.row_count - offset) ? offset + position : -1;
         if (rows && slot < mine.end) rows[slot] = row;
         if (row - begin < count) slots[row] = slot;
     }

@@ -36,14 +36,8 @@ MK_DEVICE void drop_worse_groups(const mk_route_args &args, int *ranks, int *gro
                                  int lane) {
     int size = args.experts / args.groups;
     __syncwarp();
-    for (int group = lane; group < args.groups; group += 32) {
-        int best = MK_RANK_NONE, second = MK_RANK_NONE;
-        for (int e = group * size; e < (group + 1) * size; e++) {
-            second = max(second, min(best, ranks[e]));
-            best = max(best, ranks[e]);
-        }
-        group_ranks[group] = mk_group_rank(args.group_score, best, second);
-    }
+    for (int group = lane; group < args.groups; group += 32)
+        group_ranks[group] = mk_rank_of_group(args.group_score, ranks + group * size, size);
     for (int i = 0; i < args.top_groups; i++) take_best(group_ranks, args.groups, lane);
     __syncwarp();
     for (int e = lane; e < args.experts; e += 32) {

@@ -38,7 +38,8 @@ struct mk_router_shape {
 
 static inline mk_router_rule mk_classify_rule(const mk_route_args *args, int lanes, int quads) {
     if (args->mask.data || !args->rule.normalize || quads == 8) return MK_ANY_RULE;
-    if (!args->by_score && args->rule.score == MOEKIT_SCORE_SOFTMAX && args->rule.epsilon == 0)
+    if (!args->by_score && args->rule.score == MOEKIT_SCORE_SOFTMAX && args->rule.epsilon == 0 &&
+        args->groups == 1)
         return MK_TOP_SOFTMAX;
     if (args->rule.score != MOEKIT_SCORE_SIGMOID || !args->bias.data || args->bias.type != MK_F32 ||
         lanes < 16)
@@ -53,7 +54,9 @@ static inline mk_router_shape mk_shape_router(const mk_route_args *args, bool wh
     int size = args->experts / args->groups, group_bits = mk_log2_ceil(args->groups);
     bool whole_quads = size % 4 == 0 && mk_fits_packs(args->logits, 4) &&
                        (!args->bias.data || mk_fits_packs(args->bias, 4));
-    if (!whole_quads || args->given_ids.data || args->top_k > MK_ROUTER_MOST_SLOTS) return {};
+    if (!whole_quads || args->given_ids.data || args->top_k > MK_ROUTER_MOST_SLOTS ||
+        args->group_score > 2)
+        return {};
     const int choices[] = {2, 4, whole_warp ? 32 : 16, 32};
     for (int lanes : choices) {
         if (args->top_k > lanes || args->groups > lanes) continue;

@@ -90,6 +90,9 @@ MK_DEVICE void mk_scatter(const mk_permute_args &args, mk_targets<BATCH> targets
         }
         first += BATCH;
         if (first >= top_k) return;
+        if (targets.rows[BATCH - 1] == MOEKIT_NO_MORE_ROWS &&
+            token * top_k + first >= args.places.row_count)
+            return;
         targets = mk_load_targets<BATCH>(args.places, token, first);
     }
 }

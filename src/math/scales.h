@@ -13,6 +13,7 @@ typedef struct {
     int64_t row_stride, col_stride; /* bytes */
     mk_type type;
     bool power_of_two;
+    float epsilon, most_multiplier; /* the latter is set for Paddle's formula */
 } mk_scales;
 
 /* `largest` is the greatest of the block's float32 bit patterns without their signs, so that NaN
@@ -22,6 +23,14 @@ MK_INLINE float mk_block_scale(const mk_scales *scales, int32_t largest) {
     uint32_t bits = mk_bits(mk_from_bits((uint32_t)(largest > floor ? largest : floor)) / 448.0F);
     if (scales->power_of_two) bits = (bits + 0x7fffff) & 0x7f800000;
     return mk_from_bits(largest >= 0x7f800000 ? 0x7fffffff : bits);
+}
+
+/* Paddle's formula, where `largest` leaves NaN out. The scale is one over this. */
+MK_INLINE float mk_block_multiplier(const mk_scales *scales, int32_t largest) {
+    float bound = fmaxf(mk_from_bits((uint32_t)largest), scales->epsilon);
+    float multiplier = bound == 0 ? 1 : 448.0F / bound;
+    if (isinf(multiplier)) multiplier = scales->most_multiplier;
+    return scales->power_of_two ? mk_from_bits(mk_bits(multiplier) & 0x7f800000) : multiplier;
 }
 
 MK_INLINE char *mk_scale_address(const mk_scales *scales, int64_t row, int64_t block) {

@@ -77,4 +77,22 @@ MK_INLINE vi mk_group_rank(int32_t group_score, vi best, vi second) {
                                            : mk_rank(mk_key_of_rank(best) + mk_key_of_rank(second));
 }
 
+/* A group's rank, in every lane, from all its keys' ranks: the `group_score` best, summed best
+ * first. */
+MK_INLINE vi mk_rank_of_group(int32_t group_score, const int32_t *ranks, int size) {
+    vf sum = vf_set(0.0F);
+    int64_t ceiling = INT64_MAX;
+    for (int left = group_score == MOEKIT_GROUP_TOP2 ? 2 : group_score; left > 0;) {
+        int32_t best = MK_RANK_NONE, ties = 0;
+        for (int i = 0; i < size; i++) {
+            if (ranks[i] >= ceiling || ranks[i] < best) continue;
+            ties = ranks[i] == best ? ties + 1 : 1;
+            best = ranks[i];
+        }
+        for (; ties > 0 && left > 0; ties--, left--) sum = sum + mk_key_of_rank(vi_set(best));
+        ceiling = best;
+    }
+    return mk_rank(sum);
+}
+
 #endif

@@ -1,3 +1,4 @@
+#include <float.h>
 #include <inttypes.h>
 
 #include "ops/ops.h"
@@ -39,6 +40,7 @@ moekit_status moekit_activate(const moekit_tensor *x, const moekit_activate_opti
     args.scales = mk_check_scales(&call, "scales", known.scales, MK_OUTPUT | MK_OPTIONAL,
                                   args.y.rows, args.y.cols);
     args.scales.power_of_two |= known.power_of_two != 0;
+    args.scales.most_multiplier = known.by_multiplier ? FLT_MAX : 0;
     const mk_kernels *kernels = mk_backend(&call);
     if (kernels && args.y.data) kernels->activate(&call, &args);
     return call.status;

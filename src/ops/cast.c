@@ -53,6 +53,12 @@ moekit_status moekit_quantize(const moekit_tensor *x, const moekit_quantize_opti
     args.scales =
         mk_check_scales(&call, "scales", scales, MK_OUTPUT, scale_rows(out, args.tiles), cols);
     args.scales.power_of_two |= known.power_of_two != 0;
+    if (!(known.epsilon >= 0) || isinf(known.epsilon) || (known.epsilon && !known.by_multiplier))
+        mk_fail(&call, MOEKIT_ERROR_VALUE,
+                "epsilon: expected 0 or, with Paddle's formula, a finite positive number, got %g",
+                known.epsilon);
+    args.scales.epsilon = known.epsilon;
+    args.scales.most_multiplier = known.by_multiplier ? mk_from_bf16(0x7f7f) : 0;
     const mk_kernels *kernels = mk_backend(&call);
     if (kernels && args.codes.data) kernels->quantize(&call, &args);
     return call.status;

@@ -13,6 +13,7 @@ mk_route_args mk_check_route(mk_call *call, const moekit_tensor *logits, int64_t
                              const moekit_route_options *options, const moekit_tensor *ids,
                              const moekit_tensor *weights);
 
+moekit_plan_tensors mk_read_plan(mk_call *call, const moekit_plan_tensors *plan);
 mk_plan_args mk_check_plan(mk_call *call, mk_matrix ids, int64_t num_experts,
                            const moekit_plan_options *options, const moekit_plan_tensors *plan);
 mk_places mk_check_places(mk_call *call, const moekit_plan_tensors *plan);

@@ -7,7 +7,11 @@ static mk_plan_args check_sizes(mk_call *call, const char *name, int64_t tokens,
     moekit_plan_options known;
     mk_read_struct(call, "options", options, &known, sizeof known);
     int64_t align = known.align ? known.align : 1;
-    mk_check_slots(call, name, tokens, top_k);
+    (known.from_mask ? mk_check_columns : mk_check_slots)(call, name, tokens, top_k);
+    if (known.from_mask) mk_check_range(call, "the mask's columns", top_k, experts, experts);
+    mk_check_limit(call, "rows", "rows", known.rows, 0, MOEKIT_MAX_ROWS);
+    if (!known.has_rows && known.rows)
+        mk_fail(call, MOEKIT_ERROR_VALUE, "has_rows: expected non-zero, as rows is set");
     mk_check_limit(call, "num_experts", "experts", experts, 1, MOEKIT_MAX_EXPERTS);
     mk_check_limit(call, "align", "rows", align, 1, MOEKIT_MAX_ROWS);
     mk_check_range(call, "capacity", known.capacity, 0, INT64_MAX);
@@ -28,10 +32,11 @@ static mk_plan_args check_sizes(mk_call *call, const char *name, int64_t tokens,
                    MOEKIT_MAX_ROWS);
     return (mk_plan_args){.experts = (int32_t)experts,
                           .slot_count = (int32_t)slots,
-                          .row_count = (int32_t)rows,
+                          .row_count = (int32_t)(known.has_rows ? known.rows : rows),
                           .align = (int32_t)align,
                           .capacity = (int32_t)mk_min(capacity, INT32_MAX),
-                          .fixed = known.fixed != 0};
+                          .fixed = known.fixed != 0,
+                          .from_mask = known.from_mask != 0};
 }
 
 moekit_status moekit_plan_rows(int64_t tokens, int64_t top_k, int64_t num_experts,
@@ -50,12 +55,12 @@ moekit_status moekit_plan_rows(int64_t tokens, int64_t top_k, int64_t num_expert
 size_t moekit_plan_workspace_size(int64_t tokens, int64_t top_k, int64_t num_experts) {
     if (tokens < 1 || top_k < 1 || num_experts < 1) return 0;
     int64_t parts =
-        mk_plan_most_parts(mk_min(tokens, MOEKIT_MAX_ROWS) * mk_min(top_k, MOEKIT_MAX_TOP_K));
+        mk_plan_most_parts(mk_min(tokens, MOEKIT_MAX_ROWS) * mk_min(top_k, MOEKIT_MAX_EXPERTS));
     int64_t stride = mk_plan_part_stride((int32_t)mk_min(num_experts, MOEKIT_MAX_EXPERTS));
     return parts == 1 ? 0 : (size_t)(parts * stride) * sizeof(int32_t);
 }
 
-static moekit_plan_tensors read_plan(mk_call *call, const moekit_plan_tensors *plan) {
+moekit_plan_tensors mk_read_plan(mk_call *call, const moekit_plan_tensors *plan) {
     moekit_plan_tensors known;
     if (!plan) mk_fail(call, MOEKIT_ERROR_VALUE, "plan: expected a plan, got null");
     mk_read_struct(call, "plan", plan, &known, sizeof known);
@@ -65,7 +70,7 @@ static moekit_plan_tensors read_plan(mk_call *call, const moekit_plan_tensors *p
 mk_plan_args mk_check_plan(mk_call *call, mk_matrix ids, int64_t num_experts,
                            const moekit_plan_options *options, const moekit_plan_tensors *plan) {
     mk_plan_args args = check_sizes(call, "ids", ids.rows, ids.cols, num_experts, options);
-    moekit_plan_tensors known = read_plan(call, plan);
+    moekit_plan_tensors known = mk_read_plan(call, plan);
     args.ids = ids;
     args.counts = mk_check_ints(call, "plan.counts", known.counts, PLAN_OUTPUT, args.experts);
     args.offsets =
@@ -81,10 +86,10 @@ mk_plan_args mk_check_plan(mk_call *call, mk_matrix ids, int64_t num_experts,
 }
 
 mk_places mk_check_places(mk_call *call, const moekit_plan_tensors *plan) {
-    moekit_plan_tensors known = read_plan(call, plan);
+    moekit_plan_tensors known = mk_read_plan(call, plan);
     mk_matrix rows = mk_check_matrix(call, "plan.rows", known.rows, PLAN_INPUT, MK_ANY, MK_ANY);
     mk_matrix slots = mk_check_vector(call, "plan.slots", known.slots, PLAN_INPUT, MK_ANY);
-    mk_check_slots(call, "plan.rows", rows.rows, rows.cols);
+    mk_check_columns(call, "plan.rows", rows.rows, rows.cols);
     mk_check_limit(call, "plan.slots", "rows", slots.cols, 0, MOEKIT_MAX_ROWS);
     return (mk_places){rows, (const int32_t *)slots.data, (int32_t)slots.cols};
 }
@@ -94,9 +99,12 @@ moekit_status moekit_plan(const moekit_tensor *ids, int64_t num_experts,
                           const moekit_context *context) {
     mk_call call;
     mk_begin(&call, context);
-    mk_matrix checked_ids = mk_check_matrix(&call, "ids", ids, MK_INTS, MK_ANY, MK_ANY);
+    moekit_plan_options known;
+    mk_read_struct(&call, "options", options, &known, sizeof known);
+    mk_matrix checked_ids = mk_check_matrix(&call, known.from_mask ? "mask" : "ids", ids,
+                                            known.from_mask ? MK_MASKS : MK_INTS, MK_ANY, MK_ANY);
     mk_plan_args args = mk_check_plan(&call, checked_ids, num_experts, options, plan);
-    mk_check_ids(&call, "ids", &args.ids, num_experts);
+    if (!known.from_mask) mk_check_ids(&call, "ids", &args.ids, num_experts);
     const mk_kernels *kernels = mk_backend(&call);
     if (kernels) kernels->plan(&call, &args);
     return call.status;
@@ -106,7 +114,7 @@ moekit_status moekit_block_experts(const moekit_plan_tensors *plan, int64_t bloc
                                    const moekit_tensor *experts, const moekit_context *context) {
     mk_call call;
     mk_begin(&call, context);
-    moekit_plan_tensors known = read_plan(&call, plan);
+    moekit_plan_tensors known = mk_read_plan(&call, plan);
     mk_places places = mk_check_places(&call, plan);
     mk_matrix counts = mk_check_vector(&call, "plan.counts", known.counts, PLAN_INPUT, MK_ANY);
     mk_check_limit(&call, "plan.counts", "experts", counts.cols, 1, MOEKIT_MAX_EXPERTS);

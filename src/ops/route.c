@@ -30,16 +30,19 @@ static int32_t check_groups(mk_call *call, const moekit_route_options *options,
     args->top_groups = options->top_groups ? options->top_groups : 1;
     mk_check_limit(call, "groups", "groups", args->groups, 1, MOEKIT_MAX_GROUPS);
     mk_check_range(call, "top_groups", args->top_groups, 1, args->groups);
-    mk_check_range(call, "group_score", options->group_score, MOEKIT_GROUP_TOP2, MOEKIT_GROUP_MAX);
+    mk_check_range(call, "group_score", options->group_score, 0, MOEKIT_MAX_TOP_K);
+    if (options->by_logit && options->bias)
+        mk_fail(call, MOEKIT_ERROR_VALUE, "bias: expected none, as keys are logits");
     if (call->status) return 0;
     if (args->experts % args->groups) {
         mk_fail(call, MOEKIT_ERROR_VALUE, "groups: expected a divisor of the %d experts, got %d",
                 args->experts, args->groups);
     }
     int32_t size = args->experts / args->groups, eligible = size * args->top_groups;
-    args->group_score = size == 1 ? MOEKIT_GROUP_MAX : options->group_score;
-    args->by_score = options->bias || args->groups > 1;
+    int32_t keys = (int32_t)mk_min(options->group_score ? options->group_score : 2, size);
+    args->by_score = options->bias || (args->groups > 1 && !options->by_logit);
     if (args->top_groups == args->groups) args->groups = args->top_groups = 1;
+    args->group_score = keys == 2 || args->groups == 1 ? MOEKIT_GROUP_TOP2 : keys;
     return eligible;
 }
 

@@ -11,6 +11,8 @@ moekit_status moekit_route_permute(const moekit_tensor *x, const moekit_tensor *
     mk_begin(&call, context);
     mk_route_args route = mk_check_route(&call, logits, top_k, route_options, ids, weights);
     mk_plan_args sort = mk_check_plan(&call, route.ids, route.experts, plan_options, plan);
+    if (sort.from_mask)
+        mk_fail(&call, MOEKIT_ERROR_VALUE, "from_mask: expected 0, as routing gives ids");
     if (call.status) return call.status;
     mk_matrix slot_rows = {(char *)sort.rows, route.ids.rows, top_k,
                            top_k * (int64_t)sizeof(int32_t), MK_I32};

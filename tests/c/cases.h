@@ -35,6 +35,10 @@
     X(losses_small_examples, 1) \
     X(drop_random, 60) \
     X(gates_random, 24) \
+    X(dense_random, 40) \
+    X(mask_plans_random, 40) \
+    X(chunks_random, 20) \
+    X(quantize_by_multiplier, 40) \
     X(refusals, 1) \
     X(struct_sizes, 1) \
     X(gpu_request_without_gpu, 1) \

@@ -55,7 +55,7 @@ routing random_routing(int64_t tokens) {
     if (experts % groups) groups = 1;
     routing r = {.options = {.size = sizeof r.options, .groups = (int32_t)groups}};
     r.options.top_groups = 1 + (int32_t)below(groups);
-    r.options.group_score = (int32_t)below(2);
+    r.options.group_score = (int32_t)PICK(0, 0, 1, 2, 3, 5);
     r.options.score = (int32_t)below(3);
     r.options.unnormalized = chance(3);
     r.options.epsilon = chance(5) ? 1e-20F : chance(8) ? 0.25F : 0;
@@ -68,6 +68,7 @@ routing random_routing(int64_t tokens) {
     if (chance(2)) r.bias = noise((type)PICK(F32, F32, F32, BF16), 1, experts, TIGHT, 0.05);
     r.mask = random_mask(tokens);
     if (chance(6)) r.given_ids = random_ids(tokens, r.top_k, experts);
+    r.options.by_logit = !r.bias && chance(3);
     r.options.bias = tensor(r.bias);
     r.options.mask = tensor(r.mask);
     r.options.given_ids = tensor(r.given_ids);

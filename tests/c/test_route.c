@@ -26,8 +26,9 @@ static void mark_groups(const moekit_route_options *options, entry *entries, int
     FOR(g, options->groups) {
         entry *members = entries + g * size;
         qsort(members, (size_t)size, sizeof *members, best_first);
-        bool pair = options->group_score == MOEKIT_GROUP_TOP2 && size > 1;
-        groups[g] = (entry){pair ? members[0].key + members[1].key : members[0].key, (int)g, true};
+        groups[g] = (entry){0, (int)g, true};
+        FOR(i, options->group_score ? options->group_score : 2)
+            groups[g].key += i < size ? members[i].key : 0;
     }
     qsort(groups, (size_t)options->groups, sizeof *groups, best_first);
     FOR(rank, options->groups)
@@ -37,7 +38,8 @@ static void mark_groups(const moekit_route_options *options, entry *entries, int
 /* Returns whether a key is NaN. */
 static bool reference_ids(const routing *r, int64_t token, const double *logits, int64_t *ids) {
     int64_t experts = r->logits->cols;
-    bool by_score = !r->given_ids && (r->bias || r->options.groups > 1), has_nan = false;
+    bool by_score = !r->given_ids && (r->bias || (r->options.groups > 1 && !r->options.by_logit)),
+         has_nan = false;
     double logs[MOEKIT_MAX_EXPERTS];
     entry entries[MOEKIT_MAX_EXPERTS];
     log_scores(r->options.score, logits, experts, logs);

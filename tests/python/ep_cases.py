@@ -159,6 +159,8 @@ def run_process(groups, rank, ranks, device, engines):
             ep.dispatch(x, ids)
             ep.check()
         ep.close()
+    if device == "cuda":
+        torch.cuda.synchronize()
     assert x.sum().item() == HIDDEN  # the GPU still works
     print("passed", flush=True)
     os._exit(0)

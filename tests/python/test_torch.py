@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import moekit
+from moekit.compat import paddle
+from moekit.compat import transformer_engine as te
 
 SCORES = {
     "softmax": lambda z: z.softmax(-1),
@@ -279,6 +281,14 @@ def test_opcheck_on_every_operation(device):
         moekit.balance_bias(router[0], moekit.count(ids, 8))
         moekit.drop(moekit.random_routing(ids, weights, x[:, 0]), 8, 1, weights)
         moekit.share_capacity(ids, ids[0])
+        te.moe_sort_chunks_by_index(x, torch.tensor([2, 4]), torch.tensor([1, 0]))
+        paddle.fused_act_dequant(*paddle.fused_weighted_swiglu_act_quant(x.detach()))
+        paddle.fp8_quant_blockwise(x.detach())
+        rows, row_map, probs, _ = paddle.moe_permute(
+            x, None, ids, weights, 8, [], 1, override_buffer_size=12
+        )
+        paddle.moe_unpermute(rows, row_map, ids, probs, 6, 8)
+        te.fused_topk_with_score_function(x, 2, False, None, None, None, "softmax", None)
     assert {function._opname for function in calls} == {
         name for name in dir(moekit._native) if name.islower() and not name.startswith(("_", "ep_"))
     }
@@ -290,7 +300,7 @@ def test_opcheck_on_every_operation(device):
             else a
             for a in args
         ]
-        if function._opname == "dequantize":  # opcheck cannot compare FP8 inputs
+        if function._opname.startswith("dequantize"):  # opcheck cannot compare FP8 inputs
             args[0] = args[0].view(torch.uint8)
         assert set(torch.library.opcheck(function, args).values()) == {"SUCCESS"}
 

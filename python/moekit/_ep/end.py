@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moekit import _native
+from moekit._dispatch import kind_and_host
 from moekit._ep.engine import Engine
 from moekit._fp8 import dtype_name
-from moekit._kinds import Array, Host, Kind, NumpyKind, Shape, kind_of
+from moekit._kinds import Array, Host, Kind, NumpyKind, Shape
 from moekit._operations import allocate_rows
 
 _DTYPES = {"float32": (2, 32), "float16": (2, 16), "bfloat16": (4, 16), "int32": (0, 32)}
@@ -122,15 +123,6 @@ class Handle:
         return self.offsets[1:]
 
 
-def _kind_and_host(name: str, first: Array) -> tuple[Kind, Host]:
-    if hasattr(first, "__torch_function__"):
-        import moekit._torch as glue
-
-        return glue.quickest_kind(first), glue.HOST
-    kind = kind_of(name, first)
-    return kind, kind.host(first)
-
-
 def _shape_of(name: str, value: Array) -> Shape:
     if not hasattr(value, "shape"):
         raise TypeError(f"{name}: expected an array, got {type(value).__name__}")
@@ -232,7 +224,7 @@ class End:
         borrow: bool,
         defer: bool,
     ) -> tuple[list[Array], Handle]:
-        kind, host = _kind_and_host("x", x)
+        kind, host = kind_and_host("x", x)
         _shape_of("ids", ids)
         h = self._new_handle(kind, ids, None)
         rows = allocate_rows(kind, x, scales, scale_format, False, 0 if borrow else self.rows)
@@ -246,7 +238,7 @@ class End:
         return rows, h
 
     def restore(self, ids: Array, sources: Array) -> Handle:
-        kind, host = _kind_and_host("ids", ids)
+        kind, host = kind_and_host("ids", ids)
         _shape_of("sources", sources)
         h = self._new_handle(kind, ids, sources)
         self._call(
@@ -272,7 +264,7 @@ class End:
         sum_per_rank: bool,
         defer: bool,
     ) -> Array:
-        kind, host = _kind_and_host("rows", rows)
+        kind, host = kind_and_host("rows", rows)
         y = kind.empty(
             rows, (*handle._tokens, self.options.hidden), getattr(kind.namespace, self.dtype)
         )
@@ -296,7 +288,7 @@ class End:
         handle: Handle,
         weights: Array | None,
     ) -> tuple[Array, Array | None]:
-        kind, host = _kind_and_host("grad_y", grad_y)
+        kind, host = kind_and_host("grad_y", grad_y)
         grad_rows = kind.empty(grad_y, row_shape, grad_y.dtype)
         grad_weights = (
             None

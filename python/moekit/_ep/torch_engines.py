@@ -83,6 +83,7 @@ class GlooEngine(_GroupEngine):
 
 class CudaEngine(_GroupEngine):
     windows_name, messages_name = "symmetric memory", "nccl"
+    stranded = False
 
     def gather(self, value: Any) -> list[Any]:
         with torch.cuda.device(self.gpu):
@@ -134,6 +135,7 @@ class CudaEngine(_GroupEngine):
         self.windows = [
             _allocate(self.gpu, size) if peer == self.rank else None for peer in range(self.ranks)
         ]
+        self.watcher = torch.cuda.Stream(self.gpu)
         # Connects every pair now, as connecting has no deadline.
         peers = [peer for peer in range(self.ranks) if peer != self.rank]
         self.start(
@@ -162,19 +164,25 @@ class CudaEngine(_GroupEngine):
         )
 
     def finish(self, seconds: float) -> Late:
-        """Polls, since `wait` would tie the caller's stream to a rank that may never answer."""
         deadline = time.monotonic() + seconds
+        self.stranded = True
         try:
+            # Only this side stream is tied to a rank that may never answer.
+            with torch.cuda.stream(self.watcher):
+                for work in self.works:
+                    work.wait()
+            while not self.watcher.query():
+                if time.monotonic() > deadline:
+                    return self.strand(-1, "no answer")
             for work in self.works:
-                while not work.is_completed():
-                    if time.monotonic() > deadline:
-                        return self.strand(-1, "no answer")
-                work.wait()
+                work.wait()  # raises if the messages ended in an abort
         except RuntimeError as error:
             return self.strand(-1, error)
-        self.works = []
+        self.works, self.stranded = [], False
         return None
 
     def close(self) -> None:
+        if self.stranded:  # or its kernel would wait for ever, and so would any wait for the GPU
+            self.group.abort()
         super().close()
         self.mapping = None

@@ -1,0 +1,302 @@
+"""The references follow Paddle's documented behaviour, in plain loops."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from moekit.compat import paddle as compat
+
+E4M3 = torch.float8_e4m3fn
+NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+NO_PADDLE = pytest.mark.skipif(
+    not importlib.util.find_spec("paddle"), reason="needs the test-compat extra"
+)
+
+
+class OnlyDlpack:
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        "dlpack",
+        pytest.param("cuda", marks=NO_GPU),
+        pytest.param("paddle", marks=NO_PADDLE),
+    ]
+)
+def call(request):
+    """Calls a function with tensors of one kind, and returns its results as PyTorch's, on the CPU."""
+    kind, convert = (
+        torch.Tensor,
+        OnlyDlpack if request.param == "dlpack" else lambda t: t.to(request.param),
+    )
+    if request.param == "paddle":
+        import paddle
+
+        kind, convert = paddle.Tensor, paddle.from_dlpack
+
+    def call(function, *arguments, **options):
+        results = function(*(convert(a) if torch.is_tensor(a) else a for a in arguments), **options)
+        results = results if isinstance(results, tuple) else (results,)
+        assert all(isinstance(result, kind) for result in results)
+        return [torch.from_dlpack(result).cpu() for result in results]
+
+    return call
+
+
+def assert_same_bits(got, expected):
+    for ours, theirs in zip(got, expected, strict=True):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        assert torch.equal(ours.flatten().view(torch.uint8), theirs.flatten().view(torch.uint8))
+
+
+def routes(tokens, experts, top_k):
+    ids = torch.rand(tokens, experts + 2).argsort()[:, :top_k].int() - 1
+    ids[0], ids[1, 1:], ids[1, 0], ids[2, 0] = -1, -1, 0, experts + 7
+    return ids, torch.rand(tokens, top_k), [int((ids == e).sum()) for e in range(experts)]
+
+
+@pytest.mark.parametrize(
+    ("experts", "align", "fp8", "spare"),
+    [(5, 1, None, None), (500, 4, "float32", None), (9, 8, "ue8m0", 3)],
+)
+def test_permute(call, experts, align, fp8, spare):
+    ids, probs, counts = routes(11, experts, 4)
+    x = torch.randn(11, 650).to(E4M3 if fp8 else torch.bfloat16)
+    scale = {
+        None: None,
+        "float32": torch.rand(11, 6),
+        "ue8m0": torch.randint(1 << 30, (11, 2)).int(),
+    }[fp8]
+    places, row_map = [], torch.full((11, experts), -1).int()
+    for e in range(experts):
+        for t, j in (ids == e).nonzero().tolist():
+            row_map[t, e] = len(places)
+            places.append((t, j, e))
+        places += [(-1, 0, -1)] * (-len(places) % align)
+    tokens, slots, row_experts = torch.tensor(places + [(-1, 0, -1)] * (spare or 0)).T
+
+    def moved(source):
+        return torch.cat([source, torch.zeros_like(source[:1])])[tokens]
+
+    options = {
+        "using_ue8m0_scale": fp8 == "ue8m0",
+        "override_buffer_size": len(tokens) if spare else -1,
+    }
+    arguments = x, scale, ids, probs, experts, [] if spare else counts, align
+    got = call(compat.moe_permute, *arguments, return_expert_indices=True, **options)
+    row_probs = moved(probs).gather(1, slots[:, None])[:, 0]
+    assert_same_bits(
+        [*got[:3], got[4]],
+        [moved(x.view(torch.uint8)).view(x.dtype), row_map, row_probs, row_experts.int()],
+    )
+    assert got[3].numel() == 0 if scale is None else torch.equal(got[3], moved(scale))
+    assert_same_bits(call(compat.moe_permute, *arguments, False, **options)[1:3], got[1:3])
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("experts", [6, 500])
+def test_unpermute(call, experts, weighted):
+    ids, probs, counts = routes(11, experts, 5)
+    _, row_map, row_probs, _ = compat.moe_permute(
+        torch.ones(11, 1), None, ids, probs, experts, counts, 2
+    )
+    rows = (torch.randn(len(row_probs), 17) * 100 ** torch.randn(len(row_probs), 1)).bfloat16()
+    rows[:, 0] = -0.0
+    y = torch.zeros(11, 17)
+    for t in range(11):
+        live = row_map[t][row_map[t] >= 0]
+        for row in live:
+            y[t] = y[t].double() + rows[row].double() * (row_probs[row].double() if weighted else 1)
+        y[t] = rows[live[0]] if len(live) == 1 and not weighted else y[t]
+    got = call(
+        compat.moe_unpermute,
+        rows,
+        row_map,
+        ids,
+        row_probs[:, None],
+        11,
+        experts,
+        using_weighted_combine=weighted,
+        use_mix_precision=False,
+    )
+    assert_same_bits(got, [y.bfloat16(), probs * ((ids >= 0) & (ids < experts))])
+    got = call(compat.moe_unpermute, rows[:0], row_map * 0 - 1, ids, row_probs[:0], 11, experts)
+    assert_same_bits(got, [torch.zeros(11, 17).bfloat16(), torch.zeros(11, 5)])
+
+
+def test_dequant(call):
+    x, powers = torch.randn(4, 650).to(E4M3), torch.randint(0, 140, (4, 6), dtype=torch.uint8)
+    scales = (2.0 ** (powers.double() - 127)).float()
+    expected = (x.float() * scales.repeat_interleave(128, 1)[:, :650]).bfloat16()
+    padded = torch.nn.functional.pad(powers, (0, 2)).view(torch.int32)
+    for given in scales, scales.flatten(), padded, powers.flatten().view(torch.int32):
+        assert_same_bits(call(compat.fused_act_dequant, x, given), [expected])
+    with pytest.raises(TypeError, match="x_scale: expected float32 or int32"):
+        call(compat.fused_act_dequant, x, scales.double())
+    with pytest.raises(ValueError, match="scales: expected shape"):
+        call(compat.fused_act_dequant, x, scales[:3])
+
+
+def reference_quant(x, height, power_of_two, epsilon=0.0):
+    codes, scales = torch.empty(x.shape), torch.empty(-(-len(x) // height), -(-x.shape[1] // 128))
+    for i, j in torch.ones_like(scales).nonzero().tolist():
+        block = slice(i * height, (i + 1) * height), slice(j * 128, (j + 1) * 128)
+        bound = x[block].float().abs().max().clamp_min(epsilon)
+        multiplier = torch.tensor(448.0).div(bound) if bound else torch.tensor(1.0)
+        multiplier = 2.0 ** (multiplier.frexp().exponent - 1) if power_of_two else multiplier
+        codes[block], scales[i, j] = x[block].float() * multiplier, 1 / multiplier
+    return codes.clamp(-448, 448).to(E4M3), scales
+
+
+@pytest.mark.parametrize(
+    ("method", "pow2", "ue8m0", "turn_scales"),
+    [
+        ("1x128", True, False, True),
+        ("1x128", False, True, True),
+        ("1x128", False, False, False),
+        ("128x128", False, False, True),
+    ],
+)
+def test_quant(call, method, pow2, ue8m0, turn_scales):
+    x, expected = torch.randn(128, 384).bfloat16(), []
+    x[3, :128], x[4] = 0, 1e-3 * x[4]
+    epsilon = 0.0 if pow2 else 0.01
+    for matrix in x, x.T:
+        codes, scales = reference_quant(matrix, int(method.split("x")[0]), pow2 or ue8m0, epsilon)
+        if ue8m0:
+            scales = torch.nn.functional.pad(
+                (scales.view(torch.int32) >> 23).byte(), (0, -scales.shape[1] % 4)
+            ).view(torch.int32)
+        expected += [codes, scales.T if turn_scales else scales]
+    for transpose, only, part in (
+        (False, True, expected[:2]),
+        (True, False, expected),
+        (True, True, expected[2:]),
+    ):
+        assert_same_bits(
+            call(
+                compat.fp8_quant_blockwise,
+                x,
+                epsilon,
+                transpose,
+                turn_scales,
+                only,
+                pow2,
+                ue8m0,
+                method,
+            ),
+            part,
+        )
+
+
+@pytest.mark.parametrize("pow2", [False, True])
+def test_swiglu(call, pow2):
+    x, prob = torch.randn(2, 3, 2 * 130).bfloat16(), torch.rand(6, 1)
+    prob[2] = 0
+    gate, up = x.view(6, 260).double().chunk(2, -1)
+    y = gate * gate.sigmoid() * up * prob
+    codes, scales = call(compat.fused_weighted_swiglu_act_quant, x, prob, pow2)
+    expected = reference_quant(y, 1, pow2)
+    torch.testing.assert_close(scales, expected[1])
+    assert (
+        codes.dtype == E4M3 and (codes.float() != expected[0].float()).sum() <= 1
+    )  # a tie may round the other way
+
+
+def test_gates(call):
+    ids = torch.tensor([[2, 0], [-1, 2], [9, 2], [1, 0]])
+    values, draws = (
+        torch.tensor([[0, 0.25], [0, 0.2], [0, torch.nan], [0, 0.0]]).double(),
+        torch.full((4,), 0.5).double(),
+    )
+    for function, arguments, expected in [
+        (compat._random_routing, (ids, values, draws), [[2, 0], [-1, -1], [9, 2], [1, -1]]),
+        (compat._number_count, (ids, 4), [2, 1, 3, 0]),
+        (compat._assign_pos, (ids, torch.tensor([2, 3, 6, 6])), [1, 7, 6, 0, 3, 5]),
+        (
+            compat._limit_by_capacity,
+            (torch.tensor([3, 1, 4, 1, 5, 9]), torch.tensor([5, 4]), 3),
+            [3, 1, 2, 1, 0, 2],
+        ),
+        (
+            compat._prune_gate_by_capacity,
+            (ids, torch.tensor([1, 0, 2, 5]), 2, 2),
+            [[2, 0], [-1, 2], [-1, -1], [-1, -1]],
+        ),
+    ]:
+        assert_same_bits(call(function, *arguments), [torch.tensor(expected)])
+
+
+def test_refusals(call):
+    ids, probs, counts = routes(5, 4, 2)
+    x, twice = torch.ones(5, 8).bfloat16(), torch.zeros_like(ids)
+    for error, words, function, *arguments in [
+        (
+            ValueError,
+            "tokens_per_expert: expected",
+            compat.moe_permute,
+            x,
+            None,
+            ids,
+            probs,
+            4,
+            [9, *counts[1:]],
+            1,
+        ),
+        (
+            ValueError,
+            "one expert twice",
+            compat.moe_permute,
+            x,
+            None,
+            twice,
+            probs,
+            4,
+            [10, 0, 0, 0],
+            1,
+        ),
+        (
+            ValueError,
+            "scale: expected shape",
+            compat.moe_permute,
+            x,
+            probs,
+            ids,
+            probs,
+            4,
+            counts,
+            1,
+        ),
+        (
+            TypeError,
+            "token_prob_unzipped: expected float32",
+            compat.moe_unpermute,
+            x,
+            twice,
+            ids,
+            x[:, 0],
+            5,
+            2,
+        ),
+        (
+            ValueError,
+            "quant_method",
+            compat.fp8_quant_blockwise,
+            x,
+            0,
+            False,
+            True,
+            False,
+            True,
+            False,
+            "2x2",
+        ),
+        (ValueError, "cum_count", compat._assign_pos, twice.long(), torch.tensor([3])),
+        (RuntimeError, "topk: expected 2", compat._random_routing, ids, probs, probs[:, 0], 3),
+    ]:
+        with pytest.raises(error, match=words):
+            call(function, *arguments)
