@@ -30,8 +30,14 @@ enable_language(CUDA)
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.cu src/ep/*.cu)
 moekit_part(moekit_cuda ${cuda_sources})
-# Without exceptions and guarded statics, the library needs no C++ runtime.
-target_compile_options(moekit_cuda PRIVATE
-  --fmad=false -Xcompiler=-fno-exceptions,-fno-threadsafe-statics,-Wall)
+# wgmma exists on sm_90 alone, and this part is launched nowhere else.
+moekit_part(moekit_hopper src/cuda/hopper/product.cu)
+set_target_properties(moekit_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+target_compile_options(moekit_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+foreach(part moekit_cuda moekit_hopper)
+  # Without exceptions and guarded statics, the library needs no C++ runtime.
+  target_compile_options(${part} PRIVATE
+    --fmad=false -Xcompiler=-fno-exceptions,-fno-threadsafe-statics,-Wall)
+endforeach()
 target_compile_definitions(moekit_host PRIVATE MOEKIT_WITH_CUDA)
 list(APPEND moekit_libraries CUDA::cudart_static)

@@ -1,8 +1,5 @@
 add_executable(moe_layer moe_layer.c)
 target_link_libraries(moe_layer PRIVATE moekit::moekit m)
-if(OpenMP_C_FOUND)
-  target_link_libraries(moe_layer PRIVATE OpenMP::OpenMP_C)
-endif()
 if(moekit_has_cuda)
   target_compile_definitions(moe_layer PRIVATE WITH_CUDA)
   target_link_libraries(moe_layer PRIVATE CUDA::cudart_static)

@@ -24,7 +24,7 @@ static void *allocate(size_t bytes) {
     exit(1);
 }
 
-/* In any direction. On the CPU it uses the same threads as moekit. */
+/* In any direction. */
 static void copy(void *target, const void *source, size_t bytes) {
 #ifdef WITH_CUDA
     if (device.type == MOEKIT_CUDA) {
@@ -32,12 +32,7 @@ static void copy(void *target, const void *source, size_t bytes) {
         return;
     }
 #endif
-    enum { PARTS = 64 };
-#pragma omp parallel for
-    for (size_t part = 0; part < PARTS; part++) {
-        size_t begin = bytes * part / PARTS, end = bytes * (part + 1) / PARTS;
-        memcpy((char *)target + begin, (const char *)source + begin, end - begin);
-    }
+    memcpy(target, source, bytes);
 }
 
 #endif

@@ -8,6 +8,7 @@
 #include "moekit/core.h"
 #include "moekit/dense.h"
 #include "moekit/ep.h"
+#include "moekit/ffn.h"
 #include "moekit/fp8.h"
 #include "moekit/plan.h"
 #include "moekit/route.h"

@@ -73,13 +73,18 @@ static bool read_scale_options(reader *r) {
     return power_of_two;
 }
 
-static moekit_activate_options read_activate_options(reader *r) {
+static moekit_activate_options read_activation(reader *r) {
     moekit_activate_options options = SIZED(moekit_activate_options);
     options.activation = read_choice(r, "activation", ACTIVATIONS);
     options.interleaved = read_flag(r);
     options.limit = read_none(r) ? 0 : read_nonzero(r, "limit");
     options.alpha = read_nonzero(r, "alpha");
     options.up_offset = read_float(r, "up_offset");
+    return options;
+}
+
+static moekit_activate_options read_activate_options(reader *r) {
+    moekit_activate_options options = read_activation(r);
     options.weights = read_input(r, "weights");
     return options;
 }
@@ -206,6 +211,29 @@ static moekit_status activate_backward(reader *r) {
                 moekit_activate_backward(grad_y, x, &options, grad_x, grad_weights, &r->context));
 }
 
+static moekit_status expert_ffn(reader *r) {
+    const moekit_tensor *x = read_input(r, "x"), *ids = read_input(r, "ids"),
+                        *weights = read_input(r, "weights"), *gate_up = read_input(r, "gate_up"),
+                        *down = read_input(r, "down");
+    moekit_ffn_options options = {.size = sizeof options,
+                                  .gate_up_scales = read_input(r, "gate_up's scales")};
+    options.down_scales = read_input(r, "down's scales");
+    options.gate_up_bias = read_input(r, "gate_up_bias");
+    options.down_bias = read_input(r, "down_bias");
+    options.shared = read_input(r, "shared");
+    options.transposed = read_flag(r);
+    const moekit_activate_options activation = read_activation(r);
+    options.activation = &activation;
+    skip(r); /* keeps_preactivation */
+    const moekit_tensor *y = read_output(r);
+    options.preactivation = read_output(r);
+    if (x && down && down->ndim == 3)
+        give_workspace(r, moekit_expert_ffn_workspace_size(
+                              x->device, x->dtype, leading_size(x), last_size(ids), down->shape[0],
+                              last_size(x), down->shape[options.transposed ? 1 : 2]));
+    return CALL(r, moekit_expert_ffn(x, ids, weights, gate_up, down, &options, y, &r->context));
+}
+
 static moekit_status count(reader *r) {
     const moekit_tensor *ids = read_input(r, "ids");
     read_positive(r, "num_experts");
@@ -281,7 +309,7 @@ static moekit_status share_capacity(reader *r) {
     X(route) X(route_backward) X(plan) X(block_experts) X(permute) \
     X(route_permute) X(combine) X(combine_backward) X(quantize) X(dequantize) \
     X(activate) X(activate_backward) X(count) X(loss) X(loss_backward) \
-    X(balance_bias) X(random_routing) X(drop) X(share_capacity)
+    X(balance_bias) X(random_routing) X(drop) X(share_capacity) X(expert_ffn)
 // clang-format on
 
 OPERATIONS(WRAP)

@@ -17,6 +17,7 @@ from moekit._balance import (
 )
 from moekit._ep.end import Handle
 from moekit._ep.group import ExpertParallel, Pending
+from moekit._ffn import expert_ffn
 from moekit._fp8 import dequantize, quantize
 from moekit._patch import patch, record, replay, unpatch
 from moekit._routing import Plan, plan, route, route_backward
@@ -37,6 +38,7 @@ __all__ = [
     "count",
     "dequantize",
     "drop",
+    "expert_ffn",
     "patch",
     "permute",
     "plan",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -66,6 +67,15 @@ def run(operation: Operation, arguments: Arguments, out: Outputs | None = None) 
     if out is not None and not kind.mutable:
         raise ValueError(f"out: {kind.namespace.__name__} arrays cannot be written to")
     return operation.execute(kind, kind.host(first), arguments, out)
+
+
+def needs_gradient(*values: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return (
+        torch is not None
+        and torch.is_grad_enabled()
+        and any(getattr(value, "requires_grad", False) for value in values)
+    )
 
 
 def kind_and_host(name: str, first: Array) -> tuple[Kind, Host]:

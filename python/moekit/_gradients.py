@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from moekit import _dense_operations, _operations
+from moekit import _dense_operations, _ffn_gradient, _operations
 from moekit._dispatch import Operation, Outputs, run
 
 Grads: TypeAlias = Sequence[Tensor | None]
@@ -111,6 +111,7 @@ GRADIENTS = {
     "combine": Gradient(_keep_combine, _combine),
     "activate": Gradient(_arguments("x", "weights"), _activate),
     "loss": Gradient(_arguments("logits", "counts", "mask"), _loss),
+    "expert_ffn": Gradient(_ffn_gradient.keep, _ffn_gradient.backward),
     "to_dense": Gradient(_arguments("ids"), _to_dense),
     **{
         f"{name}_backward": Gradient(_arguments(), _second_order)
@@ -130,6 +131,8 @@ def setup_context(operation: Operation, ctx: Any, inputs: Sequence[Any], output:
         arguments.get("scales") is not None and "scale_format" in arguments
     ):
         ctx.mark_non_differentiable(*output[-2:])  # FP8 codes and their scales
+    if arguments.get("keeps_preactivation"):
+        ctx.mark_non_differentiable(output[1])
     kept = gradient.keep(arguments, output)
     ctx.save_for_backward(*kept.values())
     ctx.kept_names = tuple(kept)
@@ -137,6 +140,7 @@ def setup_context(operation: Operation, ctx: Any, inputs: Sequence[Any], output:
         name: value.shape for name, value in arguments.items() if isinstance(value, Tensor)
     }
     ctx.options = {name: value for name, value in arguments.items() if name not in ctx.shapes}
+    ctx.options["needs"] = {name for name in ctx.shapes if arguments[name].requires_grad}
 
 
 def backward(operation: Operation, ctx: Any, grads: Grads) -> tuple[Tensor | None, ...]:
@@ -146,5 +150,6 @@ def backward(operation: Operation, ctx: Any, grads: Grads) -> tuple[Tensor | Non
         found = GRADIENTS[operation.name].backward(SimpleNamespace(**ctx.options | kept), grads)
     # An argument may have had other leading dimensions than the plan's.
     return tuple(
-        found[name].view(ctx.shapes[name]) if name in found else None for name in operation.types
+        found[name].reshape(ctx.shapes[name]) if name in found and name in ctx.shapes else None
+        for name in operation.types
     )

@@ -273,6 +273,33 @@ def activate_backward(
 
 
 @Operation
+def expert_ffn(
+    kind: Kind,
+    x: Array,
+    ids: Array,
+    weights: Array | None,
+    gate_up: Array,
+    down: Array,
+    gate_up_scales: Array | None,
+    down_scales: Array | None,
+    gate_up_bias: Array | None,
+    down_bias: Array | None,
+    shared: Array | None,
+    transposed: bool,
+    activation: str,
+    interleaved: bool,
+    limit: float | None,
+    alpha: float,
+    up_offset: float,
+    keeps_preactivation: bool,
+) -> list[Array]:
+    if not keeps_preactivation:
+        return _like(kind, x)
+    shape = count_rows(ids.shape) * ids.shape[-1], gate_up.shape[-1 if transposed else -2]
+    return [*_like(kind, x), kind.empty(x, shape, x.dtype)]
+
+
+@Operation
 def count(
     kind: Kind, ids: Array, num_experts: int, mask: Array | None, per_sequence: bool
 ) -> list[Array]:

@@ -11,7 +11,7 @@ from moekit._kinds import Array
 
 Score: TypeAlias = Literal["softmax", "sigmoid", "sqrt_softplus"]
 GroupScore: TypeAlias = str
-"""Either "max", or "top2", "top3" and so on: the sum of that many best keys. "top2_logits" sums logits."""
+"""One of "max", or "top2", "top3" and so on: the sum of that many keys ("top2_logits": logits)."""
 
 
 @dataclass(eq=False)

@@ -73,10 +73,11 @@ class SymbolicKind(TorchKind):
 _KIND, _SYMBOLIC = TorchKind(torch), SymbolicKind(torch)
 _GUARDS: Any = torch._C._dynamo.guards
 _CPU = QuickKind(_GUARDS._empty_strided_cpu)
-_CURRENT_GPU = QuickKind(_GUARDS._empty_strided_cuda)
+empty_on_current_gpu: Callable[[Shape, Shape, Any], Tensor] = _GUARDS._empty_strided_cuda
+_CURRENT_GPU = QuickKind(empty_on_current_gpu)
 # A second thread pool beside PyTorch's would be slower than none.
 _PARALLEL_FOR = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
-HOST = Host(_PARALLEL_FOR.value or 0, None, _KIND.workspace, False)
+
 _PLAIN = (Tensor, torch.nn.Parameter)
 _SCHEMA_TYPES = {"Array": "Tensor", "int": "SymInt", "float": "float", "bool": "bool", "str": "str"}
 _LIBRARY = torch.library.Library("moekit", "DEF")
@@ -90,6 +91,16 @@ def quickest_kind(first: Tensor) -> Kind:
         if first.is_cuda and first.get_device() == torch._C._cuda_getDevice()
         else _KIND
     )
+
+
+def _workspace(first: Tensor, size: int) -> Tensor:
+    kind = quickest_kind(first)
+    if isinstance(kind, QuickKind):
+        return kind.allocate((size,), (1,), torch.uint8)
+    return first.new_empty(size, dtype=torch.uint8)
+
+
+HOST = Host(_PARALLEL_FOR.value or 0, None, _workspace, False)
 
 
 def _execute(operation: Operation, *arguments: Any) -> Outputs:

@@ -71,6 +71,19 @@ int32_t *mk_check_ints(mk_call *call, const char *name, const moekit_tensor *ten
 mk_scales mk_check_scales(mk_call *call, const char *name, const moekit_tensor *tensor,
                           unsigned spec, int64_t rows, int64_t cols);
 
+/* An input of three dimensions, of which one of the last two is contiguous. Strides are bytes. */
+typedef struct {
+    char *data;
+    mk_type type;
+    int64_t shape[3], strides[3];
+} mk_stack;
+
+mk_stack mk_check_stack(mk_call *call, const char *name, const moekit_tensor *tensor,
+                        unsigned spec);
+
+/* Pinned memory counts as the CPU's, and managed memory as its GPU's. */
+moekit_device mk_plain_device(moekit_device device);
+
 /* A [T, k] matrix within the limits. */
 void mk_check_slots(mk_call *call, const char *name, int64_t tokens, int64_t top_k);
 /* The same, where a token may have a slot for every expert. */

@@ -88,6 +88,7 @@ typedef struct {
  * `row_scales`, and only sizes from `places`. */
 typedef struct {
     mk_matrix rows, weights, y;
+    mk_matrix start; /* optional, like y: what the sums start from */
     mk_scales row_scales;
     mk_places places;
     bool fp8;
@@ -255,6 +256,8 @@ typedef struct {
     int32_t *rows, *slots, row_count;
 } mk_chunk_args;
 
+typedef struct mk_ffn_args mk_ffn_args; /* in products.h */
+
 typedef struct {
     void (*route)(mk_call *, const mk_route_args *);
     void (*route_backward)(mk_call *, const mk_route_backward_args *);
@@ -280,6 +283,7 @@ typedef struct {
     void (*from_dense)(mk_call *, const mk_dense_args *);
     void (*pack_row_map)(mk_call *, const mk_pack_args *);
     void (*plan_chunks)(mk_call *, const mk_chunk_args *);
+    void (*experts)(mk_call *, const mk_ffn_args *); /* all of the layer but its combine */
     void (*spread)(mk_call *, const mk_spread_args *);
     void (*fetch)(mk_call *, const mk_fetch_args *);
     void (*sum)(mk_call *, const mk_combine_args *);

@@ -79,15 +79,17 @@ static const char *name_device(char *text, moekit_device device) {
     return text;
 }
 
+moekit_device mk_plain_device(moekit_device device) {
+    if (device.type == MOEKIT_CPU || device.type == CUDA_HOST)
+        return (moekit_device){MOEKIT_CPU, 0};
+    return device.type == CUDA_MANAGED ? (moekit_device){MOEKIT_CUDA, device.index} : device;
+}
+
 static void check_device(mk_call *call, const char *name, moekit_device device) {
-    if (device.type == MOEKIT_CPU || device.type == CUDA_HOST) {
-        device = (moekit_device){MOEKIT_CPU, 0};
-    } else if (device.type == MOEKIT_CUDA || device.type == CUDA_MANAGED) {
-        device.type = MOEKIT_CUDA;
-    } else {
+    device = mk_plain_device(device);
+    if (device.type != MOEKIT_CPU && device.type != MOEKIT_CUDA)
         mk_fail(call, MOEKIT_ERROR_VALUE,
                 "%s: expected a CPU or CUDA tensor, got DLPack device type %d", name, device.type);
-    }
     if (call->device.type == 0) {
         call->device = device;
         call->first_tensor = name;
@@ -174,6 +176,18 @@ static void refuse_strides(mk_call *call, const char *name, const moekit_tensor 
 
 static int64_t magnitude(int64_t value) { return value < 0 ? -value : value; }
 
+static uintptr_t check_address(mk_call *call, const char *name, const moekit_tensor *tensor,
+                               int64_t size) {
+    uintptr_t address = (uintptr_t)tensor->data + tensor->byte_offset;
+    if (!tensor->data)
+        mk_fail(call, MOEKIT_ERROR_VALUE, "%s: expected data, got a null pointer", name);
+    if (address & (uintptr_t)(size - 1))
+        mk_fail(call, MOEKIT_ERROR_LAYOUT,
+                "%s: expected %" PRId64 "-byte alignment, got address 0x%" PRIxPTR, name, size,
+                address);
+    return address;
+}
+
 /* Checks where the elements lie. An empty tensor keeps a null pointer, whatever it was given. */
 static mk_matrix place(mk_call *call, const char *name, const moekit_tensor *tensor, view v,
                        unsigned spec, bool any_col_stride) {
@@ -195,13 +209,7 @@ static mk_matrix place(mk_call *call, const char *name, const moekit_tensor *ten
         refuse_strides(call, name, tensor, "an output whose elements do not overlap");
     }
 
-    uintptr_t address = (uintptr_t)tensor->data + tensor->byte_offset;
-    if (!tensor->data)
-        mk_fail(call, MOEKIT_ERROR_VALUE, "%s: expected data, got a null pointer", name);
-    if (address & (uintptr_t)(size - 1))
-        mk_fail(call, MOEKIT_ERROR_LAYOUT,
-                "%s: expected %" PRId64 "-byte alignment, got address 0x%" PRIxPTR, name, size,
-                address);
+    uintptr_t address = check_address(call, name, tensor, size);
     uintptr_t begin = address + (uintptr_t)(mk_min(down, 0) + mk_min(across, 0));
     uintptr_t run = (uintptr_t)(magnitude(across) + size);
     mk_check_span(call, (mk_span){name, begin, begin + (uintptr_t)magnitude(down) + run, run,
@@ -248,4 +256,34 @@ mk_scales mk_check_scales(mk_call *call, const char *name, const moekit_tensor *
                 v.matrix.type == MK_I32 ? mk_ceil_div(blocks, 4) : blocks);
     mk_matrix m = place(call, name, tensor, v, spec, true);
     return (mk_scales){m.data, blocks, m.stride, v.col_stride, m.type, m.type != MK_F32, 0, 0};
+}
+
+mk_stack mk_check_stack(mk_call *call, const char *name, const moekit_tensor *tensor,
+                        unsigned spec) {
+    const mk_type type = open_tensor(call, name, tensor, spec).matrix.type;
+    if (!call->status && tensor && tensor->ndim != 3)
+        mk_fail(call, MOEKIT_ERROR_VALUE, "%s: expected three dimensions, got %d", name,
+                tensor->ndim);
+    if (call->status || !tensor) return (mk_stack){0};
+    const int64_t size = mk_size(type);
+    mk_stack s = {(char *)tensor->data + tensor->byte_offset, type, {0}, {0}};
+    int64_t lowest = 0, highest = 0, dense = size;
+    for (int d = 2; d >= 0; dense = multiply(call, name, dense, s.shape[d--])) {
+        s.shape[d] = tensor->shape[d];
+        s.strides[d] = tensor->strides && s.shape[d] > 1
+                           ? multiply(call, name, tensor->strides[d], size)
+                           : dense;
+        if (d > 0 && s.shape[d] == 1) s.strides[d] = size;
+        const int64_t reach = multiply(call, name, mk_max(s.shape[d] - 1, 0), s.strides[d]);
+        lowest += mk_min(reach, 0);
+        highest += mk_max(reach, 0);
+    }
+    if (dense == 0) return s;
+    if (s.strides[1] != size && s.strides[2] != size)
+        refuse_strides(call, name, tensor, "one of the last two dimensions to be contiguous");
+    const uintptr_t address = check_address(call, name, tensor, size),
+                    begin = address + (uintptr_t)lowest,
+                    bytes = (uintptr_t)(highest - lowest + size);
+    mk_check_span(call, (mk_span){name, begin, begin + bytes, bytes, 0, false});
+    return call->status ? (mk_stack){0} : s;
 }

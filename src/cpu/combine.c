@@ -14,7 +14,7 @@ typedef struct {
     const mk_combine_args *args;
     int count;
     float start;
-    source sources[MOEKIT_MAX_EXPERTS];
+    source sources[MOEKIT_MAX_EXPERTS + 1];
 } token_rows;
 
 MK_INLINE void sum_whole_strip(mk_type type, const token_rows *t, int64_t col, char *y) {
@@ -83,6 +83,7 @@ static void combine_floats(int64_t begin, int64_t end, void *argument) {
     t.args = args;
     for (int64_t token = begin; token < end; token++) {
         t.count = 0;
+        if (args->start.data) t.sources[t.count++] = (source){mk_row(&args->start, token), NULL, 1};
         t.start = mk_is_copy(args, token) ? -0.0F : 0;
         for (int64_t slot = 0; slot < args->places.rows.cols; slot++) {
             char *row = mk_combine_source(args, token, slot);

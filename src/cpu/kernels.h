@@ -16,6 +16,7 @@ void MK_SIMD(mk_cpu_dequantize)(mk_call *call, const mk_cast_args *args);
 void MK_SIMD(mk_cpu_activate)(mk_call *call, const mk_activate_args *args);
 void MK_SIMD(mk_cpu_activate_backward)(mk_call *call, const mk_activate_args *args);
 void MK_SIMD(mk_cpu_loss)(mk_call *call, const mk_loss_args *args);
+void MK_SIMD(mk_cpu_experts)(mk_call *call, const mk_ffn_args *args);
 void MK_SIMD(mk_cpu_spread)(mk_call *call, const mk_spread_args *args);
 void MK_SIMD(mk_cpu_fetch)(mk_call *call, const mk_fetch_args *args);
 void MK_SIMD(mk_cpu_sum)(mk_call *call, const mk_combine_args *args);

@@ -17,6 +17,13 @@
 
 #define MK_UNROLL _Pragma("GCC unroll 16")
 
+/* Pins a vector in a register here, where the compiler's own order of work would spill. */
+#if defined(__x86_64__) && MK_LANES > 1
+#define MK_IN_REGISTER(x) __asm__ volatile("" : "+v"(x))
+#else
+#define MK_IN_REGISTER(x) (void)0
+#endif
+
 /* Calls an inline function with its first argument, a float type, made a constant. */
 #define MK_BY_FLOAT_TYPE(function, type, ...)                                                      \
     ((type) == MK_BF16  ? function(MK_BF16, __VA_ARGS__)                                           \

@@ -22,6 +22,7 @@ const mk_kernels MK_SIMD(mk_cpu_kernels) = {
     .from_dense = mk_cpu_from_dense,
     .pack_row_map = mk_cpu_pack_row_map,
     .plan_chunks = mk_cpu_plan_chunks,
+    .experts = MK_SIMD(mk_cpu_experts),
     .spread = MK_SIMD(mk_cpu_spread),
     .fetch = MK_SIMD(mk_cpu_fetch),
     .sum = MK_SIMD(mk_cpu_sum),

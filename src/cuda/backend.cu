@@ -7,6 +7,9 @@ enum { UNSEEN = 0, IN_TURN = 1, OVERLAPPING = 2 };
 
 /* How each device's kernels may be launched. Threads that race here store the same value. */
 static int launch_modes[MAX_DEVICES];
+static mk_facts facts[MAX_DEVICES];
+
+mk_facts mk_device_facts(const mk_call *call) { return facts[call->device.index]; }
 
 static __global__ void probe() {}
 
@@ -40,15 +43,21 @@ static void inspect_device(mk_call *call) {
     cudaFuncAttributes code;
     if (!call->status && mk_succeeded(call, cudaFuncGetAttributes(&code, probe),
                                       MOEKIT_ERROR_NO_GPU, "no kernels for this GPU")) {
+        int device = call->device.index, major = 0, minor = 0;
+        cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+        cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
+        cudaDeviceGetAttribute(&facts[device].multiprocessors, cudaDevAttrMultiProcessorCount,
+                               device);
+        facts[device].capability = 10 * major + minor;
         /* What counts is whether the code that this card runs has mk_wait_for_inputs in it. */
         __atomic_store_n(&launch_modes[call->device.index],
-                         code.ptxVersion >= 90 ? OVERLAPPING : IN_TURN, __ATOMIC_RELAXED);
+                         code.ptxVersion >= 90 ? OVERLAPPING : IN_TURN, __ATOMIC_RELEASE);
     }
     mk_leave_device(call, previous);
 }
 
 static int launch_mode(const mk_call *call) {
-    return __atomic_load_n(&launch_modes[call->device.index], __ATOMIC_RELAXED);
+    return __atomic_load_n(&launch_modes[call->device.index], __ATOMIC_ACQUIRE);
 }
 
 void mk_launch_packed(mk_call *call, const void *kernel, mk_launch_shape shape, void **parameters) {
@@ -67,7 +76,8 @@ void mk_launch_packed(mk_call *call, const void *kernel, mk_launch_shape shape, 
     cudaError_t error = cudaSuccess;
     if (shape.shared_bytes > DEFAULT_SHARED_BYTES)
         error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                     MOST_SHARED_BYTES);
+                                     shape.always_as_large ? (int)shape.shared_bytes
+                                                           : MOST_SHARED_BYTES);
     if (!error && !call->status) error = cudaLaunchKernelExC(&config, kernel, parameters);
     mk_succeeded(call, error, MOEKIT_ERROR_CUDA, "launching a kernel");
     mk_leave_device(call, previous);
@@ -104,6 +114,7 @@ static const mk_kernels KERNELS = {
     .from_dense = mk_cuda_from_dense,
     .pack_row_map = mk_cuda_pack_row_map,
     .plan_chunks = mk_cuda_plan_chunks,
+    .experts = mk_cuda_experts,
     .spread = mk_cuda_spread,
     .fetch = mk_cuda_fetch,
     .sum = mk_cuda_sum,

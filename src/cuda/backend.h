@@ -5,9 +5,15 @@
 #include "core/kernels.h"
 
 #ifdef __cplusplus
-extern "C"
+extern "C" {
 #endif
-    const mk_kernels *
-    mk_cuda_backend(mk_call *call);
 
+const mk_kernels *mk_cuda_backend(mk_call *call);
+
+/* For tests: makes Hopper run the products that other cards do. */
+extern bool mk_cuda_avoids_wgmma;
+
+#ifdef __cplusplus
+}
+#endif
 #endif

@@ -19,6 +19,8 @@ static __global__ void __launch_bounds__(THREADS, 1)
     if (item.index == 0 && args.weights.data) mk_prefetch(mk_row(&args.weights, token));
     mk_start();
     float sums[N] = {};
+    if (MK_UNLIKELY(args.start.data))
+        mk_add_pack<false>(sums, mk_load<TYPE, N>(args.start, token, col), 1, 1, true);
     int first = 0, rows[BATCH];
     do {
         float weights[BATCH], scales[BATCH];
@@ -59,7 +61,8 @@ static __global__ void combine_ints(MK_PARAMETER mk_combine_args args,
 template <bool FP8, int BATCH, int LENGTH>
 static void launch(mk_call *call, const mk_combine_args *args) {
     int n = (int)mk_min(mk_pack_length(args->y.type), LENGTH);
-    bool fits = mk_fits_packs(args->rows, n) && mk_fits_packs(args->y, n);
+    bool fits = mk_fits_packs(args->rows, n) && mk_fits_packs(args->y, n) &&
+                (!args->start.data || mk_fits_packs(args->start, n));
     mk_items items =
         mk_pack_items(args->y.rows, args->y.cols, fits ? n : mk_pack_length(MK_GENERAL), false);
     mk_launch(call, MK_BY_PACK_TYPE(fits, args->y.type, combine, FP8, BATCH, LENGTH),

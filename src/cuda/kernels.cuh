@@ -25,6 +25,7 @@ void mk_cuda_to_dense(mk_call *call, const mk_dense_args *args);
 void mk_cuda_from_dense(mk_call *call, const mk_dense_args *args);
 void mk_cuda_pack_row_map(mk_call *call, const mk_pack_args *args);
 void mk_cuda_plan_chunks(mk_call *call, const mk_chunk_args *args);
+void mk_cuda_experts(mk_call *call, const mk_ffn_args *args);
 void mk_cuda_spread(mk_call *call, const mk_spread_args *args);
 void mk_cuda_fetch(mk_call *call, const mk_fetch_args *args);
 void mk_cuda_sum(mk_call *call, const mk_combine_args *args);

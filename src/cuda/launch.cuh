@@ -13,7 +13,14 @@ struct mk_launch_shape {
     int64_t blocks;
     int threads;
     size_t shared_bytes = 0;
+    bool always_as_large = false; /* then it may be more than every card has */
 };
+
+struct mk_facts {
+    int capability, multiprocessors;
+};
+
+mk_facts mk_device_facts(const mk_call *call);
 
 /* Fails the call unless `error` is success. */
 bool mk_succeeded(mk_call *call, cudaError_t error, moekit_status status, const char *what);

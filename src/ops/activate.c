@@ -3,26 +3,31 @@
 
 #include "ops/ops.h"
 
-/* Leaves the result's width in y.cols. */
-static mk_activate_args check_input(mk_call *call, const moekit_tensor *x,
-                                    const moekit_activate_options *options) {
+mk_activation mk_check_activation(mk_call *call, const moekit_activate_options *options) {
     mk_check_range(call, "activation", options->activation, MOEKIT_SWIGLU, MOEKIT_RELU2);
     if (!(options->limit >= 0))
         mk_fail(call, MOEKIT_ERROR_VALUE, "limit: expected a positive number, got %g",
                 options->limit);
     mk_check_finite(call, "alpha", options->alpha);
     mk_check_finite(call, "up_offset", options->up_offset);
+    return (mk_activation){options->activation,
+                           options->activation != MOEKIT_RELU2 && options->interleaved,
+                           options->limit == 0 ? INFINITY : options->limit,
+                           options->alpha == 0 ? 1 : options->alpha, options->up_offset};
+}
+
+/* Leaves the result's width in y.cols. */
+static mk_activate_args check_input(mk_call *call, const moekit_tensor *x,
+                                    const moekit_activate_options *options) {
     bool gated = options->activation != MOEKIT_RELU2;
-    mk_activate_args args = {.x = mk_check_matrix(call, "x", x, MK_FLOATS, MK_ANY, MK_ANY)};
+    mk_activate_args args = {.recipe = mk_check_activation(call, options)};
+    args.x = mk_check_matrix(call, "x", x, MK_FLOATS, MK_ANY, MK_ANY);
     if (gated && args.x.cols % 2) {
         mk_fail(call, MOEKIT_ERROR_VALUE,
                 "x: expected an even row length, for gate and up, got %" PRId64, args.x.cols);
     }
     args.weights =
         mk_check_vector(call, "weights", options->weights, MK_FLOATS | MK_OPTIONAL, args.x.rows);
-    args.recipe = (mk_activation){options->activation, gated && options->interleaved,
-                                  options->limit == 0 ? INFINITY : options->limit,
-                                  options->alpha == 0 ? 1 : options->alpha, options->up_offset};
     args.y.cols = gated ? args.x.cols / 2 : args.x.cols;
     return args;
 }

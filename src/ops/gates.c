@@ -47,7 +47,7 @@ size_t moekit_drop_workspace_size(int64_t tokens, int64_t top_k, int64_t num_exp
     return moekit_plan_workspace_size(tokens, top_k, num_experts) + (size_t)words * sizeof(int32_t);
 }
 
-static mk_plan_args plan_in_workspace(int32_t *workspace, mk_matrix ids, int32_t experts) {
+mk_plan_args mk_plan_in_workspace(int32_t *workspace, mk_matrix ids, int32_t experts) {
     int32_t slots = (int32_t)(ids.rows * ids.cols);
     mk_plan_args plan = {.ids = ids,
                          .part_counts = workspace,
@@ -87,7 +87,7 @@ moekit_status moekit_drop(const moekit_tensor *ids, int64_t num_experts, int64_t
     mk_check_ids(&call, "ids", &given, num_experts);
     const mk_kernels *kernels = mk_backend(&call);
     if (kernels && given.rows) {
-        args.plan = plan_in_workspace(workspace, given, (int32_t)num_experts);
+        args.plan = mk_plan_in_workspace(workspace, given, (int32_t)num_experts);
         kernels->plan(&call, &args.plan);
         kernels->drop(&call, &args);
     }

@@ -16,9 +16,13 @@ mk_route_args mk_check_route(mk_call *call, const moekit_tensor *logits, int64_t
 moekit_plan_tensors mk_read_plan(mk_call *call, const moekit_plan_tensors *plan);
 mk_plan_args mk_check_plan(mk_call *call, mk_matrix ids, int64_t num_experts,
                            const moekit_plan_options *options, const moekit_plan_tensors *plan);
+/* A plan without options, in moekit_drop_workspace_size bytes. */
+mk_plan_args mk_plan_in_workspace(int32_t *workspace, mk_matrix ids, int32_t experts);
 mk_places mk_check_places(mk_call *call, const moekit_plan_tensors *plan);
 
 mk_permute_args mk_check_permute(mk_call *call, const moekit_tensor *x, mk_places places,
                                  const moekit_permute_options *options, const moekit_tensor *rows);
+
+mk_activation mk_check_activation(mk_call *call, const moekit_activate_options *options);
 
 #endif

@@ -28,7 +28,7 @@ class OnlyDlpack:
     ]
 )
 def call(request):
-    """Calls a function with tensors of one kind, and returns its results as PyTorch's, on the CPU."""
+    """Calls a function with tensors of one kind, and returns its results as CPU tensors."""
     kind, convert = (
         torch.Tensor,
         OnlyDlpack if request.param == "dlpack" else lambda t: t.to(request.param),

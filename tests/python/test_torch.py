@@ -281,6 +281,7 @@ def test_opcheck_on_every_operation(device):
         moekit.balance_bias(router[0], moekit.count(ids, 8))
         moekit.drop(moekit.random_routing(ids, weights, x[:, 0]), 8, 1, weights)
         moekit.share_capacity(ids, ids[0])
+        moekit.expert_ffn(x, ids, weights, *leaves(device, (8, 8, 16), (8, 16, 4)))
         te.moe_sort_chunks_by_index(x, torch.tensor([2, 4]), torch.tensor([1, 0]))
         paddle.fused_act_dequant(*paddle.fused_weighted_swiglu_act_quant(x.detach()))
         paddle.fp8_quant_blockwise(x.detach())

@@ -6,7 +6,8 @@ import torch
 from small_models import FAMILIES, UNKNOWN_ROUTERS, random_tokens, small_model
 from torch import nn
 from torch.testing import assert_close
-from transformers import MixtralConfig
+from transformers import FineGrainedFP8Config, MixtralConfig
+from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 from transformers.integrations.moe import use_experts_implementation
 
 import moekit
@@ -35,17 +36,41 @@ def operations_run(monkeypatch, action):
     return names
 
 
+@pytest.fixture(params=[True, False], ids=["own-products", "torch-products"])
+def own_products(request, monkeypatch):
+    monkeypatch.setattr("moekit._transformers.experts.own_products_win", lambda *_: request.param)
+    return request.param
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_and_gradients_match_eager(family, device, monkeypatch):
+def test_logits_and_gradients_match_eager(family, device, own_products, monkeypatch):
     model, tokens = small_model(family, device), random_tokens(device)
     expected = logits_and_gradients(model, tokens)
     assert moekit.patch(model) is model
     assert_close(logits_and_gradients(model, tokens), expected, rtol=1e-4, atol=1e-5)
-    routing = {"plan", "permute"} if family in UNKNOWN_ROUTERS else {"route_permute"}
-    assert operations_run(monkeypatch, lambda: model(tokens)) - {"block_experts"} == routing | {
-        "activate",
-        "combine",
-    }
+    routing = set() if family in UNKNOWN_ROUTERS else {"route"}
+    experts = {"expert_ffn"} if own_products else {"plan", "permute", "activate", "combine"}
+    assert (
+        operations_run(monkeypatch, lambda: model(tokens)) - {"block_experts"} == routing | experts
+    )
+
+
+@pytest.mark.parametrize("scale_format", ["float32", "ue8m0"])
+def test_fp8_experts(device, own_products, scale_format):
+    model = small_model("qwen3_moe", device, hidden_size=256, moe_intermediate_size=128)
+    quantized = copy.deepcopy(model)
+    others = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    replace_with_fp8_linear(quantized, others, FineGrainedFP8Config(), pre_quantized=True)
+    for layer, twin in zip(model.model.layers, quantized.model.layers, strict=True):
+        for name in "gate_up_proj", "down_proj":
+            plain = getattr(layer.mlp.experts, name)
+            codes, scales = moekit.quantize(plain.detach(), scale_format, block_rows=128)
+            scales = scales.view(torch.float8_e8m0fnu) if scale_format == "ue8m0" else scales
+            plain.data = moekit.dequantize(codes, scales, torch.float32, block_rows=128)
+            setattr(twin.mlp.experts, name, nn.Parameter(codes))
+            setattr(twin.mlp.experts, f"{name}_scale_inv", nn.Parameter(scales))
+    tokens = random_tokens(device)
+    assert_close(moekit.patch(quantized)(tokens).logits, model(tokens).logits, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gpt_oss", "olmoe"])
@@ -60,6 +85,18 @@ def test_router_logits_and_auxiliary_loss(family, device):
         rtol=1e-4,
         atol=1e-5,
     )
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v3", "nemotron_h"])
+def test_decoding_takes_a_shorter_path_to_the_same_bits(gpu, family, monkeypatch):
+    monkeypatch.setattr("moekit._transformers.experts.own_products_win", lambda *_: True)
+    monkeypatch.setattr("moekit._transformers.decode.own_products_win", lambda *_: True)
+    model = moekit.patch(small_model(family, gpu).bfloat16())
+    tokens = random_tokens(gpu, 1, 3)
+    expected = model(tokens).logits
+    with torch.no_grad():
+        assert torch.equal(model(tokens).logits, expected)
+        assert not operations_run(monkeypatch, lambda: model(tokens))
 
 
 def test_generates_the_same_tokens(device):

@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -57,6 +57,18 @@ def _liger(module: str, x: Tensor) -> Any:
     if not x.is_cuda or not importlib.util.find_spec("liger_kernel"):
         return None
     return importlib.import_module(f"liger_kernel.ops.{module}")
+
+
+@lru_cache(maxsize=1)
+def _experts(preset: Preset, device: str) -> tuple[Tensor, ...]:
+    """All sets of inputs share these, and choose different ones among them."""
+    width, hidden = preset.expert_width, preset.hidden
+    return tuple(
+        torch.empty(preset.experts, *shape, device=device, dtype=torch.bfloat16).normal_(
+            std=shape[1] ** -0.5
+        )
+        for shape in ((2 * width, hidden), (hidden, width))
+    )
 
 
 @dataclass
@@ -223,3 +235,17 @@ class Inputs:
     def dequantize(self) -> Case:
         pair = moekit.quantize(self.normal(self.tokens, self.preset.hidden))
         return Case(partial(moekit.dequantize, *pair), stock.dequantize, pair, 3 * pair[0].numel())
+
+    def expert_ffn(self) -> Case:
+        ids, weights, plan = self.routed
+        x, (gate_up, down) = (
+            self.normal(self.tokens, self.preset.hidden),
+            _experts(self.preset, self.device),
+        )
+        read = int(plan.counts.count_nonzero()) * (gate_up[0].nbytes + down[0].nbytes)
+        return Case(
+            partial(moekit.expert_ffn, x, ids, weights, gate_up, down),
+            stock.expert_ffn,
+            (x, ids.long(), weights.bfloat16(), gate_up, down),
+            read + 2 * x.nbytes,
+        )

@@ -15,6 +15,7 @@ OPERATIONS = (
     "combine_backward",
     "quantize",
     "dequantize",
+    "expert_ffn",
 )
 
 

@@ -98,3 +98,13 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
     return (_blocks(codes) * scales[..., None]).flatten(1)[:, : codes.shape[1]].bfloat16()
+
+
+def expert_ffn(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    ordered, slots = ids.flatten().sort()
+    experts = torch.arange(len(down), device=x.device)
+    ends = torch.searchsorted(ordered, experts, right=True, out_int32=True)
+    gate, up = torch._grouped_mm(x[slots // ids.shape[1]], gate_up.mT, offs=ends).chunk(2, -1)
+    rows = torch._grouped_mm(torch.nn.functional.silu(gate) * up, down.mT, offs=ends)
+    by_slot = torch.empty_like(rows).index_copy_(0, slots, rows).unflatten(0, ids.shape)
+    return (by_slot * weights[..., None]).sum(1)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 from moekit import _native
+from moekit._dispatch import needs_gradient
 from moekit._ep.end import End, Handle, Options
 from moekit._ep.engine import Engine, LocalEngine, MpiEngine
 from moekit._fp8 import Rows, ScaleFormat, split_rows
@@ -62,13 +63,6 @@ def _engine_for(group: Any, device: Any, window_ranks: int) -> Engine:
     gpu = torch_engines.default_gpu(group) if device is None else gpu
     return (torch_engines.GlooEngine if gpu is None else torch_engines.CudaEngine)(
         group, gpu, window_ranks
-    )
-
-
-def _needs_gradient(*values: Any) -> bool:
-    return (
-        any(getattr(v, "requires_grad", False) for v in values)
-        and sys.modules["torch"].is_grad_enabled()
     )
 
 
@@ -191,7 +185,7 @@ class ExpertParallel:
     ) -> tuple[Rows, Handle]:
         x, scales, count = split_source(x, scale_format)
         self._settle_on(x)
-        if count == 2 or not _needs_gradient(x):
+        if count == 2 or not needs_gradient(x):
             rows, handle = self._end.dispatch(x, scales, ids, scale_format, borrow, defer)
             return rows[0] if count == 1 else tuple(rows), handle
         if borrow:
@@ -207,7 +201,7 @@ class ExpertParallel:
     ) -> Array:
         rows, scales = split_rows("rows", rows)
         _check_handle(handle)
-        if not _needs_gradient(rows, weights, handle._link):
+        if not needs_gradient(rows, weights, handle._link):
             return self._end.combine(rows, scales, handle, weights, sum_per_rank, defer)
         if handle.output is not None:
             raise ValueError("handle: borrowed rows have no gradients; try torch.no_grad()")

@@ -1,15 +1,17 @@
-"""The experts implementation "moekit": permute, two grouped products, combine."""
+"""The experts implementation "moekit": `expert_ffn`, or its steps around PyTorch's products."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import moekit
 from moekit import Plan
-from moekit._transformers.products import grouped_product
+from moekit._products import grouped_product
+from moekit._transformers import decode
+from moekit._transformers.choice import own_products_win
 
 NAME = "moekit"
 
@@ -25,6 +27,7 @@ _UNGATED = {"ReLUSquaredActivation": "relu2"}
 _CLAMPED: dict[str, dict[str, str | float]] = {
     "GptOssExperts._apply_gate": {"limit": "limit", "alpha": "alpha", "up_offset": 1.0},
     "DeepseekV4Experts._apply_gate": {"limit": "limit"},
+    "FP8Experts._apply_gate": {"limit": "swiglu_limit", "alpha": "swiglu_alpha", "up_offset": 1.0},
     "MiniMaxM3VLExperts._apply_gate": {
         "limit": "swiglu_limit",
         "alpha": "swiglu_alpha",
@@ -33,17 +36,17 @@ _CLAMPED: dict[str, dict[str, str | float]] = {
 }
 
 
-class Permuted(NamedTuple):
-    """What a router that ran `route_permute` leaves on its ids for the experts."""
-
-    tokens: Tensor
-    version: int
-    plan: Plan
-    rows: Tensor
+def is_fp8(experts: Any) -> bool:
+    return hasattr(experts, "down_proj_scale_inv")
 
 
-def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+def _matrices(experts: Any, name: str) -> Any:
+    weight = getattr(experts, name)
+    return (
+        (weight.detach(), getattr(experts, f"{name}_scale_inv").detach())
+        if weight.element_size() == 1
+        else weight
+    )
 
 
 def _has_default_gate(experts: Any) -> bool:
@@ -64,6 +67,8 @@ def fused_activation(experts: Any) -> dict[str, Any] | None:
     if not experts.has_gate or _has_default_gate(experts):
         known = _GATED if experts.has_gate else _UNGATED
         options["activation"] = known.get(type(experts.act_fn).__name__)
+    elif is_fp8(experts) and experts.swiglu_alpha is None:
+        options |= {"activation": _GATED.get(type(experts.act_fn).__name__), "limit": experts.limit}
     elif clamped := _CLAMPED.get(getattr(experts._apply_gate, "__qualname__", "")):
         options["activation"] = "swiglu"
         options |= {
@@ -94,7 +99,9 @@ def _clear_padding(rows: Tensor, plan: Plan) -> Tensor:
 def _project(
     experts: Any, name: str, rows: Tensor, ends: Tensor, row_experts: Tensor | None
 ) -> Any:
-    weight, device = getattr(experts, name), rows.device.type
+    weight, device = _matrices(experts, name), rows.device.type
+    if isinstance(weight, tuple):
+        weight = moekit.dequantize(weight[0], weight[1], rows.dtype, block_rows=128)
     if torch.is_autocast_enabled(device):
         weight = weight.to(torch.get_autocast_dtype(device))
     weight = weight if experts.is_transposed else weight.transpose(1, 2)
@@ -107,22 +114,39 @@ def _project(
     return result.add_(bias[row_experts])
 
 
-def _permute(experts: Any, tokens: Tensor, ids: Tensor) -> tuple[Plan, Tensor]:
-    ready = None if torch.compiler.is_compiling() else ids.__dict__.pop("_moekit_permuted", None)
-    if (
-        ready is not None
-        and ready.tokens.is_set_to(tokens)
-        and (ready.version, 0) == (version_of(tokens), version_of(ids))
-        and ready.rows.requires_grad == (tokens.requires_grad and torch.is_grad_enabled())
-        and len(ready.plan.counts) == experts.num_experts
-    ):
-        return ready.plan, ready.rows
-    plan = moekit.plan(ids, experts.num_experts)
-    return plan, moekit.permute(tokens, plan)
+def _as_one_call(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Any:
+    """None unless `expert_ffn` can do it, and sooner."""
+    options, down = experts.__dict__.get("_moekit_whole"), experts.down_proj
+    if options is None or not own_products_win(x, ids.numel(), down, experts.is_transposed):
+        return None
+    device, is_plain = "cuda" if x.is_cuda else "cpu", x.dtype == down.dtype
+    if not is_plain and down.element_size() != 1:
+        return None
+    if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != x.dtype:
+        return None
+    first = "gate_up_proj" if experts.has_gate else "up_proj"
+    if experts.has_bias:
+        options = options | {
+            "gate_up_bias": getattr(experts, f"{first}_bias"),
+            "down_bias": experts.down_proj_bias,
+        }
+    return moekit.expert_ffn(
+        x,
+        ids,
+        weights,
+        _matrices(experts, first),
+        down if is_plain else _matrices(experts, "down_proj"),
+        **options,
+    )
 
 
 def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
-    plan, rows = _permute(experts, hidden_states, top_k_index)
+    if (y := decode.experts(experts, hidden_states, top_k_index, top_k_weights)) is not None:
+        return y
+    if (y := _as_one_call(experts, hidden_states, top_k_index, top_k_weights)) is not None:
+        return y
+    plan = moekit.plan(top_k_index, experts.num_experts)
+    rows = moekit.permute(hidden_states, plan)
     has_norm = getattr(experts, "has_post_expert_norm", False)
     ends, row_experts = plan.ends, plan.row_experts() if experts.has_bias or has_norm else None
     rows = _project(

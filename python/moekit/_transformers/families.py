@@ -24,7 +24,7 @@ def _float_logits(router: Any, x: Tensor) -> Tensor:
 
 
 def _softmax(router: Any, x: Tensor) -> tuple[Tensor, dict[str, Any]]:
-    logits = linear(x, router.weight, getattr(router, "bias", None))
+    logits = linear(x, router.weight, router.bias if "bias" in router._parameters else None)
     return logits, {"normalize": bool(getattr(router, "norm_topk_prob", True))}
 
 

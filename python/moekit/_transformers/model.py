@@ -7,12 +7,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from moekit._transformers import experts, router
+from moekit._transformers import decode, experts, router
 from moekit._transformers.families import family_of
 
 ALL_EXPERTS_FUNCTIONS.register(experts.NAME, experts.forward)
+ALL_FP8_EXPERTS_FUNCTIONS.register(experts.NAME, experts.forward)
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -46,13 +48,20 @@ def _patch_router(block: Any, its_experts: Any) -> None:
         family = None if hasattr(child, "_moekit_routing") else family_of(child)
         if family is None:
             continue
-        same_tokens = getattr(its_experts.config, "moe_latent_size", None) is None
-        permutes = same_tokens and child.weight.shape[0] == its_experts.num_experts
         slot = _forward_slot(child)
-        child._moekit_routing = router.Routing(
-            family, its_experts.config, permutes, child.__dict__.get(slot)
-        )
+        child._moekit_routing = router.Routing(family, its_experts.config, child.__dict__.get(slot))
         setattr(child, slot, partial(router.forward, child))
+
+
+def _check_weights(module: Any) -> None:
+    dtype = module.down_proj.dtype
+    if dtype == torch.float8_e4m3fn and experts.is_fp8(module):
+        if tuple(module.block_size or ()) != (128, 128):
+            raise TypeError(f"model: expected FP8 in blocks of 128 x 128, got {module.block_size}")
+    elif dtype not in _FLOATS:
+        raise TypeError(
+            f"model: expected float32, float16, bfloat16 or block-scaled FP8 experts, got {dtype}"
+        )
 
 
 def patch(model: Any) -> None:
@@ -63,14 +72,18 @@ def patch(model: Any) -> None:
             f"model: {type(model).__name__} has no experts that use transformers' experts interface"
         )
     for module in found:
-        if (dtype := module.down_proj.dtype) not in _FLOATS:
-            raise TypeError(f"model: expected float32, float16 or bfloat16 experts, got {dtype}")
+        _check_weights(module)
     # Experts share configs, so all are read before any is changed.
     before = [module.config._experts_implementation for module in found]
     for module, implementation in zip(found, before, strict=True):
         if implementation != experts.NAME:
             module._moekit_replaced = implementation
-        module._moekit_activation = experts.fused_activation(module)
+        module._moekit_activation = activation = experts.fused_activation(module)
+        is_whole = activation and not getattr(module, "has_post_expert_norm", False)
+        module._moekit_whole = (
+            {**activation, "transposed": module.is_transposed} if activation and is_whole else None
+        )
+        module._moekit_decode = decode.prepare(module)
         module.config._experts_implementation_internal = experts.NAME
     for block in modules:
         if its_experts := [child for child in block.children() if _is_experts(child)]:
@@ -80,7 +93,8 @@ def patch(model: Any) -> None:
 def unpatch(model: Any) -> None:
     for module in _modules(model):
         state = module.__dict__
-        state.pop("_moekit_activation", None)
+        for name in "_moekit_activation", "_moekit_whole", "_moekit_decode":
+            state.pop(name, None)
         if "_moekit_replaced" in state:
             module.config._experts_implementation_internal = state.pop("_moekit_replaced")
         if routing := state.pop("_moekit_routing", None):

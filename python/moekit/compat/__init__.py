@@ -1,1 +1,1 @@
-"""Other libraries' MoE functions, under their own names: `transformer_engine`, `paddle`, `megatron`."""
+"""Other libraries' MoE functions: `transformer_engine`, `paddle` and `megatron`."""

@@ -16,7 +16,7 @@ from torch import Tensor
 from moekit import _dense_operations, _operations
 from moekit._dispatch import run
 from moekit._native import MOEKIT_MAX_EXPERTS
-from moekit.compat._scalars import rows_to_slots, slots_to_rows
+from moekit._scalars import rows_to_slots, slots_to_rows
 
 
 def _check_rows(inp: Tensor) -> None:

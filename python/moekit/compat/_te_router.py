@@ -138,7 +138,8 @@ def fused_moe_aux_loss(
 ) -> Tensor:
     if tokens_per_expert.shape != probs.shape[-1:]:
         raise ValueError(
-            f"tokens_per_expert: expected shape {[probs.shape[-1]]}, got {[*tokens_per_expert.shape]}"
+            f"tokens_per_expert: expected shape {[probs.shape[-1]]}, "
+            f"got {[*tokens_per_expert.shape]}"
         )
     sums = probs.reshape(-1, probs.shape[-1]).sum(0, dtype=torch.float32)
     weighted = (sums * tokens_per_expert.float()).sum() * (num_experts * coeff / topk)

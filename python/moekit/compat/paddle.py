@@ -16,7 +16,7 @@ from moekit import _dense_operations, _operations
 from moekit._dispatch import kind_and_host, run
 from moekit._fp8 import dtype_name
 from moekit._kinds import Array, is_known
-from moekit.compat._scalars import rows_to_slots, slots_to_rows
+from moekit._scalars import rows_to_slots, slots_to_rows
 
 __all__ = [
     "_assign_pos",

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 
-@torch.library.custom_op("moekit_transformers::grouped_mm", mutates_args=())
+@torch.library.custom_op("moekit_products::grouped_mm", mutates_args=())
 def _opaque(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """PyTorch runs this product in any float type, but compiles it only in bfloat16."""
     return torch._grouped_mm(a, b, offs=ends).contiguous()
@@ -31,6 +31,12 @@ _opaque.register_autograd(
 )
 
 
+def _multiply(a: Tensor, b: Tensor, ends: Tensor) -> Any:
+    if a.dtype != torch.bfloat16 and (torch.compiler.is_compiling() or type(a) is not Tensor):
+        return _opaque(a, b, ends)
+    return torch._grouped_mm(a, b, offs=ends)
+
+
 def grouped_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Any:
     """Each expert's `rows` times its `weight` [E, in, out]. Later rows are left unwritten."""
     _, inputs, outputs = weight.shape
@@ -38,6 +44,18 @@ def grouped_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Any:
     if inputs % step or outputs % step:  # it needs whole 16-byte rows
         weight = pad(weight, (0, -outputs % step, 0, -inputs % step))
         return grouped_product(pad(rows, (0, -inputs % step)), weight, ends)[:, :outputs]
-    if weight.dtype != torch.bfloat16 and torch.compiler.is_compiling():
-        return _opaque(rows, weight, ends)
-    return torch._grouped_mm(rows, weight, offs=ends)
+    if not (weight.is_contiguous() or weight.mT.is_contiguous()):
+        weight = weight.contiguous()
+    return _multiply(rows, weight, ends)
+
+
+def grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Any:
+    """For each expert, its rows of `a` transposed times its rows of `b`."""
+    height, width, step = a.shape[1], b.shape[1], 16 // a.element_size()
+    if not len(a):
+        return a.new_zeros(len(ends), height, width)
+    if height % step or width % step:
+        return grouped_outer(pad(a, (0, -height % step)), pad(b, (0, -width % step)), ends)[
+            :, :height, :width
+        ]
+    return _multiply(a.T, b, ends)
