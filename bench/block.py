@@ -92,7 +92,8 @@ def compare(block: nn.Module, x: Tensor, backward: bool) -> str:
             line += f"; from a graph {replayed(block, x):.1f}"
     if backward:
         (ours, our_memory), (stock, memory) = train(block, x), train(use(block, "grouped_mm"), x)
-        line += f"; with backward {stock:.0f} / {ours:.0f}, {stock / ours:.2f}x, keeping {memory:.0f} / {our_memory:.0f} MiB"
+        line += f"; with backward {stock:.0f} / {ours:.0f}, {stock / ours:.2f}x"
+        line += f", keeping {memory:.0f} / {our_memory:.0f} MiB"
     return line
 
 

@@ -35,7 +35,7 @@ def _matrices(s: SimpleNamespace, values: Tensor, scales: Tensor | None) -> Tens
 
 
 def _sums(rows: Tensor, factors: Tensor, ends: Tensor) -> Tensor:
-    """Each expert's rows times their factors, summed. A product repeats, where atomics would not."""
+    """Each expert's rows times their factors, summed. Unlike atomics, a product repeats."""
     return grouped_outer(factors.to(rows.dtype)[:, None], rows, ends)[:, 0]
 
 

@@ -61,10 +61,11 @@ void mk_cuda_experts(mk_call *call, const mk_ffn_args *args) {
     down.preactivation = {};
     down.activates = false;
 
-    const bool hopper =
-        !mk_cuda_avoids_wgmma && mk_hopper_takes(call, up) && mk_hopper_takes(call, down);
-    const int limit =
-        (hopper ? mk_hopper_run_limit : mk_mma_run_limit)(plan.slot_count, plan.experts);
+    const bool hopper = !mk_cuda_avoids_wgmma && up.w.type == down.w.type &&
+                        mk_hopper_takes(call, up) && mk_hopper_takes(call, down);
+    const int limit = hopper
+                          ? mk_hopper_run_limit(plan.slot_count, plan.experts, up.w.type == MK_E4M3)
+                          : mk_mma_run_limit(plan.slot_count, plan.experts);
     up.most_runs = down.most_runs =
         up.lone_rows ? plan.slot_count : mk_most_runs(plan.slot_count, plan.experts, limit);
     /* Work items are counted in 32 bits. */

@@ -81,9 +81,26 @@ MK_DEVICE float mk_activate_pair(int kind, const mk_activation &recipe, float ga
     return mk_activate(kind, &recipe, gate, up);
 }
 
+/* From codes in bytes 1 and 3 to two 16-bit floats. Moved into place, a code's bits are its value
+ * times a power of two. That misses the NaN code, which is noted in `nans`. */
+template <int TYPE> MK_DEVICE uint32_t mk_widen_codes(uint32_t two, uint32_t &nans) {
+    const uint32_t magnitudes = two & 0x7f007f00;
+    uint32_t pair = (two & 0x80008000) | magnitudes >> (TYPE == MK_BF16 ? 4 : 1);
+    if (TYPE == MK_BF16) {
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7b807b80), "r"(0x80008000));
+    } else {
+        asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));
+    }
+    nans |= magnitudes + 0x01000100;
+    return pair;
+}
+
+/* Over the four lanes that share an output. */
+MK_DEVICE bool mk_saw_nan(uint32_t nans) { return mk_team_any<4>(nans & 0x80008000); }
+
 /* Hopper's kernel. */
 bool mk_hopper_takes(const mk_call *call, const mk_product &p);
-int mk_hopper_run_limit(int64_t slots, int experts);
+int mk_hopper_run_limit(int64_t slots, int experts, bool has_codes);
 void mk_hopper_multiply(mk_call *call, const mk_product &p, int run_limit);
 constexpr int MK_HOPPER_RUN_STEP = 16;
 

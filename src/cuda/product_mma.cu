@@ -38,23 +38,12 @@ template <int TYPE> MK_DEVICE piece<TYPE> load_piece(const char *row, int first,
                          : piece<TYPE>{};
 }
 
-/* Moved into a 16-bit float's place, a code's bits are its value times a power of two. That misses
- * the NaN code, which sets a byte's top bit in `nans`. */
 template <int TYPE> MK_DEVICE piece<TYPE> decode(const piece<MK_E4M3> &codes, uint32_t &nans) {
     piece<TYPE> values;
 #pragma unroll
-    for (int i = 0; i < LANE_INPUTS / 2; i++) {
-        const uint32_t two = __byte_perm(codes.words[i / 2], 0, i % 2 ? 0x3424 : 0x1404);
-        const uint32_t moved = (two & 0x80008000) | (two & 0x7f007f00) >> (TYPE == MK_BF16 ? 4 : 1);
-        if (TYPE == MK_BF16) {
-            asm("fma.rn.bf16x2 %0, %1, %2, %3;"
-                : "=r"(values.words[i])
-                : "r"(moved), "r"(0x7b807b80), "r"(0x80008000));
-        } else {
-            asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(values.words[i]) : "r"(moved), "r"(0x5c005c00));
-        }
-        if (i % 2) nans |= (codes.words[i / 2] & 0x7f7f7f7f) + 0x01010101;
-    }
+    for (int i = 0; i < LANE_INPUTS / 2; i++)
+        values.words[i] =
+            mk_widen_codes<TYPE>(__byte_perm(codes.words[i / 2], 0, i % 2 ? 0x3020 : 0x1000), nans);
     return values;
 }
 
@@ -168,7 +157,7 @@ MK_DEVICE void add_block(const mk_product &p, const mk_run &run, const lane_outp
     }
 #pragma unroll
     for (int i = 0; LAYOUT != PLAIN && i < 4; i++) {
-        if (LAYOUT == CODES && mk_team_any<4>(nans[i] & 0x80808080)) scales[i] = NAN;
+        if (LAYOUT == CODES && mk_saw_nan(nans[i])) scales[i] = NAN;
 #pragma unroll
         for (int j = 0; j < 2 * TILES; j++) {
             float &sum = sums[j / 2][i / 2][i % 2 * 2 + j % 2];

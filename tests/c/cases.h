@@ -40,7 +40,7 @@
     X(chunks_random, 20) \
     X(quantize_by_multiplier, 40) \
     X(ffn_awkward_sizes, 40) \
-    X(ffn_whole_packs, 48) \
+    X(ffn_whole_packs, 90) \
     X(refusals, 1) \
     X(struct_sizes, 1) \
     X(gpu_request_without_gpu, 1) \

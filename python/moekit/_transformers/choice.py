@@ -31,9 +31,7 @@ def own_products_win(x: Tensor, slots: int, down: Tensor, transposed: bool) -> b
     if x.is_cuda:
         if x.dtype == torch.float32 or (height | width) % 16:
             return False
-        return (not is_fp8 and _is_hopper(x.get_device())) or (
-            not transposed and slots <= _FEW_ON_A_GPU * experts
-        )
+        return _is_hopper(x.get_device()) or (not transposed and slots <= _FEW_ON_A_GPU * experts)
     if not x.is_cpu or _native.CPU_VARIANT == "portable":
         return False
     vendor_is_fast = x.dtype == torch.float32 or _HAS_MATRIX_UNITS or _native.CPU_VARIANT == "neon"

@@ -1,5 +1,5 @@
-"""Generation on a GPU, where Python takes longer than the kernels: `route` and `expert_ffn` for plain
-tensors without gradients, straight to the extension."""
+"""Generation on a GPU, where Python takes longer than the kernels: `route` and `expert_ffn` for
+plain tensors without gradients, straight to the extension."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ def experts(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor | No
     down = parameters[1]
     if type(down) is not torch.nn.Parameter or not own_products_win(x, shape[0], down, prepared[2]):
         return None
-    y = empty_on_current_gpu(shape, (shape[1], 1), x.dtype)
+    y = empty_on_current_gpu((shape[0], shape[1]), (shape[1], 1), x.dtype)
     try:
         _native.expert_ffn(HOST, x, ids, weights, *parameters, *prepared[1:], y)
     except (_native.LayoutError, TypeError):

@@ -77,19 +77,19 @@ MK_DEVICE void mk_await_products() {
 
 /* The instruction lists its N / 2 sums by name. Each width's list extends the one before. */
 // clang-format off
-#define MK_SUMS_16 "%3,%4,%5,%6,%7,%8,%9,%10"
-#define MK_SUMS_32 MK_SUMS_16 ",%11,%12,%13,%14,%15,%16,%17,%18"
-#define MK_SUMS_48 MK_SUMS_32 ",%19,%20,%21,%22,%23,%24,%25,%26"
-#define MK_SUMS_64 MK_SUMS_48 ",%27,%28,%29,%30,%31,%32,%33,%34"
-#define MK_SUMS_80 MK_SUMS_64 ",%35,%36,%37,%38,%39,%40,%41,%42"
-#define MK_SUMS_96 MK_SUMS_80 ",%43,%44,%45,%46,%47,%48,%49,%50"
-#define MK_SUMS_112 MK_SUMS_96 ",%51,%52,%53,%54,%55,%56,%57,%58"
-#define MK_SUMS_128 MK_SUMS_112 ",%59,%60,%61,%62,%63,%64,%65,%66"
-#define MK_SUMS_144 MK_SUMS_128 ",%67,%68,%69,%70,%71,%72,%73,%74"
-#define MK_SUMS_160 MK_SUMS_144 ",%75,%76,%77,%78,%79,%80,%81,%82"
-#define MK_SUMS_176 MK_SUMS_160 ",%83,%84,%85,%86,%87,%88,%89,%90"
-#define MK_SUMS_192 MK_SUMS_176 ",%91,%92,%93,%94,%95,%96,%97,%98"
-#define MK_SUMS_208 MK_SUMS_192 ",%99,%100,%101,%102,%103,%104,%105,%106"
+#define MK_SUMS_16 "%7,%8,%9,%10,%11,%12,%13,%14"
+#define MK_SUMS_32 MK_SUMS_16 ",%15,%16,%17,%18,%19,%20,%21,%22"
+#define MK_SUMS_48 MK_SUMS_32 ",%23,%24,%25,%26,%27,%28,%29,%30"
+#define MK_SUMS_64 MK_SUMS_48 ",%31,%32,%33,%34,%35,%36,%37,%38"
+#define MK_SUMS_80 MK_SUMS_64 ",%39,%40,%41,%42,%43,%44,%45,%46"
+#define MK_SUMS_96 MK_SUMS_80 ",%47,%48,%49,%50,%51,%52,%53,%54"
+#define MK_SUMS_112 MK_SUMS_96 ",%55,%56,%57,%58,%59,%60,%61,%62"
+#define MK_SUMS_128 MK_SUMS_112 ",%63,%64,%65,%66,%67,%68,%69,%70"
+#define MK_SUMS_144 MK_SUMS_128 ",%71,%72,%73,%74,%75,%76,%77,%78"
+#define MK_SUMS_160 MK_SUMS_144 ",%79,%80,%81,%82,%83,%84,%85,%86"
+#define MK_SUMS_176 MK_SUMS_160 ",%87,%88,%89,%90,%91,%92,%93,%94"
+#define MK_SUMS_192 MK_SUMS_176 ",%95,%96,%97,%98,%99,%100,%101,%102"
+#define MK_SUMS_208 MK_SUMS_192 ",%103,%104,%105,%106,%107,%108,%109,%110"
 #define MK_EIGHT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
 #define MK_OPERANDS_16 MK_EIGHT(0)
 #define MK_OPERANDS_32 MK_OPERANDS_16, MK_EIGHT(8)
@@ -105,19 +105,25 @@ MK_DEVICE void mk_await_products() {
 #define MK_OPERANDS_192 MK_OPERANDS_176, MK_EIGHT(88)
 #define MK_OPERANDS_208 MK_OPERANDS_192, MK_EIGHT(96)
 #define MK_WIDTHS(X) X(16) X(32) X(48) X(64) X(80) X(96) X(112) X(128) X(144) X(160) X(176) X(192) X(208)
-#define MK_WGMMA(n, type, transposed) \
+#define MK_WGMMA(n, type, a_operand, transposing) \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
-                 " {" MK_SUMS_##n "}, %0, %1, p, 1, 1, " transposed ", 0; }" : "+l"(a), "+l"(b), "+r"(adds), MK_OPERANDS_##n)
+                 " {" MK_SUMS_##n "}, " a_operand ", %1, p, 1, 1, " transposing "; }" \
+                 : "+l"(a), "+l"(b), "+r"(adds), "+r"(held.x), "+r"(held.y), "+r"(held.z), "+r"(held.w), MK_OPERANDS_##n)
+#define MK_FORMS(n, type) \
+    if constexpr (FORM == MK_BY_INPUTS) MK_WGMMA(n, type, "%0", "0, 0"); \
+    if constexpr (FORM == MK_BY_OUTPUTS) MK_WGMMA(n, type, "%0", "1, 0"); \
+    if constexpr (FORM == MK_AS_CODES) MK_WGMMA(n, type, "{%3, %4, %5, %6}", "0");
 #define MK_WIDTH(n) \
-    if constexpr (N == n && TYPE == MK_BF16 && !TRANSPOSED) MK_WGMMA(n, "bf16", "0"); \
-    if constexpr (N == n && TYPE == MK_BF16 && TRANSPOSED) MK_WGMMA(n, "bf16", "1"); \
-    if constexpr (N == n && TYPE == MK_F16 && !TRANSPOSED) MK_WGMMA(n, "f16", "0"); \
-    if constexpr (N == n && TYPE == MK_F16 && TRANSPOSED) MK_WGMMA(n, "f16", "1");
+    if constexpr (N == n && TYPE == MK_BF16) { MK_FORMS(n, "bf16") } \
+    if constexpr (N == n && TYPE == MK_F16) { MK_FORMS(n, "f16") }
 // clang-format on
 
-/* d += a b: 64 outputs by N rows, over 16 inputs. */
-template <int TYPE, bool TRANSPOSED, int N>
-MK_DEVICE void mk_wgmma(float (&d)[N / 2], uint64_t a, uint64_t b) {
-    int adds = 1;
+/* How weights lie: which dimension is contiguous, or FP8, which goes through registers. */
+enum mk_form { MK_BY_INPUTS, MK_BY_OUTPUTS, MK_AS_CODES };
+
+/* d = a b, or if `adds`, d += a b: 64 outputs by N rows, over 16 inputs. Decoded weights are
+ * `held`. */
+template <int TYPE, mk_form FORM, int N>
+MK_DEVICE void mk_wgmma(float (&d)[N / 2], uint64_t a, uint4 &held, uint64_t b, int adds) {
     MK_WIDTHS(MK_WIDTH)
 }

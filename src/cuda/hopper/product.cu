@@ -19,15 +19,16 @@ enum {
     FINISHER = GATHERER + GATHERERS,
     THREADS = FINISHER + FINISHERS
 };
-enum { DEPTH = 64, LINE = 128, HALF = 64, HALF_BYTES = HALF * LINE };
+enum { DEPTH = 64, STEPS = DEPTH / 16, LINE = 128, HALF = 64 };
 /* Runs of 208 rows leave room for four stages; those of 256 for only three, and are no faster. */
-enum { SHORT = 32, LONG = 208 };
+enum { SHORT = 32, LONG = 208, LONG_FOR_CODES = 96 }; /* codes need two sets of sums */
 
 /* Where things lie in shared memory, for runs of up to LIMIT rows. */
-template <int LIMIT> struct places {
+template <mk_form FORM, int LIMIT> struct places {
     /* Two blocks for short runs fit together, so that the second product can start loading early.
      */
-    static constexpr int STAGE = 2 * HALF_BYTES + LIMIT * LINE, RESULTS = 2 * LIMIT * LINE,
+    static constexpr int HALF_BYTES = HALF * DEPTH * (FORM == MK_AS_CODES ? 1 : 2),
+                         STAGE = 2 * HALF_BYTES + LIMIT * LINE, RESULTS = 2 * LIMIT * LINE,
                          STAGES = ((LIMIT == SHORT ? 110 : 225) * 1024 - RESULTS) / STAGE,
                          BYTES = STAGES * STAGE + RESULTS + 256 + 1024;
     uint32_t base;
@@ -67,31 +68,32 @@ MK_DEVICE int first_output(const mk_product &p, int block, int half) {
          item += gridDim.x)                                                                        \
         if (const mk_work work = mk_work_at(p, item, runs, blocks); work.run.count)
 
-template <bool TRANSPOSED, int LIMIT>
+template <mk_form FORM, int LIMIT>
 MK_DEVICE void load_weights(const mk_product &p, const CUtensorMap *map, int blocks,
-                            places<LIMIT> at) {
-    cursor<places<LIMIT>::STAGES> c;
+                            places<FORM, LIMIT> at) {
+    cursor<places<FORM, LIMIT>::STAGES> c;
     FOR_WORK(work) {
         for (int input = 0; input < p.w.inputs; input += DEPTH, c.advance()) {
             mk_await_phase(at.empty(c.stage), c.parity ^ 1);
-            mk_arrive_expecting(at.full(c.stage), 2 * HALF_BYTES);
+            mk_arrive_expecting(at.full(c.stage), 2 * at.HALF_BYTES);
 #pragma unroll
             for (int half = 0; half < 2; half++) {
                 const int output = first_output(p, work.block, half);
-                mk_copy_box(at.weights(c.stage, half), map, TRANSPOSED ? output : input,
-                            TRANSPOSED ? input : output, work.run.expert, at.full(c.stage),
-                            LIMIT == SHORT ? MK_EVICT_FIRST : MK_EVICT_NORMALLY);
+                mk_copy_box(at.weights(c.stage, half), map, FORM == MK_BY_OUTPUTS ? output : input,
+                            FORM == MK_BY_OUTPUTS ? input : output, work.run.expert,
+                            at.full(c.stage), LIMIT == SHORT ? MK_EVICT_FIRST : MK_EVICT_NORMALLY);
             }
         }
     }
 }
 
 /* Lines past the run's end reach only sums that nobody stores. */
-template <int LIMIT> MK_DEVICE void gather_rows(const mk_product &p, int blocks, places<LIMIT> at) {
+template <mk_form FORM, int LIMIT>
+MK_DEVICE void gather_rows(const mk_product &p, int blocks, places<FORM, LIMIT> at) {
     constexpr int LINES = GATHERERS / 8, PASSES = LIMIT / LINES;
     const int thread = threadIdx.x - GATHERER, piece = thread % 8, line = thread / 8;
     const uint32_t row_pieces = (uint32_t)(p.source.stride / 16);
-    cursor<places<LIMIT>::STAGES> c;
+    cursor<places<FORM, LIMIT>::STAGES> c;
     FOR_WORK(work) {
         const int count = work.run.count;
         uint32_t rows[PASSES];
@@ -125,33 +127,81 @@ template <int LIMIT> MK_DEVICE void gather_rows(const mk_product &p, int blocks,
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-template <int TYPE, bool TRANSPOSED, int LIMIT, int N>
-MK_DEVICE void multiply_run(int inputs, places<LIMIT> at, cursor<places<LIMIT>::STAGES> &c,
-                            int results_parity, int half, float2 bias) {
-    constexpr int RESULTS = places<LIMIT>::STAGES;
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
-    float sums[N / 2] = {};
-#pragma unroll 1
-    for (int input = 0; input < inputs; input += DEPTH, c.advance()) {
-        mk_await_phase(at.full(c.stage), c.parity);
-        asm volatile("fence.proxy.async.shared::cta;" ::
-                         : "memory"); /* the rows came by ordinary copies */
-        const uint64_t weights = mk_describe(at.weights(c.stage, half)),
-                       rows = mk_describe(at.rows(c.stage));
-        mk_begin_products();
+/* Multiplies one stage, and frees it. Meanwhile the other multiplier keeps the tensor cores busy.
+ */
+template <int TYPE, mk_form FORM, int LIMIT, int N>
+MK_DEVICE void multiply_stage(places<FORM, LIMIT> at, int stage, int half, uint4 (&held)[STEPS],
+                              float (&sums)[N / 2]) {
+    asm volatile("fence.proxy.async.shared::cta;" ::
+                     : "memory"); /* the rows came by ordinary copies */
+    const uint64_t weights = mk_describe(at.weights(stage, half)),
+                   rows = mk_describe(at.rows(stage));
+    mk_begin_products();
 #pragma unroll
-        for (int step = 0; step < DEPTH / 16; step++)
-            mk_wgmma<TYPE, TRANSPOSED, N>(sums, weights + step * (TRANSPOSED ? 16 * LINE : 32) / 16,
-                                          rows + step * 32 / 16);
-        mk_commit_products();
-        /* The other multiplier keeps the tensor cores busy meanwhile, and the stage is free sooner.
-         */
-        mk_await_products();
-        if (lane == 0) mk_arrive(at.empty(c.stage));
-    }
+    for (int step = 0; step < STEPS; step++)
+        mk_wgmma<TYPE, FORM, N>(sums,
+                                weights + step * (FORM == MK_BY_OUTPUTS ? 16 * LINE : 32) / 16,
+                                held[step], rows + step * 32 / 16, FORM != MK_AS_CODES || step);
+    mk_commit_products();
+    mk_await_products();
+    if (threadIdx.x % 32 == 0) mk_arrive(at.empty(stage));
 #pragma unroll
     for (float &sum : sums)
         asm volatile("" : "+f"(sum)::"memory"); /* not to be read before the wait */
+}
+
+/* A lane's share of the codes of two outputs, which lie in lines of 64 bytes with that swizzle. */
+template <int TYPE>
+MK_DEVICE void decode_stage(uint32_t codes, uint4 (&held)[STEPS], uint32_t (&nans)[2]) {
+    const int line = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4,
+              choice = 0x1000 + threadIdx.x % 4 * 0x2020;
+#pragma unroll
+    for (int step = 0; step < STEPS; step++) {
+        const uint4 *low = (const uint4 *)__cvta_shared_to_generic(codes + line * DEPTH +
+                                                                   (step ^ line / 2 % 4) * 16);
+        const uint4 a = low[0], b = low[8 * DEPTH / 16];
+        held[step] = {mk_widen_codes<TYPE>(__byte_perm(a.x, a.y, choice), nans[0]),
+                      mk_widen_codes<TYPE>(__byte_perm(b.x, b.y, choice), nans[1]),
+                      mk_widen_codes<TYPE>(__byte_perm(a.z, a.w, choice), nans[0]),
+                      mk_widen_codes<TYPE>(__byte_perm(b.z, b.w, choice), nans[1])};
+    }
+}
+
+/* `outputs` are this lane's two. */
+template <int TYPE, mk_form FORM, int LIMIT, int N>
+MK_DEVICE void multiply_run(const mk_matrices &w, int expert, int2 outputs, places<FORM, LIMIT> at,
+                            cursor<places<FORM, LIMIT>::STAGES> &c, int results_parity, int half) {
+    constexpr int RESULTS = places<FORM, LIMIT>::STAGES;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
+    float2 bias = {};
+    if (w.bias.data)
+        bias = {mk_get_float(&w.bias, expert, outputs.x), mk_get_float(&w.bias, expert, outputs.y)};
+    float sums[N / 2] = {}, parts[N / 2] = {};
+    uint32_t nans[2] = {};
+    mk_scales low = w.scales, high = w.scales;
+    if (FORM == MK_AS_CODES) {
+        const int64_t bands = (int64_t)expert * ((w.outputs + MK_BLOCK - 1) / MK_BLOCK);
+        low.data = mk_scale_address(&w.scales, bands + outputs.x / MK_BLOCK, 0);
+        high.data = mk_scale_address(&w.scales, bands + outputs.y / MK_BLOCK, 0);
+    }
+#pragma unroll 1
+    for (unsigned input = 0; input < w.inputs; input += DEPTH, c.advance()) {
+        uint4 held[STEPS] = {};
+        if constexpr (FORM == MK_AS_CODES) {
+            const float scales[] = {mk_get_scale(&low, 0, input / MK_BLOCK),
+                                    mk_get_scale(&high, 0, input / MK_BLOCK)};
+            mk_await_phase(at.full(c.stage), c.parity);
+            decode_stage<TYPE>(at.weights(c.stage, half), held, nans);
+            multiply_stage<TYPE, FORM, LIMIT, N>(at, c.stage, half, held, parts);
+#pragma unroll
+            for (int i = 0; i < N / 2; i++) sums[i] = fmaf(parts[i], scales[i / 2 % 2], sums[i]);
+        } else {
+            mk_await_phase(at.full(c.stage), c.parity);
+            multiply_stage<TYPE, FORM, LIMIT, N>(at, c.stage, half, held, sums);
+        }
+    }
+    if (FORM == MK_AS_CODES)
+        bias = {mk_saw_nan(nans[0]) ? NAN : bias.x, mk_saw_nan(nans[1]) ? NAN : bias.y};
     mk_await_phase(at.empty(RESULTS), results_parity ^ 1);
     const uint32_t target =
         at.results(half) + swizzled(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
@@ -168,23 +218,20 @@ MK_DEVICE void multiply_run(int inputs, places<LIMIT> at, cursor<places<LIMIT>::
     if (lane == 0) mk_arrive(at.full(RESULTS));
 }
 
-template <int TYPE, bool TRANSPOSED, int LIMIT>
-MK_DEVICE void multiply_runs(const mk_product &p, int blocks, places<LIMIT> at, int half) {
-    cursor<places<LIMIT>::STAGES> c;
+template <int TYPE, mk_form FORM, int LIMIT>
+MK_DEVICE void multiply_runs(const mk_product &p, int blocks, places<FORM, LIMIT> at, int half) {
+    cursor<places<FORM, LIMIT>::STAGES> c;
     int results_parity = 0;
     FOR_WORK(work) {
         const int output =
             first_output(p, work.block, half) + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
-        float2 bias = {};
-        if (p.w.bias.data)
-            bias = {mk_get_float(&p.w.bias, work.run.expert, min(output, p.w.outputs - 1)),
-                    mk_get_float(&p.w.bias, work.run.expert, min(output + 8, p.w.outputs - 1))};
+        const int2 outputs = {min(output, p.w.outputs - 1), min(output + 8, p.w.outputs - 1)};
         switch (__shfl_sync(MK_WARP, (work.run.count + 15) / 16, 0)) {
 #define CASE(n)                                                                                    \
     case n / 16:                                                                                   \
         if constexpr (n <= LIMIT)                                                                  \
-            multiply_run<TYPE, TRANSPOSED, LIMIT, n>(p.w.inputs, at, c, results_parity, half,      \
-                                                     bias);                                        \
+            multiply_run<TYPE, FORM, LIMIT, n>(p.w, work.run.expert, outputs, at, c,               \
+                                               results_parity, half);                              \
         break;
             MK_WIDTHS(CASE)
 #undef CASE
@@ -219,9 +266,9 @@ MK_DEVICE octet<TYPE> activate_gated(const mk_activation &recipe, const octet<TY
 }
 
 /* A thread has two of a row's 16 octets. */
-template <int TYPE, int LIMIT>
-MK_DEVICE void finish_runs(const mk_product &p, int blocks, places<LIMIT> at) {
-    constexpr int RESULTS = places<LIMIT>::STAGES;
+template <int TYPE, mk_form FORM, int LIMIT>
+MK_DEVICE void finish_runs(const mk_product &p, int blocks, places<FORM, LIMIT> at) {
+    constexpr int RESULTS = places<FORM, LIMIT>::STAGES;
     const int piece = threadIdx.x % 8, width = (int)p.target.cols;
     const bool gated = mk_is_gated(p);
     int parity = 0;
@@ -256,12 +303,12 @@ MK_DEVICE void finish_runs(const mk_product &p, int blocks, places<LIMIT> at) {
     }
 }
 
-template <int TYPE, bool TRANSPOSED, int LIMIT>
+template <int TYPE, mk_form FORM, int LIMIT>
 static __global__ void __launch_bounds__(THREADS, LIMIT == SHORT ? 2 : 1)
     multiply(MK_PARAMETER CUtensorMap map, MK_PARAMETER mk_product p, int blocks) {
     extern __shared__ char memory[];
-    constexpr int STAGES = places<LIMIT>::STAGES;
-    const places<LIMIT> at = {((uint32_t)__cvta_generic_to_shared(memory) + 1023) & ~1023U};
+    constexpr int STAGES = places<FORM, LIMIT>::STAGES;
+    const places<FORM, LIMIT> at = {((uint32_t)__cvta_generic_to_shared(memory) + 1023) & ~1023U};
     const int role = __shfl_sync(MK_WARP, threadIdx.x, 0);
     if (threadIdx.x <= STAGES) {
         mk_init_barrier(at.full(threadIdx.x), threadIdx.x < STAGES ? GATHERERS + 1 : 8);
@@ -274,13 +321,13 @@ static __global__ void __launch_bounds__(THREADS, LIMIT == SHORT ? 2 : 1)
      * ready. It needs the wait for its rows alone. */
     if (p.activates || role != LOADER) mk_start_one_ahead();
     if (role < LOADER) {
-        multiply_runs<TYPE, TRANSPOSED>(p, blocks, at, role / GROUP);
+        multiply_runs<TYPE, FORM>(p, blocks, at, role / GROUP);
     } else if (role >= FINISHER) {
         finish_runs<TYPE>(p, blocks, at);
     } else if (role >= GATHERER) {
         gather_rows(p, blocks, at);
     } else if (threadIdx.x == LOADER) {
-        load_weights<TRANSPOSED>(p, &map, blocks, at);
+        load_weights<FORM>(p, &map, blocks, at);
     }
 }
 
@@ -302,7 +349,8 @@ static PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 bool mk_hopper_takes(const mk_call *call, const mk_product &p) {
     const mk_matrices &w = p.w;
     const int64_t row_stride = w.transposed ? w.input_stride : w.output_stride;
-    return mk_device_facts(call).capability == 90 && (w.type == MK_BF16 || w.type == MK_F16) &&
+    return mk_device_facts(call).capability == 90 && p.source.type != MK_F32 &&
+           !(w.type == MK_E4M3 && (w.transposed || w.scales_transposed)) &&
            ((int64_t)w.data | w.expert_stride | row_stride) % 16 == 0 && row_stride > 0 &&
            w.expert_stride > 0 && (row_stride | w.expert_stride) >> 40 == 0 &&
            mk_fits_packs(p.source, 8) && p.source.rows * p.source.stride >> 36 == 0 &&
@@ -310,16 +358,27 @@ bool mk_hopper_takes(const mk_call *call, const mk_product &p) {
            (!p.preactivation.data || mk_fits_packs(p.preactivation, 8)) && find_encoder();
 }
 
-int mk_hopper_run_limit(int64_t slots, int experts) { return slots <= 20 * experts ? SHORT : LONG; }
+int mk_hopper_run_limit(int64_t slots, int experts, bool has_codes) {
+    return slots <= 20 * experts ? SHORT : has_codes ? LONG_FOR_CODES : LONG;
+}
 
-template <int TYPE, int LIMIT>
-static void launch(mk_call *call, const mk_product &p, const CUtensorMap &map) {
+template <int TYPE, mk_form FORM>
+static void launch(mk_call *call, const mk_product &p, const CUtensorMap &map, bool is_short) {
+    constexpr int LIMIT = FORM == MK_AS_CODES ? LONG_FOR_CODES : LONG;
     const int blocks = (int)(has_halves(p) ? mk_ceil_div(p.target.cols, HALF)
                                            : mk_ceil_div(p.w.outputs, 2 * HALF));
-    mk_launch(call, p.w.transposed ? multiply<TYPE, true, LIMIT> : multiply<TYPE, false, LIMIT>,
-              {mk_min(p.most_runs * blocks, mk_device_facts(call).multiprocessors), THREADS,
-               places<LIMIT>::BYTES, true},
-              map, p, blocks);
+    const size_t bytes = is_short ? places<FORM, SHORT>::BYTES : places<FORM, LIMIT>::BYTES;
+    /* Decoding takes long enough that a second block helps. */
+    const int most_blocks =
+        mk_device_facts(call).multiprocessors * (FORM == MK_AS_CODES && is_short ? 2 : 1);
+    mk_launch(call, is_short ? multiply<TYPE, FORM, SHORT> : multiply<TYPE, FORM, LIMIT>,
+              {mk_min(p.most_runs * blocks, most_blocks), THREADS, bytes, true}, map, p, blocks);
+}
+
+template <int TYPE> static auto launch_for(const mk_matrices &w) {
+    return w.type == MK_E4M3 ? launch<TYPE, MK_AS_CODES>
+           : w.transposed    ? launch<TYPE, MK_BY_OUTPUTS>
+                             : launch<TYPE, MK_BY_INPUTS>;
 }
 
 void mk_hopper_multiply(mk_call *call, const mk_product &p, int run_limit) {
@@ -330,12 +389,14 @@ void mk_hopper_multiply(mk_call *call, const mk_product &p, int run_limit) {
     const cuuint64_t strides[] = {(cuuint64_t)(w.transposed ? w.input_stride : w.output_stride),
                                   (cuuint64_t)w.expert_stride};
     const cuuint32_t box[] = {DEPTH, HALF, 1}, every_element[] = {1, 1, 1};
+    const bool codes = w.type == MK_E4M3;
     CUtensorMap map;
     const auto encode = [&] {
-        return find_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, w.data, sizes, strides, box,
-                              every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                              CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+        return find_encoder()(
+            &map, codes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, w.data,
+            sizes, strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
+            codes ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     };
     CUresult error = encode();
     if (error == CUDA_ERROR_INVALID_CONTEXT) { /* a new thread has none yet */
@@ -347,7 +408,6 @@ void mk_hopper_multiply(mk_call *call, const mk_product &p, int run_limit) {
     if (error)
         return mk_fail(call, MOEKIT_ERROR_CUDA, "cuda:%d: describing the weights: driver error %d",
                        call->device.index, error);
-    if (w.type == MK_BF16)
-        return (run_limit == SHORT ? launch<MK_BF16, SHORT> : launch<MK_BF16, LONG>)(call, p, map);
-    (run_limit == SHORT ? launch<MK_F16, SHORT> : launch<MK_F16, LONG>)(call, p, map);
+    (p.source.type == MK_BF16 ? launch_for<MK_BF16>(w) : launch_for<MK_F16>(w))(call, p, map,
+                                                                                run_limit == SHORT);
 }
