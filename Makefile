@@ -5,6 +5,8 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 VENV := .venv
 EXTRA ?= test
+# Under sanitizers and emulation, run one in this many of the random cases.
+SAMPLE ?= 1
 CPU_ONLY := -DMOEKIT_CUDA=OFF -DMOEKIT_ENGINES=OFF
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')
 # Passed on through the environment, so that the shell never reads them as commands.
@@ -24,7 +26,8 @@ endif
 build = $(CMAKE) -S . -B build/$(1) --log-level=WARNING $(CMAKE_ARGS) $(3) && \
 	$(CMAKE) --build build/$(1) --target $(2) -j $(JOBS) -- --no-print-directory
 
-.PHONY: run test test-c test-ep test-python test-protocol test-threads test-node bench-ep test-sanitizers test-neon test-cuda-sanitizer bench train lint clean
+.PHONY: run test test-c test-ep test-python test-protocol test-threads test-node test-sanitizers \
+	test-neon test-cuda-sanitizer test-abi test-install fuzz bench bench-ep train lint clean
 .NOTPARALLEL:
 
 ifeq ($(MODEL),)
@@ -53,7 +56,7 @@ test-protocol:
 
 test-threads: $(NEEDS_CMAKE)
 	$(call build,threads,ep_threads,$(CPU_ONLY) -DMOEKIT_SANITIZE=thread -DCMAKE_BUILD_TYPE=Debug)
-	tests/ep/run build/threads threads
+	SAMPLE=$(SAMPLE) tests/ep/run build/threads threads
 
 # For a machine with several GPUs: a rank on each.
 test-node: $(VENV)/with-test $(NEEDS_CMAKE)
@@ -73,20 +76,36 @@ test-python: $(VENV)/with-$(EXTRA)
 
 test-sanitizers: $(NEEDS_CMAKE)
 	$(call build,sanitizers,moekit_tests ep_threads,$(CPU_ONLY) -DMOEKIT_SANITIZE=$(SANITIZERS) -DCMAKE_BUILD_TYPE=RelWithDebInfo)
-	build/sanitizers/tests/c/moekit_tests
-	tests/ep/run build/sanitizers threads
+	SAMPLE=$(SAMPLE) build/sanitizers/tests/c/moekit_tests
+	SAMPLE=$(SAMPLE) tests/ep/run build/sanitizers threads
 SANITIZERS := address,undefined
 
 # Needs Debian's gcc-aarch64-linux-gnu and qemu-user, or their like.
 test-neon: $(NEEDS_CMAKE)
 	$(call build,neon,moekit_tests,--toolchain cmake/aarch64.cmake $(CPU_ONLY))
-	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/c/moekit_tests
+	SAMPLE=$(SAMPLE) qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/c/moekit_tests
 
 test-cuda-sanitizer: $(NEEDS_CMAKE)
 	$(call build,c,moekit_tests)
 	for tool in memcheck racecheck; do \
 		compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 build/c/tests/c/moekit_tests '' cuda || exit; \
 	done
+
+# Needs clang with its sanitizers' runtime. A failing input is saved in build/fuzz.
+FUZZ_SECONDS ?= 20
+fuzz: $(NEEDS_CMAKE)
+	$(call build,fuzz,moekit_fuzz,$(CPU_ONLY) -DCMAKE_C_COMPILER=clang -DMOEKIT_SANITIZE=$(SANITIZERS)$(comma)fuzzer-no-link -DCMAKE_BUILD_TYPE=Debug -DCMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON)
+	cd build/fuzz && tests/fuzz/moekit_fuzz -seed=1 -len_control=0 -max_len=400 -timeout=10 -verbosity=0 -max_total_time=$(FUZZ_SECONDS)
+comma := ,
+
+# Needs abidiff. After adding to the C interface: make test-abi ARGS=--record
+test-abi: $(NEEDS_CMAKE)
+	$(call build,abi,moekit,$(CPU_ONLY) -DCMAKE_BUILD_TYPE=Debug)
+	tests/abi/check build/abi/libmoekit.so $(ARGS)
+
+test-install: $(NEEDS_CMAKE)
+	$(call build,c,all)
+	tests/install/run build/c $(PYTHON)
 
 bench: $(VENV)/with-bench
 	$(VENV)/bin/moekit bench $(ARGS)

@@ -12,8 +12,8 @@
  * error on the CPU; on the GPU it counts as no expert, and a plan reports it in `invalid`.
  *
  * An operation allocates nothing, writes every element of its outputs, and on the GPU only queues
- * work on the context's stream, so it can be captured in a CUDA graph. After a refusal the outputs
- * are untouched. Calls from several threads are safe.
+ * work on the context's stream, so it can be captured in a CUDA graph (ep.h has its exceptions).
+ * After a refusal the outputs are untouched. Calls from several threads are safe.
  *
  * A struct that begins with `size` is set up as `{.size = sizeof(the struct), ...}`. Zero is every
  * other field's default, and a null pointer to options or to a context means all defaults.

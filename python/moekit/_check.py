@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import time
 from argparse import Namespace
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import moekit
-from moekit._transformers.model import routers
+from moekit import _load
+from moekit._transformers.model import is_experts, routers
 
 # Mean KL divergence between the two next-token distributions. Rounding in 16 bits, and the near
 # ties that it flips in routers, stay well below this; a wrong expert or weight does not.
@@ -37,18 +39,28 @@ def _log_probabilities(model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
     return logits, logits.log_softmax(-1)
 
 
-def _load(name: str, dtype: str | None) -> tuple[Any, Any]:
+def _open(name: str, dtype: str | None) -> tuple[Any, Any]:
     try:
         return AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype or "auto"
         ), AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
-        raise ValueError(f"cannot load {name!r}: {str(error).strip()}") from error
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise ValueError(
+            f"cannot load {name!r} ({reason}); give a Hugging Face name or a checkpoint's folder"
+        ) from error
 
 
 @torch.no_grad()
 def main(options: Namespace) -> int:
-    model, tokenizer = _load(options.model, options.dtype)
+    if options.plot:
+        importlib.import_module("matplotlib")  # fail before the long part
+    model, tokenizer = _open(options.model, options.dtype)
+    if not any(map(is_experts, model.modules())):
+        raise ValueError(
+            f"{type(model).__name__} has no experts that moekit can run; try a "
+            "Mixture-of-Experts model, such as ibm-granite/granite-3.1-1b-a400m-instruct"
+        )
     moekit.patch(model)  # before any waiting, in case it is refused
     known_routers = len(list(routers(model)))
     model = moekit.unpatch(model).to(options.device).eval()
@@ -61,11 +73,16 @@ def main(options: Namespace) -> int:
     stock = _generate(model, prompt, options.tokens)
     stock_logits, stock_logs = _log_probabilities(model, stock.tokens)
     ours = _generate(moekit.patch(model), prompt, options.tokens)
-    logits, logs = _log_probabilities(model, stock.tokens)
+    with _load.counting(model) as loads:
+        logits, logs = _log_probabilities(model, stock.tokens)
 
     dtype = str(model.dtype).removeprefix("torch.")
     print(f"{options.model} in {dtype} on {options.device}")
     print(f"moekit runs the experts and {known_routers} routers")
+    print(f"\nExpert load over the {len(logits)} tokens; imbalance is the busiest over the mean")
+    print(_load.table(loads), end="\n\n")
+    if options.plot:
+        _load.plot(options.model, loads, options.plot)
     print(f"prompt: {options.prompt!r}")
     for name, run in ("stock", stock), ("moekit", ours):
         text = tokenizer.decode(run.tokens[0, prompt_length:], clean_up_tokenization_spaces=False)

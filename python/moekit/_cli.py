@@ -32,6 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--prompt", default="The three largest planets of the solar system are")
     check.add_argument("--tokens", type=_positive, default=32, help="how many to generate")
     check.add_argument("--dtype", choices=floats, help="default: the checkpoint's")
+    check.add_argument("--plot", type=Path, metavar="FILE", help="draw the experts' load there")
 
     bench = commands.add_parser("bench", help="check moekit's answers and time it beside its peers")
     bench.add_argument(
@@ -65,10 +66,23 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _check_outputs(options: argparse.Namespace) -> None:
+    for flag in "plot", "chart", "json":
+        if (path := getattr(options, flag, None)) is None:
+            continue
+        if flag != "json" and path.suffix not in (".png", ".svg", ".pdf"):
+            raise ValueError(f"--{flag}: expected a name ending in .png, .svg or .pdf, got {path}")
+        if path.exists():
+            raise FileExistsError(f"{path} exists; remove it or choose another name")
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"{path}: there is no folder {path.parent}")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     module, extra = _COMMANDS[options.command]
     try:
+        _check_outputs(options)
         import torch
 
         if options.device == "cuda" and not torch.cuda.is_available():
@@ -76,7 +90,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
         return int(importlib.import_module(module).main(options))
     except ModuleNotFoundError as error:
-        message = f"{error}; install moekit with the extra [{extra}]"
+        message = f"{error}; install moekit with its extra: pip install '.[{extra}]'"
     except (OSError, RuntimeError, TypeError, ValueError) as error:
         message = str(error).strip().partition("\n")[0]
     print(f"moekit {options.command}: {message}", file=sys.stderr)

@@ -46,8 +46,20 @@ class Operation:
             if declared.startswith("int") and not hasattr(value, "__index__"):
                 raise TypeError(f"{name}: expected an integer, got {value!r}") from None
 
+    def _blame_a_limit(self, host: Host, arguments: Arguments) -> None:
+        """Raises if the outputs were too large because an input is past one of C's limits."""
+        try:
+            self.kernel(host._replace(allocate=lambda like, size: None), *arguments)
+        except ValueError as error:
+            if "got null" not in str(error):  # of the outputs, which are missing
+                raise error from None
+
     def execute(self, kind: Kind, host: Host, arguments: Arguments, out: Outputs | None) -> Outputs:
-        outputs = self.outputs(kind, arguments) if out is None else out
+        try:
+            outputs = self.outputs(kind, arguments) if out is None else out
+        except (MemoryError, RuntimeError):
+            self._blame_a_limit(host, arguments)
+            raise
         try:
             self.kernel(host, *arguments, *outputs)
         except _native.LayoutError:

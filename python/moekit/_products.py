@@ -49,7 +49,7 @@ def grouped_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Any:
     return _multiply(rows, weight, ends)
 
 
-def grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Any:
+def grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """For each expert, its rows of `a` transposed times its rows of `b`."""
     height, width, step = a.shape[1], b.shape[1], 16 // a.element_size()
     if not len(a):
@@ -58,4 +58,5 @@ def grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Any:
         return grouped_outer(pad(a, (0, -height % step)), pad(b, (0, -width % step)), ends)[
             :, :height, :width
         ]
-    return _multiply(a.T, b, ends)
+    outer: Tensor = _multiply(a.T, b, ends)
+    return outer

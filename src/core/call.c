@@ -19,7 +19,8 @@ void mk_fail(mk_call *call, moekit_status status, const char *format, ...) {
     va_end(values);
 }
 
-void mk_begin(mk_call *call, const moekit_context *context) {
+void mk_begin_named(mk_call *call, const moekit_context *context, const char *operation) {
+    call->operation = operation;
     call->status = MOEKIT_OK;
     call->device = (moekit_device){0, 0};
     call->span_count = 0;

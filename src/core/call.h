@@ -22,6 +22,7 @@ enum { MK_MAX_SPANS = 20 };
 
 typedef struct {
     moekit_status status;
+    const char *operation; /* what a profiler shows */
     moekit_context context;
     moekit_device device; /* type 0 until a tensor is seen */
     const char *first_tensor;
@@ -42,7 +43,8 @@ enum {
 };
 enum { MK_ANY = -1 };
 
-void mk_begin(mk_call *call, const moekit_context *context);
+#define mk_begin(call, context) mk_begin_named(call, context, __func__)
+void mk_begin_named(mk_call *call, const moekit_context *context, const char *operation);
 void mk_fail(mk_call *call, moekit_status status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 

@@ -1,4 +1,6 @@
 /* Finding the GPU, and launching on it. */
+#include <nvtx3/nvToolsExt.h>
+
 #include "cuda/backend.h"
 #include "cuda/kernels.cuh"
 
@@ -78,7 +80,9 @@ void mk_launch_packed(mk_call *call, const void *kernel, mk_launch_shape shape, 
         error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                      shape.always_as_large ? (int)shape.shared_bytes
                                                            : MOST_SHARED_BYTES);
+    nvtxRangePushA(call->operation);
     if (!error && !call->status) error = cudaLaunchKernelExC(&config, kernel, parameters);
+    nvtxRangePop();
     mk_succeeded(call, error, MOEKIT_ERROR_CUDA, "launching a kernel");
     mk_leave_device(call, previous);
 }

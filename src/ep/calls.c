@@ -5,8 +5,7 @@
 
 enum { HANDLE_INPUT = MK_TYPE(MK_I32) | MK_CONTIGUOUS, HANDLE_OUTPUT = HANDLE_INPUT | MK_OUTPUT };
 
-static bool enter(mk_call *call, moekit_ep *ep, const moekit_context *context) {
-    mk_begin(call, context);
+static bool enter(mk_call *call, moekit_ep *ep) {
     if (!ep) mk_fail(call, MOEKIT_ERROR_VALUE, "ep: expected a group, got null");
     if (!ep || call->status) return false;
     call->device = ep->engine.device;
@@ -18,15 +17,15 @@ static bool enter(mk_call *call, moekit_ep *ep, const moekit_context *context) {
 }
 
 /* Each rank would learn of a fault on the GPU at a different call, so they cannot stay in step. */
-static bool enter_after_earlier_work(mk_call *call, moekit_ep *ep, const moekit_context *context) {
-    if (!enter(call, ep, context)) return false;
+static bool enter_after_earlier_work(mk_call *call, moekit_ep *ep) {
+    if (!enter(call, ep)) return false;
     mk_report_fault(call, ep);
     if (call->status) mk_break_group(call, ep);
     return !call->status;
 }
 
-static bool take_turn(mk_call *call, moekit_ep *ep, mk_kind kind, const moekit_context *context) {
-    if (!enter_after_earlier_work(call, ep, context)) return false;
+static bool take_turn(mk_call *call, moekit_ep *ep, mk_kind kind) {
+    if (!enter_after_earlier_work(call, ep)) return false;
     if (ep->deferred)
         mk_fail(call, MOEKIT_ERROR_VALUE, "%s: expected a wait for the %s that was started",
                 mk_kind_name(kind), mk_kind_name(ep->round.header.kind));
@@ -158,7 +157,8 @@ moekit_status moekit_ep_dispatch(moekit_ep *ep, const moekit_tensor *x, const mo
                                  const moekit_ep_handle *handle, const moekit_tensor *rows,
                                  const moekit_context *context) {
     mk_call call;
-    if (!take_turn(&call, ep, MK_DISPATCH, context)) return call.status;
+    mk_begin(&call, context);
+    if (!take_turn(&call, ep, MK_DISPATCH)) return call.status;
     mk_round *r = &ep->round;
     moekit_ep_dispatch_options o;
     mk_read_struct(&call, "options", options, &o, sizeof o);
@@ -184,7 +184,8 @@ moekit_status moekit_ep_restore(moekit_ep *ep, const moekit_tensor *ids,
                                 const moekit_tensor *sources, const moekit_ep_handle *handle,
                                 const moekit_context *context) {
     mk_call call;
-    if (!take_turn(&call, ep, MK_RESTORE, context)) return call.status;
+    mk_begin(&call, context);
+    if (!take_turn(&call, ep, MK_RESTORE)) return call.status;
     check_ids(&call, ep, ids);
     check_handle(&call, ep, handle);
     mk_matrix given = mk_check_matrix(&call, "sources", sources, HANDLE_INPUT, MK_ANY, 3);
@@ -206,7 +207,8 @@ moekit_status moekit_ep_combine(moekit_ep *ep, const moekit_tensor *rows,
                                 const moekit_ep_combine_options *options, const moekit_tensor *y,
                                 const moekit_context *context) {
     mk_call call;
-    if (!take_turn(&call, ep, MK_COMBINE, context)) return call.status;
+    mk_begin(&call, context);
+    if (!take_turn(&call, ep, MK_COMBINE)) return call.status;
     mk_round *r = &ep->round;
     moekit_ep_combine_options o;
     mk_read_struct(&call, "options", options, &o, sizeof o);
@@ -240,7 +242,8 @@ moekit_status moekit_ep_combine_backward(moekit_ep *ep, const moekit_tensor *gra
                                          const moekit_tensor *grad_weights,
                                          const moekit_context *context) {
     mk_call call;
-    if (!take_turn(&call, ep, MK_BACKWARD, context)) return call.status;
+    mk_begin(&call, context);
+    if (!take_turn(&call, ep, MK_BACKWARD)) return call.status;
     mk_round *r = &ep->round;
     if (ep->shape.type == MK_I32)
         mk_fail(&call, MOEKIT_ERROR_DTYPE, "grad_y: int32 rows have no gradient");
@@ -266,14 +269,16 @@ moekit_status moekit_ep_combine_backward(moekit_ep *ep, const moekit_tensor *gra
 
 moekit_status moekit_ep_wait(moekit_ep *ep, const moekit_context *context) {
     mk_call call;
-    if (!enter(&call, ep, context) || !ep->deferred) return call.status;
+    mk_begin(&call, context);
+    if (!enter(&call, ep) || !ep->deferred) return call.status;
     mk_finish_round(&call, ep);
     return leave(&call, ep);
 }
 
 moekit_status moekit_ep_check(moekit_ep *ep, const moekit_context *context) {
     mk_call call;
-    if (!enter(&call, ep, context)) return call.status;
+    mk_begin(&call, context);
+    if (!enter(&call, ep)) return call.status;
     call.status = moekit_synchronize(call.device, context);
     /* A dispatch that was abandoned has lent nothing. */
     if (ep->shape.group.fault->code && ep->shape.group.fault->kind == MK_DISPATCH) ep->loan = NULL;

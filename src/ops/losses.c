@@ -41,12 +41,12 @@ size_t moekit_loss_workspace_size(int64_t tokens, int64_t sequences) {
 enum { Z_LOSS = 0, BALANCE = 1, BACKWARD = 2 };
 
 /* `scalar` is the loss, or its gradient when going backward. */
-static moekit_status run_loss(unsigned form, const moekit_tensor *logits,
+static moekit_status run_loss(const char *operation, unsigned form, const moekit_tensor *logits,
                               const moekit_tensor *counts, const moekit_loss_options *options,
                               const moekit_tensor *scalar, const moekit_tensor *grad_logits,
                               const moekit_context *context) {
     mk_call call;
-    mk_begin(&call, context);
+    mk_begin_named(&call, context, operation);
     moekit_loss_options known;
     mk_read_struct(&call, "options", options, &known, sizeof known);
     mk_loss_args args = {.logits = mk_check_logits(&call, logits)};
@@ -78,7 +78,7 @@ static moekit_status run_loss(unsigned form, const moekit_tensor *logits,
 moekit_status moekit_balance_loss(const moekit_tensor *logits, const moekit_tensor *counts,
                                   const moekit_loss_options *options, const moekit_tensor *loss,
                                   const moekit_context *context) {
-    return run_loss(BALANCE, logits, counts, options, loss, NULL, context);
+    return run_loss(__func__, BALANCE, logits, counts, options, loss, NULL, context);
 }
 
 moekit_status moekit_balance_loss_backward(const moekit_tensor *grad_loss,
@@ -86,17 +86,19 @@ moekit_status moekit_balance_loss_backward(const moekit_tensor *grad_loss,
                                            const moekit_loss_options *options,
                                            const moekit_tensor *grad_logits,
                                            const moekit_context *context) {
-    return run_loss(BALANCE | BACKWARD, logits, counts, options, grad_loss, grad_logits, context);
+    return run_loss(__func__, BALANCE | BACKWARD, logits, counts, options, grad_loss, grad_logits,
+                    context);
 }
 
 moekit_status moekit_z_loss(const moekit_tensor *logits, const moekit_loss_options *options,
                             const moekit_tensor *loss, const moekit_context *context) {
-    return run_loss(Z_LOSS, logits, NULL, options, loss, NULL, context);
+    return run_loss(__func__, Z_LOSS, logits, NULL, options, loss, NULL, context);
 }
 
 moekit_status moekit_z_loss_backward(const moekit_tensor *grad_loss, const moekit_tensor *logits,
                                      const moekit_loss_options *options,
                                      const moekit_tensor *grad_logits,
                                      const moekit_context *context) {
-    return run_loss(Z_LOSS | BACKWARD, logits, NULL, options, grad_loss, grad_logits, context);
+    return run_loss(__func__, Z_LOSS | BACKWARD, logits, NULL, options, grad_loss, grad_logits,
+                    context);
 }

@@ -1,8 +1,10 @@
 /* Runs every case on every back end that this machine has, and compares their bits.
- * Usage: moekit_tests [PART-OF-A-CASE-NAME [BACK-END]] */
+ * Usage: [SAMPLE=N] moekit_tests [PART-OF-A-CASE-NAME [BACK-END]]
+ * With SAMPLE, cases of many variations run only the first Nth of them. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "cpu/cpu.h"
@@ -114,6 +116,9 @@ static int run_variation(int64_t index, int variation, const uint64_t *earlier_d
 
 int main(int argc, char **argv) {
     const char *back_ends[LENGTH(BACK_ENDS)];
+    const char *given = getenv("SAMPLE");
+    const long sample = given ? strtol(given, NULL, 10) : 1;
+    if (sample < 1) return 2;
     int count = 0, totals[3] = {0};
     FOR(b, LENGTH(BACK_ENDS)) {
         if (argc > 2 && strcmp(argv[2], BACK_ENDS[b]) != 0) continue;
@@ -126,7 +131,8 @@ int main(int argc, char **argv) {
     }
     FOR(index, LENGTH(LIST)) {
         if (argc > 1 && !strstr(LIST[index].name, argv[1])) continue;
-        for (int variation = 0; variation < LIST[index].variations; variation++) {
+        const int all = LIST[index].variations;
+        for (int variation = 0; variation < (all < 20 ? all : all / sample); variation++) {
             uint64_t first_digest = 0;
             FOR(b, count) {
                 snprintf(place, sizeof place, "%s, variation %d, on %s", LIST[index].name,

@@ -47,6 +47,28 @@ def test_check_compares_text_logits_and_speed(tmp_path, capsys, device):
     assert "2 routers" in printed and "at 6 of 6 positions" in printed and "tokens/s" in printed
 
 
+def test_check_shows_the_load(tmp_path, capsys):
+    model = small_model("mixtral")
+    for layer in model.model.layers:
+        layer.mlp.gate.weight.data.zero_()  # all ties, so experts 0 and 1 get everything
+    folder, plot = save(model, tmp_path / "$_{x"), tmp_path / "load.png"
+    main(["check", folder, "--prompt", "w5 w6", "--tokens", "3", "--plot", str(plot)])
+    rows = re.findall(r"^model.layers.\d.mlp.experts +(.*)$", capsys.readouterr().out, re.MULTILINE)
+    experts = model.config.num_local_experts
+    assert [row.split() for row in rows] == [
+        ["10", "0", f"{experts / 2:.2f}x", str(experts - 2), "of", str(experts)]
+    ] * 2
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert main(["check", folder, "--plot", str(plot)]) == 2
+    assert "exists" in capsys.readouterr().err
+
+
+def test_a_missing_extra_gets_one_line(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert main(["check", "any"]) == 2
+    assert capsys.readouterr().err.endswith("pip install '.[models]'\n")
+
+
 def test_check_notices_a_wrong_answer(tmp_path, capsys, monkeypatch):
     combine = moekit.combine
     monkeypatch.setattr(moekit, "combine", lambda *arguments: -combine(*arguments))

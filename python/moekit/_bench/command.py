@@ -63,15 +63,6 @@ def _presets(options: Namespace) -> dict[str, Preset]:
 def _check_options(options: Namespace) -> None:
     if unknown := [name for name in options.operations if name not in OPERATIONS]:
         raise ValueError(f"unknown operation {unknown[0]!r}; choose from {', '.join(OPERATIONS)}")
-    if options.chart and options.chart.suffix not in (".png", ".svg", ".pdf"):
-        raise ValueError(
-            f"--chart: expected a name ending in .png, .svg or .pdf, got {options.chart}"
-        )
-    for path in filter(None, (options.json, options.chart)):
-        if path.exists():
-            raise FileExistsError(f"{path} exists; remove it or choose another name")
-        if not path.parent.is_dir():
-            raise FileNotFoundError(f"{path}: there is no folder {path.parent}")
 
 
 def _hardware(device: str) -> str:

@@ -107,4 +107,4 @@ def expert_ffn(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: T
     gate, up = torch._grouped_mm(x[slots // ids.shape[1]], gate_up.mT, offs=ends).chunk(2, -1)
     rows = torch._grouped_mm(torch.nn.functional.silu(gate) * up, down.mT, offs=ends)
     by_slot = torch.empty_like(rows).index_copy_(0, slots, rows).unflatten(0, ids.shape)
-    return (by_slot * weights[..., None]).sum(1)
+    return torch.sum(by_slot * weights[..., None], 1)

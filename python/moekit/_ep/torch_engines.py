@@ -84,6 +84,7 @@ class GlooEngine(_GroupEngine):
 class CudaEngine(_GroupEngine):
     windows_name, messages_name = "symmetric memory", "nccl"
     stranded = False
+    mapping: Any = None
 
     def gather(self, value: Any) -> list[Any]:
         with torch.cuda.device(self.gpu):
@@ -109,7 +110,7 @@ class CudaEngine(_GroupEngine):
 
         windows, reason = [], ""
         try:
-            mine = symmetric.empty(size, dtype=torch.uint8, device=torch.device("cuda", self.gpu))
+            mine = symmetric.empty(size, dtype=torch.uint8, device=torch.device(f"cuda:{self.gpu}"))
             self.mapping = symmetric.rendezvous(mine, self.group)
             windows = [
                 mine if peer == self.rank else self.mapping.get_buffer(peer, (size,), torch.uint8)

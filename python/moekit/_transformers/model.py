@@ -25,7 +25,7 @@ def _modules(model: Any) -> list[Any]:
     return list(model.modules())
 
 
-def _is_experts(module: Any) -> bool:
+def is_experts(module: Any) -> bool:
     return all(hasattr(module, flag) for flag in ("has_gate", "is_transposed", "config"))
 
 
@@ -66,7 +66,7 @@ def _check_weights(module: Any) -> None:
 
 def patch(model: Any) -> None:
     modules = _modules(model)
-    found = [module for module in modules if _is_experts(module)]
+    found = [module for module in modules if is_experts(module)]
     if not found:
         raise ValueError(
             f"model: {type(model).__name__} has no experts that use transformers' experts interface"
@@ -86,7 +86,7 @@ def patch(model: Any) -> None:
         module._moekit_decode = decode.prepare(module)
         module.config._experts_implementation_internal = experts.NAME
     for block in modules:
-        if its_experts := [child for child in block.children() if _is_experts(child)]:
+        if its_experts := [child for child in block.children() if is_experts(child)]:
             _patch_router(block, its_experts[0])
 
 

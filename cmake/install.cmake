@@ -1,0 +1,25 @@
+# The headers, the CMake package and the pkg-config files. All can be moved after installing.
+include(CMakePackageConfigHelpers)
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/moekit)
+
+install(TARGETS moekit moekit_static EXPORT moekit)
+install(DIRECTORY include/moekit TYPE INCLUDE)
+install(EXPORT moekit NAMESPACE moekit:: FILE moekit-targets.cmake DESTINATION ${package_folder})
+configure_file(cmake/moekit-config.cmake.in moekit-config.cmake @ONLY)
+write_basic_package_version_file(moekit-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/moekit-config.cmake ${PROJECT_BINARY_DIR}/moekit-config-version.cmake
+  DESTINATION ${package_folder})
+
+file(RELATIVE_PATH libraries_to_headers ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+set(private_libraries "-lm -pthread ${OpenMP_C_FLAGS}")
+if(moekit_has_cuda)
+  string(APPEND private_libraries " -L${CUDAToolkit_LIBRARY_DIR} -lcudart_static -ldl -lrt")
+endif()
+foreach(name moekit ${moekit_engines})
+  set(requires "")
+  if(NOT name STREQUAL moekit)
+    set(requires moekit)
+  endif()
+  configure_file(cmake/moekit.pc.in ${name}.pc @ONLY)
+  install(FILES ${PROJECT_BINARY_DIR}/${name}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endforeach()

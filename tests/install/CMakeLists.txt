@@ -1,0 +1,16 @@
+# A project outside the checkout. `run` puts the manual's C sample beside it, as C and as C++.
+cmake_minimum_required(VERSION 3.24)
+project(stranger C CXX)
+find_package(moekit 0.1 REQUIRED)
+foreach(library moekit moekit_static)
+  foreach(language c cpp)
+    add_executable(sample_${library}_${language} sample.${language})
+    target_link_libraries(sample_${library}_${language} PRIVATE moekit::${library})
+  endforeach()
+endforeach()
+
+if(TARGET moekit::mpi)
+  find_package(MPI REQUIRED COMPONENTS C)
+  add_executable(expert_parallel expert_parallel.c)
+  target_link_libraries(expert_parallel PRIVATE moekit::mpi MPI::MPI_C)
+endif()
