@@ -120,8 +120,8 @@ lint: $(VENV)/with-$(EXTRA) $(NEEDS_CMAKE)
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
 	git ls-files -z '*.c' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror
-	$(CMAKE) -S . -B build/lint --log-level=WARNING -DMOEKIT_CUDA=OFF -DMOEKIT_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python
-	git ls-files -z '*.c' | xargs -0 -n 1 -P $(JOBS) clang-tidy -p build/lint --quiet
+	$(CMAKE) -S . -B build/lint --log-level=WARNING -DMOEKIT_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python
+	git ls-files -z '*.c' $$(grep -q nccl.c build/lint/compile_commands.json || echo ':!*nccl.c') | xargs -0 -n 1 -P $(JOBS) clang-tidy -p build/lint --quiet
 
 clean:
 	rm -rf build $(VENV)

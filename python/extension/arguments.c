@@ -207,8 +207,9 @@ float read_nonzero(reader *r, const char *name) {
 }
 
 bool read_flag(reader *r) {
-    int truth = PyObject_IsTrue(next_value(r));
-    r->failed |= truth < 0;
+    PyObject *value = next_value(r);
+    int truth = PyObject_IsTrue(value);
+    if (truth < 0) refuse(r, PyExc_TypeError, "a flag", "True or False", value);
     return truth > 0;
 }
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from moekit import _native
-from moekit._kinds import Array, Host, Kind, kind_of
+from moekit._kinds import Array, Host, Kind, kind_of, library_of
 
 Arguments: TypeAlias = tuple[Any, ...]
 Outputs: TypeAlias = Sequence[Array]
@@ -30,7 +30,7 @@ class Operation:
     def outputs(self, kind: Kind, arguments: Arguments) -> list[Array]:
         try:
             return self.allocate(kind, *arguments)
-        except (AttributeError, IndexError, TypeError):
+        except (AttributeError, IndexError, TypeError, ValueError):
             self._blame_an_argument(arguments)
             raise
 
@@ -43,8 +43,16 @@ class Operation:
                 raise TypeError(f"{name}: expected an array, got {type(value).__name__}") from None
             if declared.startswith("Array") and not value.shape:
                 raise ValueError(f"{name}: expected at least one dimension, got a scalar") from None
-            if declared.startswith("int") and not hasattr(value, "__index__"):
+            if declared.startswith("Array") and library_of(value) != library_of(arguments[0]):
+                raise TypeError(
+                    f"{name}: expected an array of {library_of(arguments[0])}, got one of "
+                    f"{library_of(value)}"
+                ) from None
+            is_integer = hasattr(value, "__index__") and not getattr(value, "shape", ())
+            if declared.startswith("int") and not is_integer:
                 raise TypeError(f"{name}: expected an integer, got {value!r}") from None
+            if declared.startswith("str") and not isinstance(value, str):
+                raise TypeError(f"{name}: expected a string, got {value!r}") from None
 
     def _blame_a_limit(self, host: Host, arguments: Arguments) -> None:
         """Raises if the outputs were too large because an input is past one of C's limits."""

@@ -125,19 +125,19 @@ def _kind_of_namespace(namespace: Any) -> Kind:
     return known.get(namespace.__name__, Kind)(namespace)
 
 
-def _library(array: Array) -> str:
+def library_of(array: Array) -> str:
     return type(array).__module__.partition(".")[0]
 
 
 def is_known(array: Array) -> bool:
     """Whether moekit can make more arrays of this kind."""
     speaks = hasattr(array, "__array_namespace__") or hasattr(array, "__torch_function__")
-    return (speaks and hasattr(array, "__dlpack__")) or _library(array) in _BY_MODULE
+    return (speaks and hasattr(array, "__dlpack__")) or library_of(array) in _BY_MODULE
 
 
 def kind_of(name: str, array: Array) -> Kind:
     if not is_known(array):
         raise TypeError(f"{name}: expected an array with data, got {type(array).__name__}")
-    if _library(array) in _BY_MODULE:
-        return _kind_of_namespace(importlib.import_module(_library(array)))
+    if library_of(array) in _BY_MODULE:
+        return _kind_of_namespace(importlib.import_module(library_of(array)))
     return _kind_of_namespace(array.__array_namespace__())

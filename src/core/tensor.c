@@ -266,7 +266,7 @@ mk_stack mk_check_stack(mk_call *call, const char *name, const moekit_tensor *te
                 tensor->ndim);
     if (call->status || !tensor) return (mk_stack){0};
     const int64_t size = mk_size(type);
-    mk_stack s = {(char *)tensor->data + tensor->byte_offset, type, {0}, {0}};
+    mk_stack s = {(char *)((uintptr_t)tensor->data + tensor->byte_offset), type, {0}, {0}};
     int64_t lowest = 0, highest = 0, dense = size;
     for (int d = 2; d >= 0; dense = multiply(call, name, dense, s.shape[d--])) {
         s.shape[d] = tensor->shape[d];

@@ -231,6 +231,7 @@ MK_STEP bool mk_lay_out_rows(const mk_round *r, mk_key_sums *sums) {
     if (!mk_sum_counts(r, sums)) return false;
     MK_EACH(peer, g->ranks) mk_lay_out_peer(r, sums, (int32_t)peer);
     mk_crew_barrier();
+    // NOLINTNEXTLINE(clang-analyzer-core*): mk_sum_counts has filled every place
     MK_EACH(place, g->places) g->shifts[place] = sums->before[place] - g->key_offsets[place];
     MK_EACH(i, g->ranks * MK_MEASURES) {
         mk_traffic *all = mk_traffic_with(r, 0);

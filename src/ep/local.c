@@ -62,7 +62,8 @@ moekit_status moekit_ep_create_local(const moekit_ep_options *options, int64_t r
     mk_begin(&call, NULL);
     const mk_shape shape = mk_check_shape(&call, options, 0, ranks);
     if (!ends) mk_fail(&call, MOEKIT_ERROR_VALUE, "ends: expected a pointer, got null");
-    team *t = call.status ? NULL : calloc(1, sizeof *t + (size_t)ranks * sizeof *t->windows);
+    team *t =
+        call.status || !ends ? NULL : calloc(1, sizeof *t + (size_t)ranks * sizeof *t->windows);
     if (!t) mk_fail(&call, MOEKIT_ERROR_ENGINE, "creating a group: out of memory");
     if (!t) return call.status;
     t->users = 1;

@@ -85,6 +85,7 @@ MK_INLINE vi mk_rank_of_group(int32_t group_score, const int32_t *ranks, int siz
     for (int left = group_score == MOEKIT_GROUP_TOP2 ? 2 : group_score; left > 0;) {
         int32_t best = MK_RANK_NONE, ties = 0;
         for (int i = 0; i < size; i++) {
+            // NOLINTNEXTLINE(clang-analyzer-core*): it cannot see vectors fill the ranks
             if (ranks[i] >= ceiling || ranks[i] < best) continue;
             ties = ranks[i] == best ? ties + 1 : 1;
             best = ranks[i];

@@ -294,6 +294,7 @@ static matrix *summed_per_rank(const group *g, const party *p) {
 /* The received rows' counterparts in one matrix of each rank. Padding is poison. */
 static matrix *gather_by_source(const group *g, const trip *r, matrix *const *of_rank) {
     const matrix *model = of_rank[0];
+    REQUIRE(g->t, model);
     matrix *rows = make(g->t, model->tensor.dtype, g->sizes.rows, model->shape[1], r->ragged);
     FOR(row, r->end) {
         const int32_t *s = ints(r->sources, row);

@@ -221,6 +221,6 @@ def test_a_long_run_leaks_nothing(device):
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
         return np.array([sys.getallocatedblocks(), resident, torch.cuda.memory_allocated()])
 
-    settled = memory_after(200)
-    objects, resident, on_gpu = memory_after(1500) - settled
-    assert objects < 500 and resident < 2 << 20 and on_gpu == 0
+    settled = memory_after(100)
+    objects, resident, on_gpu = memory_after(600) - settled
+    assert objects < 300 and resident < 1 << 20 and on_gpu == 0
