@@ -8,6 +8,8 @@ EXTRA ?= test
 # Under sanitizers and emulation, run one in this many of the random cases.
 SAMPLE ?= 1
 CPU_ONLY := -DMOEKIT_CUDA=OFF -DMOEKIT_ENGINES=OFF
+# Optimising the unrolled kernels with a sanitizer's checks in them takes minutes.
+CHECKED := $(CPU_ONLY) -DCMAKE_BUILD_TYPE=Debug '-DCMAKE_C_FLAGS_DEBUG=-Og -g1'
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')
 # Passed on through the environment, so that the shell never reads them as commands.
 override MODEL := $(value MODEL)
@@ -55,7 +57,7 @@ test-protocol:
 	tests/ep/check-protocol build/protocol
 
 test-threads: $(NEEDS_CMAKE)
-	$(call build,threads,ep_threads,$(CPU_ONLY) -DMOEKIT_SANITIZE=thread -DCMAKE_BUILD_TYPE=Debug)
+	$(call build,threads,ep_threads,$(CHECKED) -DMOEKIT_SANITIZE=thread)
 	SAMPLE=$(SAMPLE) tests/ep/run build/threads threads
 
 # For a machine with several GPUs: a rank on each.
@@ -75,7 +77,7 @@ test-python: $(VENV)/with-$(EXTRA)
 	$(VENV)/bin/python -m pytest
 
 test-sanitizers: $(NEEDS_CMAKE)
-	$(call build,sanitizers,moekit_tests ep_threads,$(CPU_ONLY) -DMOEKIT_SANITIZE=$(SANITIZERS) -DCMAKE_BUILD_TYPE=RelWithDebInfo)
+	$(call build,sanitizers,moekit_tests ep_threads,$(CHECKED) -DMOEKIT_SANITIZE=$(SANITIZERS))
 	SAMPLE=$(SAMPLE) build/sanitizers/tests/c/moekit_tests
 	SAMPLE=$(SAMPLE) tests/ep/run build/sanitizers threads
 SANITIZERS := address,undefined

@@ -216,8 +216,11 @@ void missing_rank(tester *t) {
     SUCCEEDS(t, dispatch(&l));
     if (is_odd(t)) {
         pause_for(0.2); /* for its last messages to leave */
-        if (t->one_creator) pthread_exit(NULL);
-        _Exit(0);
+        if (!t->one_creator) _Exit(0);
+        /* A thread's end tells nobody that it closes, and would otherwise leak. */
+        SUCCEEDS(t, moekit_ep_close(l.ep, &t->context));
+        SUCCEEDS(t, moekit_ep_close(idle.ep, &t->context));
+        pthread_exit(NULL);
     }
     FAILS(t, combine(&l), MOEKIT_ERROR_TIMEOUT, "rank %d");
     check_broken_and_close(&l);
