@@ -66,9 +66,8 @@ def train(block: nn.Module, x: Tensor) -> tuple[float, float]:
         output(block, x)
     for parameter in block.parameters():
         kept.pop(parameter.data_ptr(), None)
-    return microseconds(lambda: torch.autograd.grad(output(block, x), leaves, grad)), sum(
-        kept.values()
-    ) / 2**20
+    both_ways = microseconds(lambda: torch.autograd.grad(output(block, x), leaves, grad))
+    return both_ways, sum(kept.values()) / 2**20
 
 
 def use(block: nn.Module, implementation: str) -> nn.Module:

@@ -42,11 +42,9 @@ def round_trip(
 
 def measure(calls: Sequence[Callable[[], Tensor]]) -> tuple[float, Tensor]:
     """Microseconds a round, and the results."""
-    streams, graphs, results = (
-        [torch.cuda.Stream() for _ in calls],
-        [torch.cuda.CUDAGraph() for _ in calls],
-        [],
-    )
+    streams = [torch.cuda.Stream() for _ in calls]
+    graphs = [torch.cuda.CUDAGraph() for _ in calls]
+    results = []
     for call, stream, graph in zip(calls, streams, graphs, strict=True):
         with torch.cuda.graph(graph, stream=stream):
             for _ in range(ROUNDS - 1):

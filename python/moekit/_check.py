@@ -41,9 +41,8 @@ def _log_probabilities(model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
 
 def _open(name: str, dtype: str | None) -> tuple[Any, Any]:
     try:
-        return AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype or "auto"
-        ), AutoTokenizer.from_pretrained(name)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype or "auto")
+        return model, AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise ValueError(

@@ -34,11 +34,8 @@ def to_dense(
 
 @Operation
 def from_dense(kind: Kind, dense: Array, ids: Array) -> list[Array]:
-    return [
-        kind.empty(
-            dense, tuple(ids.shape), kind.int32 if dense.dtype == kind.int32 else kind.float32
-        )
-    ]
+    dtype = kind.int32 if dense.dtype == kind.int32 else kind.float32
+    return [kind.empty(dense, tuple(ids.shape), dtype)]
 
 
 @Operation

@@ -33,10 +33,8 @@ def expert_ffn(
     have the dtype of `x`, or are FP8 as (codes, scales) with a scale for each 128 x 128 tile. The
     activation and its options are `activate`'s. Each token's sum starts from `shared` [..., H].
     """
-    (gate_up, gate_up_scales), (down, down_scales) = (
-        split_rows("gate_up", gate_up),
-        split_rows("down", down),
-    )
+    gate_up, gate_up_scales = split_rows("gate_up", gate_up)
+    down, down_scales = split_rows("down", down)
     keeps = needs_gradient(x, weights, gate_up, down, gate_up_bias, down_bias, shared)
     arguments = (
         x,

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 import moekit
+from moekit._places import rows_to_slots, slots_to_rows
 from moekit._products import grouped_outer, grouped_product
-from moekit._scalars import rows_to_slots, slots_to_rows
 
 _KEPT = ("x", "ids", "weights", "gate_up", "down", "gate_up_scales", "down_scales", "down_bias")
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moekit import _dense_operations, _ffn_gradient, _operations
 from moekit._dispatch import Operation, Outputs, run
+from moekit._places import combine_by, permute_by
 
 Grads: TypeAlias = Sequence[Tensor | None]
 ByName: TypeAlias = dict[str, Tensor]
@@ -42,9 +43,7 @@ def _route(saved: SimpleNamespace, grads: Grads) -> ByName:
 def _permute(saved: SimpleNamespace, grads: Grads) -> ByName:
     if grads[0] is None:
         return {}
-    return {
-        "x": run(_operations.combine, (grads[0], None, saved.plan_rows, saved.slots, None, None))[0]
-    }
+    return {"x": combine_by(grads[0], saved.plan_rows, saved.slots)}
 
 
 def _keep_route_permute(arguments: dict[str, Any], outputs: Outputs) -> ByName:
@@ -63,7 +62,7 @@ def _keep_combine(arguments: dict[str, Any], outputs: Outputs) -> ByName:
 def _combine(saved: SimpleNamespace, grads: Sequence[Tensor]) -> ByName:
     places = (saved.plan_rows, saved.slots)
     if saved.weights is None:
-        return {"rows": run(_operations.permute, (grads[0], None, None, False, *places))[0]}
+        return {"rows": permute_by(grads[0], *places)}
     rows = saved.rows
     if saved.scales is not None:
         rows = run(_operations.dequantize, (rows, saved.scales, 1, saved.dtype))[0]
@@ -74,21 +73,9 @@ def _combine(saved: SimpleNamespace, grads: Sequence[Tensor]) -> ByName:
 
 
 def _activate(saved: SimpleNamespace, grads: Sequence[Tensor]) -> ByName:
-    options = (
-        saved.activation,
-        saved.interleaved,
-        saved.limit,
-        saved.alpha,
-        saved.up_offset,
-        saved.weights,
-    )
-    return dict(
-        zip(
-            ("x", "weights"),
-            run(_operations.activate_backward, (grads[0], saved.x, *options)),
-            strict=False,
-        )
-    )
+    options = saved.activation, saved.interleaved, saved.limit, saved.alpha, saved.up_offset
+    found = run(_operations.activate_backward, (grads[0], saved.x, *options, saved.weights))
+    return dict(zip(("x", "weights"), found, strict=False))
 
 
 def _loss(saved: SimpleNamespace, grads: Sequence[Tensor]) -> ByName:

@@ -70,7 +70,8 @@ class NumpyKind(Kind):
         return columns[:, : count_rows(shape)].T.reshape(shape)
 
     def contiguous(self, array: Array) -> Array:
-        return array.copy(order="C")
+        is_aligned = getattr(array.flags, "aligned", True)  # CuPy has no such flag
+        return array if array.flags.c_contiguous and is_aligned else array.copy(order="C")
 
     def view_bytes(self, memory: Any, start: int, shape: Shape, stride: int, dtype: Any) -> Array:
         size = self.namespace.dtype(dtype).itemsize

@@ -305,11 +305,8 @@ def count(
 ) -> list[Array]:
     if not 1 <= num_experts <= MOEKIT_MAX_EXPERTS:  # C sees it only as the output's size
         raise ValueError(f"num_experts: expected 1 to {MOEKIT_MAX_EXPERTS}, got {num_experts}")
-    return [
-        kind.empty(
-            ids, (*ids.shape[:-2], num_experts) if per_sequence else (num_experts,), kind.int32
-        )
-    ]
+    sequences = ids.shape[:-2] if per_sequence else ()
+    return [kind.empty(ids, (*sequences, num_experts), kind.int32)]
 
 
 @Operation

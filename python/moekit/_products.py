@@ -55,8 +55,7 @@ def grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     if not len(a):
         return a.new_zeros(len(ends), height, width)
     if height % step or width % step:
-        return grouped_outer(pad(a, (0, -height % step)), pad(b, (0, -width % step)), ends)[
-            :, :height, :width
-        ]
+        padded = grouped_outer(pad(a, (0, -height % step)), pad(b, (0, -width % step)), ends)
+        return padded[:, :height, :width]
     outer: Tensor = _multiply(a.T, b, ends)
     return outer

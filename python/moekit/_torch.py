@@ -35,6 +35,8 @@ class TorchKind(Kind):
         return like.new_empty(shape[-1] * column_stride, dtype=dtype).as_strided(shape, strides)
 
     def contiguous(self, array: Array) -> Array:
+        if array.is_contiguous() and array.data_ptr() % array.element_size() == 0:
+            return array
         return array.clone(memory_format=torch.contiguous_format)
 
     def cast(self, array: Array, dtype: Any) -> Array:
@@ -61,9 +63,8 @@ class QuickKind(TorchKind):
 
 @lru_cache(maxsize=1024)
 def _contiguous_layout(shape: Shape) -> tuple[Shape, Shape]:
-    return tuple(map(operator.index, shape)), tuple(
-        math.prod(max(size, 1) for size in shape[i + 1 :]) for i in range(len(shape))
-    )
+    strides = (math.prod(max(size, 1) for size in shape[i + 1 :]) for i in range(len(shape)))
+    return tuple(map(operator.index, shape)), tuple(strides)
 
 
 class SymbolicKind(TorchKind):

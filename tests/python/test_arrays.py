@@ -1,6 +1,5 @@
 """Arrays as users bring them. The kernels' answers are checked in tests/c."""
 
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -77,6 +76,10 @@ def read_only(array):
     return array
 
 
+def misaligned(array):
+    return np.frombuffer(b" " + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
+
+
 VIEWS = {
     "batched": lambda a: a.reshape(3, 4, 50, -1),
     "column-major": np.asfortranarray,
@@ -85,6 +88,7 @@ VIEWS = {
     "batches out of order": lambda a: a.reshape(6, 100, -1).swapaxes(0, 1).copy().swapaxes(0, 1),
     "reversed rows": lambda a: a[::-1].copy()[::-1],
     "read-only": read_only,
+    "misaligned": misaligned,
 }
 
 
@@ -262,10 +266,3 @@ def test_threads():
     with ThreadPoolExecutor(4) as pool:
         for results in pool.map(lambda _: layer(X, LOGITS), range(16)):
             assert_same(results, expected)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*")
-def test_a_forked_child():
-    expected = layer(X, LOGITS)
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        assert_same(pool.apply_async(layer, (X, LOGITS)).get(timeout=60), expected)

@@ -26,21 +26,8 @@ def save(model, folder):
 
 
 def test_check_compares_text_logits_and_speed(tmp_path, capsys, device):
-    assert (
-        main(
-            [
-                "check",
-                save(small_model("mixtral"), tmp_path),
-                "--prompt",
-                "w5 w6",
-                "--tokens",
-                "4",
-                "--device",
-                device,
-            ]
-        )
-        == 0
-    )
+    folder = save(small_model("mixtral"), tmp_path)
+    assert main(["check", folder, "--prompt", "w5 w6", "--tokens", "4", "--device", device]) == 0
     printed = capsys.readouterr().out
     stock, ours = re.findall(r"^(?:stock|moekit): +('w.*')$", printed, re.MULTILINE)
     assert stock == ours
@@ -94,33 +81,9 @@ def untimed(monkeypatch):
 
 def test_bench_writes_a_table_json_and_a_chart(tmp_path, capsys, device, untimed):
     data, chart = tmp_path / "times.json", tmp_path / "times.png"
-    sizes = [
-        "--preset",
-        "qwen3",
-        "deepseek-v3",
-        "--hidden",
-        "136",
-        "--tokens",
-        "5",
-        "--logits",
-        "bfloat16",
-    ]
-    assert (
-        main(
-            [
-                "bench",
-                *sizes,
-                "--no-compile",
-                "--device",
-                device,
-                "--json",
-                str(data),
-                "--chart",
-                str(chart),
-            ]
-        )
-        == 0
-    )
+    sizes = ["--preset", "qwen3", "deepseek-v3", "--hidden", "136", "--tokens", "5"]
+    options = ["--logits", "bfloat16", "--no-compile", "--device", device]
+    assert main(["bench", *sizes, *options, "--json", str(data), "--chart", str(chart)]) == 0
     results = json.loads(data.read_text())["results"]
     assert [result["operation"] for result in results[::2]] == list(OPERATIONS)
     assert all(result["microseconds"].keys() >= {"moekit", "copy", "PyTorch"} for result in results)

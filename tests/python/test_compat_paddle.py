@@ -234,69 +234,16 @@ def test_gates(call):
 def test_refusals(call):
     ids, probs, counts = routes(5, 4, 2)
     x, twice = torch.ones(5, 8).bfloat16(), torch.zeros_like(ids)
-    for error, words, function, *arguments in [
-        (
-            ValueError,
-            "tokens_per_expert: expected",
-            compat.moe_permute,
-            x,
-            None,
-            ids,
-            probs,
-            4,
-            [9, *counts[1:]],
-            1,
-        ),
-        (
-            ValueError,
-            "one expert twice",
-            compat.moe_permute,
-            x,
-            None,
-            twice,
-            probs,
-            4,
-            [10, 0, 0, 0],
-            1,
-        ),
-        (
-            ValueError,
-            "scale: expected shape",
-            compat.moe_permute,
-            x,
-            probs,
-            ids,
-            probs,
-            4,
-            counts,
-            1,
-        ),
-        (
-            TypeError,
-            "token_prob_unzipped: expected float32",
-            compat.moe_unpermute,
-            x,
-            twice,
-            ids,
-            x[:, 0],
-            5,
-            2,
-        ),
-        (
-            ValueError,
-            "quant_method",
-            compat.fp8_quant_blockwise,
-            x,
-            0,
-            False,
-            True,
-            False,
-            True,
-            False,
-            "2x2",
-        ),
-        (ValueError, "cum_count", compat._assign_pos, twice.long(), torch.tensor([3])),
-        (RuntimeError, "topk: expected 2", compat._random_routing, ids, probs, probs[:, 0], 3),
-    ]:
+
+    def refuses(error, words, function, *arguments, **options):
         with pytest.raises(error, match=words):
-            call(function, *arguments)
+            call(function, *arguments, **options)
+
+    permute, unpermute, wrong_counts = compat.moe_permute, compat.moe_unpermute, [9, *counts[1:]]
+    refuses(ValueError, "tokens_per_expert: exp", permute, x, None, ids, probs, 4, wrong_counts, 1)
+    refuses(ValueError, "one expert twice", permute, x, None, twice, probs, 4, [10, 0, 0, 0], 1)
+    refuses(ValueError, "scale: expected shape", permute, x, probs, ids, probs, 4, counts, 1)
+    refuses(TypeError, "prob_unzipped: expected float32", unpermute, x, twice, ids, x[:, 0], 5, 2)
+    refuses(ValueError, "quant_method", compat.fp8_quant_blockwise, x, quant_method="2x2")
+    refuses(ValueError, "cum_count", compat._assign_pos, twice.long(), torch.tensor([3]))
+    refuses(RuntimeError, "topk: expected 2", compat._random_routing, ids, probs, probs[:, 0], 3)

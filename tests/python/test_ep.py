@@ -179,6 +179,8 @@ def test_wrong_calls(device):
         rows, handle = pending.wait()
         with pytest.raises(TypeError, match="handle: expected what dispatch returned"):
             ep.combine(rows, None)
+        with pytest.raises(TypeError, match="rows: expected an array, got NoneType"):
+            ep.combine_backward(x, None, handle)
         assert torch.equal(ep.combine(rows, handle), TOP_K * x)
     with pytest.raises(ValueError, match="the group is closed"):
         ep.combine(rows, handle)

@@ -118,6 +118,18 @@ def test_numpy_and_views():
     assert_near([torch.from_numpy(out)], [expected], torch.float32)
 
 
+def test_strided_tokens_do_not_cost_a_copy_of_the_weights():
+    ids, (x, weights, gate_up, down, *_) = problem("cpu", 4, 24, 10)
+    turned = x.mT.contiguous().mT
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
+    ) as profile:
+        y = moekit.expert_ffn(turned, ids, weights, gate_up, down)
+    copied = [event.input_shapes[0] for event in profile.events() if event.name == "aten::clone"]
+    assert copied == [[*x.shape]]
+    assert torch.equal(y, moekit.expert_ffn(x, ids, weights, gate_up, down))
+
+
 def test_compiles_with_gradients(device):
     ids, (x, weights, gate_up, down, *_) = problem(device, 6, 16, 8)
     leaves = [t.requires_grad_() for t in (x, weights, gate_up, down)]

@@ -30,9 +30,8 @@ def agree(got: Any, expected: Any) -> bool:
 def _routes_agree(got: Any, expected: Any) -> bool:
     """Two sigmoids may differ in the last bit, which reorders about one token in ten thousand."""
     same = (got[0] == expected[0]).all(1)
-    return bool((~same).sum() <= len(same) // 500) and got[1][same].allclose(
-        expected[1][same], 1e-5
-    )
+    few_differ = bool((~same).sum() <= len(same) // 500)
+    return few_differ and got[1][same].allclose(expected[1][same], 1e-5)
 
 
 def _plans_agree(plan: moekit.Plan, expected: Any) -> bool:
@@ -238,10 +237,8 @@ class Inputs:
 
     def expert_ffn(self) -> Case:
         ids, weights, plan = self.routed
-        x, (gate_up, down) = (
-            self.normal(self.tokens, self.preset.hidden),
-            _experts(self.preset, self.device),
-        )
+        x = self.normal(self.tokens, self.preset.hidden)
+        gate_up, down = _experts(self.preset, self.device)
         read = int(plan.counts.count_nonzero()) * (gate_up[0].nbytes + down[0].nbytes)
         return Case(
             partial(moekit.expert_ffn, x, ids, weights, gate_up, down),

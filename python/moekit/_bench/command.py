@@ -95,18 +95,8 @@ def main(options: Namespace) -> int:
     title = f"moekit {moekit.__version__}, PyTorch {torch.__version__}, {_hardware(options.device)}"
     print(title, report.table(results), sep="\n")
     if options.json:
-        options.json.write_text(
-            json.dumps(
-                {
-                    "setup": title,
-                    "logits": options.logits,
-                    "skew": options.skew,
-                    "results": results,
-                },
-                indent=1,
-            )
-            + "\n"
-        )
+        setup = {"setup": title, "logits": options.logits, "skew": options.skew}
+        options.json.write_text(json.dumps(setup | {"results": results}, indent=1) + "\n")
     if options.chart:
         report.chart(title, results, options.chart)
     return 0

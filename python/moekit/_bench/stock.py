@@ -91,9 +91,8 @@ def _blocks(x: Tensor) -> Tensor:
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     blocks = _blocks(x)
     scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448
-    return (blocks * (1 / scales)).flatten(1)[:, : x.shape[1]].to(torch.float8_e4m3fn), scales[
-        ..., 0
-    ]
+    codes = (blocks * (1 / scales)).flatten(1)[:, : x.shape[1]].to(torch.float8_e4m3fn)
+    return codes, scales[..., 0]
 
 
 def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
@@ -105,6 +104,6 @@ def expert_ffn(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: T
     experts = torch.arange(len(down), device=x.device)
     ends = torch.searchsorted(ordered, experts, right=True, out_int32=True)
     gate, up = torch._grouped_mm(x[slots // ids.shape[1]], gate_up.mT, offs=ends).chunk(2, -1)
-    rows = torch._grouped_mm(torch.nn.functional.silu(gate) * up, down.mT, offs=ends)
+    rows = torch._grouped_mm(functional.silu(gate) * up, down.mT, offs=ends)
     by_slot = torch.empty_like(rows).index_copy_(0, slots, rows).unflatten(0, ids.shape)
     return torch.sum(by_slot * weights[..., None], 1)

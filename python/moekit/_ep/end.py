@@ -123,7 +123,7 @@ class Handle:
         return self.offsets[1:]
 
 
-def _shape_of(name: str, value: Array) -> Shape:
+def shape_of(name: str, value: Array) -> Shape:
     if not hasattr(value, "shape"):
         raise TypeError(f"{name}: expected an array, got {type(value).__name__}")
     return tuple(value.shape)
@@ -197,7 +197,7 @@ class End:
         def ints(*shape: int) -> Array:
             return kind.empty(ids, shape, kind.int32)
 
-        local, tokens = self.local_experts, _shape_of("ids", ids)[:-1]
+        local, tokens = self.local_experts, shape_of("ids", ids)[:-1]
         sources = ints(self.rows, 3) if sources is None else sources
         return Handle(
             ints(local),
@@ -225,21 +225,19 @@ class End:
         defer: bool,
     ) -> tuple[list[Array], Handle]:
         kind, host = kind_and_host("x", x)
-        _shape_of("ids", ids)
+        shape_of("ids", ids)
         h = self._new_handle(kind, ids, None)
         rows = allocate_rows(kind, x, scales, scale_format, False, 0 if borrow else self.rows)
         if borrow:
-            rows, h.output = (
-                self._borrow(kind, rows),
-                self._view(kind, _OUTPUT, getattr(kind.namespace, self.dtype)),
-            )
+            rows = self._borrow(kind, rows)
+            h.output = self._view(kind, _OUTPUT, getattr(kind.namespace, self.dtype))
         outputs = (h._route, h.counts, h.offsets, h.sources, h.cumulative, h.invalid, *rows)
         self._call(_native.ep_dispatch, kind, host, (x, scales, ids), scale_format, defer, *outputs)
         return rows, h
 
     def restore(self, ids: Array, sources: Array) -> Handle:
         kind, host = kind_and_host("ids", ids)
-        _shape_of("sources", sources)
+        shape_of("sources", sources)
         h = self._new_handle(kind, ids, sources)
         self._call(
             _native.ep_restore,
@@ -293,7 +291,7 @@ class End:
         grad_weights = (
             None
             if weights is None
-            else kind.empty(grad_y, _shape_of("weights", weights), kind.float32)
+            else kind.empty(grad_y, shape_of("weights", weights), kind.float32)
         )
         self._call(
             _native.ep_combine_backward,

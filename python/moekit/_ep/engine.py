@@ -104,11 +104,8 @@ class Engine:
                 (True, send - base, send_bytes),
             ):
                 for piece in range(start, start + size, _LONGEST_MESSAGE):
-                    messages.append(
-                        Message(
-                            peer, sends, slice(piece, min(piece + _LONGEST_MESSAGE, start + size))
-                        )
-                    )
+                    end = min(piece + _LONGEST_MESSAGE, start + size)
+                    messages.append(Message(peer, sends, slice(piece, end)))
         self.start(messages)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from moekit import _native
 from moekit._dispatch import needs_gradient
-from moekit._ep.end import End, Handle, Options
+from moekit._ep.end import End, Handle, Options, shape_of
 from moekit._ep.engine import Engine, LocalEngine, MpiEngine
 from moekit._fp8 import Rows, ScaleFormat, split_rows
 from moekit._kinds import Array
@@ -61,9 +61,8 @@ def _engine_for(group: Any, device: Any, window_ranks: int) -> Engine:
     from moekit._ep import torch_engines
 
     gpu = torch_engines.default_gpu(group) if device is None else gpu
-    return (torch_engines.GlooEngine if gpu is None else torch_engines.CudaEngine)(
-        group, gpu, window_ranks
-    )
+    engine = torch_engines.GlooEngine if gpu is None else torch_engines.CudaEngine
+    return engine(group, gpu, window_ranks)
 
 
 def _check_handle(handle: Handle) -> None:
@@ -171,12 +170,9 @@ class ExpertParallel:
         kind, index = first.__dlpack_device__()
         gpu, end = int(index) if kind == 2 else None, self._end
         if gpu != end.engine.gpu and end.address:
-            self._end = End(
-                _engine_for(
-                    self._group, "cpu" if gpu is None else gpu, end.options.count("window_ranks")
-                ),
-                end.options,
-            )
+            device = "cpu" if gpu is None else gpu
+            engine = _engine_for(self._group, device, end.options.count("window_ranks"))
+            self._end = End(engine, end.options)
             end.close()
         self._may_move = False
 
@@ -265,7 +261,7 @@ class ExpertParallel:
         """The gradients of `combine`'s rows and, in float32, of its weights if it had any."""
         _check_handle(handle)
         return self._done(
-            self._end.combine_backward(grad_y, rows, tuple(rows.shape), handle, weights)
+            self._end.combine_backward(grad_y, rows, shape_of("rows", rows), handle, weights)
         )
 
     def restore(self, ids: Array, sources: Array) -> Handle:

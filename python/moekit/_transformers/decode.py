@@ -41,10 +41,8 @@ def route(
     epsilon: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     shape, strides = (logits.shape[0], top_k), (top_k, 1)
-    chosen, weights = (
-        empty_on_current_gpu(shape, strides, int32),
-        empty_on_current_gpu(shape, strides, float32),
-    )
+    chosen = empty_on_current_gpu(shape, strides, int32)
+    weights = empty_on_current_gpu(shape, strides, float32)
     try:
         _native.route(
             HOST,

@@ -42,11 +42,9 @@ def is_fp8(experts: Any) -> bool:
 
 def _matrices(experts: Any, name: str) -> Any:
     weight = getattr(experts, name)
-    return (
-        (weight.detach(), getattr(experts, f"{name}_scale_inv").detach())
-        if weight.element_size() == 1
-        else weight
-    )
+    if weight.element_size() != 1:
+        return weight
+    return weight.detach(), getattr(experts, f"{name}_scale_inv").detach()
 
 
 def _has_default_gate(experts: Any) -> bool:

@@ -110,6 +110,13 @@ def _by_expert(logits: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     return torch.zeros_like(logits).scatter_add(1, ids.long(), weights)
 
 
+def _place_of(result: Tensor, logits: Tensor) -> int:
+    """Which of (logits, weights, ids) a stock router's result is."""
+    if not result.is_floating_point():
+        return 2
+    return 0 if result.shape == logits.shape and result.allclose(logits) else 1
+
+
 @torch.no_grad()
 def family_of(router: Any) -> Family | None:
     """None unless the router's name is known and it really does what that family's rule does.
@@ -135,14 +142,7 @@ def family_of(router: Any) -> Family | None:
             ids, weights = moekit.route(logits, twin.top_k, **options)
         except (AttributeError, ValueError):  # an attribute renamed, or sizes that moekit refuses
             return None
-    order = tuple(
-        2
-        if not part.is_floating_point()
-        else 0
-        if part.shape == logits.shape and part.allclose(logits)
-        else 1
-        for part in theirs
-    )
+    order = tuple(_place_of(part, logits) for part in theirs)
     if sorted(order) != [0, 1, 2]:
         return None
     their_weights = _by_expert(logits, theirs[order.index(2)], theirs[order.index(1)])

@@ -33,8 +33,7 @@ def forward(router: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tu
     if routing.forced_ids is not None:
         options["ids"] = routing.forced_ids.to(logits.device)
     ours = vars(routing.config).get("_experts_implementation_internal") == experts.NAME
-    ids, weights = (decode.route if decode.applies(logits) else moekit.route)(
-        logits, router.top_k, **options
-    )
+    route = decode.route if decode.applies(logits) else moekit.route
+    ids, weights = route(logits, router.top_k, **options)
     results = (logits, weights, ids if ours else ids.long())
     return tuple([results[place] for place in routing.family.order])

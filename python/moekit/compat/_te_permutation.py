@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moekit import _dense_operations, _operations
+from moekit import _dense_operations
 from moekit._dispatch import run
+from moekit._kinds import Array
 from moekit._native import MOEKIT_MAX_EXPERTS
-from moekit._scalars import rows_to_slots, slots_to_rows
+from moekit._places import combine_by, permute_by, rows_to_slots, slots_to_rows
 
 
 def _check_rows(inp: Tensor) -> None:
@@ -35,16 +36,8 @@ def _is_mask(map_type: str) -> bool:
     return map_type == "mask"
 
 
-def _permute(inp: Tensor, rows: Tensor, slots: Tensor) -> Tensor:
-    return run(_operations.permute, (inp, None, None, False, rows, slots))[0]  # type: ignore[no-any-return]
-
-
-def _combine(inp: Tensor, rows: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
-    return run(_operations.combine, (inp, None, rows, slots, weights, None))[0]  # type: ignore[no-any-return]
-
-
-def _pack(row_map: Tensor) -> Tensor:
-    return run(_dense_operations.pack_row_map, (row_map, None))[0]  # type: ignore[no-any-return]
+def _pack(row_map: Tensor) -> Array:
+    return run(_dense_operations.pack_row_map, (row_map, None))[0]
 
 
 def _stack(planes: Sequence[Tensor], slots: Tensor) -> Tensor:
@@ -56,9 +49,8 @@ def _stack(planes: Sequence[Tensor], slots: Tensor) -> Tensor:
         for p in planes
     ]
     spare = slots.new_full(((count - len(planes)) * size - len(slots),), -1)
-    return torch.cat([*(p.flatten() for p in parts), slots, spare])[: count * tokens * width].view(
-        count, tokens, width
-    )
+    flat = torch.cat([*(p.flatten() for p in parts), slots, spare])
+    return flat[: count * tokens * width].view(count, tokens, width)
 
 
 def _plan_mask(
@@ -92,14 +84,14 @@ class _PermuteWithoutZeros(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, inp: Tensor, rows: Tensor, slots: Tensor, kept_rows: Tensor, kept_slots: Tensor
-    ) -> Tensor:
+    ) -> Array:
         ctx.save_for_backward(rows, slots)
-        return _permute(inp, kept_rows, kept_slots)
+        return permute_by(inp, kept_rows, kept_slots)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, slots = ctx.saved_tensors
-        return _combine(grad, rows, slots, None), None, None, None, None
+        return combine_by(grad, rows, slots), None, None, None, None
 
 
 def _permute_with_probs(
@@ -144,10 +136,10 @@ def moe_permute(
     if _is_mask(map_type):
         row_map, slots, _ = _plan_mask(inp, routing_map, num_out_tokens, 1)
         rows = _pack(row_map)
-        return _permute(inp, rows, slots), _stack((rows, row_map), slots)
+        return permute_by(inp, rows, slots), _stack((rows, row_map), slots)
     _check_rows(inp)
     rows, slots = _plan_indices(routing_map, int(num_out_tokens or 0) if len(inp) else 0)
-    return _permute(inp, rows, slots), _stack((rows,), slots)
+    return permute_by(inp, rows, slots), _stack((rows,), slots)
 
 
 def moe_permute_with_probs(
@@ -181,7 +173,7 @@ def moe_unpermute(
     map_type: str = "mask",
     probs: Tensor | None = None,
     pad_offsets: Tensor | None = None,
-) -> Tensor:
+) -> Array:
     """Sums each token's rows. The map knows its tokens and its padding, so `restore_shape` is only
     checked, and `pad_offsets` is not needed."""
     if probs is not None:
@@ -198,20 +190,20 @@ def moe_unpermute(
     rows, slots = row_id_map[0], row_id_map[1 + from_mask :].flatten()[: len(inp)]
     if not from_mask:
         if merging_probs is None:
-            return _combine(inp, rows.T.reshape(-1, 1), slots, None)
-        return _combine(inp, rows, slots, merging_probs.float())
+            return combine_by(inp, rows.T.reshape(-1, 1), slots)
+        return combine_by(inp, rows, slots, merging_probs.float())
     if restore_shape is not None and tuple(restore_shape) != (len(rows), inp.shape[1]):
         raise ValueError(
             f"restore_shape: expected {[len(rows), inp.shape[1]]}, got {[*restore_shape]}"
         )
     if merging_probs is None:
-        return _combine(inp, rows, slots, None)
+        return combine_by(inp, rows, slots)
     if merging_probs.shape not in (rows.shape, (len(rows), 1 if rows.shape[1] == 2 else -1)):
         raise ValueError(
             f"merging_probs: expected shape {[*rows.shape]}, got {[*merging_probs.shape]}"
         )
     row_probs = slots_to_rows(merging_probs, row_id_map[1, :, : merging_probs.shape[1]], slots)
-    return _combine(inp, rows, slots, rows_to_slots(row_probs, rows, slots))
+    return combine_by(inp, rows, slots, rows_to_slots(row_probs, rows, slots))
 
 
 def _plan_chunks(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Sequence[Tensor]:
@@ -222,13 +214,13 @@ def _plan_chunks(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Sequ
     )
 
 
-def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor:
+def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Array:
     """Chunk i of the result is chunk `sorted_index[i]` of `inp`."""
-    return _permute(inp, *_plan_chunks(inp, split_sizes, sorted_index))
+    return permute_by(inp, *_plan_chunks(inp, split_sizes, sorted_index))
 
 
 def moe_sort_chunks_by_index_with_probs(
     inp: Tensor, probs: Tensor, split_sizes: Tensor, sorted_index: Tensor
 ) -> tuple[Tensor, Tensor]:
     rows, slots = _plan_chunks(inp, split_sizes, sorted_index)
-    return _permute(inp, rows, slots), slots_to_rows(probs, rows, slots)
+    return permute_by(inp, rows, slots), slots_to_rows(probs, rows, slots)

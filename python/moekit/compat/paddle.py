@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import moekit
-from moekit import _dense_operations, _operations
+from moekit import _dense_operations
 from moekit._dispatch import kind_and_host, run
 from moekit._fp8 import dtype_name
 from moekit._kinds import Array, is_known
-from moekit._scalars import rows_to_slots, slots_to_rows
+from moekit._places import combine_by, rows_to_slots, slots_to_rows
 
 __all__ = [
     "_assign_pos",
@@ -111,11 +111,9 @@ def moe_permute(
     if count < 0:
         claimed = [int(n) for n in tokens_per_expert]
         count = sum(-(-max(n, 0) // padding_alignment) for n in claimed) * padding_alignment
+    sizes = num_experts, padding_alignment, count, False
     plan = moekit.Plan(
-        *run(
-            _dense_operations.plan_exactly,
-            (_skip_invalid(ids, num_experts), num_experts, padding_alignment, count, False),
-        )
+        *run(_dense_operations.plan_exactly, (_skip_invalid(ids, num_experts), *sizes))
     )
     row_map = run(_dense_operations.to_dense, (ids, plan.rows, num_experts, "int32", None))[0]
     if claimed is not None or _on_cpu(ids):  # a given buffer size is there to avoid this wait
@@ -157,9 +155,7 @@ def moe_unpermute(
     rows, *weights = run(
         _dense_operations.pack_row_map, (row_map, probs if using_weighted_combine else None)
     )
-    return run(_operations.combine, (x, None, rows, slots, weights[0] if weights else None, None))[
-        0
-    ], slot_probs
+    return combine_by(x, rows, slots, *weights), slot_probs
 
 
 def fused_act_dequant(x: Array, x_scale: Array) -> Array:
@@ -238,9 +234,8 @@ def _limit_by_capacity(expert_count: Array, capacity: Array, n_worker: int) -> A
     experts = math.prod(capacity.shape)
     if math.prod(counts.shape) != n_worker * experts:
         _expect_shape("expert_count", counts, n_worker * experts)
-    return moekit.share_capacity(counts.reshape((n_worker, experts)), capacity).reshape(
-        tuple(counts.shape)
-    )
+    granted = moekit.share_capacity(counts.reshape((n_worker, experts)), capacity)
+    return granted.reshape(tuple(counts.shape))
 
 
 def _prune_gate_by_capacity(
