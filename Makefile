@@ -97,7 +97,7 @@ test-cuda-sanitizer: $(NEEDS_CMAKE)
 FUZZ_SECONDS ?= 20
 fuzz: $(NEEDS_CMAKE)
 	$(call build,fuzz,moekit_fuzz,$(CPU_ONLY) -DCMAKE_C_COMPILER=clang -DMOEKIT_SANITIZE=$(SANITIZERS)$(comma)fuzzer-no-link -DCMAKE_BUILD_TYPE=Debug -DCMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON)
-	cd build/fuzz && tests/fuzz/moekit_fuzz -seed=1 -len_control=0 -max_len=400 -timeout=10 -verbosity=0 -max_total_time=$(FUZZ_SECONDS)
+	cd build/fuzz && tests/fuzz/moekit_fuzz -seed=1 -len_control=0 -max_len=400 -timeout=10 -verbosity=0 -print_funcs=0 -print_final_stats=1 -max_total_time=$(FUZZ_SECONDS)
 comma := ,
 
 # Needs abidiff. After adding to the C interface: make test-abi ARGS=--record
@@ -135,5 +135,5 @@ $(VENV)/bin/cmake: | $(VENV)/bin/pip
 	$(VENV)/bin/pip install -q cmake
 
 $(VENV)/with-%: $(SOURCES) | $(VENV)/bin/pip
-	SKBUILD_BUILD_DIR=build/python CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(VENV)/bin/pip install '.[$*]'
+	SKBUILD_BUILD_DIR=build/python CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(VENV)/bin/pip install --no-compile '.[$*]'
 	touch $@

@@ -39,8 +39,8 @@ typedef struct {
     moekit_plan_tensors plan;
     moekit_ep_handle handle;
     moekit_ep *ep;
-    int got[EXPERTS], sent[2][MOST_RANKS], arrived[2][MOST_RANKS],
-        row_count; /* counts, then starts */
+    int got[EXPERTS], row_count;
+    int sent[2][MOST_RANKS], arrived[2][MOST_RANKS]; /* counts, then starts */
     MPI_Datatype row_type;
     moekit_context context;
 } bench;

@@ -1,5 +1,4 @@
-/* A whole MoE layer through the library: route, then the experts. It has a quarter of Qwen3's
- * experts. */
+/* A whole MoE layer, with a quarter of Qwen3's experts: route, then run them. */
 #include <math.h>
 #include <stdbool.h>
 #include <time.h>

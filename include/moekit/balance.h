@@ -19,8 +19,8 @@ typedef struct moekit_loss_options {
 /* Workspace bytes for the four loss functions. The z-loss has one sequence. */
 MOEKIT_API size_t moekit_loss_workspace_size(int64_t tokens, int64_t sequences);
 
-/* logits: float [T, E].  counts: [S, E], from moekit_count or summed over ranks.  loss: float32
- * [1].
+/* logits: float [T, E].  counts: [S, E], from moekit_count or summed over ranks.
+ * loss: float32 [1].
  *
  * For each of the S sequences, E * sum over experts of (share of its counts) * (mean score), with
  * each token's scores normalised over all experts; then the mean over the sequences that have a

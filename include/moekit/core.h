@@ -111,8 +111,8 @@ MOEKIT_API const char *moekit_version(void);
  * this returns null. */
 MOEKIT_API const char *moekit_cpu_variant(void);
 
-/* Waits until the context's stream on `device` is idle. It also tells
- * whether a GPU is usable, since it fails with MOEKIT_ERROR_NO_GPU and the reason if not. */
+/* Waits until the context's stream on `device` is idle. It also tells whether a GPU is usable,
+ * since it fails with MOEKIT_ERROR_NO_GPU and the reason if not. */
 MOEKIT_API moekit_status moekit_synchronize(moekit_device device, const moekit_context *context);
 
 #endif

@@ -6,7 +6,7 @@
 #include "moekit/ep.h"
 
 #define MOEKIT_WINDOW_ALIGNMENT 128
-#define MOEKIT_TRANSFERS_A_PEER 3
+#define MOEKIT_TRANSFERS_A_PEER 3 /* the most that one `start` has */
 
 /* A message each way between this rank's window and a peer's. Either may be empty. */
 typedef struct moekit_transfer {
@@ -35,8 +35,7 @@ typedef struct moekit_engine {
     /* Waits on the host for the latest start's transfers. If they fail or the time runs out, it
      * sets `late` to a rank that it waited for; an engine for GPUs may set -1 for "some rank". */
     const char *(*finish)(void *state, double seconds, int32_t *late);
-    /* Frees the state. Unless `together`, other ranks may be gone, and it must not wait for them.
-     */
+    /* Frees the state. Unless `together`, it must not wait for other ranks: they may be gone. */
     void (*close)(void *state, int32_t together);
     int64_t closes_together; /* non-zero: `close` is collective when it can be */
 } moekit_engine;

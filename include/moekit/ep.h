@@ -68,11 +68,10 @@ typedef struct moekit_ep_handle {
 
 typedef struct moekit_ep_dispatch_options {
     size_t size;
-    const moekit_tensor *x_scales; /* x is FP8 with these scales, which travel with the rows */
-    const moekit_tensor
-        *row_scales;      /* output; without x_scales, x is quantised before it is sent */
-    int32_t power_of_two; /* non-zero: round new float32 scales up to a power of two */
-    int32_t defer;        /* non-zero: only start; see moekit_ep_wait */
+    const moekit_tensor *x_scales;   /* x is FP8 with these scales, which travel with the rows */
+    const moekit_tensor *row_scales; /* output; without x_scales, x is quantised on the way */
+    int32_t power_of_two;            /* non-zero: round new float32 scales up to a power of two */
+    int32_t defer;                   /* non-zero: only start; see moekit_ep_wait */
 } moekit_ep_dispatch_options;
 
 typedef struct moekit_ep_combine_options {

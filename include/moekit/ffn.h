@@ -29,8 +29,8 @@ MOEKIT_API size_t moekit_expert_ffn_workspace_size(moekit_device device, moekit_
  * gate_up: [E, N, H] and down: [E, H, I], of x's type or FP8. In each, either of the last two
  * dimensions may be the contiguous one.
  *
- *     y[t] = shared[t] + sum over slots of weight * (down[e] activate(gate_up[e] x[t] + bias) +
- * bias)
+ *     h    = activate(gate_up[e] x[t] + gate_up_bias[e]), for a slot with expert e
+ *     y[t] = shared[t] + the sum over slots of weight * (down[e] h + down_bias[e])
  *
  * Products accumulate in float32. Their results and the activation's are rounded to x's type, and
  * the sum is moekit_combine's. The bits repeat from run to run, but may differ between back ends

@@ -1,5 +1,4 @@
-/* moekit: the token path of Mixture-of-Experts layers. core.h has the rules all operations share.
- */
+/* moekit: the token path of Mixture-of-Experts layers. Start reading at core.h. */
 #ifndef MOEKIT_H
 #define MOEKIT_H
 

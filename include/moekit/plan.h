@@ -4,9 +4,8 @@
 
 #include "moekit/core.h"
 
-/* In a plan's `rows`: no row, here or in the token's later slots, so kernels may stop. An
- * unweighted combine of a token with this in its second slot is a copy, which keeps the sign of a
- * zero. */
+/* In a plan's `rows`: no row, here or in the token's later slots, so kernels may stop. With this in
+ * a token's second slot, an unweighted combine is a copy, which keeps the sign of a zero. */
 #define MOEKIT_NO_MORE_ROWS INT32_MIN
 
 /* Where each slot's row lies in the permuted buffer. Rows are ordered by expert, token, slot.

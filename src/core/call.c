@@ -131,7 +131,7 @@ static bool all_acceptable(mk_type type, const char *ids, int64_t count, int64_t
 
 void mk_check_ids(mk_call *call, const char *name, const mk_matrix *ids, int64_t experts) {
     if (call->status || call->device.type != MOEKIT_CPU || !ids->data) return;
-    bool contiguous = ids->stride == ids->cols * mk_size(ids->type);
+    bool contiguous = ids->stride == mk_row_bytes(ids);
     if (contiguous && all_acceptable(ids->type, ids->data, ids->rows * ids->cols, experts)) return;
     for (int64_t token = 0; token < ids->rows; token++) {
         for (int64_t slot = 0; slot < ids->cols; slot++) {

@@ -88,13 +88,13 @@ typedef struct {
  * `row_scales`, and only sizes from `places`. */
 typedef struct {
     mk_matrix rows, weights, y;
-    mk_matrix start; /* optional, like y: what the sums start from */
     mk_scales row_scales;
     mk_places places;
     bool fp8;
     char *const *addresses;
     int64_t scales_offset;
     mk_reach reach;
+    mk_matrix start; /* optional, like y: what the sums of rows that are not FP8 start from */
 } mk_combine_args;
 
 /* A slot's row, or null. */

@@ -40,10 +40,9 @@ MK_INLINE int64_t mk_most_runs(int64_t slots, int64_t experts, int64_t limit) {
  * last. */
 MK_INLINE int32_t mk_run_length(int32_t rows, int32_t limit, int32_t step) {
     const uint32_t runs = ((uint32_t)rows + (uint32_t)limit - 1) / (uint32_t)limit;
-    return rows ? (int32_t)((((uint32_t)rows + runs - 1) / runs + (uint32_t)step - 1) /
-                            (uint32_t)step) *
-                      step
-                : limit;
+    if (rows == 0) return limit;
+    const uint32_t even_share = ((uint32_t)rows + runs - 1) / runs;
+    return (int32_t)((even_share + (uint32_t)step - 1) / (uint32_t)step) * step;
 }
 
 struct mk_ffn_args {
@@ -62,8 +61,7 @@ struct mk_ffn_args {
 
 enum { MK_WIDENED_STEP = 32 };
 
-/* An odd number of steps, so that rows which are read side by side do not compete for cache sets.
- */
+/* An odd number of steps, so that rows read side by side do not compete for cache sets. */
 MK_INLINE int64_t mk_widened_length(int64_t cols) {
     return (mk_ceil_div(cols, MK_WIDENED_STEP) | 1) * MK_WIDENED_STEP;
 }

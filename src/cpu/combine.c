@@ -115,7 +115,7 @@ static void combine_ints(int64_t begin, int64_t end, void *argument) {
 }
 
 void MK_SIMD(mk_cpu_combine)(mk_call *call, const mk_combine_args *args) {
-    int64_t bytes = args->y.cols * mk_size(args->y.type) * (args->places.rows.cols + 1);
+    int64_t bytes = mk_row_bytes(&args->y) * (args->places.rows.cols + 1);
     mk_parallel(call, args->y.rows, mk_cost_of_bytes(bytes),
                 args->y.type == MK_I32 ? combine_ints : combine_floats, args);
 }

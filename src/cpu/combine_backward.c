@@ -1,5 +1,4 @@
-/* One pass over each row gives its gradient and its weight's; the token's gradient stays in cache.
- */
+/* One pass over a row gives its gradient and its weight's. The token's gradient stays cached. */
 #include "cpu/kernels.h"
 
 enum { VECTORS = 4, STRIP = VECTORS * MK_LANES };
@@ -42,13 +41,12 @@ static void differentiate_tokens(int64_t begin, int64_t end, void *argument) {
     }
     for (int64_t row = begin * top_k; cols && row < mk_min(end * top_k, args->places.row_count);
          row++) {
-        if (args->places.slots[row] < 0)
-            memset(mk_row(&args->grad_rows, row), 0, (size_t)(cols * mk_size(args->rows.type)));
+        if (args->places.slots[row] < 0) mk_zero_row(&args->grad_rows, row);
     }
 }
 
 void MK_SIMD(mk_cpu_combine_backward)(mk_call *call, const mk_combine_backward_args *args) {
-    int64_t bytes = 2 * args->rows.cols * mk_size(args->rows.type) * args->places.rows.cols;
+    int64_t bytes = 2 * mk_row_bytes(&args->rows) * args->places.rows.cols;
     mk_parallel(call, mk_tokens_with_padding(&args->places), mk_cost_of_bytes(bytes),
                 differentiate_tokens, args);
 }

@@ -55,8 +55,8 @@ void mk_cpu_plan_chunks(mk_call *call, const mk_chunk_args *args) {
         const int64_t chunk = mk_get_int(&args->order, 0, i),
                       size = mk_chunk_size(&args->sizes, chunk);
         for (int32_t j = 0; j < size; j++, row++) {
-            args->rows[starts[chunk] + j] =
-                row; // NOLINT(clang-analyzer-core*): order is a permutation
+            // NOLINTNEXTLINE(clang-analyzer-core*): order is a permutation
+            args->rows[starts[chunk] + j] = row;
             args->slots[row] = starts[chunk] + j;
         }
     }

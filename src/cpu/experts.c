@@ -29,8 +29,7 @@ typedef struct {
     _Alignas(64) float sums[RUN][OUTPUTS];
 } task;
 
-/* Bfloat16 widens for free into its even and its odd elements, so the inputs are stored that way.
- */
+/* Bfloat16 widens for free into its even and odd elements, so the inputs are stored that way. */
 static bool splits_pairs(const mk_matrices *w) { return w->type == MK_BF16 && !w->transposed; }
 
 MK_INLINE void widen_row(mk_type type, const product *p, int64_t row) {
@@ -82,9 +81,8 @@ MK_INLINE void add_step(mk_type type, int count, const task *t, const char *cons
                 MK_IN_REGISTER(sums[i][r]);
             }
         }
-        __asm__ volatile(
-            "" ::
-                : "memory"); /* loading the weights again is cheaper than holding them */
+        /* Loading the weights again is cheaper than holding them. */
+        __asm__ volatile("" ::: "memory");
     }
 }
 
@@ -240,7 +238,7 @@ void MK_SIMD(mk_cpu_experts)(mk_call *call, const mk_ffn_args *args) {
         .x = args->preactivation, .y = args->activated, .recipe = args->recipe};
     activate.x.rows = activate.y.rows = plan->offsets[plan->experts];
     for (int64_t row = activate.x.rows; args->keeps_preactivation && row < plan->row_count; row++)
-        memset(mk_row(&activate.x, row), 0, (size_t)(activate.x.cols * mk_size(activate.x.type)));
+        mk_zero_row(&activate.x, row);
     run_product(call, args, &args->gate_up, &args->x, &activate.x);
     MK_SIMD(mk_cpu_activate)(call, &activate);
     run_product(call, args, &args->down, &activate.y, &args->combine.rows);

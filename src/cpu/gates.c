@@ -79,7 +79,7 @@ static void keep_within_capacity(int64_t begin, int64_t end, void *argument) {
 void mk_cpu_drop(mk_call *call, const mk_drop_args *args) {
     const mk_matrix *kept = &args->kept_ids;
     for (int64_t token = 0; token < kept->rows; token++)
-        memset(mk_row(kept, token), 0xff, (size_t)(kept->cols * mk_size(kept->type)));
+        memset(mk_row(kept, token), 0xff, (size_t)mk_row_bytes(kept));
     mk_parallel(call, args->plan.experts,
                 10 * (int64_t)(args->plan.slot_count / args->plan.experts), keep_within_capacity,
                 args);

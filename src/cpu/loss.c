@@ -63,8 +63,7 @@ static void handle_tokens(int64_t begin, int64_t end, void *argument) {
         if (!mk_is_padding(&args->mask, token)) {
             handle_token(j, token, counts, args->factors[sequence]);
         } else if (args->grad_logits.data) {
-            memset(mk_row(&args->grad_logits, token), 0,
-                   (size_t)(args->logits.cols * mk_size(args->logits.type)));
+            mk_zero_row(&args->grad_logits, token);
         } else {
             args->terms[token] = 0;
         }

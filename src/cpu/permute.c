@@ -7,14 +7,6 @@ typedef struct {
     bool stream;
 } mover;
 
-static void copy_row(const mover *m, char *target, const char *source) {
-    if (m->stream) {
-        mk_stream(target, source, m->row_bytes);
-    } else {
-        memcpy(target, source, (size_t)m->row_bytes);
-    }
-}
-
 static void scatter_token(const mover *m, int64_t token) {
     const mk_permute_args *args = m->args;
     const mk_scales *source_scales = &args->x_scales;
@@ -31,7 +23,7 @@ static void scatter_token(const mover *m, int64_t token) {
             source_row = row;
             continue;
         }
-        copy_row(m, mk_row(&args->rows, row), source);
+        mk_copy(m->stream, mk_row(&args->rows, row), source, m->row_bytes);
         for (int64_t block = 0; block < args->row_scales.blocks; block++)
             mk_set_scale(&args->row_scales, row, block,
                          mk_get_scale(source_scales, source_row, block));
@@ -45,7 +37,7 @@ static void permute_tokens(int64_t begin, int64_t end, void *argument) {
     for (int64_t token = begin; token < mk_min(end, args->x.rows); token++) scatter_token(m, token);
     for (int64_t row = begin * top_k; row < mk_min(end * top_k, args->places.row_count); row++) {
         if (args->places.slots[row] >= 0) continue;
-        memset(mk_row(&args->rows, row), 0, (size_t)m->row_bytes);
+        mk_zero_row(&args->rows, row);
         for (int64_t block = 0; block < args->row_scales.blocks; block++)
             mk_set_scale(&args->row_scales, row, block, 1.0F);
     }
@@ -53,8 +45,8 @@ static void permute_tokens(int64_t begin, int64_t end, void *argument) {
 }
 
 void MK_SIMD(mk_cpu_permute)(mk_call *call, const mk_permute_args *args) {
-    mover m = {args, args->rows.cols * mk_size(args->rows.type), false};
-    m.stream = m.row_bytes >= 512 && m.row_bytes * args->rows.rows >= MK_STREAM_BYTES;
+    const int64_t bytes = mk_row_bytes(&args->rows);
+    const mover m = {args, bytes, mk_streams_rows(args->rows.rows, bytes)};
     mk_parallel(call, mk_tokens_with_padding(&args->places),
-                mk_cost_of_bytes(m.row_bytes * args->places.rows.cols), permute_tokens, &m);
+                mk_cost_of_bytes(bytes * args->places.rows.cols), permute_tokens, &m);
 }

@@ -39,7 +39,7 @@ static void count_parts(int64_t begin, int64_t end, void *argument) {
             }
         }
         /* Contiguous ids are read as one long row. */
-        int64_t step = ids.stride == ids.cols * mk_size(ids.type) ? last - token : 1;
+        int64_t step = ids.stride == mk_row_bytes(&ids) ? last - token : 1;
         for (; token < last; token += step) {
             int32_t *parked = s->args->rows + token * ids.cols;
             const char *row = mk_row(&ids, token);

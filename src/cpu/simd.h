@@ -1,5 +1,4 @@
-/* The lanes of the instruction set that this file is being compiled for, and row access over them.
- */
+/* The lanes of the instruction set being compiled for, and row access over them. */
 #ifndef MK_CPU_SIMD_H
 #define MK_CPU_SIMD_H
 
@@ -117,6 +116,23 @@ MK_INLINE void mk_stream(char *target, const char *source, int64_t bytes) {
     if (done) memcpy(target, source, (size_t)done);
     for (; done + LINE <= bytes; done += LINE) mk_stream_line(target + done, source + done);
     if (done < bytes) memcpy(target + done, source + done, (size_t)(bytes - done));
+}
+
+/* Short rows would be mostly their ragged ends. */
+MK_INLINE bool mk_streams_rows(int64_t rows, int64_t row_bytes) {
+    return row_bytes >= 512 && rows * row_bytes >= MK_STREAM_BYTES;
+}
+
+MK_INLINE void mk_copy(bool stream, char *target, const char *source, int64_t bytes) {
+    if (stream) {
+        mk_stream(target, source, bytes);
+    } else {
+        memcpy(target, source, (size_t)bytes);
+    }
+}
+
+MK_INLINE void mk_zero_row(const mk_matrix *m, int64_t row) {
+    memset(mk_row(m, row), 0, (size_t)mk_row_bytes(m));
 }
 
 MK_INLINE void vf_transpose(vf square[MK_LANES]) {

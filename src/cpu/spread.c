@@ -1,36 +1,22 @@
 /* Moving rows to and from the windows of expert parallelism. */
 #include "cpu/kernels.h"
 
-static int64_t row_bytes(const mk_matrix *m) { return m->cols * mk_size(m->type); }
-
 typedef struct {
     const void *args;
     bool stream;
 } mover;
 
-static mover make_mover(const void *args, int64_t rows, int64_t bytes) {
-    return (mover){args, bytes >= 512 && rows * bytes >= MK_STREAM_BYTES};
-}
-
-static void copy_bytes(const mover *m, char *target, const char *source, int64_t bytes) {
-    if (m->stream) {
-        mk_stream(target, source, bytes);
-    } else {
-        memcpy(target, source, (size_t)bytes);
-    }
-}
-
 static void spread_token(const mover *m, int64_t token) {
     const mk_spread_args *args = m->args;
     const char *source = mk_row(&args->x, token);
-    int64_t bytes = row_bytes(&args->rows);
+    int64_t bytes = mk_row_bytes(&args->rows);
     bool needs_scales = args->row_scales.blocks;
     for (int64_t slot = 0; slot < args->top_k; slot++) {
         mk_matrix row = args->rows;
         row.data = args->addresses[token * args->top_k + slot];
         if (!row.data) continue;
         if (!needs_scales) {
-            copy_bytes(m, row.data, source, bytes);
+            mk_copy(m->stream, row.data, source, bytes);
             continue;
         }
         /* The first FP8 row is put together with its scales, and the others copy both. */
@@ -56,8 +42,8 @@ static void spread_tokens(int64_t begin, int64_t end, void *argument) {
 }
 
 void MK_SIMD(mk_cpu_spread)(mk_call *call, const mk_spread_args *args) {
-    const int64_t tokens = *args->reach.count, bytes = row_bytes(&args->rows);
-    const mover m = make_mover(args, tokens * args->copies, bytes);
+    const int64_t tokens = *args->reach.count, bytes = mk_row_bytes(&args->rows);
+    const mover m = {args, mk_streams_rows(tokens * args->copies, bytes)};
     mk_parallel(call, tokens, mk_cost_of_bytes(bytes * args->copies), spread_tokens, &m);
 }
 
@@ -68,10 +54,10 @@ static void fetch_rows(int64_t begin, int64_t end, void *argument) {
         const int32_t from = args->from[row];
         if (from == MK_KEEP_ROW) continue;
         if (from == MK_ZERO_ROW) {
-            memset(mk_row(&args->target, row), 0, (size_t)row_bytes(&args->target));
+            mk_zero_row(&args->target, row);
         } else {
-            copy_bytes(m, mk_row(&args->target, row), mk_row(&args->source, from),
-                       row_bytes(&args->target));
+            mk_copy(m->stream, mk_row(&args->target, row), mk_row(&args->source, from),
+                    mk_row_bytes(&args->target));
         }
         for (int64_t block = 0; block < args->target_scales.blocks; block++)
             mk_set_scale(&args->target_scales, row, block,
@@ -81,7 +67,7 @@ static void fetch_rows(int64_t begin, int64_t end, void *argument) {
 }
 
 void MK_SIMD(mk_cpu_fetch)(mk_call *call, const mk_fetch_args *args) {
-    const int64_t rows = *args->reach.count, bytes = row_bytes(&args->target);
-    const mover m = make_mover(args, rows, bytes);
+    const int64_t rows = *args->reach.count, bytes = mk_row_bytes(&args->target);
+    const mover m = {args, mk_streams_rows(rows, bytes)};
     mk_parallel(call, rows, mk_cost_of_bytes(bytes), fetch_rows, &m);
 }

@@ -3,11 +3,14 @@
 #include "cuda/packs.cuh"
 
 enum { THREADS = 128 };
+/* A constant, so that the usual combine has no test for a start ahead of its loads. */
+enum form { PLAIN, CODES, WITH_START };
 
 /* The launch bounds let the compiler spend registers on keeping all the loads ahead of the sums. */
-template <int TYPE, bool FP8, int BATCH, int LENGTH>
+template <int TYPE, form FORM, int BATCH, int LENGTH>
 static __global__ void __launch_bounds__(THREADS, 1)
     combine(MK_PARAMETER mk_combine_args args, MK_PARAMETER mk_items items) {
+    constexpr bool FP8 = FORM == CODES;
     constexpr int N = LENGTH < mk_pack_length(TYPE) ? LENGTH : mk_pack_length(TYPE),
                   SOURCE = FP8 ? mk_code_type(TYPE) : TYPE;
     const mk_item item = mk_item_at(items, mk_thread_index());
@@ -19,7 +22,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
     if (item.index == 0 && args.weights.data) mk_prefetch(mk_row(&args.weights, token));
     mk_start();
     float sums[N] = {};
-    if (MK_UNLIKELY(args.start.data))
+    if (FORM == WITH_START)
         mk_add_pack<false>(sums, mk_load<TYPE, N>(args.start, token, col), 1, 1, true);
     int first = 0, rows[BATCH];
     do {
@@ -58,14 +61,14 @@ static __global__ void combine_ints(MK_PARAMETER mk_combine_args args,
         mk_ints(&args.y, item.row)[item.index] = mk_combine_ints(&args, item.row, item.index);
 }
 
-template <bool FP8, int BATCH, int LENGTH>
+template <form FORM, int BATCH, int LENGTH>
 static void launch(mk_call *call, const mk_combine_args *args) {
     int n = (int)mk_min(mk_pack_length(args->y.type), LENGTH);
     bool fits = mk_fits_packs(args->rows, n) && mk_fits_packs(args->y, n) &&
-                (!args->start.data || mk_fits_packs(args->start, n));
+                (FORM != WITH_START || mk_fits_packs(args->start, n));
     mk_items items =
         mk_pack_items(args->y.rows, args->y.cols, fits ? n : mk_pack_length(MK_GENERAL), false);
-    mk_launch(call, MK_BY_PACK_TYPE(fits, args->y.type, combine, FP8, BATCH, LENGTH),
+    mk_launch(call, MK_BY_PACK_TYPE(fits, args->y.type, combine, FORM, BATCH, LENGTH),
               mk_cover(items.count, THREADS), *args, items);
 }
 
@@ -79,10 +82,13 @@ void mk_cuda_combine(mk_call *call, const mk_combine_args *args) {
      * almost empty one finishes soonest with one batch and short packs. */
     bool full = elements >= 1 << 23, almost_empty = elements <= 1 << 18;
     if (args->fp8)
-        return top_k <= 2 ? launch<true, 2, 8>(call, args) : launch<true, 8, 8>(call, args);
-    if (top_k <= 2 || full) return launch<false, 2, 8>(call, args);
-    if (top_k <= 4) return launch<false, 4, 8>(call, args);
+        return top_k <= 2 ? launch<CODES, 2, 8>(call, args) : launch<CODES, 8, 8>(call, args);
+    if (args->start.data)
+        return top_k <= 2 || full ? launch<WITH_START, 2, 8>(call, args)
+                                  : launch<WITH_START, 8, 8>(call, args);
+    if (top_k <= 2 || full) return launch<PLAIN, 2, 8>(call, args);
+    if (top_k <= 4) return launch<PLAIN, 4, 8>(call, args);
     if (top_k <= 8)
-        return almost_empty ? launch<false, 8, 4>(call, args) : launch<false, 8, 8>(call, args);
-    return almost_empty ? launch<false, 10, 4>(call, args) : launch<false, 10, 8>(call, args);
+        return almost_empty ? launch<PLAIN, 8, 4>(call, args) : launch<PLAIN, 8, 8>(call, args);
+    return almost_empty ? launch<PLAIN, 10, 4>(call, args) : launch<PLAIN, 10, 8>(call, args);
 }

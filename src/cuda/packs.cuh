@@ -172,8 +172,7 @@ MK_DEVICE void mk_store(const mk_matrix &m, int64_t row, int64_t col, const floa
     mk_store(m, row, col, mk_make_pack<TYPE, N>(scaled));
 }
 
-/* A batch of a token's weights. The usual type is tested once, so that the loads go out together.
- */
+/* A batch of a token's weights. The usual type is tested once, so the loads go out together. */
 template <int BATCH>
 MK_DEVICE void mk_load_weights(const mk_matrix &m, int64_t token, int first,
                                float (&weights)[BATCH]) {

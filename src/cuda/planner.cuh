@@ -143,8 +143,7 @@ template <int WARPS> MK_DEVICE int mk_sum_cells(const mk_planner &planner, int w
     for (int i = 0; i < WARPS / 2; i++) pairs[i] = planner.cells[i * width + expert];
 #pragma unroll
     for (int i = 0; i < WARPS / 2; i++) {
-        /* Both halves of `before` hold the count so far; the product adds the low half to the high.
-         */
+        /* Both halves of `before` hold the count so far; the product adds low half to high. */
         uint32_t through = pairs[i] * 0x10001 + before;
         planner.cells[i * width + expert] = through - pairs[i];
         before = __byte_perm(through, 0, 0x3232);

@@ -19,8 +19,7 @@ struct mk_product {
     const mk_run *runs;
     const int32_t *run_count;
     int64_t most_runs;
-    /* One token needs no plan: each slot is a run, and its own row. The first product notes that.
-     */
+    /* One token needs no plan: each slot is a run and its own row, as the first product notes. */
     mk_matrix lone_ids;
     int32_t *lone_rows;
 };

@@ -252,7 +252,8 @@ template <int TYPE, layout LAYOUT> static kernel by_shape(int limit, bool splits
         if (limit == LONG) return multiply<TYPE, LAYOUT, LONG / 8, false>;
         if (splits) return multiply<TYPE, LAYOUT, SHORT / 8, true>;
     }
-    return multiply < TYPE, LAYOUT, LAYOUT == ANY_LAYOUT ? LONG / 8 : SHORT / 8, false > ;
+    constexpr int TILES = (LAYOUT == ANY_LAYOUT ? LONG : SHORT) / 8;
+    return multiply<TYPE, LAYOUT, TILES, false>;
 }
 
 template <int TYPE> static kernel by_layout(layout given, int limit, bool splits) {

@@ -18,8 +18,7 @@ static __global__ void __launch_bounds__(THREADS)
     if (token <= last && lane < args.top_k) mk_store_choice(args, token, lane, choice);
 }
 
-/* Removes the best of `count` ranks and returns its index. Lane l looks after ranks l, l + 32, ...
- */
+/* Removes the best of `count` ranks and returns its index. Lane l has ranks l, l + 32, ... */
 MK_DEVICE int take_best(int *ranks, int count, int lane) {
     int best = MK_RANK_NONE, index = INT32_MAX;
     for (int i = lane; i < count; i += 32) {

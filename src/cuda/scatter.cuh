@@ -8,8 +8,6 @@
 typedef mk_pack<MK_E4M3, 16> mk_wide_piece;
 typedef mk_pack<MK_E4M3, 4> mk_narrow_piece;
 
-MK_INLINE int64_t mk_row_bytes(const mk_matrix &m) { return m.cols * mk_size(m.type); }
-
 MK_DEVICE void mk_write_piece(const mk_matrix &m, int row, int64_t byte,
                               const mk_wide_piece &piece) {
     /* Marked as streaming, so that k copies of every token do not push all else out of L2. */
@@ -20,7 +18,7 @@ MK_DEVICE void mk_write_piece(const mk_matrix &m, int row, int64_t byte,
 MK_DEVICE void mk_write_piece(const mk_matrix &m, int row, int64_t byte,
                               const mk_narrow_piece &piece) {
     char *target = mk_row(&m, row) + byte;
-    int64_t left = mk_row_bytes(m) - byte;
+    int64_t left = mk_row_bytes(&m) - byte;
     if (left >= 4 && (uintptr_t)target % 4 == 0) return mk_store(m, row, byte, piece);
     for (int i = 0; i < mk_min(left, 4); i++) target[i] = (char)(piece.words[0] >> 8 * i);
 }
@@ -34,11 +32,11 @@ MK_DEVICE void mk_read_piece(const mk_matrix &m, int64_t row, int64_t byte,
     const uint8_t *source = (const uint8_t *)mk_row(&m, row) + byte;
 #pragma unroll
     for (int i = 0; i < 4; i++)
-        piece.words[0] |= byte + i < mk_row_bytes(m) ? (uint32_t)source[i] << 8 * i : 0;
+        piece.words[0] |= byte + i < mk_row_bytes(&m) ? (uint32_t)source[i] << 8 * i : 0;
 }
 
 MK_DEVICE void mk_prefetch_item(const mk_permute_args &args, mk_item item, int64_t item_bytes) {
-    if (item.row < args.x.rows && item.index * item_bytes < mk_row_bytes(args.x))
+    if (item.row < args.x.rows && item.index * item_bytes < mk_row_bytes(&args.x))
         mk_prefetch(mk_row(&args.x, item.row) + item.index * item_bytes);
 }
 
@@ -144,7 +142,7 @@ static inline mk_scatter_shape mk_shape_scatter(const mk_permute_args *args) {
     bool quantizes = args->row_scales.data && !args->x_scales.data && args->x.data;
     int n = 16 / (int)mk_size(args->rows.type);
     bool wide = mk_fits_packs(args->x, n) && mk_fits_packs(args->rows, n);
-    return {mk_pack_items(mk_tokens_with_padding(&args->places), mk_row_bytes(args->rows),
+    return {mk_pack_items(mk_tokens_with_padding(&args->places), mk_row_bytes(&args->rows),
                           wide ? 16 : 4, quantizes),
             wide, quantizes};
 }

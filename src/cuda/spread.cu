@@ -94,7 +94,7 @@ void mk_cuda_spread(mk_call *call, const mk_spread_args *args) {
     const int n = 16 / (int)mk_size(args->rows.type);
     const bool wide = mk_fits_packs(args->x, n) && mk_fits_packs(args->rows, n);
     const mk_items items =
-        mk_pack_items(args->x.rows, mk_row_bytes(args->rows), wide ? 16 : 4, quantizes);
+        mk_pack_items(args->x.rows, mk_row_bytes(&args->rows), wide ? 16 : 4, quantizes);
     const auto copy =
         wide ? (fp8 ? spread_copies<mk_wide_piece, true> : spread_copies<mk_wide_piece, false>)
              : (fp8 ? spread_copies<mk_narrow_piece, true> : spread_copies<mk_narrow_piece, false>);
@@ -141,10 +141,10 @@ void mk_cuda_fetch(mk_call *call, const mk_fetch_args *args) {
     const int n = 16 / (int)mk_size(args->target.type);
     const bool wide = mk_fits_packs(args->source, n) && mk_fits_packs(args->target, n);
     const mk_items items =
-        mk_pack_items(args->target.rows, mk_row_bytes(args->target), wide ? 16 : 4, false);
+        mk_pack_items(args->target.rows, mk_row_bytes(&args->target), wide ? 16 : 4, false);
     mk_launch_shape shape = cover(mk_ceil_div(items.count, IN_FLIGHT), args->reach);
-    shape.blocks =
-        mk_min(shape.blocks, ONE_WAVE); /* the buffer is for the worst case, so mostly unused */
+    /* The buffer is for the worst case, so mostly unused. */
+    shape.blocks = mk_min(shape.blocks, ONE_WAVE);
     mk_launch(call, wide ? fetch<mk_wide_piece> : fetch<mk_narrow_piece>, shape, *args, items);
 }
 

@@ -15,7 +15,7 @@ static const char *const TERMS[] = {
 enum {
     TERM_COUNT = sizeof TERMS / sizeof *TERMS,
     LAYOUT = 1,
-    FIRST_CODE = 7,
+    DTYPE = 7,
     PLACEMENT = 8,
     DEVICE = 11
 };
@@ -27,7 +27,7 @@ static void check_engine(mk_call *call, const char *doing, const char *complaint
 static void compare_term(mk_call *call, int term, int rank, const int64_t *mine,
                          const int64_t *theirs) {
     if (mine[term] == theirs[term]) return;
-    if (term == LAYOUT || term == FIRST_CODE || term == PLACEMENT || term == DEVICE) {
+    if (term == LAYOUT || term == DTYPE || term == PLACEMENT || term == DEVICE) {
         mk_fail(call, MOEKIT_ERROR_VALUE,
                 "%s: expected the same on every rank, but rank %d differs", TERMS[term], rank);
     } else {

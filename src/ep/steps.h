@@ -204,23 +204,32 @@ MK_STEP void mk_run_steps(const mk_round *r, unsigned steps) {
     }
     const mk_extents live = g->control->live;
     const int32_t got = live.got[MK_SLOTS];
-    if (steps & MK_ROUTE_SLOTS) MK_EACH_ITEM(i, live.slots) mk_route_slot(r, (int32_t)i);
-    if (steps & MK_ADDRESS_SLOTS) MK_EACH_ITEM(i, live.slots) mk_address_slot(r, (int32_t)i);
-    if (steps & MK_CLEAR_ROWS) MK_EACH_ITEM(i, live.end) mk_clear_row(r, (int32_t)i);
+    if (steps & MK_ROUTE_SLOTS)
+        MK_EACH_ITEM(i, live.slots) mk_route_slot(r, (int32_t)i);
+    if (steps & MK_ADDRESS_SLOTS)
+        MK_EACH_ITEM(i, live.slots) mk_address_slot(r, (int32_t)i);
+    if (steps & MK_CLEAR_ROWS)
+        MK_EACH_ITEM(i, live.end) mk_clear_row(r, (int32_t)i);
     if (steps & MK_CLEAR_SUMS)
         MK_EACH_ITEM(i, (int64_t)live.got[MK_COPIES] * g->top_k) g->addresses[i] = NULL;
-    if (steps & MK_LABEL_ROWS) MK_EACH_ITEM(i, got) mk_read_tag(r, (int32_t)i);
-    if (steps & MK_LIST_RESULTS) MK_EACH_ITEM(i, got) mk_list_result(r, (int32_t)i);
-    if (steps & MK_LIST_SUMS) MK_EACH_ITEM(i, got) mk_list_term(r, (int32_t)i);
+    if (steps & MK_LABEL_ROWS)
+        MK_EACH_ITEM(i, got) mk_read_tag(r, (int32_t)i);
+    if (steps & MK_LIST_RESULTS)
+        MK_EACH_ITEM(i, got) mk_list_result(r, (int32_t)i);
+    if (steps & MK_LIST_SUMS)
+        MK_EACH_ITEM(i, got) mk_list_term(r, (int32_t)i);
     if (steps & MK_FIND_RESULTS)
         MK_EACH_ITEM(i, live.slots) g->addresses[i] = mk_result_address(r, mk_slot_routes(r)[i]);
-    if (steps & MK_PAIR_ROWS) MK_EACH_ITEM(i, r->row_count)
-    g->from[i] = i < live.end && g->from[i] >= 0 ? (int32_t)i : -1;
-    if (steps & MK_LIST_COPIES) MK_EACH_ITEM(i, got)
-    g->from[mk_tags(g, g->window)[i].copy] = mk_tags(g, g->window)[i].slot / g->top_k;
+    if (steps & MK_PAIR_ROWS)
+        MK_EACH_ITEM(i, r->row_count)
+            g->from[i] = i < live.end && g->from[i] >= 0 ? (int32_t)i : -1;
+    if (steps & MK_LIST_COPIES)
+        MK_EACH_ITEM(i, got)
+            g->from[mk_tags(g, g->window)[i].copy] = mk_tags(g, g->window)[i].slot / g->top_k;
     if (steps & MK_READ_SOURCES)
         MK_EACH_ITEM(i, mk_min(live.end, r->row_count)) mk_read_source(r, (int32_t)i);
-    if (steps & MK_FOLLOW_SOURCES) MK_EACH_ITEM(i, got) mk_follow_source(r, (int32_t)i);
+    if (steps & MK_FOLLOW_SOURCES)
+        MK_EACH_ITEM(i, got) mk_follow_source(r, (int32_t)i);
 }
 
 #endif

@@ -165,8 +165,7 @@ MK_INLINE int64_t mk_route_length(const mk_group *g) {
            g->max_rows;
 }
 
-/* The protocol's actions (control.h), and its per-item steps (steps.h). A set runs in this order.
- */
+/* The protocol's actions (control.h) and per-item steps (steps.h). A set runs in this order. */
 enum { MK_BEGIN = 1, MK_POST = 2, MK_MEET = 4, MK_LAY_OUT = 8 };
 #define MK_SIGNAL(phase) (4U << 2 * (phase))
 #define MK_AWAIT(phase) (8U << 2 * (phase))

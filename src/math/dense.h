@@ -19,7 +19,7 @@ MK_INLINE void mk_copy_cell(const mk_matrix *target, int64_t token, int64_t targ
 MK_INLINE void mk_clear_dense(const mk_matrix *m, int64_t token, int lane, int lanes) {
     if (!m->data) return;
     char *row = mk_row(m, token);
-    const int64_t bytes = m->cols * mk_size(m->type);
+    const int64_t bytes = mk_row_bytes(m);
     const uint32_t nothing = m->type == MK_I32 ? ~0U : 0;
     if (((uintptr_t)row | (uintptr_t)bytes) % 4 == 0) {
         for (int i = lane; i < bytes / 4; i += lanes) ((uint32_t *)row)[i] = nothing;

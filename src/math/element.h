@@ -47,6 +47,7 @@ MK_INLINE int64_t mk_size(mk_type type) {
     return type == MK_F64 || type == MK_I64 ? 8 : 1;
 }
 
+MK_INLINE int64_t mk_row_bytes(const mk_matrix *m) { return m->cols * mk_size(m->type); }
 MK_INLINE char *mk_row(const mk_matrix *m, int64_t row) { return m->data + row * m->stride; }
 MK_INLINE int32_t *mk_ints(const mk_matrix *m, int64_t row) { return (int32_t *)mk_row(m, row); }
 MK_INLINE float *mk_floats(const mk_matrix *m, int64_t row) { return (float *)mk_row(m, row); }

@@ -4,8 +4,7 @@
 
 #include "math/scores.h"
 
-/* The term's gradient for an expert is its share of the scores * (its count + shift) * log slope.
- */
+/* An expert's gradient is its share of the scores * (its count + shift) * log slope. */
 typedef struct {
     float value, inverse_sum, shift;
 } mk_loss_term;

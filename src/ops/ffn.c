@@ -16,7 +16,7 @@ static parts divide_workspace(bool on_cpu, int64_t size, int64_t tokens, int64_t
     const int64_t widened =
         mk_max(tokens * mk_widened_length(hidden), slots * mk_widened_length(width));
     parts p = {0};
-    p.runs = mk_round_up((int64_t)moekit_drop_workspace_size(tokens, top_k, experts), ALIGNMENT);
+    p.runs = mk_round_up((int64_t)mk_whole_plan_size(tokens, top_k, experts), ALIGNMENT);
     p.activated = p.runs + mk_round_up((mk_most_runs(slots, experts, MK_SHORTEST_RUN_LIMIT) + 1) *
                                            (int64_t)sizeof(mk_run),
                                        ALIGNMENT);
@@ -36,10 +36,9 @@ size_t moekit_expert_ffn_workspace_size(moekit_device device, moekit_dtype dtype
         hidden > MOST_COLUMNS || width < 1 || width > MOST_COLUMNS)
         return 0;
     const bool on_cpu = mk_plain_device(device).type == MOEKIT_CPU;
-    return (size_t)(divide_workspace(on_cpu, dtype.bits == 32 ? 4 : 2, tokens, top_k, num_experts,
-                                     hidden, width)
-                        .end +
-                    ALIGNMENT);
+    const parts p = divide_workspace(on_cpu, dtype.bits == 32 ? 4 : 2, tokens, top_k, num_experts,
+                                     hidden, width);
+    return (size_t)(p.end + ALIGNMENT);
 }
 
 static void expect_shape(mk_call *call, const char *name, const moekit_tensor *t, bool transposed,

@@ -39,29 +39,8 @@ moekit_status moekit_random_routing(const moekit_tensor *ids, const moekit_tenso
     return call.status;
 }
 
-/* The workspace holds a plan's own workspace, then its counts, offsets, rows and slots. */
 size_t moekit_drop_workspace_size(int64_t tokens, int64_t top_k, int64_t num_experts) {
-    if (tokens < 1 || top_k < 1 || num_experts < 1) return 0;
-    int64_t slots = mk_min(tokens, MOEKIT_MAX_ROWS) * mk_min(top_k, MOEKIT_MAX_TOP_K);
-    int64_t words = 2 * mk_min(num_experts, MOEKIT_MAX_EXPERTS) + 1 + 2 * slots;
-    return moekit_plan_workspace_size(tokens, top_k, num_experts) + (size_t)words * sizeof(int32_t);
-}
-
-mk_plan_args mk_plan_in_workspace(int32_t *workspace, mk_matrix ids, int32_t experts) {
-    int32_t slots = (int32_t)(ids.rows * ids.cols);
-    mk_plan_args plan = {.ids = ids,
-                         .part_counts = workspace,
-                         .experts = experts,
-                         .slot_count = slots,
-                         .row_count = slots,
-                         .align = 1,
-                         .capacity = INT32_MAX};
-    plan.counts =
-        workspace + moekit_plan_workspace_size(ids.rows, ids.cols, experts) / sizeof(int32_t);
-    plan.offsets = plan.counts + experts;
-    plan.rows = plan.offsets + experts + 1;
-    plan.slots = plan.rows + slots;
-    return plan;
+    return mk_whole_plan_size(tokens, top_k, num_experts);
 }
 
 moekit_status moekit_drop(const moekit_tensor *ids, int64_t num_experts, int64_t capacity,

@@ -16,7 +16,8 @@ mk_route_args mk_check_route(mk_call *call, const moekit_tensor *logits, int64_t
 moekit_plan_tensors mk_read_plan(mk_call *call, const moekit_plan_tensors *plan);
 mk_plan_args mk_check_plan(mk_call *call, mk_matrix ids, int64_t num_experts,
                            const moekit_plan_options *options, const moekit_plan_tensors *plan);
-/* A plan without options, in moekit_drop_workspace_size bytes. */
+/* A plan without options that lies wholly in a workspace of this many bytes. */
+size_t mk_whole_plan_size(int64_t tokens, int64_t top_k, int64_t num_experts);
 mk_plan_args mk_plan_in_workspace(int32_t *workspace, mk_matrix ids, int32_t experts);
 mk_places mk_check_places(mk_call *call, const moekit_plan_tensors *plan);
 

@@ -164,8 +164,7 @@ void ffn_awkward_sizes(int variation) {
     check_ffn(tokens, experts, hidden, width, false);
 }
 
-/* Sizes for the tuned GPU kernels, with runs of every length and more items than multiprocessors.
- */
+/* For the tuned GPU kernels: runs of every length, and more items than multiprocessors. */
 void ffn_whole_packs(int variation) {
     const int64_t tokens =
         on_gpu ? PICK(1, 1, 5, 40, 1 + below(300), 300 + below(700)) : PICK(1, 5, 60);

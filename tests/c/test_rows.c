@@ -166,8 +166,7 @@ void rows_small_examples(int variation) {
     }
 }
 
-/* More tokens than a grid's second dimension holds; then enough bytes to be written past the cache.
- */
+/* More tokens than a grid's second dimension holds; then enough bytes to bypass the cache. */
 void rows_last_of_many(int variation) {
     int64_t tokens = variation ? 12000 : 65536, width = variation ? 300 : 8;
     array *ids = input(I32, tokens, 1, TIGHT), *x = noise(F32, tokens, width, TIGHT, 1);

@@ -245,8 +245,7 @@ static void shuffle_and_restore(const group *g, trip *r) {
     SUCCEEDS(t, moekit_ep_check(g->ep, &t->context));
 }
 
-/* A single rank's plan in which each slot has its own row, if `owner` (or -1: any rank) holds it.
- */
+/* A single rank's plan: each slot that `owner` (or -1: any rank) holds has its own row. */
 static moekit_plan_tensors plan_of(const group *g, const party *p, int owner) {
     const int64_t k = g->options.top_k;
     matrix *rows = make(g->t, I32, p->tokens, k, false),

@@ -41,8 +41,7 @@ _Noreturn void fail(const tester *t, const char *file, int line, const char *con
 
 extern const moekit_dtype F32, F16, BF16, I32, U8, E4M3;
 
-/* In memory that the host and the device both reach. `tensor` is labelled with the rank's device.
- */
+/* In memory that host and device both reach. `tensor` is labelled with the rank's device. */
 typedef struct {
     moekit_tensor tensor, on_cpu;
     int64_t shape[2], strides[2], row_bytes;

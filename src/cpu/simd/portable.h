@@ -1,5 +1,4 @@
-/* One lane, in plain C. Beside math/scalar.h, this is the list of what an instruction set defines.
- */
+/* One lane, in plain C. With math/scalar.h, this lists what an instruction set defines. */
 #ifndef MK_CPU_SIMD_PORTABLE_H
 #define MK_CPU_SIMD_PORTABLE_H
 

@@ -23,8 +23,7 @@ MK_DEVICE void mk_arrive_after_copies(uint32_t barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-/* Waits for the end of the phase with this parity. A fresh barrier counts as having ended phase 1.
- */
+/* Waits for the end of the phase with this parity. A fresh barrier has ended phase 1. */
 MK_DEVICE void mk_await_phase(uint32_t barrier, int parity) {
     asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra "
                  "AGAIN; }" ::"r"(barrier),

@@ -25,8 +25,7 @@ enum { SHORT = 32, LONG = 208, LONG_FOR_CODES = 96 }; /* codes need two sets of 
 
 /* Where things lie in shared memory, for runs of up to LIMIT rows. */
 template <mk_form FORM, int LIMIT> struct places {
-    /* Two blocks for short runs fit together, so that the second product can start loading early.
-     */
+    /* Two blocks for short runs fit together, so the second product can start loading early. */
     static constexpr int HALF_BYTES = HALF * DEPTH * (FORM == MK_AS_CODES ? 1 : 2),
                          STAGE = 2 * HALF_BYTES + LIMIT * LINE, RESULTS = 2 * LIMIT * LINE,
                          STAGES = ((LIMIT == SHORT ? 110 : 225) * 1024 - RESULTS) / STAGE,
@@ -127,13 +126,12 @@ MK_DEVICE void gather_rows(const mk_product &p, int blocks, places<FORM, LIMIT> 
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-/* Multiplies one stage, and frees it. Meanwhile the other multiplier keeps the tensor cores busy.
- */
+/* Multiplies one stage and frees it. The other multiplier keeps the tensor cores busy. */
 template <int TYPE, mk_form FORM, int LIMIT, int N>
 MK_DEVICE void multiply_stage(places<FORM, LIMIT> at, int stage, int half, uint4 (&held)[STEPS],
                               float (&sums)[N / 2]) {
-    asm volatile("fence.proxy.async.shared::cta;" ::
-                     : "memory"); /* the rows came by ordinary copies */
+    /* The rows came by ordinary copies. */
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     const uint64_t weights = mk_describe(at.weights(stage, half)),
                    rows = mk_describe(at.rows(stage));
     mk_begin_products();

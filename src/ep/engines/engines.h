@@ -1,5 +1,4 @@
-/* What the engines share. They are libraries of their own, and use only moekit's public interface.
- */
+/* What the engines share. As libraries of their own, they use only the public interface. */
 #ifndef MK_EP_ENGINES_H
 #define MK_EP_ENGINES_H
 
