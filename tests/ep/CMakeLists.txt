@@ -17,3 +17,9 @@ foreach(engine mpi openshmem nccl nvshmem)
     target_link_libraries(ep_${engine} PRIVATE ep_cases moekit::${engine} $<TARGET_NAME_IF_EXISTS:MPI::MPI_C>)
   endif()
 endforeach()
+
+# Open MPI takes all memory below a program for its globals, and crashes if the ranks' lists differ.
+# With an unlimited stack, a position-independent program has every mapping below it.
+if(TARGET ep_openshmem)
+  target_link_options(ep_openshmem PRIVATE -no-pie)
+endif()
