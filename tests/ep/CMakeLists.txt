@@ -18,8 +18,7 @@ foreach(engine mpi openshmem nccl nvshmem)
   endif()
 endforeach()
 
-# Open MPI takes all memory below a program for its globals, and crashes if the ranks' lists differ.
-# With an unlimited stack, a position-independent program has every mapping below it.
+# Puts the program below every mapping, which Open MPI would take for globals. See `run`.
 if(TARGET ep_openshmem)
   target_link_options(ep_openshmem PRIVATE -no-pie)
 endif()
