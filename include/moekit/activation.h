@@ -9,7 +9,12 @@ enum {
     MOEKIT_SWIGLU = 0,     /* g * sigmoid(alpha * g) * u */
     MOEKIT_GEGLU = 1,      /* gelu(g) * u */
     MOEKIT_GEGLU_TANH = 2, /* the same, with gelu's tanh form */
-    MOEKIT_RELU2 = 3       /* max(g, 0)^2; ungated, so x has no up half */
+    /* The rest are ungated, so x has no up half. */
+    MOEKIT_RELU2 = 3,    /* max(g, 0)^2 */
+    MOEKIT_RELU = 4,     /* max(g, 0) */
+    MOEKIT_SILU = 5,     /* g * sigmoid(alpha * g) */
+    MOEKIT_GELU = 6,     /* gelu(g) */
+    MOEKIT_GELU_TANH = 7 /* gelu's tanh form */
 };
 
 typedef struct moekit_activate_options {

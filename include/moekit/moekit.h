@@ -9,6 +9,7 @@
 #include "moekit/ep.h"
 #include "moekit/ffn.h"
 #include "moekit/fp8.h"
+#include "moekit/grouped.h"
 #include "moekit/plan.h"
 #include "moekit/route.h"
 #include "moekit/rows.h"

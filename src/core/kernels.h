@@ -94,7 +94,8 @@ typedef struct {
     char *const *addresses;
     int64_t scales_offset;
     mk_reach reach;
-    mk_matrix start; /* optional, like y: what the sums of rows that are not FP8 start from */
+    mk_matrix start;   /* optional, like y: what the sums of rows that are not FP8 start from */
+    int32_t first_row; /* the plan's number for row 0 of `rows`; the places count from there */
 } mk_combine_args;
 
 /* A slot's row, or null. */
@@ -256,7 +257,14 @@ typedef struct {
     int32_t *rows, *slots, row_count;
 } mk_chunk_args;
 
-typedef struct mk_ffn_args mk_ffn_args; /* in products.h */
+/* In product.h. */
+typedef struct mk_product mk_product;
+typedef struct mk_weight_gradient mk_weight_gradient;
+typedef struct mk_map_ids_args mk_map_ids_args;
+typedef struct mk_gather_args mk_gather_args;
+typedef struct mk_clear_args mk_clear_args;
+typedef struct mk_bias_gradient_args mk_bias_gradient_args;
+typedef struct mk_slot_gradient_args mk_slot_gradient_args;
 
 typedef struct {
     void (*route)(mk_call *, const mk_route_args *);
@@ -283,7 +291,14 @@ typedef struct {
     void (*from_dense)(mk_call *, const mk_dense_args *);
     void (*pack_row_map)(mk_call *, const mk_pack_args *);
     void (*plan_chunks)(mk_call *, const mk_chunk_args *);
-    void (*experts)(mk_call *, const mk_ffn_args *); /* all of the layer but its combine */
+    void (*product)(mk_call *, const mk_product *);
+    void (*weight_gradient)(mk_call *, const mk_weight_gradient *);
+    void (*bias_gradient)(mk_call *, const mk_bias_gradient_args *);
+    void (*slot_gradient)(mk_call *, const mk_slot_gradient_args *);
+    void (*map_ids)(mk_call *, const mk_map_ids_args *);
+    void (*gather)(mk_call *, const mk_gather_args *);
+    void (*clear_unused)(mk_call *, const mk_clear_args *);
+    bool takes_lone_token; /* see mk_groups */
     void (*spread)(mk_call *, const mk_spread_args *);
     void (*fetch)(mk_call *, const mk_fetch_args *);
     void (*sum)(mk_call *, const mk_combine_args *);

@@ -11,9 +11,8 @@ typedef struct {
 MK_INLINE void load_halves(mk_type type, const mk_activate_args *args, const char *x, int64_t col,
                            int64_t length, halves *h) {
     if (!args->recipe.interleaved) {
-        bool gated = args->recipe.kind != MOEKIT_RELU2;
         mk_load_block(type, x, col, length, h->gate);
-        mk_load_block(type, x, args->y.cols + col, gated ? length : 0, h->up);
+        mk_load_block(type, x, args->y.cols + col, args->recipe.gated ? length : 0, h->up);
         return;
     }
     for (int64_t v = 0; v < MK_BLOCK_VECTORS; v++) {
@@ -27,8 +26,7 @@ MK_INLINE void store_halves(mk_type type, const mk_activate_args *args, char *x,
                             int64_t length, const halves *h) {
     if (!args->recipe.interleaved) {
         mk_store_block(type, x, col, length, h->gate);
-        if (args->recipe.kind != MOEKIT_RELU2)
-            mk_store_block(type, x, args->y.cols + col, length, h->up);
+        if (args->recipe.gated) mk_store_block(type, x, args->y.cols + col, length, h->up);
         return;
     }
     for (int64_t v = 0; v < MK_BLOCK_VECTORS; v++) {

@@ -27,7 +27,7 @@ MK_DEVICE halves<N> load_halves(const mk_activate_args &args, int64_t row, int64
         mk_pack<TYPE, N> gate =
             mk_load<TYPE, N>(half_of(args.x, args.y.cols, false), row, col, live);
         mk_pack<TYPE, N> up = mk_load<TYPE, N>(half_of(args.x, args.y.cols, true), row, col,
-                                               live && args.recipe.kind != MOEKIT_RELU2);
+                                               live && args.recipe.gated);
         mk_unpack(gate, h.gate);
         mk_unpack(up, h.up);
     }
@@ -44,7 +44,7 @@ MK_DEVICE void store_halves(const mk_activate_args &args, int64_t row, int64_t c
         return mk_store(args.grad_x, row, 2 * col, mk_make_pack<TYPE, 2 * N>(both));
     }
     mk_store(half_of(args.grad_x, args.y.cols, false), row, col, mk_make_pack<TYPE, N>(h.gate));
-    if (args.recipe.kind != MOEKIT_RELU2)
+    if (args.recipe.gated)
         mk_store(half_of(args.grad_x, args.y.cols, true), row, col, mk_make_pack<TYPE, N>(h.up));
 }
 
@@ -53,11 +53,11 @@ MK_INLINE constexpr int pack_length(int type, bool fp8) {
 }
 
 /* With FP8 output the arithmetic takes as long as the memory, so PLAIN leaves out the limit, the
- * weights and interleaving. */
+ * weights, interleaving and ungated twins. */
 template <int TYPE, int KIND, bool FP8, bool PLAIN>
 static __global__ void activate(mk_activate_args args, MK_PARAMETER mk_items items) {
     if (PLAIN) args.recipe.interleaved = false;
-    args.recipe.kind = KIND;
+    if (PLAIN || KIND >= MOEKIT_RELU2) args.recipe.gated = KIND < MOEKIT_RELU2;
     constexpr int N = pack_length(TYPE, FP8);
     const mk_item item = mk_item_at(items, mk_thread_index());
     const int64_t row = item.row, col = item.index * N;
@@ -65,7 +65,7 @@ static __global__ void activate(mk_activate_args args, MK_PARAMETER mk_items ite
     if (live && TYPE != MK_GENERAL) {
         /* Whether in halves or interleaved, the threads of a row cover all of it this way. */
         mk_prefetch(mk_pack_at<TYPE, N>(args.x, row, col));
-        if (KIND != MOEKIT_RELU2) mk_prefetch(mk_pack_at<TYPE, N>(args.x, row, args.y.cols + col));
+        if (args.recipe.gated) mk_prefetch(mk_pack_at<TYPE, N>(args.x, row, args.y.cols + col));
     }
     mk_start_by_grid_size();
     float weight = live && !PLAIN ? mk_get_weight(&args.weights, 0, row) : 1, y[N];
@@ -130,7 +130,8 @@ template <int KIND> static void launch(mk_call *call, const mk_activate_args *ar
     auto forward = fp8 ? MK_BY_PACK_TYPE(fits, args->x.type, activate, KIND, true, false)
                        : MK_BY_PACK_TYPE(fits, args->x.type, activate, KIND, false, false);
     bool plain = args->recipe.limit == INFINITY && !args->weights.data &&
-                 !args->recipe.interleaved && !args->scales.most_multiplier;
+                 !args->recipe.interleaved && !args->scales.most_multiplier &&
+                 args->recipe.gated == (KIND < MOEKIT_RELU2);
     if (plain && fits && args->x.type == MK_BF16)
         forward = fp8 ? activate<MK_BF16, KIND, true, true> : activate<MK_BF16, KIND, false, true>;
     mk_launch(call,
@@ -143,6 +144,7 @@ static void launch_kind(mk_call *call, const mk_activate_args *args, bool backwa
     case MOEKIT_SWIGLU: return launch<MOEKIT_SWIGLU>(call, args, backward);
     case MOEKIT_GEGLU: return launch<MOEKIT_GEGLU>(call, args, backward);
     case MOEKIT_GEGLU_TANH: return launch<MOEKIT_GEGLU_TANH>(call, args, backward);
+    case MOEKIT_RELU: return launch<MOEKIT_RELU>(call, args, backward);
     default: return launch<MOEKIT_RELU2>(call, args, backward);
     }
 }

@@ -16,6 +16,9 @@ MK_INLINE mk_curve mk_gate_curve(int32_t kind, float alpha, vf g) {
         vf positive = vf_at_least(g, vf_set(0.0F));
         curve.value = positive * positive;
         curve.slope = positive + positive;
+    } else if (kind == MOEKIT_RELU) {
+        curve.value = vf_select(g <= 0.0F, vf_set(0.0F), g);
+        curve.slope = vf_select(g <= 0.0F, vf_set(0.0F), vf_set(1.0F));
     } else if (kind == MOEKIT_GEGLU) {
         vf bell = mk_exp(-0.5F * g * g), cdf = mk_normal_cdf(g, bell);
         curve.value = g * cdf;
@@ -40,7 +43,7 @@ MK_INLINE void mk_clamp_halves(const mk_activation *recipe, vf *gate, vf *up) {
 }
 
 MK_INLINE vf mk_up_factor(int32_t kind, const mk_activation *recipe, vf up) {
-    return kind == MOEKIT_RELU2 ? vf_set(1.0F) : up + recipe->up_offset;
+    return kind >= MOEKIT_RELU2 ? vf_set(1.0F) : up + recipe->up_offset;
 }
 
 /* Of halves that are already clamped. */

@@ -22,9 +22,11 @@ MK_INLINE bool mk_needs_whole_row(const mk_weighting *rule) {
     return rule->score == MOEKIT_SCORE_SOFTMAX && !mk_is_scale_free(rule);
 }
 
+/* An ungated activation has the kind of its gated twin, if there is one. Its ups count as zeros and
+ * its up_offset is 1, so one formula serves both. */
 typedef struct {
-    int32_t kind;
-    bool interleaved;
+    int32_t kind; /* MOEKIT_SWIGLU to MOEKIT_RELU */
+    bool gated, interleaved;
     float limit, alpha, up_offset;
 } mk_activation;
 

@@ -4,23 +4,27 @@
 #include "ops/ops.h"
 
 mk_activation mk_check_activation(mk_call *call, const moekit_activate_options *options) {
-    mk_check_range(call, "activation", options->activation, MOEKIT_SWIGLU, MOEKIT_RELU2);
+    mk_check_range(call, "activation", options->activation, MOEKIT_SWIGLU, MOEKIT_GELU_TANH);
     if (!(options->limit >= 0))
         mk_fail(call, MOEKIT_ERROR_VALUE, "limit: expected a positive number, got %g",
                 options->limit);
     mk_check_finite(call, "alpha", options->alpha);
     mk_check_finite(call, "up_offset", options->up_offset);
-    return (mk_activation){options->activation,
-                           options->activation != MOEKIT_RELU2 && options->interleaved,
-                           options->limit == 0 ? INFINITY : options->limit,
-                           options->alpha == 0 ? 1 : options->alpha, options->up_offset};
+    const int32_t given = options->activation;
+    const bool gated = given < MOEKIT_RELU2;
+    return (mk_activation){.kind = given < MOEKIT_SILU ? given : given - MOEKIT_SILU,
+                           .gated = gated,
+                           .interleaved = gated && options->interleaved,
+                           .limit = options->limit == 0 ? INFINITY : options->limit,
+                           .alpha = options->alpha == 0 ? 1 : options->alpha,
+                           .up_offset = gated ? options->up_offset : 1};
 }
 
 /* Leaves the result's width in y.cols. */
 static mk_activate_args check_input(mk_call *call, const moekit_tensor *x,
                                     const moekit_activate_options *options) {
-    bool gated = options->activation != MOEKIT_RELU2;
     mk_activate_args args = {.recipe = mk_check_activation(call, options)};
+    const bool gated = args.recipe.gated;
     args.x = mk_check_matrix(call, "x", x, MK_FLOATS, MK_ANY, MK_ANY);
     if (gated && args.x.cols % 2) {
         mk_fail(call, MOEKIT_ERROR_VALUE,

@@ -1,0 +1,58 @@
+/* One matrix product for each expert, over rows that are already grouped by expert.
+ *
+ * Offsets are int32 or int64 [E + 1], as in a plan: expert e has the rows from offsets[e] up to
+ * offsets[e + 1], cut off at R. Rows of no expert are never read, and their results are zeros.
+ * Offsets that are negative or that fall are an error on the CPU. The GPU cannot refuse without a
+ * wait: there they give unspecified values, but touch no other memory.
+ *
+ * Matrices have the rows' type, or any float type if the rows are float32, or are FP8. Either of
+ * their last two dimensions may be the contiguous one.
+ *
+ * Products accumulate in float32 and are rounded once to the rows' type. Their bits repeat from run
+ * to run, but may differ between back ends. With `batch_invariant`, a row's result has the same
+ * bits whatever the other rows, the alignment and the workspace are.
+ */
+#ifndef MOEKIT_GROUPED_H
+#define MOEKIT_GROUPED_H
+
+#include "moekit/core.h"
+
+typedef enum moekit_direction { MOEKIT_FORWARD = 0, MOEKIT_BACKWARD = 1 } moekit_direction;
+
+typedef struct moekit_grouped_mm_options {
+    size_t size;
+    const moekit_tensor *bias; /* float [E, N] */
+    /* The matrices are FP8, with one float32 or UE8M0 scale for each 128 x 128 tile:
+     * [E, ceil(N / 128), ceil(K / 128)], or with those two swapped if `transposed`. */
+    const moekit_tensor *scales;
+    int32_t transposed; /* non-zero: the matrices are [E, K, N] */
+    int32_t batch_invariant;
+} moekit_grouped_mm_options;
+
+/* Workspace bytes for a call with these arguments, of which only devices, types and shapes are
+ * read. A call takes whatever workspace it is given, and runs in pieces if that does not hold the
+ * whole batch. This returns what the whole batch needs or, if that is more than `budget`, what the
+ * fewest pieces within the budget need. A budget of 0 gives the least that a call accepts, and
+ * SIZE_MAX the most that it can use. Shapes that would be refused give 0. */
+MOEKIT_API size_t moekit_grouped_mm_workspace_size(const moekit_tensor *rows,
+                                                   const moekit_tensor *matrices,
+                                                   const moekit_grouped_mm_options *options,
+                                                   moekit_direction direction, size_t budget);
+
+/* rows: float [R, K].  matrices: [E, N, K].  out: [R, N], of the rows' type.
+ *
+ *     out[r] = matrices[e] rows[r] + bias[e], for a row of expert e */
+MOEKIT_API moekit_status moekit_grouped_mm(const moekit_tensor *rows, const moekit_tensor *matrices,
+                                           const moekit_tensor *offsets,
+                                           const moekit_grouped_mm_options *options,
+                                           const moekit_tensor *out, const moekit_context *context);
+
+/* grad_out: like out. Each gradient may be null.  grad_rows: like rows.  grad_bias: float32 [E, N].
+ * grad_matrices: like matrices, which must not be FP8; an expert without rows gets zeros. */
+MOEKIT_API moekit_status moekit_grouped_mm_backward(
+    const moekit_tensor *grad_out, const moekit_tensor *rows, const moekit_tensor *matrices,
+    const moekit_tensor *offsets, const moekit_grouped_mm_options *options,
+    const moekit_tensor *grad_rows, const moekit_tensor *grad_matrices,
+    const moekit_tensor *grad_bias, const moekit_context *context);
+
+#endif
