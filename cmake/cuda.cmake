@@ -22,16 +22,22 @@ if(NOT moekit_has_cuda)
 endif()
 
 if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90) # machine code for both, and PTX for later cards
+  # Machine code for all that the toolkit knows, since an older driver cannot load its PTX.
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
+  endif()
 endif()
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
 
-file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.cu src/ep/*.cu)
+file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.cu src/cuda/product/*.cu
+  src/cuda/product/sm80/*.cu src/cuda/product/float32/*.cu src/ep/*.cu)
 moekit_part(moekit_cuda ${cuda_sources})
 # wgmma exists on sm_90 alone, and this part is launched nowhere else.
-moekit_part(moekit_hopper src/cuda/hopper/product.cu)
+file(GLOB hopper_sources CONFIGURE_DEPENDS src/cuda/product/sm90/*.cu)
+moekit_part(moekit_hopper ${hopper_sources})
 set_target_properties(moekit_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(moekit_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
 foreach(part moekit_cuda moekit_hopper)

@@ -65,15 +65,15 @@ static int launch_mode(const mk_call *call) {
 void mk_launch_packed(mk_call *call, const void *kernel, mk_launch_shape shape, void **parameters) {
     mk_check_limit(call, "launch", "thread blocks", shape.blocks, 1, INT32_MAX);
     if (call->status) return;
-    cudaLaunchAttribute overlap = {};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t config = {dim3((unsigned)shape.blocks),
-                                 dim3(shape.threads),
-                                 shape.shared_bytes,
-                                 (cudaStream_t)call->context.stream,
-                                 &overlap,
-                                 launch_mode(call) == OVERLAPPING};
+    cudaLaunchAttribute attributes[2] = {};
+    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].id = cudaLaunchAttributeClusterDimension;
+    attributes[1].val.clusterDim = {2, 1, 1};
+    const bool overlaps = launch_mode(call) == OVERLAPPING;
+    cudaLaunchConfig_t config = {dim3((unsigned)shape.blocks), dim3(shape.threads),
+                                 shape.shared_bytes,           (cudaStream_t)call->context.stream,
+                                 attributes + !overlaps,       (unsigned)overlaps + shape.in_pairs};
     int previous = mk_enter_device(call);
     cudaError_t error = cudaSuccess;
     if (shape.shared_bytes > DEFAULT_SHARED_BYTES)
@@ -118,7 +118,14 @@ static const mk_kernels KERNELS = {
     .from_dense = mk_cuda_from_dense,
     .pack_row_map = mk_cuda_pack_row_map,
     .plan_chunks = mk_cuda_plan_chunks,
-    .experts = mk_cuda_experts,
+    .product = mk_cuda_product,
+    .weight_gradient = mk_cuda_weight_gradient,
+    .bias_gradient = mk_cuda_bias_gradient,
+    .slot_gradient = mk_cuda_slot_gradient,
+    .map_ids = mk_cuda_map_ids,
+    .gather = mk_cuda_gather,
+    .clear_unused = mk_cuda_clear_unused,
+    .takes_lone_token = true,
     .spread = mk_cuda_spread,
     .fetch = mk_cuda_fetch,
     .sum = mk_cuda_sum,

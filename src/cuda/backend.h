@@ -2,7 +2,7 @@
 #ifndef MK_CUDA_BACKEND_H
 #define MK_CUDA_BACKEND_H
 
-#include "core/kernels.h"
+#include "core/product.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -10,8 +10,16 @@ extern "C" {
 
 const mk_kernels *mk_cuda_backend(mk_call *call);
 
-/* For tests: makes Hopper run the products that other cards do. */
+size_t mk_cuda_scratch_size(const mk_scratch_sizes *sizes);
+
+/* Makes Hopper run the products that other cards do, as MOEKIT_GPU=sm80 does. */
 extern bool mk_cuda_avoids_wgmma;
+
+/* For tests: whether the first GPU is a Hopper, and the kinds of main loop that this thread's
+ * products have run on since it last asked. */
+bool mk_cuda_has_wgmma(void);
+enum { MK_RAN_SM90 = 1, MK_RAN_SM80 = 2, MK_RAN_FLOAT32 = 4 };
+unsigned mk_cuda_take_kernels(void);
 
 #ifdef __cplusplus
 }

@@ -23,13 +23,17 @@ static __global__ void __launch_bounds__(THREADS, 1)
     mk_start();
     float sums[N] = {};
     if (FORM == WITH_START)
-        mk_add_pack<false>(sums, mk_load<TYPE, N>(args.start, token, col), 1, 1, true);
+        mk_add_pack<false>(sums, mk_load<TYPE, N>(args.start, token, col, args.start.data), 1, 1,
+                           true);
     int first = 0, rows[BATCH];
     do {
         float weights[BATCH], scales[BATCH];
         mk_pack<SOURCE, N> packs[BATCH];
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) rows[i] = first + i < top_k ? places[first + i] : -1;
+        for (int i = 0; i < BATCH; i++)
+            rows[i] = first + i < top_k
+                          ? places[first + i] - (FORM == WITH_START ? args.first_row : 0)
+                          : -1;
         mk_load_weights(args.weights, token, first, weights);
         if (MK_UNLIKELY(rows[1] == MOEKIT_NO_MORE_ROWS) && first == 0 && mk_is_copy(&args, token)) {
 #pragma unroll
@@ -65,7 +69,7 @@ template <form FORM, int BATCH, int LENGTH>
 static void launch(mk_call *call, const mk_combine_args *args) {
     int n = (int)mk_min(mk_pack_length(args->y.type), LENGTH);
     bool fits = mk_fits_packs(args->rows, n) && mk_fits_packs(args->y, n) &&
-                (FORM != WITH_START || mk_fits_packs(args->start, n));
+                (!args->start.data || mk_fits_packs(args->start, n));
     mk_items items =
         mk_pack_items(args->y.rows, args->y.cols, fits ? n : mk_pack_length(MK_GENERAL), false);
     mk_launch(call, MK_BY_PACK_TYPE(fits, args->y.type, combine, FORM, BATCH, LENGTH),
@@ -83,7 +87,7 @@ void mk_cuda_combine(mk_call *call, const mk_combine_args *args) {
     bool full = elements >= 1 << 23, almost_empty = elements <= 1 << 18;
     if (args->fp8)
         return top_k <= 2 ? launch<CODES, 2, 8>(call, args) : launch<CODES, 8, 8>(call, args);
-    if (args->start.data)
+    if (args->start.data || args->first_row)
         return top_k <= 2 || full ? launch<WITH_START, 2, 8>(call, args)
                                   : launch<WITH_START, 8, 8>(call, args);
     if (top_k <= 2 || full) return launch<PLAIN, 2, 8>(call, args);

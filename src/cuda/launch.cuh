@@ -14,6 +14,7 @@ struct mk_launch_shape {
     int threads;
     size_t shared_bytes = 0;
     bool always_as_large = false; /* then it may be more than every card has */
+    bool in_pairs = false;        /* clusters of two blocks, from sm_90 on */
 };
 
 struct mk_facts {

@@ -53,6 +53,7 @@ MK_INLINE vf mk_activate(int32_t kind, const mk_activation *recipe, vf gate, vf 
 
 typedef struct {
     vf gate, up, weight;
+    vf result; /* of the activation itself */
 } mk_activation_grads;
 
 /* As in PyTorch, a value exactly at the limit still passes its gradient. */
@@ -66,6 +67,7 @@ MK_INLINE mk_activation_grads mk_activate_backward(int32_t kind, const mk_activa
     grads.gate = vf_select(gate > recipe->limit, zero, weighted * curve.slope * factor);
     grads.up = vf_select(vf_abs(up) > recipe->limit, zero, weighted * curve.value);
     grads.weight = grad * curve.value * factor;
+    grads.result = curve.value * factor;
     return grads;
 }
 

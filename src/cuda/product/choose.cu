@@ -1,0 +1,60 @@
+/* Which main loop runs a product. */
+#include <stdlib.h>
+
+#include "cuda/backend.h"
+#include "cuda/kernels.cuh"
+#include "cuda/product/loops.cuh"
+
+bool mk_cuda_avoids_wgmma;
+static const char *unknown_choice;
+static thread_local unsigned kernels_run;
+
+__attribute__((constructor)) static void read_choice() {
+    const char *choice = getenv("MOEKIT_GPU");
+    if (!choice || !*choice) return;
+    mk_cuda_avoids_wgmma = strcmp(choice, "sm80") == 0;
+    if (!mk_cuda_avoids_wgmma) unknown_choice = strdup(choice);
+}
+
+unsigned mk_cuda_take_kernels(void) {
+    const unsigned kernels = kernels_run;
+    kernels_run = 0;
+    return kernels;
+}
+
+bool mk_cuda_has_wgmma(void) {
+    mk_call call;
+    mk_begin(&call, nullptr);
+    call.device = {MOEKIT_CUDA, 0};
+    return mk_cuda_backend(&call) && mk_device_facts(&call).capability == 90;
+}
+
+template <typename Work> static unsigned choose(mk_call *call, const Work &work, mk_type type) {
+    if (unknown_choice)
+        mk_fail(call, MOEKIT_ERROR_VALUE, "MOEKIT_GPU: expected sm80 or nothing, got \"%s\"",
+                unknown_choice);
+    if (call->status) return 0;
+    const bool has_wgmma = mk_device_facts(call).capability == 90 && !mk_cuda_avoids_wgmma;
+    const unsigned kernel = type == MK_F32                     ? MK_RAN_FLOAT32
+                            : has_wgmma && mk_sm90_takes(work) ? MK_RAN_SM90
+                                                               : MK_RAN_SM80;
+    kernels_run |= kernel;
+    return kernel;
+}
+
+void mk_cuda_product(mk_call *call, const mk_product *p) {
+    if (!p->groups->rows) return;
+    switch (choose(call, *p, p->source.matrix.type)) {
+    case MK_RAN_SM90: return mk_sm90_product(call, *p);
+    case MK_RAN_SM80: return mk_sm80_product(call, *p);
+    case MK_RAN_FLOAT32: return mk_float32_product(call, *p);
+    }
+}
+
+void mk_cuda_weight_gradient(mk_call *call, const mk_weight_gradient *g) {
+    switch (choose(call, *g, g->of_inputs.matrix.type)) {
+    case MK_RAN_SM90: return mk_sm90_weight_gradient(call, *g);
+    case MK_RAN_SM80: return mk_sm80_weight_gradient(call, *g);
+    case MK_RAN_FLOAT32: return mk_float32_weight_gradient(call, *g);
+    }
+}

@@ -1,0 +1,119 @@
+/* What follows the sums, for eight neighbouring columns of one row. Every main loop ends in these,
+ * so all give the same bits. TYPE is as in packs.cuh. */
+#pragma once
+
+#include "core/product.h"
+#include "cuda/packs.cuh"
+
+#include "math/activation.h"
+
+template <int TYPE> using mk_octet = mk_pack<TYPE, 8>;
+
+/* The preactivation of eight columns as it lies in memory: gates and ups, or 16 interleaved values,
+ * or if ungated, gates and zeros. */
+template <int TYPE> struct mk_halves { mk_octet<TYPE> first, second; };
+
+/* Where the two octets lie in a row, for column `col` of `width`. */
+MK_DEVICE int2 mk_half_columns(const mk_activation &recipe, int width, int col) {
+    return recipe.interleaved ? int2{2 * col, 2 * col + 8} : int2{col, width + col};
+}
+
+/* A general octet of gates must stop where the ups begin. */
+MK_DEVICE mk_matrix mk_up_to_ups(mk_matrix m, const mk_activation &recipe, int width) {
+    m.cols = recipe.interleaved ? m.cols : width;
+    return m;
+}
+
+template <int TYPE>
+MK_DEVICE mk_halves<TYPE> mk_load_halves(const mk_matrix &m, const mk_activation &recipe, int width,
+                                         int row, int col, bool live) {
+    const int2 cols = mk_half_columns(recipe, width, col);
+    return {mk_load<TYPE, 8>(mk_up_to_ups(m, recipe, width), row, cols.x, live),
+            mk_load<TYPE, 8>(m, row, cols.y, live && recipe.gated)};
+}
+
+template <int TYPE>
+MK_DEVICE void mk_store_halves(const mk_matrix &m, const mk_activation &recipe, int width, int row,
+                               int col, const mk_halves<TYPE> &halves) {
+    const int2 cols = mk_half_columns(recipe, width, col);
+    mk_store(mk_up_to_ups(m, recipe, width), row, cols.x, halves.first);
+    if (recipe.gated) mk_store(m, row, cols.y, halves.second);
+}
+
+/* Between the interleaved order and gates, then ups. */
+template <bool JOINS, int TYPE>
+MK_DEVICE mk_halves<TYPE> mk_reorder(const mk_halves<TYPE> &halves) {
+    constexpr int WORDS = mk_pack_bytes(TYPE, 8) / 4;
+    uint32_t in[2 * WORDS], out[2 * WORDS];
+    memcpy(in, &halves, sizeof in);
+#pragma unroll
+    for (int i = 0; i < WORDS; i++) {
+        const uint32_t a = in[JOINS ? i : 2 * i], b = in[JOINS ? WORDS + i : 2 * i + 1];
+        out[JOINS ? 2 * i : i] = WORDS == 8 ? a : __byte_perm(a, b, 0x5410);
+        out[JOINS ? 2 * i + 1 : WORDS + i] = WORDS == 8 ? b : __byte_perm(a, b, 0x7632);
+    }
+    mk_halves<TYPE> reordered;
+    memcpy(&reordered, out, sizeof out);
+    return reordered;
+}
+
+template <int TYPE>
+MK_DEVICE void mk_unpack_halves(const mk_activation &recipe, mk_halves<TYPE> halves, float *gates,
+                                float *ups) {
+    if (recipe.interleaved) halves = mk_reorder<false>(halves);
+    mk_unpack(halves.first, gates);
+    mk_unpack(halves.second, ups);
+}
+
+/* Runs a statement for i from 0 to 7, with the recipe's kind as the constant KIND. */
+#define MK_FOR_OCTET_AS(kind, ...)                                                                 \
+    case kind: {                                                                                   \
+        constexpr int KIND = kind;                                                                 \
+        _Pragma("unroll") for (int i = 0; i < 8; i++) { __VA_ARGS__; }                             \
+        break;                                                                                     \
+    }
+#define MK_FOR_OCTET(recipe, ...)                                                                  \
+    switch ((recipe).kind) {                                                                       \
+    default:                                                                                       \
+        MK_FOR_OCTET_AS(MOEKIT_SWIGLU, __VA_ARGS__)                                                \
+        MK_FOR_OCTET_AS(MOEKIT_GEGLU, __VA_ARGS__)                                                 \
+        MK_FOR_OCTET_AS(MOEKIT_GEGLU_TANH, __VA_ARGS__)                                            \
+        MK_FOR_OCTET_AS(MOEKIT_RELU2, __VA_ARGS__)                                                 \
+        MK_FOR_OCTET_AS(MOEKIT_RELU, __VA_ARGS__)                                                  \
+    }
+
+/* The preactivation's row for a run's first row. The run's other rows follow it. */
+MK_DEVICE int mk_kept_row(const mk_product &p, const int32_t *slots, int first) {
+    return p.kept_rows ? p.kept_rows[slots[first]] : first;
+}
+
+/* MK_ACTIVATE, of sums that are already rounded to the target's type. */
+template <int TYPE>
+MK_DEVICE void mk_activate_octet(const mk_product &p, int row, int kept_row, int col,
+                                 const mk_halves<TYPE> &sums) {
+    if (p.preactivation.data)
+        mk_store_halves(p.preactivation, p.recipe, (int)p.target.cols, kept_row, col, sums);
+    float gates[8], ups[8], y[8];
+    mk_unpack_halves(p.recipe, sums, gates, ups);
+    MK_FOR_OCTET(p.recipe, mk_clamp_halves(&p.recipe, &gates[i], &ups[i]);
+                 y[i] = mk_activate(KIND, &p.recipe, gates[i], ups[i]))
+    mk_store(p.target, row, col, mk_make_pack<TYPE, 8>(y));
+}
+
+/* MK_DIFFERENTIATE. Returns these columns' part of the row's dot product. */
+template <int TYPE>
+MK_DEVICE float mk_differentiate_octet(const mk_product &p, int row, int col,
+                                       const float (&sums)[8], const mk_halves<TYPE> &preactivation,
+                                       float weight) {
+    float gates[8], ups[8], y[8], dot = 0;
+    mk_unpack_halves(p.recipe, preactivation, gates, ups);
+    MK_FOR_OCTET(p.recipe, const mk_activation_grads grads = mk_activate_backward(
+                               KIND, &p.recipe, sums[i], gates[i], ups[i], weight);
+                 gates[i] = grads.gate; ups[i] = grads.up; y[i] = grads.result;
+                 dot = fmaf(sums[i], y[i], dot))
+    mk_halves<TYPE> grads = {mk_make_pack<TYPE, 8>(gates), mk_make_pack<TYPE, 8>(ups)};
+    if (p.recipe.interleaved) grads = mk_reorder<true>(grads);
+    mk_store_halves(p.target, p.recipe, p.weights.outputs, row, col, grads);
+    if (p.activated.data) mk_store<TYPE>(p.activated, row, col, y, weight);
+    return dot;
+}

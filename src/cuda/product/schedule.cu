@@ -1,0 +1,99 @@
+#include "cuda/product/schedule.cuh"
+
+#include "cuda/backend.h"
+#include "cuda/planner.cuh"
+#include "cuda/product/tune.h"
+
+enum { THREADS = 256, NO_LIST = 1 };
+
+struct cut {
+    int limit, step, band_runs, most_runs;
+    bool longest_first;
+};
+
+/* The runs of the experts whose runs are longer, or as long and earlier. For up to a warp of
+ * experts. */
+MK_DEVICE int runs_ahead(int runs, int length) {
+    int ahead = 0;
+    for (int other = 0; other < 32; other++) {
+        const int its_runs = __shfl_sync(MK_WARP, runs, other),
+                  its_length = __shfl_sync(MK_WARP, length, other);
+        if (its_length > length || (its_length == length && other < threadIdx.x)) ahead += its_runs;
+    }
+    return ahead;
+}
+
+static __global__ void list_runs(MK_PARAMETER mk_groups groups, cut how) {
+    __shared__ int memory[MK_PLANNER_WORDS];
+    if (threadIdx.x < MK_PLANNER_WORDS) memory[threadIdx.x] = 0;
+    __syncthreads();
+    mk_start_one_ahead();
+    mk_run_list *list = (mk_run_list *)groups.scratch;
+    mk_band *entries = (mk_band *)(list + 1);
+    int total = 0;
+    for (int first = 0; first < groups.experts; first += THREADS) {
+        const int expert = first + threadIdx.x;
+        const mk_group group = expert < groups.experts ? mk_group_of(&groups, expert) : mk_group{};
+        const int length = mk_run_length(group.count, how.limit, how.step),
+                  runs = (int)(((unsigned)group.count + length - 1) / length),
+                  band_runs = mk_run_length(runs, how.band_runs, 1);
+        /* Only offsets that fall can make too many runs. Those past the list's end are dropped. */
+        total = min(total, how.most_runs);
+        int at = mk_running_sum(mk_make_planner(memory, 0), runs, total, false) - runs;
+        if (how.longest_first) at = runs_ahead(runs, length);
+        for (int run = 0; run < runs && (unsigned)(at + run) < how.most_runs; run++) {
+            const int before = run % band_runs, skipped = (run - before) * length;
+            entries[at + run] = {expert,
+                                 group.first + skipped,
+                                 group.count - skipped,
+                                 (uint16_t)length,
+                                 (uint8_t)min(band_runs, runs - (run - before)),
+                                 (uint8_t)before};
+        }
+        __syncthreads();
+    }
+    if (threadIdx.x == 0) *list = {(int)min((unsigned)total, (unsigned)how.most_runs), 0};
+}
+
+size_t mk_cuda_scratch_size(const mk_scratch_sizes *sizes) {
+    return sizeof(mk_run_list) +
+           sizeof(mk_band) * mk_most_runs(sizes->rows, sizes->experts, MK_SHORTEST_RUN_LIMIT);
+}
+
+mk_schedule mk_schedule_runs(mk_call *call, mk_groups *groups, int limit, int step) {
+    const bool lone = groups->lone_rows;
+    const int32_t state = lone ? NO_LIST : limit << 8 | step;
+    const mk_schedule s = {(mk_run_list *)groups->scratch,
+                           lone ? groups->top_k
+                                : mk_most_runs(groups->rows, groups->experts, limit),
+                           mk_make_token_finder(groups),
+                           lone ? groups->lone_ids : mk_matrix{},
+                           groups->scratch_state ? nullptr : groups->lone_rows,
+                           groups->experts,
+                           groups->scratch_state == state};
+    /* With few experts a product has few tiles, and ends more evenly if the short ones come last.
+     */
+    const cut how = {limit, step, mk_tune("band", MK_BAND_RUNS), (int)s.most_runs,
+                     groups->experts <= 32 && mk_tune("sort", 1)};
+    if (!lone && !s.settled) mk_launch(call, list_runs, {1, THREADS}, *groups, how);
+    groups->scratch_state = state;
+    return s;
+}
+
+static __global__ void clear_list(mk_run_list *list) {
+    mk_start_one_ahead();
+    *list = {};
+}
+
+uint32_t *mk_schedule_tickets(mk_call *call, mk_groups *groups) {
+    mk_run_list *list = (mk_run_list *)groups->scratch;
+    if (!groups->scratch_state) {
+        mk_launch(call, clear_list, {1, 1}, list);
+        groups->scratch_state = NO_LIST;
+    }
+    return &list->tickets;
+}
+
+void mk_check_tiles(mk_call *call, int64_t tiles) {
+    mk_check_limit(call, "the product", "tiles", tiles, 0, INT32_MAX);
+}

@@ -1,0 +1,168 @@
+/* The small steps around the products. */
+#include <initializer_list>
+
+#include "cuda/kernels.cuh"
+#include "cuda/packs.cuh"
+#include "cuda/product/schedule.cuh"
+
+enum { THREADS = 256 };
+
+static __global__ void map_ids(MK_PARAMETER mk_map_ids_args args, MK_PARAMETER mk_items items) {
+    const mk_item item = mk_item_at(items, mk_thread_index());
+    mk_start_one_ahead();
+    if (item.row >= args.ids.rows) return;
+    const int id = mk_expert(mk_get_int(&args.ids, item.row, item.index), args.map.cols);
+    const int local = id < 0 ? id : mk_expert(mk_get_int(&args.map, 0, id), args.experts);
+    mk_ints(&args.local_ids, item.row)[item.index] = max(local, MK_NO_EXPERT);
+}
+
+void mk_cuda_map_ids(mk_call *call, const mk_map_ids_args *args) {
+    const mk_items items = mk_make_items(args->ids.rows, args->ids.cols);
+    if (items.count) mk_launch(call, map_ids, mk_cover(items.count), *args, items);
+}
+
+template <int TYPE>
+static __global__ void gather(MK_PARAMETER mk_gather_args args, mk_token_finder tokens,
+                              MK_PARAMETER mk_items items) {
+    constexpr int N = mk_pack_length(TYPE);
+    const mk_item item = mk_item_at(items, mk_thread_index());
+    mk_start_one_ahead();
+    const int slot = mk_thread_index() < items.count ? mk_slot_of_row(tokens, (int)item.row) : -1;
+    if (slot < 0) return;
+    float values[N];
+    mk_unpack(mk_load<TYPE, N>(args.tokens, mk_token_of_slot(tokens, slot), item.index * N),
+              values);
+    mk_store<TYPE>(args.target, item.row, item.index * N, values,
+                   mk_weight_of_row(tokens, args.slot_weights, (int)item.row));
+}
+
+void mk_cuda_gather(mk_call *call, const mk_gather_args *args) {
+    const mk_type type = args->tokens.type;
+    const bool fits = mk_fits_packs(args->tokens, mk_pack_length(type)) &&
+                      mk_fits_packs(args->target, mk_pack_length(type));
+    const mk_items items = mk_pack_items(args->groups->rows, args->tokens.cols,
+                                         mk_pack_length(fits ? type : MK_GENERAL), false);
+    if (items.count)
+        mk_launch(call, MK_BY_PACK_TYPE(fits, type, gather), mk_cover(items.count), *args,
+                  mk_make_token_finder(args->groups), items);
+}
+
+static __global__ void clear_unused(MK_PARAMETER mk_clear_args args) {
+    const mk_matrix &m = args.target;
+    mk_start_one_ahead();
+    const int64_t begin = mk_clamp(mk_get_int(&args.offsets, 0, 0), 0, m.rows),
+                  end =
+                      mk_clamp(mk_get_int(&args.offsets, 0, args.offsets.cols - 1), begin, m.rows),
+                  bytes = mk_row_bytes(&m);
+    const bool whole = ((int64_t)m.data | m.stride | bytes) % 16 == 0;
+    for (int64_t i = blockIdx.x; i < m.rows - (end - begin); i += gridDim.x) {
+        char *row = mk_row(&m, i < begin ? i : i + end - begin);
+        for (int at = 16 * threadIdx.x; whole && at < bytes; at += 16 * THREADS)
+            *(int4 *)(row + at) = {};
+        for (int at = 2 * threadIdx.x; !whole && at < bytes; at += 2 * THREADS)
+            *(int16_t *)(row + at) = 0;
+    }
+}
+
+void mk_cuda_clear_unused(mk_call *call, const mk_clear_args *args) {
+    const int64_t blocks = mk_min(args->target.rows, 2 * mk_device_facts(call).multiprocessors);
+    if (blocks) mk_launch(call, clear_unused, {blocks, THREADS}, *args);
+}
+
+/* A block has SIDE_BY_SIDE packs of one expert's columns, and deals the rows out to its other
+ * threads. */
+enum { SIDE_BY_SIDE = 8, SHARES = THREADS / SIDE_BY_SIDE };
+
+template <int TYPE>
+static __global__ void sum_rows(MK_PARAMETER mk_bias_gradient_args args,
+                                MK_PARAMETER mk_groups groups, mk_token_finder tokens, int blocks) {
+    constexpr int N = mk_pack_length(TYPE), COLUMNS = SIDE_BY_SIDE * N;
+    __shared__ float shares[SHARES][COLUMNS + 1];
+    const int expert = blockIdx.x / blocks, first = blockIdx.x % blocks * COLUMNS,
+              share = threadIdx.x / SIDE_BY_SIDE, within = threadIdx.x % SIDE_BY_SIDE * N;
+    mk_start_one_ahead();
+    const mk_group group = mk_group_of(&groups, expert);
+    if (group.update == MK_LEAVE) return;
+    float sums[N] = {};
+#pragma unroll 4
+    for (int i = share; i < group.count; i += SHARES) {
+        const int row = group.first + i;
+        mk_add_pack<false>(sums,
+                           mk_load<TYPE, N>(args.source.matrix,
+                                            mk_source_row(tokens, args.source, row), first + within,
+                                            first + within < args.gradient.cols),
+                           1, mk_weight_of_row(tokens, args.slot_weights, row), true);
+    }
+#pragma unroll
+    for (int i = 0; i < N; i++) shares[share][within + i] = sums[i];
+    __syncthreads();
+    if (threadIdx.x >= COLUMNS || first + threadIdx.x >= args.gradient.cols) return;
+    float *target = mk_floats(&args.gradient, expert) + first + threadIdx.x,
+          total = group.update == MK_ADD ? *target : 0;
+    for (int i = 0; i < SHARES; i++) total += shares[i][threadIdx.x];
+    *target = total;
+}
+
+void mk_cuda_bias_gradient(mk_call *call, const mk_bias_gradient_args *args) {
+    const mk_type type = args->source.matrix.type;
+    const bool fits = mk_fits_packs(args->source.matrix, mk_pack_length(type));
+    const int blocks = (int)mk_ceil_div(args->gradient.cols,
+                                        SIDE_BY_SIDE * mk_pack_length(fits ? type : MK_GENERAL));
+    mk_launch(call, MK_BY_PACK_TYPE(fits, type, sum_rows),
+              {(int64_t)blocks * args->groups->experts, THREADS}, *args, *args->groups,
+              mk_make_token_finder(args->groups), blocks);
+}
+
+/* This lane's share of tokens[token] . other[row]. */
+template <int TYPE, int TEAM>
+MK_DEVICE float share_of_dot(const mk_matrix &tokens, int token, const mk_matrix &other, int row) {
+    constexpr int N = mk_pack_length(TYPE);
+    float dot = 0;
+#pragma unroll 4
+    for (int col = threadIdx.x % TEAM * N; other.data && col < tokens.cols; col += TEAM * N) {
+        float a[N], b[N];
+        mk_unpack(mk_load<TYPE, N>(tokens, token, col), a);
+        mk_unpack(mk_load<TYPE, N>(other, row, col), b);
+#pragma unroll
+        for (int i = 0; i < N; i++) dot = fmaf(a[i], b[i], dot);
+    }
+    return dot;
+}
+
+enum { SLOT_TEAM = 8 };
+
+/* A team of lanes has one slot. */
+template <int TYPE>
+static __global__ void sum_slots(MK_PARAMETER mk_slot_gradient_args args, int first_row, int rows,
+                                 MK_PARAMETER mk_items slots) {
+    const mk_item at = mk_item_at(slots, mk_thread_index() / SLOT_TEAM);
+    const int token = (int)at.row, lane = threadIdx.x % SLOT_TEAM;
+    mk_start_one_ahead();
+    const bool live = at.row < args.gradient.rows;
+    const int planned = live ? mk_ints(&args.plan_rows, token)[at.index] : -1,
+              row = planned - first_row;
+    const bool here = row >= 0 && row < rows;
+    float sum = 0;
+    if (here) {
+        for (int part = lane; args.dots.data && part < args.dots.cols; part += SLOT_TEAM)
+            sum += mk_floats(&args.dots, row)[part];
+        sum += share_of_dot<TYPE, SLOT_TEAM>(args.tokens, token, args.by_row, row);
+        if (args.by_expert.data)
+            sum += share_of_dot<TYPE, SLOT_TEAM>(args.tokens, token, args.by_expert,
+                                                 (int)mk_get_int(&args.ids, token, at.index));
+    }
+    sum = mk_team_sum<SLOT_TEAM>(sum);
+    if (live && lane == 0 && (here || (planned < 0 && first_row == 0)))
+        mk_floats(&args.gradient, token)[at.index] = sum;
+}
+
+void mk_cuda_slot_gradient(mk_call *call, const mk_slot_gradient_args *args) {
+    const mk_type type = args->tokens.type;
+    bool fits = true;
+    for (const mk_matrix *m : {&args->tokens, &args->by_row, &args->by_expert})
+        fits &= !m->data || (m->type == type && mk_fits_packs(*m, mk_pack_length(type)));
+    const mk_items slots = mk_make_items(args->gradient.rows, args->gradient.cols);
+    if (slots.count)
+        mk_launch(call, MK_BY_PACK_TYPE(fits, type, sum_slots), mk_cover(slots.count * SLOT_TEAM),
+                  *args, args->groups->first_row, args->groups->rows, slots);
+}
