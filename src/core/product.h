@@ -36,7 +36,7 @@ typedef struct {
 /* What a piece does to a sum over all of an expert's rows. */
 typedef enum { MK_LEAVE, MK_OVERWRITE, MK_ADD } mk_update;
 
-/* An expert's rows in a piece. An expert with no rows in any piece is overwritten by the first. */
+/* An expert's rows in a piece. One without any rows is overwritten by the piece where they would be. */
 typedef struct {
     int32_t first, count;
     mk_update update;
@@ -54,7 +54,9 @@ MK_INLINE mk_group mk_group_of(const mk_groups *groups, int32_t expert) {
                   count = mk_clamp(end - groups->first_row, 0, groups->rows) - first;
     mk_group group = {(int32_t)first, (int32_t)count, MK_LEAVE};
     if (count) group.update = begin < groups->first_row ? MK_ADD : MK_OVERWRITE;
-    if (begin == end && groups->first_row == 0) group.update = MK_OVERWRITE;
+    const int64_t stop = (int64_t)groups->first_row + groups->rows;
+    if (begin == end && begin >= groups->first_row && (begin < stop || stop == groups->all_rows))
+        group.update = MK_OVERWRITE;
     return group;
 }
 

@@ -1,411 +1,431 @@
-/* The experts' products on Hopper. One block stays on each multiprocessor, and its warps hand work
- * on through shared memory:
+/* The grouped product on Hopper, with the roles of pipeline.cuh. A stage is
  *
- *     loader       one thread, which copies weights in bulk
- *     gatherer     one warp, which fetches the run's rows from wherever the plan says they are
- *     multipliers  two warpgroups, 64 outputs each, with an instruction as wide as the run is long
- *     finishers    two warps, which activate and store while the next item is being multiplied
- */
-#include <cudaTypedefs.h>
+ *                64 inputs
+ *     weights   | 64 outputs |  the first multiplier's: gates, if they lie apart from the ups
+ *               | 64 outputs |  the second's
+ *     rows      | the run    |  gathered, or copied in boxes; lines past its end hold anything
+ *
+ * and the instruction is as wide as the run is long. */
+#include "cuda/product/decode.cuh"
+#include "cuda/product/loops.cuh"
+#include "cuda/product/sm90/finish.cuh"
 
-#include "cuda/hopper/instructions.cuh"
-#include "cuda/product.cuh"
+enum { RUN_STEP = 16, STEPS = MK_DEPTH / 16 };
+enum { WIDE_FOR_CODES = 128 }; /* they need two sets of sums */
+static_assert((int)MK_DEPTH == MK_SCALED_INPUTS, "a stage of codes has one scale");
 
-enum { GROUP = 128, GATHERERS = 32, FINISHERS = 64 };
-/* Each role's first thread. The multipliers come first. */
-enum {
-    LOADER = 2 * GROUP,
-    GATHERER = LOADER + 32,
-    FINISHER = GATHERER + GATHERERS,
-    THREADS = FINISHER + FINISHERS
-};
-enum { DEPTH = 64, STEPS = DEPTH / 16, LINE = 128, HALF = 64 };
-/* Runs of 208 rows leave room for four stages; those of 256 for only three, and are no faster. */
-enum { SHORT = 32, LONG = 208, LONG_FOR_CODES = 96 }; /* codes need two sets of sums */
-
-/* Where things lie in shared memory, for runs of up to LIMIT rows. */
-template <mk_form FORM, int LIMIT> struct places {
-    /* Two blocks for short runs fit together, so the second product can start loading early. */
-    static constexpr int HALF_BYTES = HALF * DEPTH * (FORM == MK_AS_CODES ? 1 : 2),
-                         STAGE = 2 * HALF_BYTES + LIMIT * LINE, RESULTS = 2 * LIMIT * LINE,
-                         STAGES = ((LIMIT == SHORT ? 110 : 225) * 1024 - RESULTS) / STAGE,
-                         BYTES = STAGES * STAGE + RESULTS + 256 + 1024;
-    uint32_t base;
-    __device__ uint32_t weights(int stage, int half) const {
-        return base + stage * STAGE + half * HALF_BYTES;
-    }
-    __device__ uint32_t rows(int stage) const { return weights(stage, 2); }
-    __device__ uint32_t results(int half) const {
-        return base + STAGES * STAGE + half * LIMIT * LINE;
-    }
-    /* Stage number STAGES is the results. */
-    __device__ uint32_t full(int stage) const { return results(2) + 16 * stage; }
-    __device__ uint32_t empty(int stage) const { return full(stage) + 8; }
+struct launch_args {
+    CUtensorMap weights, more, rows;
+    mk_product p;
+    mk_schedule schedule;
+    mk_ring ring;
+    int blocks;        /* of outputs, or pairs of them */
+    int steps_of_part; /* stages for the inputs of `weights`; `more` may have as many again */
+    int steps, box_rows;
+    uint64_t weight_policy;
 };
 
-template <int STAGES> struct cursor {
-    int stage = 0, parity = 0;
-    __device__ void advance() {
-        if (++stage < STAGES) return;
-        stage = 0;
-        parity ^= 1;
-    }
-};
-
-/* Where 16-byte piece `piece` of line `line` lies in a swizzled tile. */
-MK_DEVICE uint32_t swizzled(int line, int piece) { return line * LINE + ((piece ^ line) & 7) * 16; }
+MK_INLINE constexpr int panel_bytes(mk_form form) {
+    return form == MK_AS_CODES ? MK_PANEL_BYTES / 2 : MK_PANEL_BYTES;
+}
 
 MK_INLINE bool has_halves(const mk_product &p) { return mk_is_gated(p) && !p.recipe.interleaved; }
 
-/* The first of a multiplier's outputs. Gates and their ups must meet in one item. */
+/* The first of a multiplier's outputs, counting the ups after the gates even if they lie apart. */
 MK_DEVICE int first_output(const mk_product &p, int block, int half) {
-    return has_halves(p) ? HALF * block + half * (int)p.target.cols : HALF * (2 * block + half);
+    return has_halves(p) ? MK_PANEL * block + half * (int)p.target.cols
+                         : MK_PANEL * (2 * block + half);
 }
 
-#define FOR_WORK(work)                                                                             \
-    for (unsigned item = blockIdx.x, runs = mk_count_runs(p); item < runs * blocks;                \
-         item += gridDim.x)                                                                        \
-        if (const mk_work work = mk_work_at(p, item, runs, blocks); work.run.count)
+MK_DEVICE bool has_ups_apart(const mk_product &p) { return p.more.data && p.epilogue == MK_ACTIVATE; }
 
-template <mk_form FORM, int LIMIT>
-MK_DEVICE void load_weights(const mk_product &p, const CUtensorMap *map, int blocks,
-                            places<FORM, LIMIT> at) {
-    cursor<places<FORM, LIMIT>::STAGES> c;
-    FOR_WORK(work) {
-        for (int input = 0; input < p.w.inputs; input += DEPTH, c.advance()) {
-            mk_await_phase(at.empty(c.stage), c.parity ^ 1);
-            mk_arrive_expecting(at.full(c.stage), 2 * at.HALF_BYTES);
+template <int LIMIT> MK_DEVICE mk_tile own_tile(mk_tile tile, mk_pipeline<LIMIT> at) {
+    if (at.ring.paired) tile.block = 2 * tile.block + at.rank();
+    return tile;
+}
+
+template <mk_form FORM, int LIMIT> struct tiles {
+    const launch_args &a;
+    mk_pipeline<LIMIT> at;
+    unsigned total;
+
+    __device__ mk_band look_up(unsigned number) const {
+        return mk_band_of_run(a.schedule, number / a.blocks);
+    }
+    __device__ bool find(const mk_band &band, unsigned number, mk_tile &tile) const {
+        tile = mk_tile_in_band(band, number, a.blocks);
+        return tile.count;
+    }
+    struct copies {
+        int steps, expert, outputs[2], first_row, lines;
+        const CUtensorMap *second_map;
+    };
+    __device__ copies prepare(const mk_tile &tile) const {
+        const bool apart = has_ups_apart(a.p);
+        const int block = own_tile(tile, at).block;
+        return {a.steps, tile.expert, {first_output(a.p, block, 0), first_output(a.p, block, !apart)}, tile.first,
+                at.IS_NARROW || a.ring.gathers ? 0 : (tile.count + a.box_rows - 1) & -a.box_rows, apart ? &a.more : &a.weights};
+    }
+    __device__ void load(const copies &of, int step, int stage) const {
+        const bool in_more = step >= a.steps_of_part;
+        const int input = MK_DEPTH * (step - (in_more ? a.steps_of_part : 0));
+        mk_arrive_expecting(at.full(stage), 2 * panel_bytes(FORM) + of.lines * MK_LINE);
 #pragma unroll
-            for (int half = 0; half < 2; half++) {
-                const int output = first_output(p, work.block, half);
-                mk_copy_box(at.weights(c.stage, half), map, FORM == MK_BY_OUTPUTS ? output : input,
-                            FORM == MK_BY_OUTPUTS ? input : output, work.run.expert,
-                            at.full(c.stage), LIMIT == SHORT ? MK_EVICT_FIRST : MK_EVICT_NORMALLY);
-            }
+        for (int half = 0; half < 2; half++)
+            mk_copy_box(at.stage(stage) + half * panel_bytes(FORM),
+                        in_more ? &a.more : half ? of.second_map : &a.weights,
+                        FORM == MK_BY_OUTPUTS ? int3{of.outputs[half], input, of.expert}
+                                              : int3{input, of.outputs[half], of.expert},
+                        at.full(stage), a.weight_policy);
+        const uint32_t rows = at.stage(stage) + 2 * panel_bytes(FORM);
+        const int col = input + (in_more ? a.p.weights.inputs : 0);
+        if (a.ring.paired) {
+#pragma unroll 1
+            for (int line = at.rank() * a.box_rows; line < of.lines; line += 2 * a.box_rows)
+                mk_copy_box_to_pair(rows + line * MK_LINE, &a.rows, {col, of.first_row + line, 0}, at.full(stage));
+        } else {
+#pragma unroll 1
+            for (int line = 0; line < of.lines; line += a.box_rows)
+                mk_copy_box(rows + line * MK_LINE, &a.rows, {col, of.first_row + line, 0}, at.full(stage));
         }
     }
-}
+};
 
-/* Lines past the run's end reach only sums that nobody stores. */
+/* The warps take turns at groups of 16 lines, four lines a copy. Each thread keeps a pointer for every copy, so that they go out back to back. */
 template <mk_form FORM, int LIMIT>
-MK_DEVICE void gather_rows(const mk_product &p, int blocks, places<FORM, LIMIT> at) {
-    constexpr int LINES = GATHERERS / 8, PASSES = LIMIT / LINES;
-    const int thread = threadIdx.x - GATHERER, piece = thread % 8, line = thread / 8;
-    const uint32_t row_pieces = (uint32_t)(p.source.stride / 16);
-    cursor<places<FORM, LIMIT>::STAGES> c;
-    FOR_WORK(work) {
-        const int count = work.run.count;
+MK_DEVICE void gather_rows(const launch_args &a, mk_pipeline<LIMIT> at, int warp) {
+    constexpr int ROUND = mk_pipeline<LIMIT>::GATHERERS / 32 * 16, PASSES = (LIMIT + ROUND - 1) / ROUND * 4;
+    const mk_rows &source = a.p.source;
+    const int piece = threadIdx.x % 8, line = 16 * warp + threadIdx.x % 32 / 8,
+              inputs = a.p.weights.inputs;
+    mk_cursor c;
+    MK_FOR_TILES(tile, at) {
         uint32_t rows[PASSES];
+        double sources[PASSES];
 #pragma unroll
-        for (int i = 0; i < PASSES; i++)
-            rows[i] = work.run.first + min(line + i * LINES, count - 1);
-        if (p.activates) {
+        for (int i = 0; i < PASSES; i++) rows[i] = tile.first + min(line + i / 4 * ROUND + i % 4 * 4, tile.count - 1);
+        if (source.gathered) {
 #pragma unroll
-            for (uint32_t &row : rows) row = p.lone_rows ? 0 : p.slots[row];
+            for (uint32_t &row : rows) row = mk_slot_of_row(a.schedule.tokens, row);
 #pragma unroll
-            for (uint32_t &row : rows) row = mk_token_of(p, row);
+            for (uint32_t &row : rows) row = mk_token_of_slot(a.schedule.tokens, row);
         }
 #pragma unroll
-        for (uint32_t &row : rows) row *= row_pieces;
-        for (int input = 8 * piece; input - 8 * piece < p.w.inputs; input += DEPTH, c.advance()) {
-            const int bytes = input < p.w.inputs ? 16 : 0;
-            const char *source = p.source.data + (bytes ? 2 * input : 0);
-            /* The swizzle repeats every second pass. */
-            uint32_t targets[] = {at.rows(c.stage) + swizzled(line, piece),
-                                  at.rows(c.stage) + swizzled(line + LINES, piece)};
-            asm volatile("" : "+r"(targets[0]), "+r"(targets[1]), "+l"(source));
+        for (int i = 0; i < PASSES; i++) sources[i] = __longlong_as_double((int64_t)mk_pack_at<MK_BF16, 8>(source.matrix, rows[i], 8 * piece));
+        int inputs_left = inputs;
+#pragma unroll 1
+        for (int step = 0; step < a.steps; step++, mk_advance(c, a.ring)) {
+            const uint32_t panel = at.stage(c.stage) + 2 * panel_bytes(FORM);
+            uint32_t targets[] = {panel + mk_swizzled(line, piece),
+                                  panel + mk_swizzled(line + 4, piece)};
+            asm volatile("" : "+r"(targets[0]), "+r"(targets[1]));
             mk_await_phase(at.empty(c.stage), c.parity ^ 1);
 #pragma unroll
             for (int i = 0; i < PASSES; i++) {
-                if (i % 4 == 0 && i * LINES >= count) break;
-                mk_copy_16(targets[i % 2] + i / 2 * 2 * LINES * LINE, source, rows[i], bytes);
+                if (i % 4 == 0 && 16 * warp + i / 4 * ROUND >= tile.count) break;
+                mk_copy_16(targets[i % 2] + (i / 4 * ROUND + i % 4 / 2 * 8) * MK_LINE, (const void *)__double_as_longlong(sources[i]), 8 * piece < inputs_left);
             }
             mk_arrive_after_copies(at.full(c.stage));
+            /* The inputs of `more` follow without a gap, but in a stage of their own. */
+            const uint32_t done = min(inputs_left, MK_DEPTH);
+            inputs_left = inputs_left > MK_DEPTH ? inputs_left - MK_DEPTH : inputs;
+#pragma unroll
+            for (double &address : sources) address += __longlong_as_double(2 * done);
         }
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-/* Multiplies one stage and frees it. The other multiplier keeps the tensor cores busy. */
-template <int TYPE, mk_form FORM, int LIMIT, int N>
-MK_DEVICE void multiply_stage(places<FORM, LIMIT> at, int stage, int half, uint4 (&held)[STEPS],
-                              float (&sums)[N / 2]) {
-    /* The rows came by ordinary copies. */
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    const uint64_t weights = mk_describe(at.weights(stage, half)),
-                   rows = mk_describe(at.rows(stage));
+/* A multiplier's lane has this output of its 64, and the eighth after it. */
+MK_DEVICE int lane_output() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4; }
+
+template <int TYPE, mk_form FORM, int N, int LIMIT>
+MK_DEVICE void start_stage(mk_pipeline<LIMIT> at, int stage, int half, uint4 (&decoded)[STEPS],
+                           float (&sums)[N / 2], bool adds) {
+    const uint64_t weights = mk_describe(at.stage(stage) + half * panel_bytes(FORM)),
+                   rows = mk_describe(at.stage(stage) + 2 * panel_bytes(FORM));
     mk_begin_products();
 #pragma unroll
-    for (int step = 0; step < STEPS; step++)
-        mk_wgmma<TYPE, FORM, N>(sums,
-                                weights + step * (FORM == MK_BY_OUTPUTS ? 16 * LINE : 32) / 16,
-                                held[step], rows + step * 32 / 16, FORM != MK_AS_CODES || step);
+    for (int step = 0; step < (FORM == MK_AS_CODES ? STEPS : 1); step++)
+        mk_wgmma<TYPE, FORM, N>(sums, weights, decoded[step], rows + step * 32 / 16, adds || step);
     mk_commit_products();
-    mk_await_products();
-    if (threadIdx.x % 32 == 0) mk_arrive(at.empty(stage));
-#pragma unroll
-    for (float &sum : sums)
-        asm volatile("" : "+f"(sum)::"memory"); /* not to be read before the wait */
 }
 
-/* A lane's share of the codes of two outputs, which lie in lines of 64 bytes with that swizzle. */
+/* While one multiplier waits for its products and frees the stage, the other keeps the tensor cores
+ * busy. */
+template <int TYPE, mk_form FORM, int N, int LIMIT>
+MK_DEVICE void multiply_stages(mk_pipeline<LIMIT> at, mk_cursor &c, mk_depositor<LIMIT> &results, int half, int steps,
+                               float (&sums)[N / 2]) {
+    uint4 unused[STEPS] = {};
+    int step = 0;
+#ifdef MK_OVERLAP
+    int running = 0;
+#pragma unroll 1
+    do {
+        mk_await_stage(at, c);
+        start_stage<TYPE, FORM, N>(at, c.stage, half, unused, sums, true);
+        mk_await_products<1>();
+        if (step) mk_free_stage(at, running);
+        running = c.stage;
+        mk_advance(c, at.ring);
+        mk_deposit_held<true>(at, results, step + 1 == steps);
+    } while (++step < steps);
+    mk_await_products<0>();
+    mk_free_stage(at, running);
+#else
+#pragma unroll 1
+    do {
+        mk_await_stage(at, c);
+        start_stage<TYPE, FORM, N>(at, c.stage, half, unused, sums, true);
+        mk_deposit_held<true>(at, results, step + 1 == steps);
+        mk_await_products<0>();
+        mk_free_stage(at, c.stage);
+        mk_advance(c, at.ring);
+    } while (++step < steps);
+#endif
+    mk_pin(sums);
+}
+
+/* The codes lie in lines of 64 bytes with that swizzle. Of each 16, lane l of four needs codes 2l
+ * and 2l + 1, and the two that are eight further on: `choice` moves such a pair to bytes 1 and 3. */
 template <int TYPE>
-MK_DEVICE void decode_stage(uint32_t codes, uint4 (&held)[STEPS], uint32_t (&nans)[2]) {
-    const int line = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4,
-              choice = 0x1000 + threadIdx.x % 4 * 0x2020;
+MK_DEVICE void decode_stage(uint32_t codes, uint4 (&decoded)[STEPS], uint32_t (&nans)[2]) {
+    const int line = lane_output(), low_code = 2 * (threadIdx.x % 4),
+              choice = low_code << 4 | (low_code + 1) << 12;
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
-        const uint4 *low = (const uint4 *)__cvta_shared_to_generic(codes + line * DEPTH +
-                                                                   (step ^ line / 2 % 4) * 16);
-        const uint4 a = low[0], b = low[8 * DEPTH / 16];
-        held[step] = {mk_widen_codes<TYPE>(__byte_perm(a.x, a.y, choice), nans[0]),
-                      mk_widen_codes<TYPE>(__byte_perm(b.x, b.y, choice), nans[1]),
-                      mk_widen_codes<TYPE>(__byte_perm(a.z, a.w, choice), nans[0]),
-                      mk_widen_codes<TYPE>(__byte_perm(b.z, b.w, choice), nans[1])};
+        const uint32_t low = codes + line * MK_DEPTH + (step ^ line / 2 % 4) * 16;
+        const uint4 a = mk_shared<uint4>(low), b = mk_shared<uint4>(low + 8 * MK_DEPTH);
+        decoded[step] = {mk_widen_codes<TYPE>(__byte_perm(a.x, a.y, choice), nans[0]),
+                         mk_widen_codes<TYPE>(__byte_perm(b.x, b.y, choice), nans[1]),
+                         mk_widen_codes<TYPE>(__byte_perm(a.z, a.w, choice), nans[0]),
+                         mk_widen_codes<TYPE>(__byte_perm(b.z, b.w, choice), nans[1])};
     }
 }
 
-/* `outputs` are this lane's two. */
-template <int TYPE, mk_form FORM, int LIMIT, int N>
-MK_DEVICE void multiply_run(const mk_matrices &w, int expert, int2 outputs, places<FORM, LIMIT> at,
-                            cursor<places<FORM, LIMIT>::STAGES> &c, int results_parity, int half) {
-    constexpr int RESULTS = places<FORM, LIMIT>::STAGES;
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
-    float2 bias = {};
-    if (w.bias.data)
-        bias = {mk_get_float(&w.bias, expert, outputs.x), mk_get_float(&w.bias, expert, outputs.y)};
-    float sums[N / 2] = {}, parts[N / 2] = {};
-    uint32_t nans[2] = {};
+template <int TYPE, int N, int LIMIT>
+MK_DEVICE void multiply_codes(const launch_args &a, const mk_tile &tile, mk_pipeline<LIMIT> at,
+                              mk_cursor &c, int half, float (&sums)[N / 2]) {
+    const bool apart = has_ups_apart(a.p);
+    const mk_weights &w = apart && half ? a.p.more : a.p.weights;
+    const int output = first_output(a.p, tile.block, apart ? 0 : half) + lane_output();
+    const int64_t bands = (int64_t)tile.expert * ((w.outputs + MK_BLOCK - 1) / MK_BLOCK);
     mk_scales low = w.scales, high = w.scales;
-    if (FORM == MK_AS_CODES) {
-        const int64_t bands = (int64_t)expert * ((w.outputs + MK_BLOCK - 1) / MK_BLOCK);
-        low.data = mk_scale_address(&w.scales, bands + outputs.x / MK_BLOCK, 0);
-        high.data = mk_scale_address(&w.scales, bands + outputs.y / MK_BLOCK, 0);
-    }
+    low.data = mk_scale_address(&w.scales, bands + min(output, w.outputs - 1) / MK_BLOCK, 0);
+    high.data = mk_scale_address(&w.scales, bands + min(output + 8, w.outputs - 1) / MK_BLOCK, 0);
+    float parts[N / 2] = {};
+    uint32_t nans[2] = {};
 #pragma unroll 1
-    for (unsigned input = 0; input < w.inputs; input += DEPTH, c.advance()) {
-        uint4 held[STEPS] = {};
-        if constexpr (FORM == MK_AS_CODES) {
-            const float scales[] = {mk_get_scale(&low, 0, input / MK_BLOCK),
-                                    mk_get_scale(&high, 0, input / MK_BLOCK)};
-            mk_await_phase(at.full(c.stage), c.parity);
-            decode_stage<TYPE>(at.weights(c.stage, half), held, nans);
-            multiply_stage<TYPE, FORM, LIMIT, N>(at, c.stage, half, held, parts);
+    for (unsigned step = 0; step < a.steps; step++, mk_advance(c, a.ring)) {
+        const float scales[] = {mk_get_scale(&low, 0, step / (MK_BLOCK / MK_DEPTH)),
+                                mk_get_scale(&high, 0, step / (MK_BLOCK / MK_DEPTH))};
+        uint4 decoded[STEPS];
+        mk_await_stage(at, c);
+        decode_stage<TYPE>(at.stage(c.stage) + half * panel_bytes(MK_AS_CODES), decoded, nans);
+        start_stage<TYPE, MK_AS_CODES, N>(at, c.stage, half, decoded, parts, false);
+        mk_await_products<0>();
+        mk_free_stage(at, c.stage);
+        mk_pin(parts);
 #pragma unroll
-            for (int i = 0; i < N / 2; i++) sums[i] = fmaf(parts[i], scales[i / 2 % 2], sums[i]);
-        } else {
-            mk_await_phase(at.full(c.stage), c.parity);
-            multiply_stage<TYPE, FORM, LIMIT, N>(at, c.stage, half, held, sums);
-        }
+        for (int i = 0; i < N / 2; i++) sums[i] = fmaf(parts[i], scales[i / 2 % 2], sums[i]);
     }
-    if (FORM == MK_AS_CODES)
-        bias = {mk_saw_nan(nans[0]) ? NAN : bias.x, mk_saw_nan(nans[1]) ? NAN : bias.y};
-    mk_await_phase(at.empty(RESULTS), results_parity ^ 1);
-    const uint32_t target =
-        at.results(half) + swizzled(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
+    const bool spoiled[] = {mk_saw_nan(nans[0]), mk_saw_nan(nans[1])};
 #pragma unroll
-    for (int i = 0; i < N / 2; i += 8) {
-        const float *s = sums + i;
-        mk_store_transposed(target + 2 * i * LINE,
-                            mk_round_pair<TYPE>(s[0] + bias.x, s[1] + bias.x),
-                            mk_round_pair<TYPE>(s[2] + bias.y, s[3] + bias.y),
-                            mk_round_pair<TYPE>(s[4] + bias.x, s[5] + bias.x),
-                            mk_round_pair<TYPE>(s[6] + bias.y, s[7] + bias.y));
+    for (int i = 0; i < N / 2; i++) sums[i] = spoiled[i / 2 % 2] ? NAN : sums[i];
+}
+
+/* Divides the warp's sums by a power of two, which it returns, so that all finite ones of the run's
+ * rows are within float16's range. */
+template <int COUNT> MK_DEVICE float bring_into_range(float (&sums)[COUNT], int rows) {
+    const int left = rows - 2 * (threadIdx.x % 4);
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+        /* Adding 0 times itself turns an infinity into NaN, which fmaxf passes over. */
+        if (i < COUNT - 8 || i / 4 * 8 + i % 2 < left) largest = fmaxf(largest, fabsf(fmaf(sums[i], 0, sums[i])));
     }
-    __syncwarp();
-    if (lane == 0) mk_arrive(at.full(RESULTS));
+    const int excess = (__reduce_max_sync(MK_WARP, (int)mk_bits(largest)) >> 23) - (127 + 14);
+    if (excess <= 0) return 1;
+#pragma unroll
+    for (float &sum : sums) sum *= mk_from_bits((127 - excess) << 23);
+    return mk_from_bits((127 + excess) << 23);
+}
+
+/* Leaves the rounded sums in `results`, and returns what they are to be multiplied by. */
+template <int TYPE, mk_form FORM, int N, int LIMIT>
+MK_DEVICE float multiply_tile(const launch_args &a, const mk_tile &tile, mk_pipeline<LIMIT> at, mk_cursor &c,
+                              mk_depositor<LIMIT> &results, int half, const float (&biases)[2]) {
+    float sums[N / 2] = {}, factor = 1;
+    if constexpr (FORM == MK_AS_CODES)
+        multiply_codes<TYPE, N>(a, tile, at, c, half, sums);
+    else
+        multiply_stages<TYPE, FORM, N>(at, c, results, half, a.steps, sums);
+    if (a.p.bias.data) {
+#pragma unroll
+        for (int i = 0; i < N / 2; i++) sums[i] += biases[i / 2 % 2];
+    }
+    if (TYPE == MK_F16 && FORM != MK_AS_CODES && a.p.epilogue == MK_DIFFERENTIATE) factor = bring_into_range(sums, tile.count);
+    mk_round_sums<TYPE>(results, sums);
+    return factor;
 }
 
 template <int TYPE, mk_form FORM, int LIMIT>
-MK_DEVICE void multiply_runs(const mk_product &p, int blocks, places<FORM, LIMIT> at, int half) {
-    cursor<places<FORM, LIMIT>::STAGES> c;
-    int results_parity = 0;
-    FOR_WORK(work) {
-        const int output =
-            first_output(p, work.block, half) + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
-        const int2 outputs = {min(output, p.w.outputs - 1), min(output + 8, p.w.outputs - 1)};
-        switch (__shfl_sync(MK_WARP, (work.run.count + 15) / 16, 0)) {
+MK_DEVICE void multiply_tiles(const launch_args &a, mk_pipeline<LIMIT> at, int half) {
+    const mk_matrix &bias = a.p.bias;
+    mk_depositor<LIMIT> results = {};
+    mk_cursor c;
+    MK_FOR_TILES(shared_tile, at) {
+        const mk_tile tile = own_tile(shared_tile, at);
+        const int rows = tile.count,
+                  output = first_output(a.p, tile.block, half) + lane_output();
+        float biases[2] = {}, factor = 1;
+#pragma unroll
+        for (int i = 0; bias.data && i < 2; i++)
+            biases[i] = mk_get_float(&bias, tile.expert, min(output + 8 * i, (int)bias.cols - 1));
+        switch ((rows + RUN_STEP - 1) / RUN_STEP) {
 #define CASE(n)                                                                                    \
-    case n / 16:                                                                                   \
-        if constexpr (n <= LIMIT)                                                                  \
-            multiply_run<TYPE, FORM, LIMIT, n>(p.w, work.run.expert, outputs, at, c,               \
-                                               results_parity, half);                              \
-        break;
+    case n / RUN_STEP:                                                                             \
+        if constexpr (n <= LIMIT) {                                                                 \
+            factor = multiply_tile<TYPE, FORM, n>(a, tile, at, c, results, half, biases);                  \
+            break; \
+        }
             MK_WIDTHS(CASE)
 #undef CASE
+        default: __builtin_unreachable();
         }
-        results_parity ^= 1;
+        mk_deposit<TYPE, true>(at, results, rows, factor);
     }
+    mk_deposit_held<true>(at, results, true);
 }
 
-template <int TYPE> using octet = mk_pack<TYPE, 8>;
-
-/* `a` and `b` are gates and ups, or 16 interleaved values, or (for an ungated KIND) `a` alone
- * counts. */
-template <int TYPE, int KIND>
-MK_DEVICE octet<TYPE> activate_octets(const mk_activation &recipe, const octet<TYPE> &a,
-                                      const octet<TYPE> &b) {
-    float values[16], y[8];
-    mk_unpack(a, values);
-    mk_unpack(b, values + 8);
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        y[i] = mk_activate_pair(KIND, recipe, recipe.interleaved ? values[2 * i] : values[i],
-                                recipe.interleaved ? values[2 * i + 1] : values[8 + i]);
-    return mk_make_pack<TYPE, 8>(y);
-}
-
-template <int TYPE>
-MK_DEVICE octet<TYPE> activate_gated(const mk_activation &recipe, const octet<TYPE> &a,
-                                     const octet<TYPE> &b) {
-    if (recipe.kind == MOEKIT_SWIGLU) return activate_octets<TYPE, MOEKIT_SWIGLU>(recipe, a, b);
-    return recipe.kind == MOEKIT_GEGLU ? activate_octets<TYPE, MOEKIT_GEGLU>(recipe, a, b)
-                                       : activate_octets<TYPE, MOEKIT_GEGLU_TANH>(recipe, a, b);
-}
-
-/* A thread has two of a row's 16 octets. */
 template <int TYPE, mk_form FORM, int LIMIT>
-MK_DEVICE void finish_runs(const mk_product &p, int blocks, places<FORM, LIMIT> at) {
-    constexpr int RESULTS = places<FORM, LIMIT>::STAGES;
-    const int piece = threadIdx.x % 8, width = (int)p.target.cols;
-    const bool gated = mk_is_gated(p);
+MK_DEVICE void finish_tiles(const launch_args &a, mk_pipeline<LIMIT> at) {
     int parity = 0;
-    mk_note_lone_rows(p, threadIdx.x - FINISHER, FINISHERS);
-    FOR_WORK(work) {
-        mk_await_phase(at.full(RESULTS), parity);
-#pragma unroll 2
-        for (int line = (threadIdx.x - FINISHER) / 8; line < work.run.count;
-             line += FINISHERS / 8) {
-            const int row = work.run.first + line, gated_col = HALF * work.block + 8 * piece;
-            octet<TYPE> two[2];
-#pragma unroll
-            for (int i = 0; i < 2; i++) {
-                const int index = gated && p.recipe.interleaved ? 2 * piece + i : piece + 8 * i;
-                const int col = first_output(p, work.block, index / 8) + index % 8 * 8;
-                two[i] = *(const octet<TYPE> *)__cvta_shared_to_generic(at.results(index / 8) +
-                                                                        swizzled(line, index));
-                if ((gated ? gated_col : col) >= width) continue;
-                if (p.preactivation.data) mk_store(p.preactivation, row, col, two[i]);
-                if (!gated)
-                    mk_store(p.target, row, col,
-                             p.activates
-                                 ? activate_octets<TYPE, MOEKIT_RELU2>(p.recipe, two[i], two[i])
-                                 : two[i]);
-            }
-            if (gated && gated_col < width)
-                mk_store(p.target, row, gated_col, activate_gated(p.recipe, two[0], two[1]));
+    mk_note_lone_rows(a.schedule, threadIdx.x - at.FIRST_FINISHER, at.FINISHERS);
+    MK_FOR_TILES(shared_tile, at) {
+        const mk_tile tile = own_tile(shared_tile, at);
+        if (a.p.epilogue == MK_STORE) {
+            mk_store_tile<TYPE>(a.p, tile, at, parity);
+        } else if (a.p.epilogue == MK_ACTIVATE) {
+            mk_activate_tile<TYPE>(a.p, a.schedule, tile, at, parity);
+        } else if constexpr (FORM != MK_AS_CODES) {
+            mk_differentiate_tile<TYPE>(a.p, a.schedule, tile, at, parity);
         }
-        __syncwarp();
-        if (threadIdx.x % 32 == 0) mk_arrive(at.empty(RESULTS));
-        parity ^= 1;
+    }
+}
+
+template <mk_form FORM, int LIMIT>
+MK_DEVICE void produce_tiles(const launch_args &a, mk_pipeline<LIMIT> at, int role) {
+    if (role >= at.FIRST_GATHERER) {
+        if (a.ring.gathers) gather_rows<FORM>(a, at, (role - at.FIRST_GATHERER) / 32);
+    } else {
+        mk_load_tiles(at, tiles<FORM, LIMIT>{a, at, mk_uniform(mk_count_runs(a.schedule)) * a.blocks});
     }
 }
 
 template <int TYPE, mk_form FORM, int LIMIT>
-static __global__ void __launch_bounds__(THREADS, LIMIT == SHORT ? 2 : 1)
-    multiply(MK_PARAMETER CUtensorMap map, MK_PARAMETER mk_product p, int blocks) {
-    extern __shared__ char memory[];
-    constexpr int STAGES = places<FORM, LIMIT>::STAGES;
-    const places<FORM, LIMIT> at = {((uint32_t)__cvta_generic_to_shared(memory) + 1023) & ~1023U};
-    const int role = __shfl_sync(MK_WARP, threadIdx.x, 0);
-    if (threadIdx.x <= STAGES) {
-        mk_init_barrier(at.full(threadIdx.x), threadIdx.x < STAGES ? GATHERERS + 1 : 8);
-        mk_init_barrier(at.empty(threadIdx.x), threadIdx.x < STAGES ? 8 : FINISHERS / 32);
-        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+static __global__ void __launch_bounds__(mk_pipeline<LIMIT>::THREADS, LIMIT == MK_NARROW ? 2 : 1)
+    sm90_product(MK_PARAMETER launch_args a) {
+    using pipeline = mk_pipeline<LIMIT>;
+    const int role = mk_uniform(threadIdx.x);
+    if (threadIdx.x == MK_MULTIPLIERS) {
+        mk_prefetch_map(&a.weights);
+        if (a.p.more.data) mk_prefetch_map(&a.more);
+        if (!a.ring.gathers) mk_prefetch_map(&a.rows);
     }
-    if (threadIdx.x == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
-    __syncthreads();
-    /* The second product starts only once the first has its inputs, so its runs and its weights are
-     * ready. It needs the wait for its rows alone. */
-    if (p.activates || role != LOADER) mk_start_one_ahead();
-    if (role < LOADER) {
-        multiply_runs<TYPE, FORM>(p, blocks, at, role / GROUP);
-    } else if (role >= FINISHER) {
-        finish_runs<TYPE>(p, blocks, at);
-    } else if (role >= GATHERER) {
-        gather_rows(p, blocks, at);
-    } else if (threadIdx.x == LOADER) {
-        load_weights<FORM>(p, &map, blocks, at);
+    const pipeline at = mk_open_pipeline<LIMIT>(a.ring);
+    /* A narrow block's loader reads only the runs and the weights. */
+    if (!(at.IS_NARROW && a.schedule.settled && role == MK_MULTIPLIERS)) mk_start_one_ahead();
+    if (role < MK_MULTIPLIERS) {
+        if constexpr (pipeline::THREADS == 512) mk_take_registers<pipeline::MULTIPLIER_REGISTERS>();
+        multiply_tiles<TYPE, FORM>(a, at, role / 128);
+        mk_close_pipeline(a.ring);
+    } else if (role < at.FIRST_FINISHER) {
+        if constexpr (pipeline::THREADS == 512) mk_give_registers<pipeline::PRODUCER_REGISTERS>();
+        produce_tiles<FORM>(a, at, role);
+        mk_close_pipeline(a.ring);
+    } else {
+        if constexpr (pipeline::THREADS == 512) mk_give_registers<pipeline::FINISHER_REGISTERS>();
+        finish_tiles<TYPE, FORM>(a, at);
+        mk_close_pipeline(a.ring);
     }
 }
 
-static PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-    static void *found; /* threads that race here store the same value */
-    void *encoder = __atomic_load_n(&found, __ATOMIC_RELAXED);
-    if (!encoder) {
-#if CUDART_VERSION >= 12050
-        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encoder, 12000,
-                                         cudaEnableDefault);
-#else
-        cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &encoder, cudaEnableDefault);
-#endif
-        __atomic_store_n(&found, encoder, __ATOMIC_RELAXED);
-    }
-    return (PFN_cuTensorMapEncodeTiled_v12000)encoder;
+static int64_t line_stride(const mk_weights &w) {
+    return w.by_outputs ? w.input_stride : w.output_stride;
 }
 
-bool mk_hopper_takes(const mk_call *call, const mk_product &p) {
-    const mk_matrices &w = p.w;
-    const int64_t row_stride = w.transposed ? w.input_stride : w.output_stride;
-    return mk_device_facts(call).capability == 90 && p.source.type != MK_F32 &&
-           !(w.type == MK_E4M3 && (w.transposed || w.scales_transposed)) &&
-           ((int64_t)w.data | w.expert_stride | row_stride) % 16 == 0 && row_stride > 0 &&
-           w.expert_stride > 0 && (row_stride | w.expert_stride) >> 40 == 0 &&
-           mk_fits_packs(p.source, 8) && p.source.rows * p.source.stride >> 36 == 0 &&
-           mk_fits_packs(p.target, 8) &&
-           (!p.preactivation.data || mk_fits_packs(p.preactivation, 8)) && find_encoder();
+static bool can_box(const mk_weights &w) {
+    return !w.data || mk_can_box(w.data, line_stride(w), w.expert_stride);
 }
 
-int mk_hopper_run_limit(int64_t slots, int experts, bool has_codes) {
-    return slots <= 20 * experts ? SHORT : has_codes ? LONG_FOR_CODES : LONG;
+static bool fits_octets(const mk_matrix &m) { return !m.data || mk_fits_packs(m, 8); }
+
+bool mk_sm90_takes(const mk_product &p) {
+    const mk_weights &w = p.weights;
+    if (w.format == MK_FORMAT_FP8 &&
+        (w.by_outputs || w.scales_by_outputs || p.epilogue == MK_DIFFERENTIATE ||
+         (p.more.data && p.epilogue == MK_STORE)))
+        return false;
+    return (w.inputs | w.outputs) % 8 == 0 && can_box(w) && can_box(p.more) &&
+           mk_can_load_rows(p.source.matrix) && fits_octets(p.target) &&
+           fits_octets(p.preactivation) && fits_octets(p.activated);
 }
 
-template <int TYPE, mk_form FORM>
-static void launch(mk_call *call, const mk_product &p, const CUtensorMap &map, bool is_short) {
-    constexpr int LIMIT = FORM == MK_AS_CODES ? LONG_FOR_CODES : LONG;
-    const int blocks = (int)(has_halves(p) ? mk_ceil_div(p.target.cols, HALF)
-                                           : mk_ceil_div(p.w.outputs, 2 * HALF));
-    const size_t bytes = is_short ? places<FORM, SHORT>::BYTES : places<FORM, LIMIT>::BYTES;
+static CUtensorMap map_weights(mk_call *call, const mk_weights &w) {
+    return mk_make_map(call, {w.data,
+                              mk_traits(w.format).bits / 8,
+                              MK_PANEL,
+                              {w.by_outputs ? w.outputs : w.inputs,
+                               w.by_outputs ? w.inputs : w.outputs, w.experts},
+                              {line_stride(w), w.expert_stride}});
+}
+
+template <int TYPE, mk_form FORM> static void launch(mk_call *call, const mk_product &p) {
+    constexpr int WIDE = FORM == MK_AS_CODES ? (int)WIDE_FOR_CODES : (int)MK_WIDE;
+    const int64_t usual_rows = mk_ceil_div(p.groups->rows, p.groups->experts);
+    const bool narrow = p.groups->lone_rows || usual_rows <= mk_tune("narrow", 20);
+    /* Shorter stages make a longer ring, which has more weights on their way from memory. */
+    const int limit = narrow ? MK_NARROW : (int)mk_min(WIDE, mk_tune("limit", usual_rows <= 96 ? 128 : MK_WIDE));
+    launch_args a = {};
+    a.p = p;
+    a.schedule = mk_schedule_runs(call, p.groups, limit, RUN_STEP);
+    a.blocks = (int)(has_halves(p) ? mk_ceil_div(p.target.cols, MK_PANEL)
+                                   : mk_ceil_div(p.weights.outputs, 2 * MK_PANEL));
+    a.steps_of_part = (int)mk_ceil_div(p.weights.inputs, MK_DEPTH);
+    a.steps = a.steps_of_part * (p.more.data && p.epilogue == MK_STORE ? 2 : 1);
+    a.box_rows = mk_tune("box", 32);
+    a.weight_policy = mk_tune("evict", usual_rows <= 160) ? MK_EVICT_FIRST : MK_EVICT_NORMALLY;
+    a.ring.stage_bytes = 2 * panel_bytes(FORM) + limit * MK_LINE;
+    a.ring.gathers = narrow || p.source.gathered;
+    a.ring.fences = a.ring.gathers && mk_tune("fence", 1);
+    a.ring.paired = !a.ring.gathers && mk_tune("pair", usual_rows > 96 && (a.blocks % 2 == 0 || a.blocks > 20));
+    a.ring.tickets = narrow || !mk_tune("tickets", 1) ? nullptr : &a.schedule.list->tickets;
+    a.ring.streams_results = mk_tune("stream", 0);
+    if (a.ring.paired) a.blocks = (a.blocks + 1) / 2;
+    a.weights = map_weights(call, p.weights);
+    if (p.more.data) a.more = map_weights(call, p.more);
+    const mk_matrix &rows = p.source.matrix;
+    if (!a.ring.gathers)
+        a.rows = mk_make_map(call, {rows.data, 2, a.box_rows, {rows.cols, p.groups->rows, 1}, {rows.stride, rows.stride}});
+    const int64_t most_tiles = a.schedule.most_runs * a.blocks;
+    mk_check_tiles(call, most_tiles);
     /* Decoding takes long enough that a second block helps. */
-    const int most_blocks =
-        mk_device_facts(call).multiprocessors * (FORM == MK_AS_CODES && is_short ? 2 : 1);
-    mk_launch(call, is_short ? multiply<TYPE, FORM, SHORT> : multiply<TYPE, FORM, LIMIT>,
-              {mk_min(p.most_runs * blocks, most_blocks), THREADS, bytes, true}, map, p, blocks);
+    const int places = mk_device_facts(call).multiprocessors * (FORM == MK_AS_CODES && narrow ? 2 : 1);
+    const mk_launch_shape shape = (narrow ? mk_fit_ring<MK_NARROW> : mk_fit_ring<WIDE>)(a.ring, most_tiles, places);
+    mk_launch(call, narrow ? sm90_product<TYPE, FORM, MK_NARROW> : sm90_product<TYPE, FORM, WIDE>, shape, a);
 }
 
-template <int TYPE> static auto launch_for(const mk_matrices &w) {
-    return w.type == MK_E4M3 ? launch<TYPE, MK_AS_CODES>
-           : w.transposed    ? launch<TYPE, MK_BY_OUTPUTS>
-                             : launch<TYPE, MK_BY_INPUTS>;
+template <int TYPE> static auto launch_for(const mk_weights &w) {
+    return w.format == MK_FORMAT_FP8 ? launch<TYPE, MK_AS_CODES>
+           : w.by_outputs            ? launch<TYPE, MK_BY_OUTPUTS>
+                                     : launch<TYPE, MK_BY_INPUTS>;
 }
 
-void mk_hopper_multiply(mk_call *call, const mk_product &p, int run_limit) {
-    const mk_matrices &w = p.w;
-    const cuuint64_t sizes[] = {(cuuint64_t)(w.transposed ? w.outputs : w.inputs),
-                                (cuuint64_t)(w.transposed ? w.inputs : w.outputs),
-                                (cuuint64_t)w.experts};
-    const cuuint64_t strides[] = {(cuuint64_t)(w.transposed ? w.input_stride : w.output_stride),
-                                  (cuuint64_t)w.expert_stride};
-    const cuuint32_t box[] = {DEPTH, HALF, 1}, every_element[] = {1, 1, 1};
-    const bool codes = w.type == MK_E4M3;
-    CUtensorMap map;
-    const auto encode = [&] {
-        return find_encoder()(
-            &map, codes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, w.data,
-            sizes, strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
-            codes ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
-            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    };
-    CUresult error = encode();
-    if (error == CUDA_ERROR_INVALID_CONTEXT) { /* a new thread has none yet */
-        const int previous = mk_enter_device(call);
-        cudaSetDevice(call->device.index);
-        error = encode();
-        mk_leave_device(call, previous);
-    }
-    if (error)
-        return mk_fail(call, MOEKIT_ERROR_CUDA, "cuda:%d: describing the weights: driver error %d",
-                       call->device.index, error);
-    (p.source.type == MK_BF16 ? launch_for<MK_BF16>(w) : launch_for<MK_F16>(w))(call, p, map,
-                                                                                run_limit == SHORT);
+void mk_sm90_product(mk_call *call, const mk_product &p) {
+#ifdef MK_ONLY_BF16
+    (p.weights.by_outputs ? launch<MK_BF16, MK_BY_OUTPUTS> : launch<MK_BF16, MK_BY_INPUTS>)(call, p);
+#else
+    (p.source.matrix.type == MK_BF16 ? launch_for<MK_BF16> : launch_for<MK_F16>)(p.weights)(call, p);
+#endif
 }

@@ -1,0 +1,353 @@
+/* What Hopper's two kernels share. One block stays on each multiprocessor, and its warps hand work
+ * on through shared memory:
+ *
+ *     loader       one warp: picks each tile, tells the others, and starts the bulk copies
+ *     gatherers    copy rows from wherever the plan says they are, 16 bytes a thread
+ *        |         a ring of stages, each with 64 terms of the left and the right operand
+ *     multipliers  two warpgroups, each with 64 lines of the left operand and all of the right
+ *        |         the results: rounded sums for up to 128 lines of the right operand
+ *     finishers    run the epilogue, while the next tile is being multiplied
+ *
+ * Results for all 256 lines would leave room for only three stages. So the multipliers hold the
+ * second half in registers, already rounded, and deposit it during the next tile.
+ *
+ * Two blocks may form a pair. They have the same right operand, of which each copies half to both,
+ * and the first picks the tiles.
+ */
+#pragma once
+
+#include "cuda/packs.cuh"
+#include "cuda/product/schedule.cuh"
+#include "cuda/product/sm90/instructions.cuh"
+#include "cuda/product/sm90/wgmma.cuh"
+#include "cuda/product/tune.h"
+
+enum {
+    MK_LINE = 128,              /* bytes: the swizzle's width */
+    MK_DEPTH = MK_LINE / 2,     /* terms in a stage */
+    MK_PANEL = 64,              /* a multiplier's lines */
+    MK_PANEL_BYTES = MK_PANEL * MK_LINE,
+    MK_MULTIPLIERS = 256,       /* threads, which come first; then the loader's warp */
+    MK_MOST_STAGES = 8,
+    MK_NARROW = 32,             /* the most lines of the right operand, in a block of half the size */
+    MK_WIDE = 256,
+    MK_NO_MORE_TILES = -1       /* as a tile's expert */
+};
+
+/* The loader is at most a ring of stages, so as many tiles and one, ahead of the multipliers, and
+ * the finishers at most two behind. A longer ring of tiles needs no barrier to free its entries. */
+enum { MK_TILE_RING = 16 };
+static_assert(MK_TILE_RING > MK_MOST_STAGES + 4, "a tile is overwritten only after its last use");
+
+/* Chosen on the host. */
+struct mk_ring {
+    int stages, stage_bytes;
+    bool paired, gathers;
+    uint32_t *tickets; /* null: tiles are dealt out in turn */
+    bool streams_results, fences;
+};
+
+/* Roles and shared memory, for a right operand of up to LIMIT lines. */
+template <int LIMIT> struct mk_pipeline {
+    static constexpr bool IS_NARROW = LIMIT == MK_NARROW;
+    static constexpr int GATHERERS = IS_NARROW || MK_WIDEST == 256 ? 32 : 96, FINISHERS = IS_NARROW || MK_WIDEST == 256 ? 64 : 128,
+                         FIRST_GATHERER = MK_MULTIPLIERS + 32,
+                         FIRST_FINISHER = FIRST_GATHERER + GATHERERS,
+                         THREADS = FIRST_FINISHER + FINISHERS;
+    /* Of the 4 * 128 registers that a lane of each warpgroup starts with. */
+    static constexpr int MULTIPLIER_REGISTERS = 176, PRODUCER_REGISTERS = 80,
+                         FINISHER_REGISTERS = 80;
+    /* Two narrow blocks fit together, so that the next product can start loading early. */
+    static constexpr int DEPOSIT = IS_NARROW ? LIMIT : 128, CONTROL = 2 * DEPOSIT * MK_LINE,
+                         FIRST_STAGE = CONTROL + 1024, SLACK_TO_ALIGN = 1024,
+                         STAGE_ROOM = (IS_NARROW ? 113 : 227) * 1024 - FIRST_STAGE - SLACK_TO_ALIGN;
+
+    const mk_ring &ring;
+    uint32_t base;
+
+    __device__ uint32_t results(int half) const { return base + half * DEPOSIT * MK_LINE; }
+    __device__ uint32_t stage(int index) const {
+        return base + FIRST_STAGE + index * ring.stage_bytes;
+    }
+    __device__ uint32_t full(int index) const { return base + CONTROL + 8 * index; }
+    __device__ uint32_t empty(int index) const { return full(MK_MOST_STAGES + index); }
+    __device__ uint32_t results_full() const { return empty(MK_MOST_STAGES); }
+    __device__ uint32_t results_empty() const { return results_full() + 8; }
+    __device__ uint32_t tile_ready(int index) const { return base + CONTROL + 256 + 8 * index; }
+    __device__ uint32_t tile(int index) const { return base + CONTROL + 512 + 16 * index; }
+    /* A float for each multiplier warp: what its results are to be multiplied by. */
+    __device__ uint32_t result_factor(int warp) const { return tile(MK_TILE_RING) + 4 * warp; }
+    __device__ int rank() const { return ring.paired ? blockIdx.x % 2 : 0; }
+};
+
+/* Fits stages of this size into the ring, and gives the launch for up to `tiles` tiles or pairs. */
+template <int LIMIT>
+static mk_launch_shape mk_fit_ring(mk_ring &ring, int64_t tiles, int multiprocessors) {
+    using pipeline = mk_pipeline<LIMIT>;
+    ring.stages = (int)mk_min(pipeline::STAGE_ROOM / ring.stage_bytes, MK_MOST_STAGES);
+    const int together = ring.paired ? 2 : 1;
+    return {mk_min(tiles, multiprocessors / together) * together, pipeline::THREADS,
+            pipeline::FIRST_STAGE + pipeline::STAGE_ROOM + pipeline::SLACK_TO_ALIGN, true,
+            ring.paired};
+}
+
+template <int LIMIT> MK_DEVICE mk_pipeline<LIMIT> mk_open_pipeline(const mk_ring &ring) {
+    extern __shared__ char memory[];
+    const mk_pipeline<LIMIT> at = {ring,
+                                   mk_uniform(((uint32_t)__cvta_generic_to_shared(memory) + 1023) & ~1023U)};
+    constexpr int WARPS = MK_MULTIPLIERS / 32;
+    if (threadIdx.x < MK_TILE_RING) mk_init_barrier(at.tile_ready(threadIdx.x), 1);
+    if (threadIdx.x < MK_MOST_STAGES) {
+        mk_init_barrier(at.full(threadIdx.x), 1 + (ring.gathers ? at.GATHERERS : 0));
+        mk_init_barrier(at.empty(threadIdx.x), ring.paired ? 2 * WARPS : WARPS);
+    }
+    if (threadIdx.x == 0) {
+        mk_init_barrier(at.results_full(), WARPS);
+        mk_init_barrier(at.results_empty(), at.FINISHERS / 32);
+    }
+    if (threadIdx.x < 32) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    __syncthreads();
+    if (ring.paired) mk_sync_cluster();
+    return at;
+}
+
+/* A block must outlive its partner's arrivals on its barriers. */
+MK_DEVICE void mk_close_pipeline(const mk_ring &ring) {
+    __syncwarp();
+    if (ring.paired) mk_sync_cluster();
+}
+
+struct mk_cursor {
+    int stage = 0, parity = 0;
+};
+
+MK_DEVICE void mk_advance(mk_cursor &c, const mk_ring &ring) {
+    if (++c.stage < ring.stages) return;
+    c.stage = 0;
+    c.parity ^= 1;
+}
+
+/* Where 16-byte piece `piece` of line `line` lies in a swizzled panel. */
+MK_DEVICE uint32_t mk_swizzled(int line, int piece) {
+    return line * MK_LINE + ((piece ^ line) & 7) * 16;
+}
+
+/* A pair's tile has the number of the pair of blocks. */
+template <int LIMIT> MK_DEVICE mk_tile mk_await_tile(mk_pipeline<LIMIT> at, unsigned turn) {
+    mk_await_phase(at.tile_ready(turn % MK_TILE_RING), turn / MK_TILE_RING % 2);
+    const mk_tile tile = mk_shared<mk_tile>(at.tile(turn % MK_TILE_RING));
+    return {mk_uniform(tile.expert), mk_uniform(tile.first), mk_uniform(tile.count), mk_uniform(tile.block)};
+}
+
+#define MK_FOR_TILES(tile, at)                                                                     \
+    for (unsigned turn = 0;; turn++)                                                               \
+        if (const mk_tile tile = mk_await_tile(at, turn); tile.expert == MK_NO_MORE_TILES)         \
+            break;                                                                                 \
+        else
+
+template <int LIMIT> MK_DEVICE void mk_announce(mk_pipeline<LIMIT> at, unsigned turn, mk_tile tile) {
+    const int entry = turn % MK_TILE_RING;
+    if (threadIdx.x % 32) return;
+    if (at.ring.paired)
+        mk_send(at.tile(entry), {tile.expert, tile.first, tile.count, tile.block},
+                at.tile_ready(entry), 1);
+    mk_shared<mk_tile>(at.tile(entry)) = tile;
+    mk_arrive(at.tile_ready(entry));
+}
+
+/* The loader. `work` has `total` tiles, and these, of which the first two are apart so that copies
+ * can be started while the first one's load is on its way:
+ *
+ *     look_up(number)
+ *     find(what that gave, number, tile)   false if the tile needs no work
+ *     prepare(tile)                        what all its stages share, with their number as `steps`
+ *     load(what that gave, step, stage)    by one lane
+ *
+ * Every tile draws one ticket, so the counter wraps to 0 with the last. */
+template <int LIMIT, typename Work> MK_DEVICE void mk_load_tiles(mk_pipeline<LIMIT> at, const Work &work) {
+    const unsigned pickers = gridDim.x >> at.ring.paired;
+    const bool picks = at.rank() == 0;
+    unsigned number = blockIdx.x >> at.ring.paired;
+    const auto draw = [&] {
+        if (!at.ring.tickets) return number;
+        unsigned ticket = 0;
+        asm volatile("{ .reg .pred p; setp.eq.b32 p, %3, 0; @p atom.relaxed.gpu.global.inc.u32 %0, [%1], %2; }"
+                     : "+r"(ticket)
+                     : "l"(at.ring.tickets), "r"(work.total - 1), "r"(threadIdx.x % 32));
+        return ticket;
+    };
+    const auto settle = [&](auto found) {
+        for (mk_tile tile; number < work.total; found = work.look_up(min(number, work.total - 1))) {
+            if (mk_uniform(work.find(found, number, tile))) return tile;
+            number = pickers + mk_uniform(draw());
+        }
+        return mk_tile{MK_NO_MORE_TILES};
+    };
+    if (picks)
+        mk_announce(at, 0, number < work.total ? settle(work.look_up(number)) : mk_tile{MK_NO_MORE_TILES});
+    mk_cursor c;
+    MK_FOR_TILES(tile, at) {
+        const auto prepared = work.prepare(tile);
+        int step = 0;
+        const auto load_all_but = [&](int left) {
+#pragma unroll 1
+            for (; step < max(prepared.steps - left, 1); step++, mk_advance(c, at.ring)) {
+                mk_await_phase(at.empty(c.stage), c.parity ^ 1);
+                if (mk_elect()) work.load(prepared, step, c.stage);
+            }
+        };
+        /* A ticket is drawn late, so that whoever is free first gets the next tile. */
+        if (picks) {
+            load_all_but(8);
+            const unsigned ticket = draw();
+            load_all_but(6);
+            number = pickers + mk_uniform(ticket);
+            const auto found = work.look_up(min(number, work.total - 1));
+            load_all_but(4);
+            mk_announce(at, turn + 1, settle(found));
+        }
+        load_all_but(0);
+    }
+}
+
+template <int LIMIT> MK_DEVICE void mk_free_stage(mk_pipeline<LIMIT> at, int stage) {
+    const int lane = threadIdx.x % 32;
+    if (at.IS_NARROW) {
+        if (lane == 0) mk_arrive(at.empty(stage));
+    } else if (lane <= at.ring.paired) {
+        mk_arrive_in_block(at.empty(stage), lane);
+    }
+}
+
+template <int LIMIT> MK_DEVICE void mk_await_stage(mk_pipeline<LIMIT> at, const mk_cursor &c) {
+    mk_await_phase(at.full(c.stage), c.parity);
+    if (at.ring.fences) mk_fence_for_products();
+}
+
+/* A multiplier's side of the results. */
+template <int LIMIT> struct mk_depositor {
+    uint4 rounded[LIMIT / 16]; /* a lane's sums for each 16 lines of the right operand */
+    bool holds = false;
+    int parity = 1;
+};
+
+template <int TYPE, int COUNT, int LIMIT>
+MK_DEVICE void mk_round_sums(mk_depositor<LIMIT> &d, const float (&sums)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < LIMIT / 16; i++) {
+        const float *s = sums + 8 * i;
+        if (8 * i < COUNT)
+            d.rounded[i] = {mk_round_pair<TYPE>(s[0], s[1]), mk_round_pair<TYPE>(s[2], s[3]),
+                            mk_round_pair<TYPE>(s[4], s[5]), mk_round_pair<TYPE>(s[6], s[7])};
+        else
+            d.rounded[i] = {};
+    }
+}
+
+/* The results are two swizzled halves of 64 columns. With TURNS, their lines are the right
+ * operand's and a multiplier has a half. Otherwise their lines are the left operand's. */
+template <bool TURNS, int LIMIT>
+MK_DEVICE void mk_put_results(mk_pipeline<LIMIT> at, int sixteenth, uint4 words) {
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    if (TURNS) {
+        mk_store_matrices<true>(at.results(warp / 4) + sixteenth * 16 * MK_LINE +
+                                    mk_swizzled(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2),
+                                words);
+    } else {
+        mk_store_matrices<false>(at.results(sixteenth / 4) +
+                                     (mk_swizzled(16 * warp + lane % 16, lane / 16) ^ sixteenth % 4 * 32),
+                                 words);
+    }
+}
+
+template <int LIMIT> MK_DEVICE void mk_hand_over(mk_pipeline<LIMIT> at, mk_depositor<LIMIT> &d) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) mk_arrive(at.results_full());
+    d.parity ^= 1;
+}
+
+/* Deposits what is held, if it `must` or need not wait. */
+template <bool TURNS, int LIMIT>
+MK_DEVICE void mk_deposit_held(mk_pipeline<LIMIT> at, mk_depositor<LIMIT> &d, bool must) {
+    if (!d.holds) return;
+    if (must) {
+        mk_await_phase(at.results_empty(), d.parity);
+    } else if (!__all_sync(MK_WARP, mk_phase_has_ended(at.results_empty(), d.parity))) {
+        return;
+    }
+#pragma unroll
+    for (int i = at.DEPOSIT / 16; i < LIMIT / 16; i++)
+        mk_put_results<TURNS>(at, i - at.DEPOSIT / 16, d.rounded[i]);
+    mk_hand_over(at, d);
+    d.holds = false;
+}
+
+/* Deposits the first lines and holds the rest. */
+template <int TYPE, bool TURNS, int LIMIT>
+MK_DEVICE void mk_deposit(mk_pipeline<LIMIT> at, mk_depositor<LIMIT> &d, int lines, float factor = 1) {
+    mk_await_phase(at.results_empty(), d.parity);
+    if (TYPE == MK_F16 && threadIdx.x % 32 == 0) mk_shared<float>(at.result_factor(threadIdx.x / 32)) = factor;
+#pragma unroll
+    for (int i = 0; i < at.DEPOSIT / 16; i++) {
+        if (16 * i < lines) mk_put_results<TURNS>(at, i, d.rounded[i]);
+    }
+    mk_hand_over(at, d);
+    d.holds = LIMIT > at.DEPOSIT && lines > at.DEPOSIT;
+}
+
+/* The finishers' side: `start` goes through the first line of each deposit. */
+#define MK_FOR_DEPOSITS(start, lines, at, parity)                                                  \
+    for (int start = 0; start < (lines) && (mk_await_phase((at).results_full(), parity), true);    \
+         start += (at).DEPOSIT, mk_free_results(at, parity))
+
+template <int LIMIT> MK_DEVICE void mk_free_results(mk_pipeline<LIMIT> at, int &parity) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) mk_arrive(at.results_empty());
+    parity ^= 1;
+}
+
+/* One of a line's 16 packs of eight. */
+template <int TYPE, int LIMIT>
+MK_DEVICE mk_pack<TYPE, 8> mk_result(mk_pipeline<LIMIT> at, int line, int octet) {
+    return mk_shared<mk_pack<TYPE, 8>>(at.results(octet / 8) + mk_swizzled(line, octet));
+}
+
+/* Copies the results to the corner of a matrix, or adds them to it. */
+template <int TYPE, int LIMIT>
+MK_DEVICE void mk_store_results(mk_pipeline<LIMIT> at, char *corner, int64_t stride, int lines,
+                                int cols, bool adds) {
+    constexpr int AT_ONCE = mk_pipeline<LIMIT>::FINISHERS / 16;
+    const int thread = threadIdx.x - at.FIRST_FINISHER, octet = thread % 16;
+    if (8 * octet >= cols) return;
+    char *target = corner + thread / 16 * stride + 16 * octet;
+#pragma unroll 4
+    for (int line = thread / 16; line < min(lines, at.DEPOSIT); line += AT_ONCE, target += AT_ONCE * stride) {
+        mk_pack<TYPE, 8> pack = mk_result<TYPE>(at, line, octet);
+        if (adds) {
+            float sums[8];
+            mk_unpack(pack, sums);
+            mk_add_pack<false>(sums, *(mk_pack<TYPE, 8> *)target, 1, 1, true);
+            pack = mk_make_pack<TYPE, 8>(sums);
+        }
+        const uint4 words = {pack.words[0], pack.words[1], pack.words[2], pack.words[3]};
+        if (at.ring.streams_results)
+            __stcs((uint4 *)target, words);
+        else
+            *(uint4 *)target = words;
+    }
+}
+
+/* The host's description of a tensor for bulk copies: `strides` are the bytes along its second and
+ * third dimension. A box is 64 elements by `box_lines`, swizzled over its width. */
+struct mk_boxed_tensor {
+    const void *data;
+    int element_bytes, box_lines;
+    int64_t sizes[3], strides[2];
+};
+
+bool mk_can_box(const void *data, int64_t stride, int64_t other_stride);
+CUtensorMap mk_make_map(mk_call *call, const mk_boxed_tensor &tensor);
+
+static inline bool mk_can_load_rows(const mk_matrix &m) {
+    return mk_fits_packs(m, 8) && mk_can_box(m.data, m.stride, m.stride);
+}
