@@ -1,279 +1,313 @@
-/* The experts' products with mma.sync, straight from global memory to registers.
+/* The grouped product with mma.sync, for 16-bit rows on any card.
  *
- * A dot product does not care in which order its terms come. So a lane takes 16 neighbouring
- * inputs, of the weights and of the rows alike, and feeds them to four instructions as if they were
- * the scattered ones that each expects. A warp has 32 outputs (16 gates and their 16 ups) of a run.
- * A block's warps have different outputs or, if that would leave the GPU short of work, split the
- * inputs. */
-#include "cuda/product.cuh"
+ * A block of four warps has one tile, and goes through the inputs in stages of 64, which cp.async
+ * brings several ahead. The weights are the left operand.
+ *
+ *     long runs       half 0    half 1        short runs      half 0          half 1
+ *                   64 outputs    64                        16     16       16     16
+ *     rows  0..15     warp 0    warp 1        rows 0..15  warp 0 warp 1   warp 2 warp 3
+ *     rows 16..31     warp 2    warp 3
+ *     ... up to 128, as far as the run goes
+ *
+ * Every sum is one chain of instructions over the inputs in their order, whatever the tile. */
+#include "cuda/product/decode.cuh"
+#include "cuda/product/loops.cuh"
+#include "cuda/product/sm80/fragments.cuh"
+#include "cuda/product/tune.h"
 
-enum {
-    WARPS = 4,
-    LANE_INPUTS = 16,
-    CHUNK = 4 * LANE_INPUTS,
-    MOST_BLOCKS = 1 << 14,
-    AHEAD = 2 * MK_BLOCK
+enum { ROW_PITCH = 2 * MK_DEPTH, SCALES = MK_TABLE_BYTES / 2 };
+
+/* On an H100 two blocks for long runs fit together, and one's epilogue hides behind the other's
+ * products. Three for short runs do, and each alone has enough bytes on their way to draw its share
+ * of the memory's bandwidth. */
+MK_INLINE constexpr int shared_bytes(bool is_short) {
+    return MK_TABLE_BYTES + ((is_short ? 70 : 96) << 10);
+}
+
+MK_INLINE constexpr int half_outputs(bool is_short) { return is_short ? 32 : 64; }
+
+/* Codes need a second set of sums. */
+MK_INLINE constexpr int run_limit(bool is_short, bool has_codes) {
+    return is_short ? 16 : has_codes ? 64 : 128;
+}
+
+/* The rows that get one fragment in each warp. */
+MK_INLINE constexpr int run_step(bool is_short) { return is_short ? 16 : 32; }
+
+/* Shared memory holds the table, then any decoded weights, then the stages: two halves and rows. */
+template <bool SHORT, bool CODES, bool TRANSPOSED> struct shape {
+    static constexpr bool HAS_CODES = CODES, BY_OUTPUTS = TRANSPOSED;
+    static constexpr int HALF = half_outputs(SHORT), ROWS = run_limit(SHORT, CODES),
+                         RUN_STEP = run_step(SHORT), BITS = CODES ? 8 : 16;
+    static constexpr int WARPS_ACROSS = SHORT ? 4 : 2, WARP_OUTPUTS = 2 * HALF / WARPS_ACROSS,
+                         M = WARP_OUTPUTS / MK_FRAGMENT, N = ROWS / RUN_STEP;
+    /* A half as ldmatrix reads it, and as it is stored. */
+    static constexpr int PITCH = 2 * (BY_OUTPUTS ? HALF : MK_DEPTH), SIZE = 2 * HALF * MK_DEPTH,
+                         STORED_PITCH = PITCH * BITS / 16, STORED_SIZE = SIZE * BITS / 16;
+    static constexpr int DECODED = MK_TABLE_BYTES, FIRST = DECODED + (CODES ? 2 * SIZE : 0),
+                         STAGE = 2 * STORED_SIZE + ROWS * ROW_PITCH,
+                         STAGES = (shared_bytes(SHORT) - FIRST) / STAGE,
+                         LAST = FIRST + (STAGES - 1) * STAGE;
+    static_assert(STAGES >= 3 && shared_bytes(SHORT) <= MK_MOST_SHARED_BYTES);
+    static_assert(mk_sums_end(ROWS, 2 * HALF) <= shared_bytes(SHORT));
+    static_assert(ROWS >= MK_SHORTEST_RUN_LIMIT && ROWS <= MK_THREADS && 4 * MK_THREADS <= SCALES);
 };
-enum layout { ANY_LAYOUT, PLAIN, CODES };
 
-/* A lane's inputs of one row, in x's type. */
-template <int TYPE> using piece = mk_pack<TYPE, LANE_INPUTS>;
+/* What a thread needs to fill stages. */
+template <typename S> struct loader {
+    mk_half halves[2];
+    int rows[S::ROWS * ROW_PITCH / MK_PASS];
+    int part;
+};
 
-template <int TYPE>
-MK_DEVICE piece<TYPE> load_elements(mk_type type, const char *row, int64_t stride, int first,
-                                    int count) {
-    float values[LANE_INPUTS];
+template <typename S> MK_DEVICE uint32_t next_stage(uint32_t stage) {
+    return stage == S::LAST ? S::FIRST : stage + S::STAGE;
+}
+
+template <typename S> MK_DEVICE int first_output() {
+    return threadIdx.x / 32 % S::WARPS_ACROSS * S::WARP_OUTPUTS;
+}
+
+template <typename S> MK_DEVICE int first_row() {
+    return threadIdx.x / 32 / S::WARPS_ACROSS * MK_FRAGMENT;
+}
+
+/* Each operand is copied by one of two calls: with WHOLE if its unit is a piece, else without. */
+template <typename S, bool WHOLE>
+MK_DEVICE void copy_weights(const mk_product &p, const mk_tiling &t, const loader<S> &from,
+                            uint32_t stage, int input) {
+    if constexpr (WHOLE) {
 #pragma unroll
-    for (int i = 0; i < LANE_INPUTS; i++) {
-        const char *at = row + (first + i) * stride;
-        values[i] = first + i >= count ? 0
-                    : type == MK_E4M3  ? mk_from_e4m3(*(const uint8_t *)at)
-                                       : mk_load_float(type, at, 0);
+        for (int i = 0; i < 2; i++)
+            mk_copy_pieces<S::STORED_SIZE, S::STORED_PITCH>(
+                stage + i * S::STORED_SIZE,
+                mk_weight_panel(p, from.halves[i], S::BY_OUTPUTS, S::BITS, input), nullptr,
+                t.weight_unit);
+    } else if (MK_UNLIKELY(t.weight_unit < MK_PIECE && input < p.weights.inputs)) {
+#pragma unroll 1
+        for (int i = 0; i < 2; i++) {
+            const mk_half half = i ? mk_half(from.halves[1]) : mk_half(from.halves[0]);
+            mk_copy_panel(stage + i * S::STORED_SIZE, S::STORED_SIZE, S::STORED_PITCH,
+                          mk_weight_panel(p, half, S::BY_OUTPUTS, S::BITS, input), nullptr,
+                          t.weight_unit);
+        }
     }
-    return mk_make_pack<TYPE, LANE_INPUTS>(values);
 }
 
-template <int TYPE> MK_DEVICE piece<TYPE> load_piece(const char *row, int first, int count) {
-    return first < count ? *(const piece<TYPE> *)(row + first * mk_pack_bytes(TYPE, 1))
-                         : piece<TYPE>{};
+template <typename S, bool WHOLE, int N>
+MK_DEVICE void copy_rows(const mk_product &p, const mk_tiling &t, const mk_tile &tile,
+                         const loader<S> &from, uint32_t stage, int input) {
+    constexpr int SIZE = N * S::RUN_STEP * ROW_PITCH;
+    const uint32_t target = stage + 2 * S::STORED_SIZE;
+    const mk_panel panel = mk_row_panel(p, tile, from.part, 2, input);
+    if constexpr (WHOLE) {
+        mk_copy_pieces<SIZE, ROW_PITCH>(target, panel, from.rows, t.row_unit);
+    } else if (MK_UNLIKELY(t.row_unit < MK_PIECE && input < p.weights.inputs)) {
+        mk_copy_panel(target, SIZE, ROW_PITCH, panel, mk_shared_at<int>(0), t.row_unit);
+    }
 }
 
-template <int TYPE> MK_DEVICE piece<TYPE> decode(const piece<MK_E4M3> &codes, uint32_t &nans) {
-    piece<TYPE> values;
+/* Starts all stages but the last. The weights go first, as they need not wait for the rows. */
+template <typename S>
+MK_DEVICE loader<S> fill_pipeline(const mk_product &p, const mk_tiling &t, const mk_tile &tile,
+                                  int part) {
+    loader<S> from = {
+        {mk_half_of_tile(p, tile, part, 0, S::HALF), mk_half_of_tile(p, tile, part, 1, S::HALF)},
+        {},
+        part};
+#pragma unroll 1
+    for (int i = 0; i < S::STAGES - 1; i++) {
+        copy_weights<S, true>(p, t, from, S::FIRST + i * S::STAGE, i * MK_DEPTH);
+        copy_weights<S, false>(p, t, from, S::FIRST + i * S::STAGE, i * MK_DEPTH);
+    }
+    mk_list_rows(p, t, tile);
 #pragma unroll
-    for (int i = 0; i < LANE_INPUTS / 2; i++)
-        values.words[i] =
-            mk_widen_codes<TYPE>(__byte_perm(codes.words[i / 2], 0, i % 2 ? 0x3020 : 0x1000), nans);
+    for (int pass = 0; pass < S::ROWS * ROW_PITCH / MK_PASS; pass++)
+        from.rows[pass] = mk_shared_at<int>(0)[mk_line_of_pass<ROW_PITCH>(pass)];
+#pragma unroll 1
+    for (int i = 0; i < S::STAGES - 1; i++) {
+        copy_rows<S, true, S::N>(p, t, tile, from, S::FIRST + i * S::STAGE, i * MK_DEPTH);
+        copy_rows<S, false, S::N>(p, t, tile, from, S::FIRST + i * S::STAGE, i * MK_DEPTH);
+        mk_commit_copies();
+    }
+    return from;
+}
+
+template <typename S, int N>
+MK_DEVICE void load_step(uint4 (&weights)[S::M], uint4 (&rows)[N], uint32_t stage, int step) {
+    const int output = first_output<S>();
+    mk_load_fragments<S::BY_OUTPUTS, S::PITCH, MK_FRAGMENT>(
+        weights, (S::HAS_CODES ? S::DECODED : stage) + output / S::HALF * S::SIZE,
+        mk_aim<S::BY_OUTPUTS, S::PITCH>(true, output % S::HALF), step);
+    mk_load_fragments<false, ROW_PITCH, S::RUN_STEP>(
+        rows, stage + 2 * S::STORED_SIZE, mk_aim<false, ROW_PITCH>(false, first_row<S>()), step);
+}
+
+/* For a run of up to N fragments a warp. Fragments are loaded a step ahead, so the wait for the
+ * next stage comes before this one's last step, and frees this one for the copies that follow. */
+template <int TYPE, typename S, int N>
+MK_DEVICE void add_values(const mk_product &p, const mk_tiling &t, const mk_tile &tile,
+                          const loader<S> &from, float4 (&sums)[S::M][2 * S::N]) {
+    if constexpr (N > 1) {
+        if (tile.count <= (N - 1) * S::RUN_STEP)
+            return add_values<TYPE, S, N - 1>(p, t, tile, from, sums);
+    }
+    uint4 weights[2][S::M], rows[2][N];
+    uint32_t stage = S::FIRST, vacant = S::LAST;
+    mk_await_copies<S::STAGES - 2>();
+    load_step<S>(weights[0], rows[0], stage, 0);
+#pragma unroll 1
+    for (int input = 0; input < p.weights.inputs; input += MK_DEPTH) {
+        const int ahead = input + (S::STAGES - 1) * MK_DEPTH;
+        copy_weights<S, false>(p, t, from, vacant, ahead);
+        copy_rows<S, false, N>(p, t, tile, from, vacant, ahead);
+#pragma unroll
+        for (int step = 0; step < MK_STEPS; step++) {
+            if (step == MK_STEPS - 1) {
+                mk_commit_copies();
+                mk_await_copies<S::STAGES - 2>();
+                vacant = stage;
+                stage = next_stage<S>(stage);
+            }
+            load_step<S>(weights[~step & 1], rows[~step & 1], stage, (step + 1) % MK_STEPS);
+            if (step == 0) copy_weights<S, true>(p, t, from, vacant, ahead);
+            if (step == 1) copy_rows<S, true, N>(p, t, tile, from, vacant, ahead);
+            mk_multiply_fragments<TYPE>(sums, weights[step & 1], rows[step & 1]);
+        }
+    }
+}
+
+template <int TYPE> MK_DEVICE mk_pack<TYPE, 16> decode_piece(const mk_pack<MK_E4M3, 16> &codes) {
+    mk_pack<TYPE, 16> values;
+    uint32_t two[8], nans = 0;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        two[i] = __byte_perm(codes.words[i / 2], 0, i % 2 ? 0x3020 : 0x1000); /* to bytes 1, 3 */
+        values.words[i] = mk_widen_codes<TYPE>(two[i], nans);
+    }
+    if (MK_UNLIKELY(nans & 0x80008000)) {
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            nans = 0;
+            mk_widen_codes<TYPE>(two[i], nans);
+            values.words[i] |= (nans >> 15 & 0x00010001) * 0x7fff; /* a NaN in either type */
+        }
+    }
     return values;
 }
 
-/* Adds to a lane's sums: outputs lane / 4 (`low`) and 8 more (`high`), of rows 2 * (lane % 4) and
- * one more. Each lane brings the inputs of row lane / 4. */
-template <int TYPE>
-MK_DEVICE void add_products(float (&sums)[4], const piece<TYPE> &low, const piece<TYPE> &high,
-                            const piece<TYPE> &x) {
-#define MMA(type)                                                                                  \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                     \
-        ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                               \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                               \
-        : "r"(low.words[i]), "r"(high.words[i]), "r"(low.words[i + 1]), "r"(high.words[i + 1]),    \
-          "r"(x.words[i]), "r"(x.words[i + 1]))
-    if constexpr (TYPE != MK_F32) {
+/* Codes are decoded in the order in which they lie, so their orientation does not matter. */
+template <int TYPE, typename S> MK_DEVICE void decode_stage(uint32_t stage) {
+    const uint32_t offset = threadIdx.x * MK_PIECE;
 #pragma unroll
-        for (int i = 0; i < LANE_INPUTS / 2; i += 2) {
-            if (TYPE == MK_BF16)
-                MMA("bf16");
-            else
-                MMA("f16");
+    for (int pass = 0; pass < 2 * S::STORED_SIZE; pass += MK_PASS) {
+        const mk_pack<TYPE, 16> values = decode_piece<TYPE>(*mk_shared_at<mk_pack<MK_E4M3, 16>>(
+            stage + pass + mk_swizzle(offset, S::STORED_PITCH)));
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            const uint32_t *words = values.words + 4 * i;
+            *mk_shared_at<uint4>(S::DECODED + 2 * pass +
+                                 mk_swizzle(2 * offset + i * MK_PIECE, S::PITCH)) = {
+                words[0], words[1], words[2], words[3]};
         }
-    } else { /* tensor cores would round float32 */
+    }
+}
+
+/* Each stage is decoded, summed from zero and scaled. A thread fetches one output's scales. */
+template <int TYPE, typename S>
+MK_DEVICE void add_codes(const mk_product &p, const mk_tiling &t, const mk_tile &tile,
+                         const loader<S> &from, float4 (&sums)[S::M][2 * S::N]) {
+    static_assert((int)MK_DEPTH == MK_SCALED_INPUTS && 2 * S::HALF <= MK_THREADS);
+    const mk_scale_line line = mk_scales_of_output(
+        p, tile, mk_half_of_tile(p, tile, from.part, threadIdx.x / S::HALF % 2, S::HALF),
+        threadIdx.x % S::HALF);
+    float *scales = mk_shared_at<float>(SCALES), scale = mk_scale_of_input(p, line, 0);
+    uint32_t stage = S::FIRST, vacant = S::LAST;
 #pragma unroll 1
-        for (int row = 0; row < 8; row++) {
-            float dots[2] = {};
+    for (int input = 0; input < p.weights.inputs; input += MK_DEPTH) {
+        const int ahead = input + (S::STAGES - 1) * MK_DEPTH;
+        mk_await_copies<S::STAGES - 2>();
+        if (input % MK_BLOCK == 0) {
+            scales[threadIdx.x] = scale;
+            scale = mk_scale_of_input(p, line, input + MK_BLOCK);
+        }
+        copy_weights<S, false>(p, t, from, vacant, ahead);
+        copy_rows<S, false, S::N>(p, t, tile, from, vacant, ahead);
+        copy_weights<S, true>(p, t, from, vacant, ahead);
+        copy_rows<S, true, S::N>(p, t, tile, from, vacant, ahead);
+        mk_commit_copies();
+        decode_stage<TYPE, S>(stage);
+        __syncthreads();
+        float4 parts[S::M][2 * S::N] = {};
 #pragma unroll
-            for (int i = 0; i < LANE_INPUTS; i++) {
-                const float value =
-                    mk_from_bits(__shfl_sync(MK_WARP, x.words[i], 4 * row + threadIdx.x % 4));
-                dots[0] = fmaf(mk_from_bits(low.words[i]), value, dots[0]);
-                dots[1] = fmaf(mk_from_bits(high.words[i]), value, dots[1]);
+        for (int step = 0; step < MK_STEPS; step++) {
+            uint4 weights[S::M], rows[S::N];
+            load_step<S>(weights, rows, stage, step);
+            mk_multiply_fragments<TYPE>(parts, weights, rows);
+        }
+#pragma unroll
+        for (int i = 0; i < S::M; i++) {
+            const float *own = scales + first_output<S>() + i * MK_FRAGMENT + threadIdx.x % 32 / 4;
+#pragma unroll
+            for (int j = 0; j < 2 * S::N; j++) {
+                const float4 part = parts[i][j], sum = sums[i][j];
+                sums[i][j] = {fmaf(part.x, own[0], sum.x), fmaf(part.y, own[0], sum.y),
+                              fmaf(part.z, own[8], sum.z), fmaf(part.w, own[8], sum.w)};
             }
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                const float dot = mk_team_sum<4>(dots[i / 2]);
-                if (row == 2 * (threadIdx.x % 4) + i % 2) sums[i] += dot;
-            }
         }
-    }
-#undef MMA
-}
-
-/* A lane's four outputs: two gates, then their ups; or any four. */
-struct lane_outputs {
-    int of_matrix[4], of_target[4];
-};
-
-MK_DEVICE lane_outputs find_outputs(const mk_product &p, int block) {
-    const bool gated = mk_is_gated(p);
-    const int width = (int)p.target.cols;
-    lane_outputs o;
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        o.of_target[i] =
-            (gated ? 16 * block + 8 * (i % 2) : 32 * block + 8 * i) + threadIdx.x % 32 / 4;
-        const int col = min(o.of_target[i], width - 1);
-        o.of_matrix[i] = !gated                 ? col
-                         : p.recipe.interleaved ? 2 * col + i / 2
-                                                : col + i / 2 * width;
-    }
-    return o;
-}
-
-/* Adds one block of 128 inputs. */
-template <int TYPE, layout LAYOUT, int TILES>
-MK_DEVICE void add_block(const mk_product &p, const mk_run &run, const lane_outputs &o,
-                         const char *const (&rows)[TILES], int start, float (&sums)[TILES][2][4]) {
-    constexpr int CHUNKS = MK_BLOCK / CHUNK, STORED = LAYOUT == CODES ? MK_E4M3 : TYPE;
-    const mk_matrices &w = p.w;
-    const int first = start + threadIdx.x % 4 * LANE_INPUTS;
-    piece<STORED> stored[CHUNKS][4];
-    float scales[4], parts[TILES][2][4] = {};
-    uint32_t nans[4] = {};
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        const char *row = w.data + run.expert * w.expert_stride + o.of_matrix[i] * w.output_stride;
-        if (LAYOUT == CODES && start + AHEAD < w.inputs && threadIdx.x % 4 == i)
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(row + start + AHEAD));
-#pragma unroll
-        for (int c = 0; c < CHUNKS; c++)
-            stored[c][i] = LAYOUT == ANY_LAYOUT
-                               ? load_elements<STORED>(w.type, row, w.input_stride,
-                                                       first + c * CHUNK, w.inputs)
-                               : load_piece<STORED>(row, first + c * CHUNK, w.inputs);
-        scales[i] = LAYOUT != PLAIN && w.scales.data
-                        ? mk_tile_scale(&w, run.expert, o.of_matrix[i], start)
-                        : 1;
-    }
-#pragma unroll
-    for (int c = 0; c < CHUNKS; c++) {
-        piece<TYPE> weights[4];
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            if constexpr (LAYOUT == CODES)
-                weights[i] = decode<TYPE>(stored[c][i], nans[i]);
-            else
-                weights[i] = stored[c][i];
-        }
-#pragma unroll
-        for (int t = 0; t < TILES; t++) {
-            if (t && 8 * t >= run.count) break;
-            const piece<TYPE> x =
-                LAYOUT == ANY_LAYOUT
-                    ? load_elements<TYPE>((mk_type)TYPE, rows[t], mk_size((mk_type)TYPE),
-                                          first + c * CHUNK, w.inputs)
-                    : load_piece<TYPE>(rows[t], first + c * CHUNK, w.inputs);
-            add_products(LAYOUT == PLAIN ? sums[t][0] : parts[t][0], weights[0], weights[1], x);
-            add_products(LAYOUT == PLAIN ? sums[t][1] : parts[t][1], weights[2], weights[3], x);
-        }
-    }
-#pragma unroll
-    for (int i = 0; LAYOUT != PLAIN && i < 4; i++) {
-        if (LAYOUT == CODES && mk_saw_nan(nans[i])) scales[i] = NAN;
-#pragma unroll
-        for (int j = 0; j < 2 * TILES; j++) {
-            float &sum = sums[j / 2][i / 2][i % 2 * 2 + j % 2];
-            sum = fmaf(parts[j / 2][i / 2][i % 2 * 2 + j % 2], scales[i], sum);
-        }
+        vacant = stage;
+        stage = next_stage<S>(stage);
     }
 }
 
-static __device__ __noinline__ void store_row(const mk_product &p, int expert, int row,
-                                              lane_outputs o, float4 sums) {
-    const mk_type type = p.target.type;
-    float values[] = {sums.x, sums.y, sums.z, sums.w};
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        float rounded;
-        mk_store_float(type, (char *)&rounded, 0,
-                       values[i] +
-                           (p.w.bias.data ? mk_get_float(&p.w.bias, expert, o.of_matrix[i]) : 0));
-        values[i] = mk_load_float(type, (char *)&rounded, 0);
-        if (p.preactivation.data && o.of_target[i] < p.target.cols)
-            mk_store_float(type, mk_row(&p.preactivation, row), o.of_matrix[i], values[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        if (o.of_target[i] >= p.target.cols || (i >= 2 && mk_is_gated(p))) break;
-        mk_store_float(type, mk_row(&p.target, row), o.of_target[i],
-                       p.activates
-                           ? mk_activate_pair(p.recipe.kind, p.recipe, values[i], values[i ^ 2])
-                           : values[i]);
-    }
-}
-
-/* A run has up to TILES tiles of 8 rows. */
-template <int TYPE, layout LAYOUT, int TILES, bool SPLIT>
-static __global__ void __launch_bounds__(32 * WARPS)
-    multiply(MK_PARAMETER mk_product p, int blocks) {
-    __shared__ float shares[SPLIT ? WARPS : 1][TILES][8][32];
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    mk_start_one_ahead();
-    mk_note_lone_rows(p, threadIdx.x, blockDim.x);
-    const unsigned runs = mk_count_runs(p);
-    for (unsigned item = blockIdx.x; item < runs * blocks; item += gridDim.x) {
-        const mk_work work = mk_work_at(p, item, runs, blocks);
-        const mk_run &run = work.run;
-        if (!run.count) continue;
-        const lane_outputs o = find_outputs(p, SPLIT ? work.block : WARPS * work.block + warp);
-        const char *rows[TILES];
-#pragma unroll
-        for (int t = 0; t < TILES; t++)
-            rows[t] = mk_row(&p.source,
-                             mk_source_row(p, run.first + min(8 * t + lane / 4, run.count - 1)));
-        float sums[TILES][2][4] = {};
+template <int TYPE, typename S>
+MK_DEVICE void multiply(const mk_product &p, const mk_tiling &t, const mk_tile &tile) {
+    float4 sums[S::M][2 * S::N] = {};
 #pragma unroll 1
-        for (int start = SPLIT ? MK_BLOCK * warp : 0; start < p.w.inputs;
-             start += SPLIT ? MK_BLOCK * WARPS : MK_BLOCK)
-            add_block<TYPE, LAYOUT>(p, run, o, rows, start, sums);
-        if (SPLIT) {
-            __syncthreads();
-#pragma unroll
-            for (int i = 0; i < 8 * TILES; i++)
-                shares[warp][i / 8][i % 8][lane] = sums[i / 8][i % 8 / 4][i % 4];
-            __syncthreads();
+    for (int part = 0; part < mk_count_parts(p); part++) {
+        const loader<S> from = fill_pipeline<S>(p, t, tile, part);
+        if constexpr (S::HAS_CODES) {
+            add_codes<TYPE>(p, t, tile, from, sums);
+        } else {
+            add_values<TYPE, S, S::N>(p, t, tile, from, sums);
         }
-#pragma unroll
-        for (int j = 0; j < 2 * TILES; j++) {
-            const int t = j / 2, row = 8 * t + 2 * (lane % 4) + j % 2;
-            if (row >= run.count || (SPLIT && j % WARPS != warp)) continue;
-            float totals[4];
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                totals[i] = SPLIT ? 0 : sums[t][i / 2][i % 2 * 2 + j % 2];
-#pragma unroll
-                for (int from = 0; SPLIT && from < WARPS; from++)
-                    totals[i] += shares[from][t][2 * i + j % 2][lane];
-            }
-            store_row(p, run.expert, run.first + row, o,
-                      {totals[0], totals[1], totals[2], totals[3]});
-        }
+        mk_await_copies<0>(); /* of zeros, past the last input */
     }
+    mk_store_sums<2 * S::HALF, S::RUN_STEP>(sums, first_row<S>(), first_output<S>(), tile.count);
 }
 
-enum { SHORT = 16, LONG = 64, ENOUGH_WARPS = 2000 };
-
-int mk_mma_run_limit(int64_t slots, int experts) {
-    return slots <= 2 * SHORT * experts ? SHORT : LONG;
-}
-
-using kernel = void (*)(mk_product, int);
-
-template <int TYPE, layout LAYOUT> static kernel by_shape(int limit, bool splits) {
-    if constexpr (LAYOUT != ANY_LAYOUT) {
-        if (limit == LONG) return multiply<TYPE, LAYOUT, LONG / 8, false>;
-        if (splits) return multiply<TYPE, LAYOUT, SHORT / 8, true>;
+/* One kernel has the main loops for all weights, as its epilogues take longest to compile. */
+template <int TYPE, bool SHORT>
+static __global__ void __launch_bounds__(MK_THREADS, SHORT ? 3 : 2)
+    sm80_product(MK_PARAMETER mk_product p, MK_PARAMETER mk_tiling t) {
+    const mk_tile tile = mk_start_tile(t);
+    if (tile.count <= 0) return;
+    const bool has_codes = p.weights.format == MK_FORMAT_FP8, by_outputs = p.weights.by_outputs;
+    if (!has_codes && !by_outputs) {
+        multiply<TYPE, shape<SHORT, false, false>>(p, t, tile);
+    } else if (!has_codes) {
+        multiply<TYPE, shape<SHORT, false, true>>(p, t, tile);
+    } else if (!by_outputs) {
+        multiply<TYPE, shape<SHORT, true, false>>(p, t, tile);
+    } else {
+        multiply<TYPE, shape<SHORT, true, true>>(p, t, tile);
     }
-    constexpr int TILES = (LAYOUT == ANY_LAYOUT ? LONG : SHORT) / 8;
-    return multiply<TYPE, LAYOUT, TILES, false>;
+    mk_finish_tile<TYPE, 2 * half_outputs(SHORT)>(p, t, tile);
 }
 
-template <int TYPE> static kernel by_layout(layout given, int limit, bool splits) {
-    return (given == PLAIN   ? by_shape<TYPE, PLAIN>
-            : given == CODES ? by_shape<TYPE, CODES>
-                             : by_shape<TYPE, ANY_LAYOUT>)(limit, splits);
+template <int TYPE> static auto kernel_for(bool is_short) {
+    return is_short ? sm80_product<TYPE, true> : sm80_product<TYPE, false>;
 }
 
-void mk_mma_multiply(mk_call *call, const mk_product &p, int run_limit) {
-    const mk_matrices &w = p.w;
-    const mk_type type = p.source.type;
-    const bool whole = type != MK_F32 && !w.transposed && mk_fits_packs(p.source, LANE_INPUTS) &&
-                       ((int64_t)w.data | w.expert_stride | w.output_stride) % 16 == 0;
-    const layout given = !whole ? ANY_LAYOUT : w.type == MK_E4M3 ? CODES : PLAIN;
-    const int64_t warps = mk_ceil_div(p.target.cols, mk_is_gated(p) ? 16 : 32);
-    const bool splits = whole && run_limit == SHORT && p.most_runs * warps < ENOUGH_WARPS;
-    const int blocks = (int)(splits ? warps : mk_ceil_div(warps, WARPS));
-    const kernel chosen =
-        type == MK_F32
-            ? by_shape<MK_F32, ANY_LAYOUT>(run_limit, splits)
-            : (type == MK_BF16 ? by_layout<MK_BF16> : by_layout<MK_F16>)(given, run_limit, splits);
-    mk_launch(call, chosen, {mk_min(p.most_runs * blocks, MOST_BLOCKS), 32 * WARPS}, p, blocks);
+void mk_sm80_product(mk_call *call, const mk_product &p) {
+    const bool is_short = p.groups->lone_rows ||
+                          p.groups->rows <= (int64_t)mk_tune("sm80_short", 12) * p.groups->experts;
+    const mk_tiling t =
+        mk_make_tiling(call, p, half_outputs(is_short),
+                       run_limit(is_short, p.weights.format == MK_FORMAT_FP8), run_step(is_short));
+    mk_launch(call,
+              p.source.matrix.type == MK_BF16 ? kernel_for<MK_BF16>(is_short)
+                                              : kernel_for<MK_F16>(is_short),
+              {t.schedule.most_runs * t.blocks, MK_THREADS, (size_t)shared_bytes(is_short), true},
+              p, t);
 }

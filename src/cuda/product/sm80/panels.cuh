@@ -1,0 +1,127 @@
+/* Copying operands to shared memory with cp.async, whatever their alignment.
+ *
+ * A panel is one operand's share of a stage: some lines of `pitch` bytes, each from one row in
+ * global memory. Whatever lies past the operand's edge becomes zeros. */
+#pragma once
+
+#include "cuda/launch.cuh"
+
+/* In one pass, each of a block's threads copies a piece. */
+enum { MK_THREADS = 128, MK_PIECE = 16, MK_PASS = MK_THREADS * MK_PIECE };
+
+/* Places in shared memory are byte offsets from here. It begins with a table of row numbers. */
+extern __shared__ __align__(128) char mk_shared[];
+enum { MK_TABLE_BYTES = 1024, MK_MOST_SHARED_BYTES = 99 << 10 };
+
+template <typename T> MK_DEVICE T *mk_shared_at(uint32_t offset) {
+    return (T *)(mk_shared + offset);
+}
+
+MK_DEVICE uint32_t mk_shared_address(uint32_t offset) {
+    return (uint32_t)__cvta_generic_to_shared(mk_shared) + offset;
+}
+
+/* Puts the same piece of eight neighbouring lines in different banks. The banks repeat every 128
+ * bytes, so bits 7 and up of the offset flip the piece's number, which is bits 4 and up. Longer
+ * lines are only ever read along their length. */
+MK_DEVICE uint32_t mk_swizzle(uint32_t offset, int pitch) {
+    return offset ^ (offset >> 3 & (pitch > 128 ? 0 : pitch - MK_PIECE));
+}
+
+/* Where a panel comes from, and how much of the operand is left there, which may be below 0. */
+struct mk_panel {
+    const char *data;
+    int64_t stride;
+    int lines, bytes;
+};
+
+/* The most bytes that one copy can move: what divides all the addresses and lengths, ORed into
+ * `offsets`, and the stride. mk_copy_pieces also needs that to fit 32 bits. */
+static inline int mk_copy_unit(int64_t offsets, int64_t stride) {
+    const int64_t all = offsets | stride | ((uint64_t)stride <= UINT32_MAX ? MK_PIECE : 8);
+    return (int)(all & -all);
+}
+
+/* A predicate and not a branch, so that copies can be scheduled among a main loop's products. */
+template <int BYTES>
+MK_DEVICE void mk_copy_async(bool wanted, uint32_t target, const char *source, bool live) {
+#define MK_COPY(cache)                                                                             \
+    asm volatile("{ .reg .pred wanted, zeros;\n"                                                   \
+                 "setp.ne.b32 wanted, %0, 0;\n"                                                    \
+                 "setp.eq.b32 zeros, %1, 0;\n"                                                     \
+                 "@wanted cp.async." cache ".shared.global.L2::256B [%2], [%3], %4, zeros; }"      \
+                 :                                                                                 \
+                 : "r"((int)wanted), "r"((int)live), "r"(mk_shared_address(target)), "l"(source),  \
+                   "n"(BYTES)                                                                      \
+                 : "memory")
+    if constexpr (BYTES == MK_PIECE) {
+        MK_COPY("cg");
+    } else { /* only whole pieces can go past the L1 cache */
+        MK_COPY("ca");
+    }
+#undef MK_COPY
+}
+
+MK_DEVICE void mk_commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/* Until all but the last PENDING commits of every thread have arrived. */
+template <int PENDING> MK_DEVICE void mk_await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+    __syncthreads();
+}
+
+/* The line that this thread copies in a pass. */
+template <int PITCH> MK_DEVICE int mk_line_of_pass(int pass) {
+    return threadIdx.x / (PITCH / MK_PIECE) + pass * (MK_PASS / PITCH);
+}
+
+/* A panel of SIZE bytes, if its unit is a whole piece. `rows` is null, or has this thread's row of
+ * the operand for each pass. */
+template <int SIZE, int PITCH>
+MK_DEVICE void mk_copy_pieces(uint32_t target, const mk_panel &panel, const int *rows, int unit) {
+    static_assert(SIZE % MK_PASS == 0 && PITCH <= 128, "the swizzle repeats in each pass");
+    const int byte = threadIdx.x * MK_PIECE % PITCH,
+              lines = byte < panel.bytes ? panel.lines - mk_line_of_pass<PITCH>(0) : 0;
+    const uint32_t stride = (uint32_t)panel.stride;
+    const char *source = panel.data + byte;
+    if (!rows) source += (uint64_t)(uint32_t)mk_line_of_pass<PITCH>(0) * stride;
+    target += mk_swizzle(threadIdx.x * MK_PIECE, PITCH);
+#pragma unroll
+    for (int pass = 0; pass < SIZE / MK_PASS; pass++) {
+        const int line = pass * (MK_PASS / PITCH);
+        mk_copy_async<MK_PIECE>(unit == MK_PIECE, target + pass * MK_PASS,
+                                source + (uint64_t)(uint32_t)(rows ? rows[pass] : line) * stride,
+                                line < lines);
+    }
+}
+
+/* A panel of `size` bytes in any unit. `table` is null, or has each line's row of the operand. */
+MK_DEVICE void mk_copy_panel(uint32_t target, int size, int pitch, const mk_panel &panel,
+                             const int *table, int unit) {
+    const int width = max(unit, 4), shift = 31 - __clz(pitch), first = threadIdx.x * width,
+              byte = first & (pitch - 1), lines = byte < panel.bytes ? panel.lines : 0;
+    const char *column = panel.data + byte;
+    if (unit >= 4) {
+#pragma unroll 4
+        for (int offset = first; offset < size; offset += MK_THREADS * width) {
+            const int line = offset >> shift;
+            const char *source = column + (uint32_t)(table ? table[line] : line) * panel.stride;
+            const uint32_t at = target + mk_swizzle(offset, pitch);
+            mk_copy_async<16>(unit == 16, at, source, line < lines);
+            mk_copy_async<8>(unit == 8, at, source, line < lines);
+            mk_copy_async<4>(unit == 4, at, source, line < lines);
+        }
+        return;
+    }
+#pragma unroll 4
+    for (int offset = first; offset < size; offset += MK_THREADS * 4) {
+        const int line = offset >> shift;
+        const char *source = column + (uint32_t)(table ? table[line] : line) * panel.stride;
+        uint32_t word = 0;
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            if (line < lines && byte + i < panel.bytes)
+                word |= (uint32_t)(uint8_t)source[i] << 8 * i;
+        *mk_shared_at<uint32_t>(target + mk_swizzle(offset, pitch)) = word;
+    }
+}
