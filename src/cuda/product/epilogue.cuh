@@ -1,6 +1,8 @@
 /* What follows the sums, for eight neighbouring columns of one row. Every main loop ends in these,
- * so all give the same bits. TYPE is as in packs.cuh. */
+ * so all give the same bits. TYPE is the rows' type. */
 #pragma once
+
+#include <type_traits>
 
 #include "core/product.h"
 #include "cuda/packs.cuh"
@@ -8,6 +10,37 @@
 #include "math/activation.h"
 
 template <int TYPE> using mk_octet = mk_pack<TYPE, 8>;
+
+/* Unless a caller vouches that octets are WHOLE and aligned, each is tested, and may be moved an
+ * element at a time. A row then ends in zeros. */
+template <int TYPE> using mk_element = std::conditional_t<TYPE == MK_F32, uint32_t, uint16_t>;
+
+template <int TYPE, bool WHOLE>
+MK_DEVICE mk_octet<TYPE> mk_load_octet(const mk_matrix &m, int row, int col, bool live = true) {
+    if (WHOLE) return mk_load<TYPE, 8>(m, row, col, live);
+    const mk_element<TYPE> *at = (const mk_element<TYPE> *)mk_row(&m, row) + col;
+    const int count = live ? (int)m.cols - col : 0;
+    if (count >= 8 && (uintptr_t)at % 16 == 0) return *(const mk_octet<TYPE> *)at;
+    mk_octet<TYPE> octet = {};
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        if (i < count) octet.words[i * sizeof *at / 4] |= (uint32_t)at[i] << i * sizeof *at % 4 * 8;
+    return octet;
+}
+
+template <bool WHOLE, int TYPE>
+MK_DEVICE void mk_store_octet(const mk_matrix &m, int row, int col, const mk_octet<TYPE> &octet) {
+    if (WHOLE) return mk_store(m, row, col, octet);
+    mk_element<TYPE> *at = (mk_element<TYPE> *)mk_row(&m, row) + col;
+    const int count = (int)m.cols - col;
+    if (count >= 8 && (uintptr_t)at % 16 == 0) {
+        *(mk_octet<TYPE> *)at = octet;
+        return;
+    }
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        if (i < count) at[i] = octet.words[i * sizeof *at / 4] >> i * sizeof *at % 4 * 8;
+}
 
 /* The preactivation of eight columns as it lies in memory: gates and ups, or 16 interleaved values,
  * or if ungated, gates and zeros. */
@@ -18,26 +51,26 @@ MK_DEVICE int2 mk_half_columns(const mk_activation &recipe, int width, int col) 
     return recipe.interleaved ? int2{2 * col, 2 * col + 8} : int2{col, width + col};
 }
 
-/* A general octet of gates must stop where the ups begin. */
+/* A short octet of gates must stop where the ups begin. */
 MK_DEVICE mk_matrix mk_up_to_ups(mk_matrix m, const mk_activation &recipe, int width) {
     m.cols = recipe.interleaved ? m.cols : width;
     return m;
 }
 
-template <int TYPE>
+template <int TYPE, bool WHOLE = true>
 MK_DEVICE mk_halves<TYPE> mk_load_halves(const mk_matrix &m, const mk_activation &recipe, int width,
                                          int row, int col, bool live) {
     const int2 cols = mk_half_columns(recipe, width, col);
-    return {mk_load<TYPE, 8>(mk_up_to_ups(m, recipe, width), row, cols.x, live),
-            mk_load<TYPE, 8>(m, row, cols.y, live && recipe.gated)};
+    return {mk_load_octet<TYPE, WHOLE>(mk_up_to_ups(m, recipe, width), row, cols.x, live),
+            mk_load_octet<TYPE, WHOLE>(m, row, cols.y, live && recipe.gated)};
 }
 
-template <int TYPE>
+template <bool WHOLE, int TYPE>
 MK_DEVICE void mk_store_halves(const mk_matrix &m, const mk_activation &recipe, int width, int row,
                                int col, const mk_halves<TYPE> &halves) {
     const int2 cols = mk_half_columns(recipe, width, col);
-    mk_store(mk_up_to_ups(m, recipe, width), row, cols.x, halves.first);
-    if (recipe.gated) mk_store(m, row, cols.y, halves.second);
+    mk_store_octet<WHOLE>(mk_up_to_ups(m, recipe, width), row, cols.x, halves.first);
+    if (recipe.gated) mk_store_octet<WHOLE>(m, row, cols.y, halves.second);
 }
 
 /* Between the interleaved order and gates, then ups. */
@@ -88,20 +121,20 @@ MK_DEVICE int mk_kept_row(const mk_product &p, const int32_t *slots, int first) 
 }
 
 /* MK_ACTIVATE, of sums that are already rounded to the target's type. */
-template <int TYPE>
+template <bool WHOLE = true, int TYPE>
 MK_DEVICE void mk_activate_octet(const mk_product &p, int row, int kept_row, int col,
                                  const mk_halves<TYPE> &sums) {
     if (p.preactivation.data)
-        mk_store_halves(p.preactivation, p.recipe, (int)p.target.cols, kept_row, col, sums);
+        mk_store_halves<WHOLE>(p.preactivation, p.recipe, (int)p.target.cols, kept_row, col, sums);
     float gates[8], ups[8], y[8];
     mk_unpack_halves(p.recipe, sums, gates, ups);
     MK_FOR_OCTET(p.recipe, mk_clamp_halves(&p.recipe, &gates[i], &ups[i]);
                  y[i] = mk_activate(KIND, &p.recipe, gates[i], ups[i]))
-    mk_store(p.target, row, col, mk_make_pack<TYPE, 8>(y));
+    mk_store_octet<WHOLE>(p.target, row, col, mk_make_pack<TYPE, 8>(y));
 }
 
 /* MK_DIFFERENTIATE. Returns these columns' part of the row's dot product. */
-template <int TYPE>
+template <bool WHOLE = true, int TYPE>
 MK_DEVICE float mk_differentiate_octet(const mk_product &p, int row, int col,
                                        const float (&sums)[8], const mk_halves<TYPE> &preactivation,
                                        float weight) {
@@ -113,7 +146,11 @@ MK_DEVICE float mk_differentiate_octet(const mk_product &p, int row, int col,
                  dot = fmaf(sums[i], y[i], dot))
     mk_halves<TYPE> grads = {mk_make_pack<TYPE, 8>(gates), mk_make_pack<TYPE, 8>(ups)};
     if (p.recipe.interleaved) grads = mk_reorder<true>(grads);
-    mk_store_halves(p.target, p.recipe, p.weights.outputs, row, col, grads);
-    if (p.activated.data) mk_store<TYPE>(p.activated, row, col, y, weight);
+    mk_store_halves<WHOLE>(p.target, p.recipe, p.weights.outputs, row, col, grads);
+    if (p.activated.data) {
+#pragma unroll
+        for (float &each : y) each *= weight;
+        mk_store_octet<WHOLE>(p.activated, row, col, mk_make_pack<TYPE, 8>(y));
+    }
     return dot;
 }
