@@ -31,31 +31,37 @@ template <bool SHORT> struct shape {
 };
 
 template <typename S>
-MK_DEVICE void copy_weights(const mk_product &p, const mk_tiling &t, const mk_half (&halves)[2],
-                            uint32_t stage, int input) {
+MK_DEVICE void copy_weights(const mk_product &p, const mk_tiling &t, uint32_t stage, int position) {
     const bool by_outputs = p.weights.by_outputs;
-    const int bits = mk_traits(p.weights.format).bits;
-    if (input >= p.weights.inputs) return;
+    const int size = mk_traits(p.weights.format).bits / 8;
+    if (position >= t.end) return;
 #pragma unroll
-    for (int i = 0; i < 2; i++) {
-        if (t.weight_unit == MK_PIECE && bits == 32 && !by_outputs) {
-            mk_copy_pieces<S::SIZE, PITCH>(stage + i * S::SIZE,
-                                           mk_weight_panel(p, halves[i], false, 32, input), nullptr,
-                                           MK_PIECE);
+    for (int half = 0; half < 2; half++) {
+        const uint32_t target = stage + half * S::SIZE;
+        const mk_panel panel = mk_weight_panel(p, t, half, by_outputs, size, position);
+        if (t.weight_unit == MK_PIECE && size == 4 && !by_outputs) {
+            mk_copy_pieces<S::SIZE, PITCH>(target, panel, nullptr, MK_PIECE);
         } else {
-            mk_copy_panel(
-                stage + i * S::SIZE, S::SIZE * bits / 32, (by_outputs ? S::HALF : DEPTH) * bits / 8,
-                mk_weight_panel(p, halves[i], by_outputs, bits, input), nullptr, t.weight_unit);
+            mk_copy_panel(target, S::HALF * DEPTH * size, (by_outputs ? S::HALF : DEPTH) * size,
+                          panel, MK_NO_TABLE, t.weight_unit);
         }
     }
 }
 
 template <typename S>
-MK_DEVICE void copy_rows(const mk_product &p, const mk_tiling &t, const mk_tile &tile, int part,
-                         uint32_t stage, int input) {
-    if (input < p.weights.inputs)
-        mk_copy_panel(stage + 2 * S::SIZE, tile.count * PITCH, PITCH,
-                      mk_row_panel(p, tile, part, 4, input), mk_shared_at<int>(0), t.row_unit);
+MK_DEVICE void copy_rows(const mk_product &p, const mk_tiling &t, const mk_tile &tile,
+                         uint32_t stage, int position) {
+    constexpr int PASSES = S::ROWS * PITCH / MK_PASS;
+    const mk_panel panel = mk_row_panel(p, t, tile, 4, position);
+    if (position < t.end && t.row_unit == MK_PIECE) {
+        int rows[PASSES];
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++)
+            rows[pass] = mk_shared_at<int>(0)[mk_line_of_pass<PITCH>(pass)];
+        mk_copy_pieces<S::ROWS * PITCH, PITCH>(stage + 2 * S::SIZE, panel, rows, MK_PIECE);
+    } else if (position < t.end) {
+        mk_copy_panel(stage + 2 * S::SIZE, tile.count * PITCH, PITCH, panel, 0, t.row_unit);
+    }
     mk_commit_copies();
 }
 
@@ -143,30 +149,27 @@ MK_DEVICE void add_stage(uint32_t weights, uint32_t rows, int count, float (&sum
 }
 
 template <typename S>
-MK_DEVICE void add_part(const mk_product &p, const mk_tiling &t, const mk_tile &tile, int part,
-                        float (&sums)[S::N][S::M]) {
-    const mk_half halves[] = {mk_half_of_tile(p, tile, part, 0, S::HALF),
-                              mk_half_of_tile(p, tile, part, 1, S::HALF)};
-    /* The weights go first, as they need not wait for the rows. */
+MK_DEVICE void add_inputs(const mk_product &p, const mk_tiling &t, const mk_tile &tile,
+                          float (&sums)[S::N][S::M]) {
+/* The weights go first, as they need not wait for the rows. */
 #pragma unroll 1
     for (int i = 0; i < S::STAGES - 1; i++)
-        copy_weights<S>(p, t, halves, S::FIRST + i * S::STAGE, i * DEPTH);
+        copy_weights<S>(p, t, S::FIRST + i * S::STAGE, i * DEPTH);
     mk_list_rows(p, t, tile);
 #pragma unroll 1
     for (int i = 0; i < S::STAGES - 1; i++)
-        copy_rows<S>(p, t, tile, part, S::FIRST + i * S::STAGE, i * DEPTH);
-    const mk_scale_line line = mk_scales_of_output(
-        p, tile, mk_half_of_tile(p, tile, part, threadIdx.x / S::HALF % 2, S::HALF),
-        threadIdx.x % S::HALF);
+        copy_rows<S>(p, t, tile, S::FIRST + i * S::STAGE, i * DEPTH);
+    mk_scales line = {};
     uint32_t stage = S::FIRST, vacant = S::LAST;
 #pragma unroll 1
-    for (int input = 0; input < p.weights.inputs; input += DEPTH) {
-        const int ahead = input + (S::STAGES - 1) * DEPTH;
-        const float scale =
-            p.weights.format == MK_FORMAT_FP8 ? mk_scale_of_input(p, line, input) : 1;
+    for (int position = 0; position < t.end; position += DEPTH) {
+        const int ahead = position + (S::STAGES - 1) * DEPTH;
+        const float scale = p.weights.format == MK_FORMAT_FP8
+                                ? mk_next_scale(p, t, tile, S::HALF, position, line)
+                                : 1;
         mk_await_copies<S::STAGES - 2>();
-        copy_weights<S>(p, t, halves, vacant, ahead);
-        copy_rows<S>(p, t, tile, part, vacant, ahead);
+        copy_weights<S>(p, t, vacant, ahead);
+        copy_rows<S>(p, t, tile, vacant, ahead);
         add_stage<S>(decode_stage<S>(p.weights, stage, scale), stage + 2 * S::SIZE, tile.count,
                      sums);
         vacant = stage;
@@ -179,11 +182,10 @@ template <bool SHORT>
 static __global__ void __launch_bounds__(MK_THREADS, SHORT ? 3 : 2)
     float32_product(MK_PARAMETER mk_product p, MK_PARAMETER mk_tiling t) {
     using S = shape<SHORT>;
-    const mk_tile tile = mk_start_tile(t);
-    if (tile.count <= 0) return;
+    const mk_tile tile = mk_start_tile(p, t, S::HALF);
+    if (!tile.count) return;
     float sums[S::N][S::M] = {};
-#pragma unroll 1
-    for (int part = 0; part < mk_count_parts(p); part++) add_part<S>(p, t, tile, part, sums);
+    add_inputs<S>(p, t, tile, sums);
     const int2 place = mk_place_in_grid<S::ACROSS>();
 #pragma unroll
     for (int j = 0; j < S::N; j++) {
@@ -196,7 +198,7 @@ static __global__ void __launch_bounds__(MK_THREADS, SHORT ? 3 : 2)
 
 template <bool SHORT> static void launch(mk_call *call, const mk_product &p) {
     using S = shape<SHORT>;
-    const mk_tiling t = mk_make_tiling(call, p, S::HALF, S::ROWS, S::BATCH * S::DOWN);
+    const mk_tiling t = mk_make_tiling(call, p, S::HALF, DEPTH, S::ROWS, S::BATCH * S::DOWN);
     mk_launch(call, float32_product<SHORT>,
               {t.schedule.most_runs * t.blocks, MK_THREADS, S::BYTES, true}, p, t);
 }

@@ -19,8 +19,7 @@ MK_DEVICE void copy_operand(const mk_operand &operand, const mk_group &group, ui
                             int row, int col) {
     mk_copy_panel(target, min(group.count - row, DEPTH) * PITCH, PITCH,
                   mk_operand_panel(operand, group, row, col, 4),
-                  operand.rows.gathered ? mk_shared_at<int>(0) + row % MK_THREADS : nullptr,
-                  operand.unit);
+                  operand.rows.gathered ? row % MK_THREADS : MK_NO_TABLE, operand.unit);
 }
 
 /* The table lists gathered rows' tokens for four stages at a time. */

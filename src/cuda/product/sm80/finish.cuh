@@ -22,81 +22,80 @@ template <int COLS> MK_DEVICE void mk_read_sums(int line, int col, float (&sums)
     memcpy(sums, quads, sizeof sums);
 }
 
-/* Without a bias this gives -0, which changes no sum. */
-MK_DEVICE void mk_load_bias(const mk_matrix &m, int expert, int col, float (&bias)[8]) {
-#pragma unroll
-    for (float &each : bias) each = -0.0F;
-    if (m.data) mk_unpack(mk_load<MK_GENERAL, 8>(m, expert, col), bias);
+/* The bias of the tile's column `col`, or -0, which changes no sum. */
+template <int COLS>
+MK_DEVICE float mk_bias_in_tile(const mk_product &p, const mk_tile &tile, int col) {
+    constexpr int HALF = COLS / 2;
+    const int output = mk_ups_lie_apart(p)
+                           ? tile.block * HALF + col % HALF + col / HALF * (int)p.target.cols
+                           : tile.block * COLS + col;
+    return p.bias.data && output < p.bias.cols ? mk_get_float(&p.bias, tile.expert, output) : -0.0F;
 }
 
-/* In what follows, TYPE is the rows' type, and PACK is that or MK_GENERAL. */
-template <int TYPE, int PACK, int COLS>
-MK_DEVICE mk_octet<PACK> mk_round_sums(int line, int col, const float (&bias)[8]) {
+/* To store or activate, the table holds the columns' biases. */
+MK_DEVICE mk_octet<MK_F32> mk_biases_at(int col) {
+    return *mk_shared_at<mk_octet<MK_F32>>(4 * col);
+}
+
+template <int TYPE, int COLS>
+MK_DEVICE mk_octet<TYPE> mk_round_sums(int line, int col, const mk_octet<MK_F32> &biases) {
     float sums[8];
     mk_read_sums<COLS>(line, col, sums);
 #pragma unroll
-    for (int i = 0; i < 8; i++) sums[i] += bias[i];
-    if (PACK != TYPE) mk_unpack(mk_make_pack<TYPE, 8>(sums), sums);
-    return mk_make_pack<PACK, 8>(sums);
+    for (int i = 0; i < 8; i++) sums[i] += mk_from_bits(biases.words[i]);
+    return mk_make_pack<TYPE, 8>(sums);
 }
 
-template <int TYPE, int PACK, int COLS>
+template <int TYPE, int COLS>
 MK_DEVICE void mk_store_tile(const mk_product &p, const mk_tile &tile) {
     constexpr int LANES = COLS / 8;
     const int within = threadIdx.x % LANES * 8, col = tile.block * COLS + within;
     if (col >= p.target.cols) return;
-    float bias[8];
-    mk_load_bias(p.bias, tile.expert, col, bias);
-#pragma unroll(PACK == TYPE ? 4 : 1)
+    const mk_octet<MK_F32> biases = mk_biases_at(within);
+#pragma unroll 2
     for (int line = threadIdx.x / LANES; line < tile.count; line += MK_THREADS / LANES)
-        mk_store(p.target, tile.first + line, col,
-                 mk_round_sums<TYPE, PACK, COLS>(line, within, bias));
+        mk_store_octet<false>(p.target, tile.first + line, col,
+                              mk_round_sums<TYPE, COLS>(line, within, biases));
 }
 
-template <int TYPE, int PACK, int COLS>
+template <int TYPE, int COLS>
 MK_DEVICE void mk_activate_tile(const mk_product &p, const mk_tile &tile, const int32_t *slots) {
-    const int lanes = p.recipe.gated ? COLS / 16 : COLS / 8, width = (int)p.target.cols,
+    const int shift = mk_log2_ceil(COLS / 8) - p.recipe.gated, lanes = 1 << shift,
               octet = threadIdx.x & (lanes - 1), col = (tile.block * lanes + octet) * 8;
-    if (col >= width) return;
-    const int2 within = mk_half_columns(p.recipe, COLS / 2, 8 * octet),
-               cols = mk_half_columns(p.recipe, width, col);
+    if (col >= p.target.cols) return;
+    const int2 within = mk_half_columns(p.recipe, p.recipe.gated ? COLS / 2 : 0, 8 * octet);
     const int kept_row = mk_kept_row(p, slots, tile.first);
-    float bias[2][8];
-    mk_load_bias(p.bias, tile.expert, cols.x, bias[0]);
-    mk_load_bias(p.bias, tile.expert, cols.y, bias[1]);
+    const mk_halves<MK_F32> biases = {mk_biases_at(within.x), mk_biases_at(within.y)};
 #pragma unroll 1
-    for (int line = threadIdx.x / lanes; line < tile.count; line += MK_THREADS / lanes) {
-        mk_halves<PACK> sums = {mk_round_sums<TYPE, PACK, COLS>(line, within.x, bias[0])};
-        if (p.recipe.gated) sums.second = mk_round_sums<TYPE, PACK, COLS>(line, within.y, bias[1]);
-        mk_activate_octet(p, tile.first + line, kept_row + line, col, sums);
+    for (int line = threadIdx.x >> shift; line < tile.count; line += MK_THREADS >> shift) {
+        mk_halves<TYPE> sums = {mk_round_sums<TYPE, COLS>(line, within.x, biases.first)};
+        if (p.recipe.gated) sums.second = mk_round_sums<TYPE, COLS>(line, within.y, biases.second);
+        mk_activate_octet<false>(p, tile.first + line, kept_row + line, col, sums);
     }
 }
 
-/* The table holds the rows' slot weights. */
-template <int PACK, int COLS>
+/* Here the table holds the rows' slot weights. */
+template <int TYPE, int COLS>
 MK_DEVICE void mk_differentiate_tile(const mk_product &p, const mk_tile &tile) {
     constexpr int LANES = COLS / 8, LINES = MK_THREADS / LANES;
     static_assert(COLS % MK_DOT_COLUMNS == 0, "a part of a dot product has one writer");
     const int within = threadIdx.x % LANES * 8, col = tile.block * COLS + within,
               width = p.weights.outputs, count = col < width ? tile.count : 0;
     /* The preactivation is loaded a turn ahead, so the first turn does nothing else. */
-    mk_halves<PACK> next = {};
+    mk_halves<TYPE> next = {};
 #pragma unroll 1
     for (int first = -LINES; first < tile.count; first += LINES) {
         const int line = first + (int)threadIdx.x / LANES, row = tile.first + line;
-        const mk_halves<PACK> preactivation = next;
-        next = mk_load_halves<PACK>(p.preactivation, p.recipe, width, row + LINES, col,
-                                    line + LINES < count);
+        const mk_halves<TYPE> preactivation = next;
+        next = mk_load_halves<TYPE, false>(p.preactivation, p.recipe, width, row + LINES, col,
+                                           line + LINES < count);
         const bool live = line >= 0 && line < count;
         float dot = 0;
         if (live) {
             float sums[8];
             mk_read_sums<COLS>(line, within, sums);
-#pragma unroll
-            for (int i = 0; PACK == MK_GENERAL && i < 8; i++)
-                if (col + i >= width) sums[i] = 0; /* an infinite row times zeros */
-            dot = mk_differentiate_octet(p, row, col, sums, preactivation,
-                                         mk_shared_at<float>(0)[line]);
+            dot = mk_differentiate_octet<false>(p, row, col, sums, preactivation,
+                                                mk_shared_at<float>(0)[line]);
         }
         dot = mk_team_sum<MK_DOT_COLUMNS / 8>(dot);
         if (p.dots.data && live && col % MK_DOT_COLUMNS == 0)
@@ -104,30 +103,22 @@ MK_DEVICE void mk_differentiate_tile(const mk_product &p, const mk_tile &tile) {
     }
 }
 
-template <int TYPE, int PACK, int COLS>
-MK_DEVICE void mk_finish_as(const mk_product &p, const mk_tiling &tiling, const mk_tile &tile) {
-    if (p.epilogue == MK_STORE) {
-        mk_store_tile<TYPE, PACK, COLS>(p, tile);
-    } else if (p.epilogue == MK_ACTIVATE) {
-        mk_activate_tile<TYPE, PACK, COLS>(p, tile, tiling.schedule.tokens.slots);
-    } else {
-        mk_differentiate_tile<PACK, COLS>(p, tile);
-    }
-}
-
 /* Once each thread has stored its sums. COLS is the tile's outputs. */
 template <int TYPE, int COLS>
 MK_DEVICE void mk_finish_tile(const mk_product &p, const mk_tiling &tiling, const mk_tile &tile) {
-    const bool differentiates = p.epilogue == MK_DIFFERENTIATE;
-    if (differentiates && threadIdx.x < tile.count)
-        mk_shared_at<float>(0)[threadIdx.x] =
-            mk_weight_of_row(tiling.schedule.tokens, p.slot_weights, tile.first + threadIdx.x);
+    static_assert(COLS <= MK_THREADS);
+    const mk_token_finder &tokens = tiling.schedule.tokens;
+    const int own = threadIdx.x;
+    mk_shared_at<float>(0)[own] =
+        p.epilogue == MK_DIFFERENTIATE
+            ? mk_weight_of_row(tokens, p.slot_weights, tile.first + min(own, tile.count - 1))
+            : mk_bias_in_tile<COLS>(p, tile, own);
     __syncthreads();
-    const bool is_ragged =
-        tile.block == tiling.blocks - 1 && (differentiates ? p.weights.outputs : p.target.cols) % 8;
-    if (tiling.packed && !is_ragged) {
-        mk_finish_as<TYPE, TYPE, COLS>(p, tiling, tile);
+    if (p.epilogue == MK_STORE) {
+        mk_store_tile<TYPE, COLS>(p, tile);
+    } else if (p.epilogue == MK_ACTIVATE) {
+        mk_activate_tile<TYPE, COLS>(p, tile, tokens.slots);
     } else {
-        mk_finish_as<TYPE, MK_GENERAL, COLS>(p, tiling, tile);
+        mk_differentiate_tile<TYPE, COLS>(p, tile);
     }
 }

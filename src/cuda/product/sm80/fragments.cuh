@@ -59,8 +59,8 @@ template <int TYPE> MK_DEVICE void mk_mma(float4 &sums, const uint4 &left, uint2
 
 /* sums[i][j] is for left fragment i and half j % 2 of right fragment j / 2. The order snakes, so
  * that each instruction shares an operand with the one before it. */
-template <int TYPE, int M, int N, int HALVES>
-MK_DEVICE void mk_multiply_fragments(float4 (&sums)[M][HALVES], const uint4 (&left)[M],
+template <int TYPE, int M, int N>
+MK_DEVICE void mk_multiply_fragments(float4 (&sums)[M][2 * N], const uint4 (&left)[M],
                                      const uint4 (&right)[N]) {
 #pragma unroll
     for (int i = 0; i < M; i++) {
@@ -73,13 +73,12 @@ MK_DEVICE void mk_multiply_fragments(float4 (&sums)[M][HALVES], const uint4 (&le
     }
 }
 
-/* A warp's sums, up to `lines`, for the epilogue. Its right fragments were SPACING apart. */
+/* A warp's sums, for the epilogue. Its right fragments were SPACING apart. */
 template <int COLS, int SPACING, int M, int HALVES>
-MK_DEVICE void mk_store_sums(const float4 (&sums)[M][HALVES], int first_line, int first_col,
-                             int lines) {
+MK_DEVICE void mk_store_sums(const float4 (&sums)[M][HALVES], int first_line, int first_col) {
 #pragma unroll
     for (int j = 0; j < HALVES; j++) {
-        if (j % 2 == 0 && first_line + j / 2 * SPACING >= lines) break;
+
 #pragma unroll
         for (int i = 0; i < M; i++) {
             float *at = mk_sum_at<COLS>(first_line + threadIdx.x % 4 * 2,

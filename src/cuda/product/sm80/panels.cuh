@@ -83,45 +83,66 @@ MK_DEVICE void mk_copy_pieces(uint32_t target, const mk_panel &panel, const int 
     const int byte = threadIdx.x * MK_PIECE % PITCH,
               lines = byte < panel.bytes ? panel.lines - mk_line_of_pass<PITCH>(0) : 0;
     const uint32_t stride = (uint32_t)panel.stride;
-    const char *source = panel.data + byte;
-    if (!rows) source += (uint64_t)(uint32_t)mk_line_of_pass<PITCH>(0) * stride;
+    const char *column = panel.data + byte,
+               *next = column + (uint64_t)(uint32_t)mk_line_of_pass<PITCH>(0) * stride;
     target += mk_swizzle(threadIdx.x * MK_PIECE, PITCH);
 #pragma unroll
     for (int pass = 0; pass < SIZE / MK_PASS; pass++) {
-        const int line = pass * (MK_PASS / PITCH);
-        mk_copy_async<MK_PIECE>(unit == MK_PIECE, target + pass * MK_PASS,
-                                source + (uint64_t)(uint32_t)(rows ? rows[pass] : line) * stride,
-                                line < lines);
+        const char *source = rows ? column + (uint64_t)(uint32_t)rows[pass] * stride : next;
+        mk_copy_async<MK_PIECE>(unit == MK_PIECE, target + pass * MK_PASS, source,
+                                pass * (MK_PASS / PITCH) < lines);
+        next += (uint64_t)stride * (MK_PASS / PITCH);
     }
 }
 
-/* A panel of `size` bytes in any unit. `table` is null, or has each line's row of the operand. */
-MK_DEVICE void mk_copy_panel(uint32_t target, int size, int pitch, const mk_panel &panel,
-                             const int *table, int unit) {
-    const int width = max(unit, 4), shift = 31 - __clz(pitch), first = threadIdx.x * width,
-              byte = first & (pitch - 1), lines = byte < panel.bytes ? panel.lines : 0;
-    const char *column = panel.data + byte;
-    if (unit >= 4) {
-#pragma unroll 4
-        for (int offset = first; offset < size; offset += MK_THREADS * width) {
-            const int line = offset >> shift;
-            const char *source = column + (uint32_t)(table ? table[line] : line) * panel.stride;
-            const uint32_t at = target + mk_swizzle(offset, pitch);
-            mk_copy_async<16>(unit == 16, at, source, line < lines);
-            mk_copy_async<8>(unit == 8, at, source, line < lines);
-            mk_copy_async<4>(unit == 4, at, source, line < lines);
-        }
-        return;
-    }
-#pragma unroll 4
-    for (int offset = first; offset < size; offset += MK_THREADS * 4) {
-        const int line = offset >> shift;
-        const char *source = column + (uint32_t)(table ? table[line] : line) * panel.stride;
-        uint32_t word = 0;
+/* Four copies of a thread go out together. A UNIT of 1 is read a byte at a time, and waited for. */
+template <int UNIT>
+MK_DEVICE void mk_copy_units(uint32_t target, int size, int pitch, const mk_panel &panel,
+                             int table) {
+    constexpr int WIDTH = UNIT < 4 ? 4 : UNIT, PASS = MK_THREADS * WIDTH, BATCH = 4;
+    const int shift = 31 - __clz(pitch), byte = threadIdx.x * WIDTH & (pitch - 1),
+              lines = byte < panel.bytes ? min(panel.lines, size >> shift) : 0;
+#pragma unroll 1
+    for (int first = threadIdx.x * WIDTH; first < size; first += BATCH * PASS) {
+        const char *sources[BATCH];
+        uint32_t words[BATCH] = {};
 #pragma unroll
-        for (int i = 0; i < 4; i++)
-            if (line < lines && byte + i < panel.bytes)
-                word |= (uint32_t)(uint8_t)source[i] << 8 * i;
-        *mk_shared_at<uint32_t>(target + mk_swizzle(offset, pitch)) = word;
+        for (int i = 0; i < BATCH; i++) {
+            const int line = (first + i * PASS) >> shift;
+            const uint32_t row =
+                table >= 0 && line < lines ? mk_shared_at<int>(0)[table + line] : line;
+            sources[i] = panel.data + byte + row * panel.stride;
+#pragma unroll
+            for (int j = 0; UNIT == 1 && j < WIDTH; j++)
+                if (line < lines && byte + j < panel.bytes)
+                    words[i] |= (uint32_t)(uint8_t)__ldca(sources[i] + j) << 8 * j;
+        }
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            const int offset = first + i * PASS;
+            const uint32_t at = target + mk_swizzle(offset, pitch);
+            if constexpr (UNIT > 1) {
+                mk_copy_async<UNIT>(offset < size, at, sources[i], offset >> shift < lines);
+            } else if (offset < size) {
+                *mk_shared_at<uint32_t>(at) = words[i];
+            }
+        }
+    }
+}
+
+enum { MK_NO_TABLE = -1 };
+
+/* A panel of `size` bytes in any unit. Its lines' rows of the operand may be listed in the table,
+ * from entry `table` on. */
+static __device__ __noinline__ void mk_copy_panel(uint32_t target, int size, int pitch,
+                                                  mk_panel panel, int table, int unit) {
+    if (unit == 16) {
+        mk_copy_units<16>(target, size, pitch, panel, table);
+    } else if (unit == 8) {
+        mk_copy_units<8>(target, size, pitch, panel, table);
+    } else if (unit == 4) {
+        mk_copy_units<4>(target, size, pitch, panel, table);
+    } else {
+        mk_copy_units<1>(target, size, pitch, panel, table);
     }
 }

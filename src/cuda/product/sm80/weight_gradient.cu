@@ -22,13 +22,13 @@ static_assert(mk_sums_end(MK_SQUARE, MK_SQUARE) <= SHARED_BYTES);
 template <bool WHOLE>
 MK_DEVICE void copy_operand(const mk_operand &operand, const mk_group &group, uint32_t target,
                             int row, int col) {
-    const int *table = mk_shared_at<int>(0) + (unsigned)row % RING;
+    const int table = (unsigned)row % RING;
     if constexpr (WHOLE) {
         int rows[PANEL / MK_PASS];
 #pragma unroll
         for (int pass = 0; pass < PANEL / MK_PASS; pass++) {
             const int line = mk_line_of_pass<PITCH>(pass);
-            rows[pass] = operand.rows.gathered ? table[line] : line;
+            rows[pass] = operand.rows.gathered ? mk_shared_at<int>(0)[table + line] : line;
         }
 #pragma unroll
         for (int i = 0; i < 2; i++)
@@ -40,7 +40,7 @@ MK_DEVICE void copy_operand(const mk_operand &operand, const mk_group &group, ui
         for (int i = 0; i < 2; i++)
             mk_copy_panel(target + i * PANEL, PANEL, PITCH,
                           mk_operand_panel(operand, group, row, col + i * HALF, 2),
-                          operand.rows.gathered ? table : nullptr, operand.unit);
+                          operand.rows.gathered ? table : MK_NO_TABLE, operand.unit);
     }
 }
 
@@ -115,7 +115,7 @@ static __global__ void __launch_bounds__(MK_THREADS, 2)
     add_rows<TYPE>(t, square, sums);
     __syncthreads();
     const int warp = threadIdx.x / 32;
-    mk_store_sums<MK_SQUARE, MK_FRAGMENT>(sums, warp / 2 * HALF, warp % 2 * HALF, MK_SQUARE);
+    mk_store_sums<MK_SQUARE, MK_FRAGMENT>(sums, warp / 2 * HALF, warp % 2 * HALF);
     mk_finish_square<TYPE>(t, square);
 }
 
