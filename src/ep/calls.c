@@ -37,7 +37,7 @@ static bool take_turn(mk_call *call, moekit_ep *ep, mk_kind kind) {
     ep->round = (mk_round){.group = ep->shape.group,
                            .header = {.kind = (int32_t)kind},
                            .stride = ep->shape.hidden * mk_size(ep->shape.type)};
-    ep->in = ep->out = (mk_rows){0};
+    ep->in = ep->out = (mk_ep_rows){0};
     return true;
 }
 
@@ -106,12 +106,12 @@ static void check_handle(mk_call *call, moekit_ep *ep, const moekit_ep_handle *h
 }
 
 /* `flags` may be MK_OUTPUT, and the formats that the scales may have. */
-static mk_rows check_rows(mk_call *call, const moekit_ep *ep, const char *name,
-                          const moekit_tensor *values, const moekit_tensor *scales, unsigned flags,
-                          int64_t count) {
+static mk_ep_rows check_rows(mk_call *call, const moekit_ep *ep, const char *name,
+                             const moekit_tensor *values, const moekit_tensor *scales,
+                             unsigned flags, int64_t count) {
     const unsigned types = scales ? MK_CODES : MK_TYPE(ep->shape.type);
-    mk_rows rows = {.values = mk_check_matrix(call, name, values, types | (flags & MK_OUTPUT),
-                                              count, ep->shape.hidden)};
+    mk_ep_rows rows = {.values = mk_check_matrix(call, name, values, types | (flags & MK_OUTPUT),
+                                                 count, ep->shape.hidden)};
     if (scales && ep->shape.type == MK_I32)
         mk_fail(call, MOEKIT_ERROR_DTYPE, "%s: a group for int32 rows takes no FP8", name);
     if (scales)
@@ -120,14 +120,14 @@ static mk_rows check_rows(mk_call *call, const moekit_ep *ep, const char *name,
     return rows;
 }
 
-static void travel_as(moekit_ep *ep, const mk_rows *rows) {
+static void travel_as(moekit_ep *ep, const mk_ep_rows *rows) {
     if (!rows->scales.blocks) return;
     mk_type format = rows->scales.type == MK_E8M0 ? MK_U8 : rows->scales.type;
     ep->round.header.form |= MK_FP8 | (int32_t)format * MK_SCALE_TYPE;
     ep->round.stride = ep->shape.fp8_stride;
 }
 
-static bool lies_in(const moekit_ep *ep, const mk_rows *rows, int64_t start) {
+static bool lies_in(const moekit_ep *ep, const mk_ep_rows *rows, int64_t start) {
     const char *data = ep->shape.group.window + start;
     const int64_t stride = ep->round.stride;
     const bool one_row = rows->values.rows == 1;
@@ -150,7 +150,7 @@ static void keep_out_of_window(mk_call *call, const moekit_ep *ep, int lent) {
     }
 }
 
-static int tensors_in(const mk_rows *rows) { return rows->scales.blocks ? 2 : 1; }
+static int tensors_in(const mk_ep_rows *rows) { return rows->scales.blocks ? 2 : 1; }
 
 moekit_status moekit_ep_dispatch(moekit_ep *ep, const moekit_tensor *x, const moekit_tensor *ids,
                                  const moekit_ep_dispatch_options *options,

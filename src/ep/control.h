@@ -19,11 +19,11 @@
 
 #define MK_ALL_WELL (~0ULL)
 
-MK_STEP uint64_t mk_flag_value(const mk_group *g, int phase) {
+MK_STEP uint64_t mk_flag_value(const mk_ep_group *g, int phase) {
     return g->control->calls * MK_PHASES + (uint64_t)phase;
 }
 
-MK_STEP void mk_signal(const mk_group *g, int phase) {
+MK_STEP void mk_signal(const mk_ep_group *g, int phase) {
     mk_crew_barrier();
     uint64_t value = mk_flag_value(g, phase);
     if (mk_is_leader()) g->control->stamp = value;
@@ -33,7 +33,7 @@ MK_STEP void mk_signal(const mk_group *g, int phase) {
 }
 
 /* Any thread may object. The earliest code wins, then the lowest rank. */
-MK_STEP void mk_object(const mk_group *g, int code, int64_t rank, int64_t value) {
+MK_STEP void mk_object(const mk_ep_group *g, int code, int64_t rank, int64_t value) {
     mk_store_least(&g->control->worst, (unsigned long long)code << 56 |
                                            (unsigned long long)rank << 32 |
                                            (uint32_t)mk_min(value, INT32_MAX));
@@ -48,7 +48,7 @@ MK_STEP mk_fault mk_worst_fault(const mk_round *r) {
 
 /* Abandons the call if a thread has objected, and says whether it goes on. */
 MK_STEP bool mk_carry_on(const mk_round *r) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     mk_crew_barrier();
     bool well = g->control->worst == MK_ALL_WELL;
     mk_crew_barrier();
@@ -68,7 +68,7 @@ MK_STEP bool mk_carry_on(const mk_round *r) {
 }
 
 MK_STEP bool mk_await(const mk_round *r, uint64_t value) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     int64_t deadline = 0;
     MK_EACH(peer, g->ranks) {
         uint64_t *flag = mk_flag(g, g->window, peer);
@@ -84,7 +84,7 @@ MK_STEP bool mk_run_fits(int64_t start, int64_t count, int64_t limit) {
 
 /* After this, the extents and the traffic of a handle can be trusted to stay inside the windows. */
 MK_STEP void mk_inspect_handle(const mk_round *r) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     const mk_extents e = mk_head(r)->extents;
     bool sound = e.tokens == r->tokens && e.slots == r->tokens * g->top_k &&
                  mk_run_fits(0, e.end, g->max_rows) && mk_run_fits(0, e.got[MK_SLOTS], e.end) &&
@@ -103,7 +103,7 @@ MK_STEP void mk_inspect_handle(const mk_round *r) {
 }
 
 MK_STEP bool mk_begin_round(const mk_round *r) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     if (g->control->broken) return false;
     uint64_t last_done = g->control->calls ? mk_flag_value(g, MK_DONE) : 0;
     mk_crew_barrier();
@@ -121,7 +121,7 @@ MK_STEP bool mk_begin_round(const mk_round *r) {
 }
 
 MK_STEP void mk_post(const mk_round *r) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     mk_header header = r->header;
     mk_crew_barrier();
     if (g->control->worst != MK_ALL_WELL) {
@@ -142,7 +142,7 @@ MK_STEP void mk_post(const mk_round *r) {
 }
 
 MK_STEP bool mk_meet(const mk_round *r) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     mk_crew_barrier();
     if (mk_is_leader()) g->control->worst = MK_ALL_WELL; /* it is in the header now */
     mk_crew_barrier();
@@ -163,13 +163,13 @@ typedef struct {
     int32_t totals[MK_PLAN_MOST_KEYS], before[MK_PLAN_MOST_KEYS];
 } mk_key_sums;
 
-MK_STEP int64_t mk_padded(const mk_group *g, int32_t rows) {
+MK_STEP int64_t mk_padded(const mk_ep_group *g, int32_t rows) {
     return g->align == 1 ? rows : mk_round_up(rows, g->align);
 }
 
 /* Every rank checks every owner, so all reach the same verdict. */
 MK_STEP bool mk_sum_counts(const mk_round *r, mk_key_sums *sums) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     MK_EACH(key, g->places + g->ranks) {
         int32_t total = 0, before = 0;
         for (int32_t source = 0; source < g->ranks; source++) {
@@ -193,7 +193,7 @@ MK_STEP bool mk_sum_counts(const mk_round *r, mk_key_sums *sums) {
 /* Turns `before` into this rank's first row at each of the peer's places, and for its own places,
  * `totals` into the rows before each. */
 MK_STEP void mk_lay_out_peer(const mk_round *r, mk_key_sums *sums, int32_t peer) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     const int32_t first = g->first_places[peer], last = g->first_places[peer + 1];
     const int32_t *offsets = g->key_offsets, *theirs = mk_counts_of(g, g->window, peer);
     const int32_t copies = g->places + peer;
@@ -227,7 +227,7 @@ MK_STEP void mk_lay_out_peer(const mk_round *r, mk_key_sums *sums, int32_t peer)
 }
 
 MK_STEP bool mk_lay_out_rows(const mk_round *r, mk_key_sums *sums) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     if (!mk_sum_counts(r, sums)) return false;
     MK_EACH(peer, g->ranks) mk_lay_out_peer(r, sums, (int32_t)peer);
     mk_crew_barrier();
@@ -253,7 +253,7 @@ MK_STEP bool mk_lay_out_rows(const mk_round *r, mk_key_sums *sums) {
 
 /* Says whether the call goes on. */
 MK_STEP bool mk_run_actions(const mk_round *r, unsigned actions, mk_key_sums *sums) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     if (actions & MK_BEGIN ? !mk_begin_round(r) : g->control->abandoned) return false;
     if (actions & MK_POST) mk_post(r);
     if ((actions & MK_MEET) && !mk_meet(r)) return false;

@@ -40,7 +40,7 @@ static void compare_term(mk_call *call, int term, int rank, const int64_t *mine,
 
 /* Runs even after a failure, to tell the other ranks. Says whether the engine still works. */
 static bool agree(mk_call *call, const moekit_engine *engine, const mk_shape *s) {
-    const mk_group *g = &s->group;
+    const mk_ep_group *g = &s->group;
     const int64_t mine[TERM_COUNT] = {call->status, s->window_bytes, g->experts,
                                       g->top_k,     s->hidden,       g->max_tokens,
                                       g->align,     s->type,         (int64_t)s->placement_hash,

@@ -59,7 +59,7 @@ static __global__ void __launch_bounds__(CREW)
     mk_wait_for_inputs();
     if (mk_run_actions(&round, actions, &sums) || !round.route || !mk_plans(&round)) return;
     /* The host has not seen the failure, and the experts that it queued must find nothing to do. */
-    const mk_group &g = round.group;
+    const mk_ep_group &g = round.group;
     const int local = g.first_places[g.rank + 1] - g.first_places[g.rank];
     MK_EACH(i, local) round.counts[i] = 0;
     MK_EACH(i, local + 1) round.offsets[i] = 0;

@@ -45,7 +45,7 @@ void mk_add_transfers(mk_call *call, moekit_ep *ep, int measure, bool back, cons
 }
 
 void mk_start_transfers(mk_call *call, moekit_ep *ep) {
-    const mk_group *g = &ep->shape.group;
+    const mk_ep_group *g = &ep->shape.group;
     if (!ep->sends_messages) return;
     /* NCCL cannot tell which peer is late, so each sends its flag after its messages. */
     for (int peer = 0; !on_cpu(ep) && peer < g->ranks; peer++) {
@@ -64,7 +64,7 @@ void mk_start_transfers(mk_call *call, moekit_ep *ep) {
 
 /* Lists the message peers whose flags are behind this rank's. */
 static void name_laggards(mk_call *call, const moekit_ep *ep, char *names, size_t size) {
-    const mk_group *g = &ep->shape.group;
+    const mk_ep_group *g = &ep->shape.group;
     uint64_t stamp = 0, flag = 0;
     ep->runner->copy(call, &stamp, &g->control->stamp, sizeof stamp, false);
     names[0] = 0;
@@ -79,7 +79,7 @@ static void name_laggards(mk_call *call, const moekit_ep *ep, char *names, size_
 }
 
 void mk_finish_transfers(mk_call *call, moekit_ep *ep) {
-    const mk_group *g = &ep->shape.group;
+    const mk_ep_group *g = &ep->shape.group;
     const bool started = ep->transfer_count && !call->status;
     ep->transfer_count = 0;
     if (!started) return;
@@ -99,7 +99,7 @@ void mk_finish_transfers(mk_call *call, moekit_ep *ep) {
 }
 
 void mk_open_round(mk_call *call, moekit_ep *ep, unsigned then) {
-    const mk_group *g = &ep->shape.group;
+    const mk_ep_group *g = &ep->shape.group;
     mk_act(call, ep, MK_POST);
     for (int peer = 0; ep->sends_messages && peer < g->ranks; peer++) {
         if (!ep->windows[peer])

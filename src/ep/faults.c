@@ -19,7 +19,7 @@ static const char *differing_option(int32_t form) {
     return form & MK_WEIGHTED ? "whether there are weights" : "FP8, or the format of its scales";
 }
 
-static void describe(mk_call *call, const mk_group *g, mk_fault f) {
+static void describe(mk_call *call, const mk_ep_group *g, mk_fault f) {
     static const char *const AWAITED[] = {[MK_OPENED] = "begin the call",
                                           [MK_WEIGHTS_SENT] = "send its weights",
                                           [MK_SUMS_READY] = "sum its rows",

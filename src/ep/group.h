@@ -10,7 +10,7 @@ enum { MK_BUFFERS = MOEKIT_EP_SCALES_PACKED + 1 };
 
 /* Checked options, and the window that follows from them. */
 typedef struct {
-    mk_group group; /* without its pointers */
+    mk_ep_group group; /* without its pointers */
     mk_matrix placement;
     mk_type type;
     int64_t hidden, window_ranks, max_sms, local_experts, window_bytes;
@@ -23,7 +23,7 @@ typedef struct {
 typedef struct {
     mk_matrix values;
     mk_scales scales; /* `blocks` is 0 unless the values are FP8 */
-} mk_rows;
+} mk_ep_rows;
 
 struct moekit_ep {
     moekit_engine engine;
@@ -39,7 +39,7 @@ struct moekit_ep {
 
     /* The call under way. */
     mk_round round;
-    mk_rows in, out;
+    mk_ep_rows in, out;
     unsigned due; /* actions that wait to share a launch with the next ones */
     bool deferred;
 

@@ -9,10 +9,11 @@
 #include "ep/group.h"
 
 /* Rows like `model`, as they lie in a part of the window. */
-static mk_rows in_window(const moekit_ep *ep, const mk_rows *model, int64_t start, int64_t count) {
+static mk_ep_rows in_window(const moekit_ep *ep, const mk_ep_rows *model, int64_t start,
+                            int64_t count) {
     char *data = ep->shape.group.window + start;
-    mk_rows rows = {{data, count, model->values.cols, ep->round.stride, model->values.type},
-                    model->scales};
+    mk_ep_rows rows = {{data, count, model->values.cols, ep->round.stride, model->values.type},
+                       model->scales};
     if (!rows.scales.blocks) return rows;
     rows.scales.data = data + ep->shape.scales_offset;
     rows.scales.row_stride = ep->round.stride;
@@ -24,7 +25,7 @@ static const mk_kernels *kernels_for(mk_call *call, moekit_ep *ep, const mk_matr
     return mk_flush(call, ep) && work->data ? mk_backend(call) : NULL;
 }
 
-static void fetch_rows(mk_call *call, moekit_ep *ep, mk_rows source, mk_rows target,
+static void fetch_rows(mk_call *call, moekit_ep *ep, mk_ep_rows source, mk_ep_rows target,
                        const int32_t *count) {
     const mk_fetch_args args = {source.values, target.values,        source.scales,
                                 target.scales, ep->shape.group.from, {count, ep->shape.max_sms}};
@@ -34,8 +35,8 @@ static void fetch_rows(mk_call *call, moekit_ep *ep, mk_rows source, mk_rows tar
 
 /* Each of y's first `*count` rows becomes the sum of `terms` rows like `model`, at the addresses
  * that a step has listed. */
-static void sum_rows(mk_call *call, moekit_ep *ep, mk_rows model, int64_t terms, mk_matrix weights,
-                     mk_matrix y, const int32_t *count) {
+static void sum_rows(mk_call *call, moekit_ep *ep, mk_ep_rows model, int64_t terms,
+                     mk_matrix weights, mk_matrix y, const int32_t *count) {
     const mk_combine_args args = {.rows = model.values,
                                   .row_scales = model.scales,
                                   .fp8 = model.scales.blocks > 0,
@@ -50,7 +51,7 @@ static void sum_rows(mk_call *call, moekit_ep *ep, mk_rows model, int64_t terms,
 }
 
 static void plan_keys(mk_call *call, moekit_ep *ep) {
-    const mk_group *g = &ep->shape.group;
+    const mk_ep_group *g = &ep->shape.group;
     const int32_t cols = 2 * g->top_k, count = ep->round.tokens * cols;
     const mk_plan_args args = {
         .ids = {count ? (char *)g->keys : NULL, ep->round.tokens, cols, 4 * cols, MK_I32},
@@ -71,14 +72,14 @@ static void plan_keys(mk_call *call, moekit_ep *ep) {
 }
 
 static void send_tags(mk_call *call, moekit_ep *ep) {
-    const mk_group *g = &ep->shape.group;
+    const mk_ep_group *g = &ep->shape.group;
     mk_add_transfers(call, ep, MK_SLOTS, false, g->outgoing_tags, mk_tags(g, g->window),
                      sizeof(mk_tag));
 }
 
 static void start_going_out(mk_call *call, moekit_ep *ep) {
     const mk_round *r = &ep->round;
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     const bool plans = mk_plans(r), has_rows = r->header.kind != MK_RESTORE;
     if (plans) plan_keys(call, ep);
     mk_act(call, ep, MK_BEGIN);
@@ -86,7 +87,7 @@ static void start_going_out(mk_call *call, moekit_ep *ep) {
     mk_step(call, ep,
             (plans ? MK_ROUTE_SLOTS : 0) | MK_ADDRESS_SLOTS |
                 (g->align > 1 || !plans ? MK_CLEAR_ROWS : 0));
-    const mk_rows travelling = in_window(ep, &ep->out, g->at.inbox, g->inbox_rows);
+    const mk_ep_rows travelling = in_window(ep, &ep->out, g->at.inbox, g->inbox_rows);
     const mk_spread_args args = {ep->in.values,
                                  travelling.values,
                                  ep->in.scales,
@@ -108,7 +109,7 @@ static void start_going_out(mk_call *call, moekit_ep *ep) {
 
 static void finish_going_out(mk_call *call, moekit_ep *ep) {
     const mk_round *r = &ep->round;
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     mk_finish_transfers(call, ep);
     mk_act(call, ep, MK_AWAIT(MK_DONE));
     if (r->header.kind == MK_RESTORE) {
@@ -124,9 +125,9 @@ static void finish_going_out(mk_call *call, moekit_ep *ep) {
 }
 
 /* Each owner gets the weights, and sums the rows of each copy of a token that it was sent. */
-static void sum_per_rank(mk_call *call, moekit_ep *ep, mk_rows spare) {
+static void sum_per_rank(mk_call *call, moekit_ep *ep, mk_ep_rows spare) {
     mk_round *r = &ep->round;
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     r->own_results = ep->in.values;
     mk_open_round(call, ep, 0);
     mk_step(call, ep, MK_ADDRESS_SLOTS | MK_CLEAR_SUMS);
@@ -145,12 +146,12 @@ static void sum_per_rank(mk_call *call, moekit_ep *ep, mk_rows spare) {
 
 static void start_coming_back(mk_call *call, moekit_ep *ep) {
     mk_round *r = &ep->round;
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     const bool summed = r->header.form & MK_SUMMED;
     const bool in_output = ep->in.values.data == g->window + g->at.output,
                in_rows = ep->in.values.data == g->window + g->at.rows;
     const int64_t spare_start = in_output ? g->at.rows : g->at.output;
-    const mk_rows spare = in_window(ep, &ep->in, spare_start, g->max_rows);
+    const mk_ep_rows spare = in_window(ep, &ep->in, spare_start, g->max_rows);
     r->header.by_row = !summed && (in_output || in_rows);
     r->header.results = r->header.by_row ? ep->in.values.data - g->window : spare_start;
     mk_act(call, ep, MK_BEGIN);
@@ -176,13 +177,13 @@ static void start_coming_back(mk_call *call, moekit_ep *ep) {
 
 static void finish_coming_back(mk_call *call, moekit_ep *ep) {
     const mk_round *r = &ep->round;
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     const bool summed = r->header.form & MK_SUMMED, dots = r->header.kind == MK_RETURN_DOTS;
     mk_finish_transfers(call, ep);
     if (summed) mk_act(call, ep, MK_AWAIT(MK_SUMS_READY));
     if (!summed && !ep->sends_messages) mk_act(call, ep, MK_MEET);
     mk_step(call, ep, MK_FIND_RESULTS);
-    mk_rows model = in_window(ep, &ep->in, g->at.inbox, g->inbox_rows);
+    mk_ep_rows model = in_window(ep, &ep->in, g->at.inbox, g->inbox_rows);
     /* Their alignment counts too. */
     if (!summed && r->own_results.data) model.values = r->own_results;
     sum_rows(call, ep, model, dots ? 1 : g->top_k, summed ? (mk_matrix){0} : r->weights,
@@ -222,7 +223,7 @@ void mk_await_readers(mk_call *call, moekit_ep *ep) {
  */
 void mk_differentiate(mk_call *call, moekit_ep *ep, mk_matrix rows, mk_matrix grad_weights) {
     mk_round *r = &ep->round;
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     const int32_t count = r->row_count;
     const mk_matrix dots = {(char *)g->dots, count, 1, 4, MK_F32};
     mk_combine_backward_args args = {
@@ -238,8 +239,8 @@ void mk_differentiate(mk_call *call, moekit_ep *ep, mk_matrix rows, mk_matrix gr
     r->header = (mk_header){.kind = MK_RETURN_DOTS};
     r->stride = sizeof(float);
     r->weights = (mk_matrix){0};
-    ep->in = (mk_rows){.values = dots};
-    ep->out = (mk_rows){
+    ep->in = (mk_ep_rows){.values = dots};
+    ep->out = (mk_ep_rows){
         .values = {grad_weights.data, grad_weights.rows * grad_weights.cols, 1, 4, MK_F32}};
     mk_start_round(call, ep);
     mk_finish_round(call, ep);

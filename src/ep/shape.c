@@ -17,7 +17,7 @@ static int64_t expert_at(const mk_shape *s, int64_t rank, int64_t cell) {
 }
 
 static void check_placement(mk_call *call, mk_shape *s) {
-    mk_group *g = &s->group;
+    mk_ep_group *g = &s->group;
     bool placed[MOEKIT_MAX_EXPERTS] = {false};
     int64_t places = 0;
     for (int64_t rank = 0; rank < g->ranks; rank++) {
@@ -43,7 +43,7 @@ static void check_placement(mk_call *call, mk_shape *s) {
 }
 
 static void size_rows(mk_call *call, mk_shape *s, int64_t max_rows) {
-    mk_group *g = &s->group;
+    mk_ep_group *g = &s->group;
     int64_t slots = (int64_t)g->max_tokens * g->top_k, all_slots = slots * g->ranks;
     mk_check_limit(call, "max_tokens", "slots on all ranks", all_slots, 0, MOEKIT_MAX_ROWS / 2);
     if (call->status) return;
@@ -84,7 +84,7 @@ mk_shape mk_check_shape(mk_call *call, const moekit_ep_options *options, int64_t
     if (o.placement)
         mk_check_limit(call, "placement", "experts a rank", s.placement.cols, 1, MK_PLAN_MOST_KEYS);
     if (call->status) return (mk_shape){0};
-    s.group = (mk_group){
+    s.group = (mk_ep_group){
         .rank = (int32_t)rank,
         .ranks = (int32_t)ranks,
         .experts = (int32_t)o.num_experts,
@@ -108,7 +108,7 @@ static int64_t take(int64_t *used, int64_t bytes) {
 }
 
 void mk_divide_window(mk_shape *s, char *window) {
-    mk_group *g = &s->group;
+    mk_ep_group *g = &s->group;
     const int64_t keys = g->places + g->ranks, slots = (int64_t)g->max_tokens * g->top_k;
     const int64_t cells = (int64_t)g->inbox_rows * g->top_k;
     const int64_t stride = mk_max(s->hidden * mk_size(s->type), s->fp8_stride);
@@ -151,7 +151,7 @@ void mk_divide_window(mk_shape *s, char *window) {
 }
 
 void mk_write_placement(const mk_shape *s) {
-    const mk_group *g = &s->group;
+    const mk_ep_group *g = &s->group;
     int32_t experts[MK_PLAN_MOST_KEYS] = {0}, place = 0;
     for (int32_t rank = 0; rank < g->ranks; rank++) {
         for (int64_t cell = 0; cell < most_local_experts(s); cell++) {

@@ -8,7 +8,7 @@
 
 /* A slot's place, or what mk_expert gives for an id without an expert. */
 MK_STEP int32_t mk_place_of(const mk_round *r, int32_t token, int32_t slot) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     int32_t expert = mk_expert(mk_get_int(&r->ids, token, slot), g->experts);
     if (expert < 0) return expert;
     if (g->places == g->experts) return g->replicas[expert];
@@ -17,7 +17,7 @@ MK_STEP int32_t mk_place_of(const mk_round *r, int32_t token, int32_t slot) {
 }
 
 MK_STEP void mk_make_keys(const mk_round *r, int32_t index) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     const int32_t token = index / g->top_k, slot = index % g->top_k;
     const int32_t place = mk_place_of(r, token, slot), owner = place < 0 ? -1 : g->owners[place];
     bool carries = place >= 0;
@@ -30,7 +30,7 @@ MK_STEP void mk_make_keys(const mk_round *r, int32_t index) {
 }
 
 MK_STEP void mk_route_slot(const mk_round *r, int32_t index) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     const int32_t slot = index % g->top_k, start = 2 * (index - slot),
                   place = g->keys[start + slot];
     mk_slot_route route = {-1, -1, -1, -1};
@@ -60,7 +60,7 @@ MK_STEP bool mk_goes_somewhere(const mk_round *r, mk_slot_route route) {
 
 /* Sends the slot's tag, and notes where its row must be written, if anywhere. */
 MK_STEP void mk_address_slot(const mk_round *r, int32_t index) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     const mk_slot_route route = mk_slot_routes(r)[index];
     char *address = NULL;
     if (mk_goes_somewhere(r, route)) {
@@ -117,7 +117,7 @@ MK_STEP int32_t mk_received_row(const mk_round *r, int32_t index) {
 }
 
 MK_STEP void mk_read_tag(const mk_round *r, int32_t index) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     const mk_tag tag = mk_tags(g, g->window)[index];
     if (mk_plans(r)) mk_received_rows(r)[index] = tag.row;
     const int32_t row = mk_received_row(r, index), source = mk_source_of(r, index);
@@ -136,14 +136,14 @@ MK_STEP void mk_list_result(const mk_round *r, int32_t index) {
 }
 
 /* A sum has a line of k cells for each received copy. This is the index-th tag's cell, or -1. */
-MK_STEP int64_t mk_cell_of(const mk_group *g, int32_t index) {
+MK_STEP int64_t mk_cell_of(const mk_ep_group *g, int32_t index) {
     const mk_tag tag = mk_tags(g, g->window)[index];
     if (!mk_within(tag.copy, g->control->live.got[MK_COPIES]) || tag.slot < 0) return -1;
     return (int64_t)tag.copy * g->top_k + tag.slot % g->top_k;
 }
 
 MK_STEP void mk_list_term(const mk_round *r, int32_t index) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     const int64_t cell = mk_cell_of(g, index), row = mk_received_row(r, index);
     if (cell < 0 || row < 0) return;
     g->addresses[cell] = mk_row(&r->own_results, row);
@@ -151,7 +151,7 @@ MK_STEP void mk_list_term(const mk_round *r, int32_t index) {
 }
 
 MK_STEP char *mk_result_address(const mk_round *r, mk_slot_route route) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     const bool summed = r->header.form & MK_SUMMED;
     if (!mk_goes_somewhere(r, route) || (summed && route.copy < 0)) return NULL;
     const mk_traffic t = mk_traffic_with(r, route.owner)[summed ? MK_COPIES : MK_SLOTS];
@@ -170,7 +170,7 @@ MK_STEP char *mk_result_address(const mk_round *r, mk_slot_route route) {
 /* A restore finds a source's copy by its token: `from` lists the copies' tokens, which ascend
  * within each source rank. The cells then hold one more than each slot's row. */
 MK_STEP void mk_read_source(const mk_round *r, int32_t row) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     const int32_t *source = r->sources + 3 * (int64_t)row;
     if (!mk_within(source[0], g->ranks) || !mk_within(source[2], g->top_k)) return;
     const mk_traffic t = mk_traffic_with(r, source[0])[MK_COPIES];
@@ -188,7 +188,7 @@ MK_STEP void mk_read_source(const mk_round *r, int32_t row) {
 }
 
 MK_STEP void mk_follow_source(const mk_round *r, int32_t index) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     const int32_t row = (int32_t)(uintptr_t)g->addresses[mk_cell_of(g, index)] - 1;
     mk_received_rows(r)[index] = row;
     const mk_fault fault = {MK_BAD_SOURCES, MK_RESTORE, mk_source_of(r, index),
@@ -197,7 +197,7 @@ MK_STEP void mk_follow_source(const mk_round *r, int32_t index) {
 }
 
 MK_STEP void mk_run_steps(const mk_round *r, unsigned steps) {
-    const mk_group *g = &r->group;
+    const mk_ep_group *g = &r->group;
     if (steps & MK_MAKE_KEYS) { /* comes before the call begins */
         MK_EACH_ITEM(i, r->tokens * g->top_k) mk_make_keys(r, (int32_t)i);
         return;

@@ -110,10 +110,10 @@ typedef struct {
     float *sum_weights;        /* [inbox rows, k] */
     int32_t *from;             /* [R] */
     float *row_weights, *dots; /* [R] */
-} mk_group;
+} mk_ep_group;
 
 typedef struct {
-    mk_group group;
+    mk_ep_group group;
     mk_header header;
     int32_t tokens;
     int32_t row_count; /* of the caller's rows or sources */
@@ -128,19 +128,19 @@ MK_INLINE bool mk_plans(const mk_round *r) { return r->header.kind <= MK_RESTORE
 
 MK_INLINE bool mk_within(int64_t index, int64_t count) { return (uint64_t)index < (uint64_t)count; }
 
-MK_INLINE uint64_t *mk_flag(const mk_group *g, char *window, int64_t rank) {
+MK_INLINE uint64_t *mk_flag(const mk_ep_group *g, char *window, int64_t rank) {
     return (uint64_t *)(window + g->at.flags + rank * MK_FLAG_BYTES);
 }
 
-MK_INLINE mk_header *mk_header_of(const mk_group *g, char *window, int64_t rank) {
+MK_INLINE mk_header *mk_header_of(const mk_ep_group *g, char *window, int64_t rank) {
     return (mk_header *)(window + g->at.headers + rank * g->header_bytes);
 }
 
-MK_INLINE int32_t *mk_counts_of(const mk_group *g, char *window, int64_t rank) {
+MK_INLINE int32_t *mk_counts_of(const mk_ep_group *g, char *window, int64_t rank) {
     return (int32_t *)(mk_header_of(g, window, rank) + 1);
 }
 
-MK_INLINE mk_tag *mk_tags(const mk_group *g, char *window) {
+MK_INLINE mk_tag *mk_tags(const mk_ep_group *g, char *window) {
     return (mk_tag *)(window + g->at.tags);
 }
 
@@ -158,7 +158,7 @@ MK_INLINE mk_slot_route *mk_slot_routes(const mk_round *r) {
     return (mk_slot_route *)(mk_received_rows(r) + r->group.max_rows);
 }
 
-MK_INLINE int64_t mk_route_length(const mk_group *g) {
+MK_INLINE int64_t mk_route_length(const mk_ep_group *g) {
     return (int64_t)(sizeof(mk_route_head) + sizeof(mk_traffic) * MK_MEASURES * g->ranks +
                      sizeof(mk_slot_route) * g->max_tokens * g->top_k) /
                4 +
