@@ -23,6 +23,7 @@ void mk_begin_named(mk_call *call, const moekit_context *context, const char *op
     call->operation = operation;
     call->status = MOEKIT_OK;
     call->device = (moekit_device){0, 0};
+    call->shapes_only = false;
     call->span_count = 0;
     mk_read_struct(call, "context", context, &call->context, sizeof call->context);
 }
@@ -80,14 +81,19 @@ static bool overlap(const mk_span *a, const mk_span *b) {
     return shift < first->run || shift + second->run > a->step;
 }
 
+static bool in_place(const mk_span *a, const mk_span *b) {
+    return a->in_place && a->in_place == b->in_place && a->begin == b->begin && a->end == b->end;
+}
+
 void mk_check_span(mk_call *call, mk_span span) {
     for (int i = 0; i < call->span_count; i++) {
         const mk_span *other = &call->spans[i];
-        if ((span.written || other->written) && overlap(&span, other)) {
+        if ((span.written || other->written) && overlap(&span, other) && !in_place(&span, other)) {
             mk_fail(call, MOEKIT_ERROR_VALUE, "%s: overlaps %s in memory", span.name, other->name);
         }
     }
-    if (call->span_count < MK_MAX_SPANS) call->spans[call->span_count++] = span;
+    mk_check_limit(call, span.name, "tensors in one call", call->span_count + 1, 0, MK_MAX_SPANS);
+    if (!call->status) call->spans[call->span_count++] = span;
 }
 
 void *mk_check_workspace(mk_call *call, size_t bytes) {
@@ -100,7 +106,7 @@ void *mk_check_workspace(mk_call *call, size_t bytes) {
     if (begin % 16)
         mk_fail(call, MOEKIT_ERROR_VALUE, "workspace: expected 16-byte alignment, got %p",
                 call->context.workspace);
-    mk_check_span(call, (mk_span){"workspace", begin, begin + bytes, bytes, 0, true});
+    mk_check_span(call, (mk_span){"workspace", begin, begin + bytes, bytes, 0, true, 0});
     return call->context.workspace;
 }
 

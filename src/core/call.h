@@ -16,9 +16,10 @@ typedef struct {
     const char *name;
     uintptr_t begin, end, run, step;
     bool written;
+    uintptr_t in_place; /* row 0's address, if another such argument may be the very same tensor */
 } mk_span;
 
-enum { MK_MAX_SPANS = 20 };
+enum { MK_MAX_SPANS = 24 };
 
 typedef struct {
     moekit_status status;
@@ -26,6 +27,7 @@ typedef struct {
     moekit_context context;
     moekit_device device; /* type 0 until a tensor is seen */
     const char *first_tensor;
+    bool shapes_only; /* a query: tensors' addresses and strides are not looked at */
     int span_count;
     mk_span spans[MK_MAX_SPANS];
 } mk_call;
@@ -39,7 +41,8 @@ enum {
     MK_MASKS = MK_INTS | MK_TYPE(MK_U8) | MK_TYPE(MK_BOOL),
     MK_OUTPUT = 1 << 16,
     MK_OPTIONAL = 1 << 17,
-    MK_CONTIGUOUS = 1 << 18
+    MK_CONTIGUOUS = 1 << 18,
+    MK_IN_PLACE = 1 << 19
 };
 enum { MK_ANY = -1 };
 
@@ -73,7 +76,7 @@ int32_t *mk_check_ints(mk_call *call, const char *name, const moekit_tensor *ten
 mk_scales mk_check_scales(mk_call *call, const char *name, const moekit_tensor *tensor,
                           unsigned spec, int64_t rows, int64_t cols);
 
-/* An input of three dimensions, of which one of the last two is contiguous. Strides are bytes. */
+/* A tensor of three dimensions, of which one of the last two is contiguous. Strides are bytes. */
 typedef struct {
     char *data;
     mk_type type;

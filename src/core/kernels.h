@@ -101,7 +101,8 @@ typedef struct {
 /* A slot's row, or null. */
 MK_INLINE char *mk_combine_source(const mk_combine_args *args, int64_t token, int64_t slot) {
     if (args->addresses) return args->addresses[token * args->places.rows.cols + slot];
-    int32_t row = mk_ints(&args->places.rows, token)[slot];
+    const int32_t row =
+        (int32_t)((uint32_t)mk_ints(&args->places.rows, token)[slot] - (uint32_t)args->first_row);
     return mk_is_row(&args->places, row) ? mk_row(&args->rows, row) : NULL;
 }
 

@@ -119,7 +119,7 @@ static view merge_dimensions(mk_call *call, const char *name, const moekit_tenso
         if (length < 0)
             mk_fail(call, MOEKIT_ERROR_VALUE, "%s: dimension %d has size %" PRId64, name, d,
                     length);
-        if (tensor->strides && length > 1) {
+        if (tensor->strides && length > 1 && !call->shapes_only) {
             int64_t stride = multiply(call, name, tensor->strides[d], size);
             if (d == last) {
                 v.col_stride = stride;
@@ -193,7 +193,8 @@ static mk_matrix place(mk_call *call, const char *name, const moekit_tensor *ten
                        unsigned spec, bool any_col_stride) {
     mk_matrix m = v.matrix;
     if (call->status) return (mk_matrix){0};
-    if (m.rows == 0 || m.cols == 0) return (mk_matrix){NULL, m.rows, m.cols, 0, m.type};
+    if (m.rows == 0 || m.cols == 0 || call->shapes_only)
+        return (mk_matrix){NULL, m.rows, m.cols, 0, m.type};
     int64_t size = mk_size(m.type);
     if (!v.merged) refuse_strides(call, name, tensor, "one stride through the leading dimensions");
     if (!any_col_stride && v.col_stride != size)
@@ -213,7 +214,8 @@ static mk_matrix place(mk_call *call, const char *name, const moekit_tensor *ten
     uintptr_t begin = address + (uintptr_t)(mk_min(down, 0) + mk_min(across, 0));
     uintptr_t run = (uintptr_t)(magnitude(across) + size);
     mk_check_span(call, (mk_span){name, begin, begin + (uintptr_t)magnitude(down) + run, run,
-                                  (uintptr_t)magnitude(m.stride), (spec & MK_OUTPUT) != 0});
+                                  (uintptr_t)magnitude(m.stride), (spec & MK_OUTPUT) != 0,
+                                  spec & MK_IN_PLACE ? address : 0});
     if (call->status) return (mk_matrix){0};
     m.data = (char *)tensor->data + tensor->byte_offset;
     return m;
@@ -258,6 +260,40 @@ mk_scales mk_check_scales(mk_call *call, const char *name, const moekit_tensor *
     return (mk_scales){m.data, blocks, m.stride, v.col_stride, m.type, m.type != MK_F32, 0, 0};
 }
 
+/* Whether each dimension steps over all that the dimensions with shorter strides cover. */
+static bool elements_apart(const mk_stack *s) {
+    for (int d = 0; d < 3; d++) {
+        int64_t covered = mk_size(s->type);
+        for (int other = 0; other < 3; other++) {
+            if (other != d && magnitude(s->strides[other]) <= magnitude(s->strides[d]))
+                covered += (s->shape[other] - 1) * magnitude(s->strides[other]);
+        }
+        if (s->shape[d] > 1 && magnitude(s->strides[d]) < covered) return false;
+    }
+    return true;
+}
+
+/* Its runs are contiguous lines if one stride steps through them all, or else whole matrices. So
+ * the two halves of one stack, cut either way, do not count as overlapping. */
+static mk_span span_of_stack(const char *name, const mk_stack *s, bool written) {
+    const int64_t size = mk_size(s->type);
+    const int along = s->strides[2] == size && s->shape[2] > 1 ? 2 : 1, across = 3 - along;
+    int64_t lowest = 0, reach[3];
+    for (int d = 0; d < 3; d++) {
+        reach[d] = (s->shape[d] - 1) * magnitude(s->strides[d]);
+        if (s->strides[d] < 0) lowest -= reach[d];
+    }
+    const bool by_lines =
+        s->shape[0] == 1 || s->strides[0] == s->shape[across] * s->strides[across];
+    const uintptr_t begin = (uintptr_t)s->data + (uintptr_t)lowest;
+    return (mk_span){.name = name,
+                     .begin = begin,
+                     .end = begin + (uintptr_t)(reach[0] + reach[1] + reach[2] + size),
+                     .run = (uintptr_t)(reach[along] + (by_lines ? 0 : reach[across]) + size),
+                     .step = (uintptr_t)magnitude(s->strides[by_lines ? across : 0]),
+                     .written = written};
+}
+
 mk_stack mk_check_stack(mk_call *call, const char *name, const moekit_tensor *tensor,
                         unsigned spec) {
     const mk_type type = open_tensor(call, name, tensor, spec).matrix.type;
@@ -267,23 +303,22 @@ mk_stack mk_check_stack(mk_call *call, const char *name, const moekit_tensor *te
     if (call->status || !tensor) return (mk_stack){0};
     const int64_t size = mk_size(type);
     mk_stack s = {(char *)((uintptr_t)tensor->data + tensor->byte_offset), type, {0}, {0}};
-    int64_t lowest = 0, highest = 0, dense = size;
+    int64_t dense = size;
     for (int d = 2; d >= 0; dense = multiply(call, name, dense, s.shape[d--])) {
         s.shape[d] = tensor->shape[d];
-        s.strides[d] = tensor->strides && s.shape[d] > 1
+        s.strides[d] = tensor->strides && s.shape[d] > 1 && !call->shapes_only
                            ? multiply(call, name, tensor->strides[d], size)
                            : dense;
         if (d > 0 && s.shape[d] == 1) s.strides[d] = size;
-        const int64_t reach = multiply(call, name, mk_max(s.shape[d] - 1, 0), s.strides[d]);
-        lowest += mk_min(reach, 0);
-        highest += mk_max(reach, 0);
+        multiply(call, name, mk_max(s.shape[d] - 1, 0), s.strides[d]);
     }
-    if (dense == 0) return s;
+    if (call->status) return (mk_stack){0};
+    if (dense == 0 || call->shapes_only) return s;
     if (s.strides[1] != size && s.strides[2] != size)
         refuse_strides(call, name, tensor, "one of the last two dimensions to be contiguous");
-    const uintptr_t address = check_address(call, name, tensor, size),
-                    begin = address + (uintptr_t)lowest,
-                    bytes = (uintptr_t)(highest - lowest + size);
-    mk_check_span(call, (mk_span){name, begin, begin + bytes, bytes, 0, false});
+    if ((spec & MK_OUTPUT) && !elements_apart(&s))
+        refuse_strides(call, name, tensor, "an output whose elements do not overlap");
+    check_address(call, name, tensor, size);
+    mk_check_span(call, span_of_stack(name, &s, (spec & MK_OUTPUT) != 0));
     return call->status ? (mk_stack){0} : s;
 }

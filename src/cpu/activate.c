@@ -1,5 +1,6 @@
 /* A block of a row at a time: load gate and up, compute, store. */
 #include "cpu/blocks.h"
+#include "cpu/halves.h"
 #include "cpu/kernels.h"
 
 #include "math/activation.h"
@@ -8,34 +9,16 @@ typedef struct {
     vf gate[MK_BLOCK_VECTORS], up[MK_BLOCK_VECTORS];
 } halves;
 
-MK_INLINE void load_halves(mk_type type, const mk_activate_args *args, const char *x, int64_t col,
-                           int64_t length, halves *h) {
-    if (!args->recipe.interleaved) {
-        mk_load_block(type, x, col, length, h->gate);
-        mk_load_block(type, x, args->y.cols + col, args->recipe.gated ? length : 0, h->up);
-        return;
-    }
-    for (int64_t v = 0; v < MK_BLOCK_VECTORS; v++) {
-        int64_t at = 2 * (col + v * MK_LANES), count = 2 * (length - v * MK_LANES);
-        vf_unzip(vf_load_some(type, x, at, count),
-                 vf_load_some(type, x, at + MK_LANES, count - MK_LANES), &h->gate[v], &h->up[v]);
-    }
+MK_INLINE void load_halves(mk_type type, const mk_activation *recipe, int64_t width, const char *x,
+                           int64_t col, halves *h) {
+    for (int64_t v = 0, at = col; v < MK_BLOCK_VECTORS; v++, at += MK_LANES)
+        mk_load_halves(type, recipe, width, x, at, width - at, &h->gate[v], &h->up[v]);
 }
 
-MK_INLINE void store_halves(mk_type type, const mk_activate_args *args, char *x, int64_t col,
-                            int64_t length, const halves *h) {
-    if (!args->recipe.interleaved) {
-        mk_store_block(type, x, col, length, h->gate);
-        if (args->recipe.gated) mk_store_block(type, x, args->y.cols + col, length, h->up);
-        return;
-    }
-    for (int64_t v = 0; v < MK_BLOCK_VECTORS; v++) {
-        int64_t at = 2 * (col + v * MK_LANES), count = 2 * (length - v * MK_LANES);
-        vf low, high;
-        vf_zip(h->gate[v], h->up[v], &low, &high);
-        vf_store_some(type, x, at, count, low);
-        vf_store_some(type, x, at + MK_LANES, count - MK_LANES, high);
-    }
+MK_INLINE void store_halves(mk_type type, const mk_activation *recipe, int64_t width, char *x,
+                            int64_t col, const halves *h) {
+    for (int64_t v = 0, at = col; v < MK_BLOCK_VECTORS; v++, at += MK_LANES)
+        mk_store_halves(type, recipe, width, x, at, width - at, h->gate[v], h->up[v]);
 }
 
 MK_INLINE void activate_row(mk_type type, const mk_activate_args *args, int64_t row) {
@@ -45,7 +28,7 @@ MK_INLINE void activate_row(mk_type type, const mk_activate_args *args, int64_t 
         int64_t length = args->y.cols - col;
         halves h;
         vf y[MK_BLOCK_VECTORS];
-        load_halves(type, args, mk_row(&args->x, row), col, length, &h);
+        load_halves(type, &recipe, args->y.cols, mk_row(&args->x, row), col, &h);
         for (int v = 0; v < MK_BLOCK_VECTORS; v++) {
             mk_clamp_halves(&recipe, &h.gate[v], &h.up[v]);
             y[v] = mk_activate(recipe.kind, &recipe, h.gate[v], h.up[v]) * weight;
@@ -76,7 +59,7 @@ MK_INLINE void differentiate_row(mk_type type, const mk_activate_args *args, int
         int64_t length = args->y.cols - col;
         halves h;
         vf grad[MK_BLOCK_VECTORS];
-        load_halves(type, args, mk_row(&args->x, row), col, length, &h);
+        load_halves(type, &recipe, args->y.cols, mk_row(&args->x, row), col, &h);
         mk_load_block(type, mk_row(&args->y, row), col, length, grad);
         for (int v = 0; v < MK_BLOCK_VECTORS; v++) {
             mk_activation_grads grads =
@@ -85,7 +68,7 @@ MK_INLINE void differentiate_row(mk_type type, const mk_activate_args *args, int
             h.up[v] = grads.up;
             grad_weight += grads.weight;
         }
-        store_halves(type, args, mk_row(&args->grad_x, row), col, length, &h);
+        store_halves(type, &recipe, args->y.cols, mk_row(&args->grad_x, row), col, &h);
     }
     if (args->grad_weights.data) mk_floats(&args->grad_weights, 0)[row] = vf_sum_lanes(grad_weight);
 }

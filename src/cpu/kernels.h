@@ -2,7 +2,7 @@
 #ifndef MK_CPU_KERNELS_H
 #define MK_CPU_KERNELS_H
 
-#include "core/kernels.h"
+#include "core/product.h"
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
 
@@ -16,7 +16,11 @@ void MK_SIMD(mk_cpu_dequantize)(mk_call *call, const mk_cast_args *args);
 void MK_SIMD(mk_cpu_activate)(mk_call *call, const mk_activate_args *args);
 void MK_SIMD(mk_cpu_activate_backward)(mk_call *call, const mk_activate_args *args);
 void MK_SIMD(mk_cpu_loss)(mk_call *call, const mk_loss_args *args);
-void MK_SIMD(mk_cpu_experts)(mk_call *call, const mk_ffn_args *args);
+void MK_SIMD(mk_cpu_product)(mk_call *call, const mk_product *product);
+void MK_SIMD(mk_cpu_weight_gradient)(mk_call *call, const mk_weight_gradient *args);
+void MK_SIMD(mk_cpu_bias_gradient)(mk_call *call, const mk_bias_gradient_args *args);
+void MK_SIMD(mk_cpu_slot_gradient)(mk_call *call, const mk_slot_gradient_args *args);
+void MK_SIMD(mk_cpu_gather)(mk_call *call, const mk_gather_args *args);
 void MK_SIMD(mk_cpu_spread)(mk_call *call, const mk_spread_args *args);
 void MK_SIMD(mk_cpu_fetch)(mk_call *call, const mk_fetch_args *args);
 void MK_SIMD(mk_cpu_sum)(mk_call *call, const mk_combine_args *args);
@@ -36,5 +40,7 @@ void mk_cpu_balance_bias(mk_call *call, const mk_balance_bias_args *args);
 void mk_cpu_random_routing(mk_call *call, const mk_random_routing_args *args);
 void mk_cpu_drop(mk_call *call, const mk_drop_args *args);
 void mk_cpu_share_capacity(mk_call *call, const mk_share_capacity_args *args);
+void mk_cpu_map_ids(mk_call *call, const mk_map_ids_args *args);
+void mk_cpu_clear_unused(mk_call *call, const mk_clear_args *args);
 
 #endif

@@ -18,6 +18,15 @@ const mk_kernels *mk_backend(mk_call *call) {
 #endif
 }
 
+size_t mk_scratch_size(moekit_device device, const mk_scratch_sizes *sizes) {
+    if (device.type == MOEKIT_CPU) return mk_cpu_scratch_size(sizes);
+#ifdef MOEKIT_WITH_CUDA
+    return mk_cuda_scratch_size(sizes);
+#else
+    return 0;
+#endif
+}
+
 moekit_status moekit_synchronize(moekit_device device, const moekit_context *context) {
     mk_call call;
     mk_begin(&call, context);

@@ -1,129 +1,78 @@
-#include <inttypes.h>
+/* A layer's forward pass, for every back end. */
+#include "ops/ffn.h"
 
-#include "core/products.h"
-#include "ops/ops.h"
-
-enum { MOST_COLUMNS = 1 << 24, ALIGNMENT = 128 };
-
-/* Bytes from the workspace's first aligned address. */
 typedef struct {
-    int64_t plan, runs, activated, results, preactivation, widened, end;
-} parts;
+    mk_call *call;
+    const mk_kernels *kernels;
+    mk_layer layer;
+    mk_workspace workspace;
+    mk_matrix shared, y;
+} forward;
 
-static parts divide_workspace(bool on_cpu, int64_t size, int64_t tokens, int64_t top_k,
-                              int64_t experts, int64_t hidden, int64_t width) {
-    const int64_t slots = tokens * top_k;
-    const int64_t widened =
-        mk_max(tokens * mk_widened_length(hidden), slots * mk_widened_length(width));
-    parts p = {0};
-    p.runs = mk_round_up((int64_t)mk_whole_plan_size(tokens, top_k, experts), ALIGNMENT);
-    p.activated = p.runs + mk_round_up((mk_most_runs(slots, experts, MK_SHORTEST_RUN_LIMIT) + 1) *
-                                           (int64_t)sizeof(mk_run),
-                                       ALIGNMENT);
-    p.results = p.activated + mk_round_up(slots * width * size, ALIGNMENT);
-    p.preactivation = p.results + mk_round_up(slots * hidden * size, ALIGNMENT);
-    p.widened = p.preactivation + on_cpu * mk_round_up(2 * slots * width * size, ALIGNMENT);
-    p.end = p.widened + on_cpu * widened * (int64_t)sizeof(float);
-    return p;
+/* Both products of a piece. */
+static void run_experts(const forward *f, mk_groups *piece, mk_rows source, mk_matrix preactivation,
+                        const int32_t *kept_rows, mk_matrix target) {
+    const mk_layer *layer = &f->layer;
+    const mk_matrix activated =
+        mk_buffer(&f->workspace, MK_ACTIVATED, piece->rows, layer->down.inputs, layer->x.type);
+    f->kernels->product(f->call, &(mk_product){.groups = piece,
+                                               .source = source,
+                                               .weights = layer->gate_up,
+                                               .more = layer->up,
+                                               .bias = layer->gate_up_bias,
+                                               .epilogue = MK_ACTIVATE,
+                                               .recipe = layer->recipe,
+                                               .target = activated,
+                                               .preactivation = preactivation,
+                                               .kept_rows = kept_rows,
+                                               .batch_invariant = layer->options.batch_invariant});
+    f->kernels->product(f->call, &(mk_product){.groups = piece,
+                                               .source = mk_dense(activated),
+                                               .weights = layer->down,
+                                               .bias = layer->down_bias,
+                                               .target = target,
+                                               .batch_invariant = layer->options.batch_invariant});
 }
 
-size_t moekit_expert_ffn_workspace_size(moekit_device device, moekit_dtype dtype, int64_t tokens,
-                                        int64_t top_k, int64_t num_experts, int64_t hidden,
-                                        int64_t width) {
-    /* Sizes past the limits need none, as they are refused. */
-    if (tokens < 1 || top_k < 1 || top_k > MOEKIT_MAX_TOP_K || tokens > MOEKIT_MAX_ROWS / top_k ||
-        num_experts < 1 || num_experts > MOEKIT_MAX_EXPERTS || hidden < 1 ||
-        hidden > MOST_COLUMNS || width < 1 || width > MOST_COLUMNS)
-        return 0;
-    const bool on_cpu = mk_plain_device(device).type == MOEKIT_CPU;
-    const parts p = divide_workspace(on_cpu, dtype.bits == 32 ? 4 : 2, tokens, top_k, num_experts,
-                                     hidden, width);
-    return (size_t)(p.end + ALIGNMENT);
+static void clear_unused(const forward *f, mk_matrix offsets, mk_matrix target) {
+    if (target.data) f->kernels->clear_unused(f->call, &(mk_clear_args){offsets, target});
 }
 
-static void expect_shape(mk_call *call, const char *name, const moekit_tensor *t, bool transposed,
-                         int64_t experts, int64_t outputs, int64_t inputs) {
-    const int64_t rows = transposed ? inputs : outputs, cols = transposed ? outputs : inputs;
-    if (call->status || (t->shape[0] == experts && t->shape[1] == rows && t->shape[2] == cols))
-        return;
-    mk_fail(call, MOEKIT_ERROR_VALUE,
-            "%s: expected shape [%" PRId64 ", %" PRId64 ", %" PRId64 "], got [%" PRId64 ", %" PRId64
-            ", %" PRId64 "]",
-            name, experts, rows, cols, t->shape[0], t->shape[1], t->shape[2]);
-}
+/* A piece is a range of tokens with a plan of its own, so each token's sum is made at once. */
+static void run_tokens(const forward *f, mk_matrix ids, int64_t first, const int32_t *kept_rows) {
+    const mk_layer *layer = &f->layer;
+    const int64_t tokens = mk_min(f->workspace.piece_rows / layer->top_k, ids.rows - first);
+    const mk_matrix weights = mk_some_rows(layer->weights, first, tokens);
+    const bool on_input = layer->options.weights_on_input && weights.data;
+    const mk_plan_args plan = mk_plan_in_workspace(
+        f->workspace.piece_plan, mk_some_rows(ids, first, tokens), layer->down.experts);
+    mk_groups piece = mk_piece(&f->workspace, mk_plan_offsets(&plan), plan.row_count, 0);
+    piece.top_k = (int32_t)layer->top_k;
+    if (f->kernels->takes_lone_token && ids.rows == 1 && !layer->preactivation.data && !on_input) {
+        piece.offsets = (mk_matrix){0};
+        piece.lone_ids = ids;
+        piece.lone_rows = plan.rows;
+    } else {
+        f->kernels->plan(f->call, &plan);
+        piece.slots = plan.slots;
+        if (!kept_rows) clear_unused(f, piece.offsets, layer->preactivation);
+    }
 
-static mk_matrices check_matrices(mk_call *call, const char *name, const moekit_tensor *tensor,
-                                  bool transposed, unsigned types) {
-    const mk_stack s = mk_check_stack(call, name, tensor, types);
-    const int out = transposed ? 2 : 1, in = 3 - out;
-    mk_check_limit(call, name, "experts", s.shape[0], 1, MOEKIT_MAX_EXPERTS);
-    mk_check_limit(call, name, "outputs", s.shape[out], 1, MOST_COLUMNS);
-    mk_check_limit(call, name, "inputs", s.shape[in], 1, MOST_COLUMNS);
-    return (mk_matrices){.data = s.data,
-                         .type = s.type == MK_U8 ? MK_E4M3 : s.type,
-                         .experts = (int32_t)s.shape[0],
-                         .outputs = (int32_t)s.shape[out],
-                         .inputs = (int32_t)s.shape[in],
-                         .expert_stride = s.strides[0],
-                         .output_stride = s.strides[out],
-                         .input_stride = s.strides[in],
-                         .transposed = s.strides[in] != mk_size(s.type),
-                         .scales_transposed = transposed};
-}
-
-static void check_extras(mk_call *call, mk_matrices *m, const char *scales_name,
-                         const moekit_tensor *scales, const char *bias_name,
-                         const moekit_tensor *bias) {
-    const int64_t rows = m->scales_transposed ? m->inputs : m->outputs,
-                  cols = m->scales_transposed ? m->outputs : m->inputs;
-    m->scales = mk_check_scales(call, scales_name, scales, MK_OPTIONAL,
-                                m->experts * mk_ceil_div(rows, MK_BLOCK), cols);
-    m->bias =
-        mk_check_matrix(call, bias_name, bias, MK_FLOATS | MK_OPTIONAL, m->experts, m->outputs);
-}
-
-static void check_experts(mk_call *call, mk_ffn_args *args, const moekit_tensor *gate_up,
-                          const moekit_tensor *down, const moekit_ffn_options *o) {
-    moekit_activate_options activation;
-    mk_read_struct(call, "activation", o->activation, &activation, sizeof activation);
-    if (activation.weights || activation.scales)
-        mk_fail(call, MOEKIT_ERROR_VALUE, "activation: expected no weights or scales");
-    args->recipe = mk_check_activation(call, &activation);
-    const unsigned plain = MK_TYPE(args->x.type);
-    args->gate_up = check_matrices(call, "gate_up", gate_up, o->transposed,
-                                   o->gate_up_scales ? MK_CODES : plain);
-    args->down =
-        check_matrices(call, "down", down, o->transposed, o->down_scales ? MK_CODES : plain);
-    const int64_t experts = args->gate_up.experts, width = args->down.inputs;
-    expect_shape(call, "down", down, o->transposed, experts, args->x.cols, width);
-    expect_shape(call, "gate_up", gate_up, o->transposed, experts,
-                 args->recipe.kind == MOEKIT_RELU2 ? width : 2 * width, args->x.cols);
-    check_extras(call, &args->gate_up, "gate_up's scales", o->gate_up_scales, "gate_up_bias",
-                 o->gate_up_bias);
-    check_extras(call, &args->down, "down's scales", o->down_scales, "down_bias", o->down_bias);
-}
-
-static void lay_out(mk_ffn_args *args, char *workspace, mk_matrix ids, bool on_cpu) {
-    const mk_type type = args->x.type;
-    const int64_t size = mk_size(type), slots = ids.rows * ids.cols, hidden = args->x.cols,
-                  width = args->down.inputs;
-    const parts p =
-        divide_workspace(on_cpu, size, ids.rows, ids.cols, args->down.experts, hidden, width);
-    char *base = workspace + -(uintptr_t)workspace % ALIGNMENT;
-    args->plan = mk_plan_in_workspace((int32_t *)(base + p.plan), ids, args->down.experts);
-    args->run_count = (int32_t *)(base + p.runs);
-    args->runs = (mk_run *)(base + p.runs) + 1;
-    args->activated = (mk_matrix){base + p.activated, slots, width, width * size, type};
-    args->combine.rows = (mk_matrix){base + p.results, slots, hidden, hidden * size, type};
-    args->combine.places =
-        (mk_places){{(char *)args->plan.rows, ids.rows, ids.cols, 4 * ids.cols, MK_I32},
-                    args->plan.slots,
-                    (int32_t)slots};
-    if (!on_cpu) return;
-    args->widened = (float *)(base + p.widened);
-    if (!args->keeps_preactivation)
-        args->preactivation = (mk_matrix){base + p.preactivation, slots, args->gate_up.outputs,
-                                          args->gate_up.outputs * size, type};
+    const mk_matrix results =
+        mk_buffer(&f->workspace, MK_RESULTS, piece.rows, layer->x.cols, layer->x.type);
+    mk_rows source = {mk_some_rows(layer->x, first, tokens), true};
+    if (on_input) {
+        /* The results' buffer is free until the second product. */
+        f->kernels->gather(f->call, &(mk_gather_args){&piece, source.matrix, weights, results});
+        source = mk_dense(results);
+    }
+    run_experts(f, &piece, source, layer->preactivation, kept_rows, results);
+    f->kernels->combine(f->call,
+                        &(mk_combine_args){.rows = results,
+                                           .weights = on_input ? (mk_matrix){0} : weights,
+                                           .y = mk_some_rows(f->y, first, tokens),
+                                           .places = {mk_plan_rows(&plan), plan.slots, piece.rows},
+                                           .start = mk_some_rows(f->shared, first, tokens)});
 }
 
 moekit_status moekit_expert_ffn(const moekit_tensor *x, const moekit_tensor *ids,
@@ -132,32 +81,58 @@ moekit_status moekit_expert_ffn(const moekit_tensor *x, const moekit_tensor *ids
                                 const moekit_tensor *y, const moekit_context *context) {
     mk_call call;
     mk_begin(&call, context);
-    moekit_ffn_options o;
-    mk_read_struct(&call, "options", options, &o, sizeof o);
-    mk_ffn_args args = {.x = mk_check_matrix(&call, "x", x, MK_FLOATS, MK_ANY, MK_ANY),
-                        .keeps_preactivation = o.preactivation != NULL};
-    const int64_t tokens = args.x.rows, hidden = args.x.cols;
-    const unsigned type = MK_TYPE(args.x.type);
-    const mk_matrix slots = mk_check_matrix(&call, "ids", ids, MK_INTS, tokens, MK_ANY);
-    mk_check_slots(&call, "ids", tokens, slots.cols);
-    args.combine.weights =
-        mk_check_matrix(&call, "weights", weights, MK_FLOATS | MK_OPTIONAL, tokens, slots.cols);
-    check_experts(&call, &args, gate_up, down, &o);
-    args.combine.start =
-        mk_check_matrix(&call, "shared", o.shared, type | MK_OPTIONAL, tokens, hidden);
-    args.combine.y = mk_check_matrix(&call, "y", y, type | MK_OUTPUT, tokens, hidden);
-    args.preactivation =
-        mk_check_matrix(&call, "preactivation", o.preactivation, type | MK_OUTPUT | MK_OPTIONAL,
-                        tokens * slots.cols, args.gate_up.outputs);
-    char *workspace = mk_check_workspace(
-        &call,
-        moekit_expert_ffn_workspace_size(call.device, mk_dtype(args.x.type), tokens, slots.cols,
-                                         args.down.experts, hidden, args.down.inputs));
-    mk_check_ids(&call, "ids", &slots, args.down.experts);
-    const mk_kernels *kernels = mk_backend(&call);
-    if (!kernels || !tokens) return call.status;
-    lay_out(&args, workspace, slots, call.device.type == MOEKIT_CPU);
-    kernels->experts(&call, &args);
-    kernels->combine(&call, &args.combine);
+    forward f;
+    f.call = &call;
+    const mk_layer *layer = &f.layer;
+    mk_check_routed_layer(&call, &f.layer, x, ids, weights, gate_up, down, options, MOEKIT_FORWARD);
+    const int64_t tokens = layer->x.rows, hidden = layer->x.cols;
+    const unsigned like_x = MK_TYPE(layer->x.type) | MK_IN_PLACE;
+    f.shared = mk_check_matrix(&call, "shared", layer->options.shared, like_x | MK_OPTIONAL, tokens,
+                               hidden);
+    f.y = mk_check_matrix(&call, "y", y, like_x | MK_OUTPUT, tokens, hidden);
+    f.workspace = mk_take_layer_workspace(&call, layer, MOEKIT_FORWARD);
+    f.kernels = mk_backend(&call);
+    if (!f.kernels || !tokens) return call.status;
+
+    const mk_matrix local_ids = mk_local_ids(&call, f.kernels, layer, &f.workspace);
+    const int64_t piece_tokens = f.workspace.piece_rows / layer->top_k;
+    /* A preactivation that is kept has the rows of the whole batch's plan. */
+    const int32_t *kept_rows = NULL;
+    if (layer->preactivation.data && piece_tokens < tokens) {
+        const mk_plan_args whole =
+            mk_plan_in_workspace(f.workspace.whole_plan, local_ids, layer->down.experts);
+        f.kernels->plan(&call, &whole);
+        clear_unused(&f, mk_plan_offsets(&whole), layer->preactivation);
+        kept_rows = whole.rows;
+    }
+    for (int64_t first = 0; first < tokens && !call.status; first += piece_tokens)
+        run_tokens(&f, local_ids, first, kept_rows ? kept_rows + first * layer->top_k : NULL);
+    return call.status;
+}
+
+moekit_status moekit_experts(const moekit_tensor *rows, const moekit_tensor *offsets,
+                             const moekit_tensor *gate_up, const moekit_tensor *down,
+                             const moekit_ffn_options *options, const moekit_tensor *out,
+                             const moekit_context *context) {
+    mk_call call;
+    mk_begin(&call, context);
+    forward f;
+    f.call = &call;
+    const mk_layer *layer = &f.layer;
+    mk_check_grouped_layer(&call, &f.layer, rows, offsets, gate_up, down, options, MOEKIT_FORWARD);
+    f.y = mk_check_matrix(&call, "out", out, MK_TYPE(layer->x.type) | MK_IN_PLACE | MK_OUTPUT,
+                          layer->rows, layer->x.cols);
+    f.workspace = mk_take_layer_workspace(&call, layer, MOEKIT_FORWARD);
+    f.kernels = mk_backend(&call);
+    if (!f.kernels || !layer->rows) return call.status;
+
+    clear_unused(&f, layer->offsets, layer->preactivation);
+    clear_unused(&f, layer->offsets, f.y);
+    for (int64_t first = 0; first < layer->rows && !call.status; first += f.workspace.piece_rows) {
+        mk_groups piece = mk_piece(&f.workspace, layer->offsets, layer->rows, first);
+        run_experts(&f, &piece, mk_dense(mk_rows_of_piece(layer->x, &piece)),
+                    mk_rows_of_piece(layer->preactivation, &piece), NULL,
+                    mk_rows_of_piece(f.y, &piece));
+    }
     return call.status;
 }

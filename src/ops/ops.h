@@ -2,11 +2,13 @@
 #ifndef MK_OPS_OPS_H
 #define MK_OPS_OPS_H
 
-#include "core/kernels.h"
+#include "core/product.h"
 #include "moekit/moekit.h"
 
 /* The kernels for the call's device; null if the call has failed, here or before. */
 const mk_kernels *mk_backend(mk_call *call);
+/* Needs no device to be present. */
+size_t mk_scratch_size(moekit_device device, const mk_scratch_sizes *sizes);
 
 mk_matrix mk_check_logits(mk_call *call, const moekit_tensor *logits);
 mk_route_args mk_check_route(mk_call *call, const moekit_tensor *logits, int64_t top_k,

@@ -1,0 +1,93 @@
+/* The three epilogues of core/product.h, a row at a time. */
+#include "cpu/product/epilogue.h"
+#include "cpu/halves.h"
+#include "cpu/product/groups.h"
+
+#include "math/activation.h"
+
+/* Adds the bias of outputs from `first` on, and rounds. */
+MK_INLINE void round_sums(mk_type type, const mk_product *p, const mk_tile *tile, const float *sums,
+                          int64_t first, int64_t count, char *target) {
+    const mk_matrix bias = p->bias;
+    for (int64_t i = 0; i < count; i += MK_LANES) {
+        vf sum = vf_load(MK_F32, (const char *)sums, i);
+        if (bias.data)
+            sum += vf_load_some(bias.type, mk_row(&bias, tile->expert), first + i, count - i);
+        vf_store_some(type, target, i, count - i, sum);
+    }
+}
+
+MK_INLINE void store_row(mk_type type, const mk_product *p, const mk_tile *tile, int64_t row,
+                         float *sums) {
+    for (int64_t i = 0; p->more.data && i < tile->cols; i++) sums[i] += sums[tile->second + i];
+    round_sums(type, p, tile, sums, tile->first_col, tile->cols,
+               mk_row(&p->target, row) + tile->first_col * mk_size(type));
+}
+
+MK_INLINE void activate_row(mk_type type, const mk_product *p, const mk_tile *tile, int64_t row,
+                            const float *sums) {
+    const mk_activation recipe = p->recipe;
+    const int64_t size = mk_size(type), cols = tile->cols, spread = recipe.interleaved ? 2 : 1;
+    const int parts = recipe.gated && !recipe.interleaved ? 2 : 1;
+    _Alignas(64) char rounded[sizeof(float) * 2 * MK_WIDEST_TILE];
+    for (int part = 0; part < parts; part++) {
+        const int64_t first = part * p->target.cols + spread * tile->first_col;
+        char *place = rounded + part * tile->second * size;
+        round_sums(type, p, tile, sums + part * tile->second, first, spread * cols, place);
+        if (!p->preactivation.data) continue;
+        const int64_t kept = p->kept_rows ? p->kept_rows[p->groups->slots[row]] : row;
+        memcpy(mk_row(&p->preactivation, kept) + first * size, place,
+               (size_t)(spread * cols * size));
+    }
+    char *target = mk_row(&p->target, row);
+    for (int64_t i = 0; i < cols; i += MK_LANES) {
+        vf gate, up;
+        mk_load_halves(type, &recipe, tile->second, rounded, i, cols - i, &gate, &up);
+        mk_clamp_halves(&recipe, &gate, &up);
+        vf_store_some(type, target, tile->first_col + i, cols - i,
+                      mk_activate(recipe.kind, &recipe, gate, up));
+    }
+}
+
+MK_INLINE void differentiate_row(mk_type type, const mk_product *p, const mk_tile *tile,
+                                 int64_t row, const float *sums) {
+    const mk_activation recipe = p->recipe;
+    const int64_t width = p->weights.outputs;
+    const float weight = mk_slot_weight(p->groups, &p->slot_weights, row);
+    const char *preactivation = mk_row(&p->preactivation, row);
+    char *target = mk_row(&p->target, row);
+    vf dot = vf_set(0);
+    for (int64_t i = 0; i < tile->cols; i += MK_LANES) {
+        const int64_t col = tile->first_col + i, count = tile->cols - i;
+        vf gate, up;
+        mk_load_halves(type, &recipe, width, preactivation, col, count, &gate, &up);
+        const vf sum = vf_load_some(MK_F32, (const char *)sums, i, count);
+        const mk_activation_grads grads =
+            mk_activate_backward(recipe.kind, &recipe, sum, gate, up, weight);
+        mk_clamp_halves(&recipe, &gate, &up);
+        const vf activated = mk_activate(recipe.kind, &recipe, gate, up);
+        mk_store_halves(type, &recipe, width, target, col, count, grads.gate, grads.up);
+        if (p->activated.data)
+            vf_store_some(type, mk_row(&p->activated, row), col, count, activated * weight);
+        dot += grads.weight;
+        if (p->dots.data && (count <= MK_LANES || (col + MK_LANES) % MK_DOT_COLUMNS == 0)) {
+            mk_floats(&p->dots, row)[col / MK_DOT_COLUMNS] = vf_sum_lanes(dot);
+            dot = vf_set(0);
+        }
+    }
+}
+
+MK_INLINE void finish_rows(mk_type type, const mk_product *p, const mk_tile *tile) {
+    for (int64_t i = 0; i < tile->rows; i++) {
+        float *sums = tile->sums + i * tile->stride;
+        switch (p->epilogue) {
+        case MK_STORE: store_row(type, p, tile, tile->first_row + i, sums); break;
+        case MK_ACTIVATE: activate_row(type, p, tile, tile->first_row + i, sums); break;
+        case MK_DIFFERENTIATE: differentiate_row(type, p, tile, tile->first_row + i, sums); break;
+        }
+    }
+}
+
+void MK_SIMD(mk_cpu_epilogue)(const mk_product *product, const mk_tile *tile) {
+    MK_BY_FLOAT_TYPE(finish_rows, product->target.type, product, tile);
+}

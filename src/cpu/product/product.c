@@ -1,0 +1,134 @@
+/* The grouped product's driver. Each expert's rows are cut into runs, and a batch of runs is
+ * gathered and packed into the scratch. Then a task takes one tile: a run by some of the result's
+ * columns, from the microkernel's sums to the epilogue. */
+#include "cpu/product/epilogue.h"
+#include "cpu/product/groups.h"
+#include "cpu/product/microkernel.h"
+
+/* Short runs of weights whose outputs are contiguous take the widest tiles: reading is all their
+ * work, and memory gives long stretches fastest. */
+enum { BATCH_RUNS = 512, USUAL_TILE = 128, SHORT_RUN = MK_RUN_ROWS * USUAL_TILE / MK_WIDEST_TILE };
+/* A cache line between rows of sums keeps them out of each other's cache sets. */
+enum { SUMS_GAP = 16, SUMS = MK_RUN_ROWS * (2 * USUAL_TILE + SUMS_GAP) };
+_Static_assert(MK_PANEL_STEP % MK_DOT_COLUMNS == 0, "a tile holds whole parts of the dots");
+
+typedef struct {
+    int32_t expert, first, count;
+    int32_t rows_before; /* in the batch */
+} run;
+
+typedef struct {
+    const mk_product *product;
+    const mk_microkernel *microkernel;
+    int64_t packed_row;  /* bytes for one matrix's inputs */
+    int32_t input_parts; /* 2 if `more` holds further inputs */
+    bool has_ups;
+    int32_t cols, tile_cols, tiles; /* the last is for each run */
+    int32_t run_count, rows, longest_run;
+    run runs[BATCH_RUNS];
+} batch;
+
+static char *packed_run(const batch *b, const run *r, int part) {
+    return b->product->groups->scratch +
+           (r->rows_before * b->input_parts + part * r->count) * b->packed_row;
+}
+
+static void pack_runs(int64_t begin, int64_t end, void *argument) {
+    const batch *b = argument;
+    const mk_product *p = b->product;
+    const mk_type type = p->source.matrix.type;
+    const char *rows[MK_RUN_ROWS];
+    for (const run *r = b->runs + begin; r < b->runs + end; r++) {
+        for (int part = 0; part < b->input_parts; part++) {
+            for (int32_t i = 0; i < r->count; i++)
+                rows[i] = mk_source_row(p->groups, &p->source, r->first + i) +
+                          part * mk_size(type) * p->weights.inputs;
+            b->microkernel->pack(&p->weights, type, rows, r->count, packed_run(b, r, part));
+        }
+    }
+}
+
+static void multiply_tile(const batch *b, const run *r, const mk_tile *tile) {
+    const mk_product *p = b->product;
+    const int32_t spread = b->has_ups && p->recipe.interleaved ? 2 : 1;
+    mk_panel panel = {.weights = &p->weights,
+                      .expert = r->expert,
+                      .first_output = spread * tile->first_col,
+                      .outputs = spread * tile->cols,
+                      .rows = r->count,
+                      .packed = packed_run(b, r, 0),
+                      .sums = tile->sums,
+                      .sums_stride = tile->stride};
+    b->microkernel->multiply(&panel);
+    if (p->more.data) {
+        panel.weights = &p->more;
+        panel.packed = packed_run(b, r, b->input_parts - 1);
+    } else if (b->has_ups && spread == 1) {
+        panel.first_output += b->cols;
+    } else {
+        return;
+    }
+    panel.sums += tile->second;
+    b->microkernel->multiply(&panel);
+}
+
+static void run_tiles(int64_t begin, int64_t end, void *argument) {
+    const batch *b = argument;
+    _Alignas(64) float sums[SUMS];
+    for (int64_t index = begin; index < end; index++) {
+        const run *r = &b->runs[index / b->tiles];
+        const int32_t first_col = (int32_t)(index % b->tiles) * b->tile_cols;
+        const mk_tile tile = {.expert = r->expert,
+                              .first_row = r->first,
+                              .rows = r->count,
+                              .first_col = first_col,
+                              .cols = (int32_t)mk_min(b->cols - first_col, b->tile_cols),
+                              .sums = sums,
+                              .stride = 2 * b->tile_cols + SUMS_GAP,
+                              .second = b->tile_cols};
+        multiply_tile(b, r, &tile);
+        MK_SIMD(mk_cpu_epilogue)(b->product, &tile);
+    }
+}
+
+static int32_t widest_tile(const batch *b) {
+    if (b->product->weights.by_outputs && b->longest_run <= SHORT_RUN) return MK_WIDEST_TILE;
+    return b->has_ups ? USUAL_TILE / 2 : USUAL_TILE;
+}
+
+static void run_batch(mk_call *call, batch *b) {
+    if (!b->run_count) return;
+    const int64_t even_share = mk_ceil_div(b->cols, mk_ceil_div(b->cols, widest_tile(b))),
+                  run_rows = mk_ceil_div(b->rows, b->run_count),
+                  row_bytes = b->input_parts * b->packed_row;
+    b->tile_cols = (int32_t)mk_round_up(even_share, MK_PANEL_STEP);
+    b->tiles = (int32_t)mk_ceil_div(b->cols, b->tile_cols);
+    mk_parallel(call, b->run_count, mk_cost_of_bytes(run_rows * row_bytes), pack_runs, b);
+    mk_parallel(call, (int64_t)b->run_count * b->tiles,
+                mk_cost_of_bytes(b->tile_cols * row_bytes / 2 * (1 + run_rows / 4)), run_tiles, b);
+    b->run_count = b->rows = b->longest_run = 0;
+}
+
+void MK_SIMD(mk_cpu_product)(mk_call *call, const mk_product *product) {
+    batch b; /* not cleared as a whole, for the sake of a single token */
+    b.product = product;
+    b.microkernel = &MK_SIMD(mk_fma_microkernel);
+    b.packed_row = mk_packed_row_bytes(product->weights.inputs);
+    b.input_parts = product->epilogue == MK_STORE && product->more.data ? 2 : 1;
+    b.has_ups = product->epilogue == MK_ACTIVATE && product->recipe.gated;
+    b.cols = b.has_ups ? (int32_t)product->target.cols : product->weights.outputs;
+    b.run_count = b.rows = b.longest_run = 0;
+    for (int32_t expert = 0; expert < product->groups->experts; expert++) {
+        const mk_group group = mk_group_of(product->groups, expert);
+        if (!group.count) continue;
+        const int32_t length = mk_run_length(group.count, MK_RUN_ROWS, b.microkernel->row_step);
+        for (int64_t done = 0; done < group.count; done += length) {
+            const int32_t count = (int32_t)mk_min(group.count - done, length);
+            if (b.run_count == BATCH_RUNS || b.rows + count > MK_BATCH_ROWS) run_batch(call, &b);
+            b.runs[b.run_count++] = (run){expert, group.first + (int32_t)done, count, b.rows};
+            b.rows += count;
+            b.longest_run = (int32_t)mk_max(b.longest_run, count);
+        }
+    }
+    run_batch(call, &b);
+}

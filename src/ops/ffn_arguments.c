@@ -1,0 +1,195 @@
+/* Checks of a layer's inputs, and the workspace that it needs. */
+#include <inttypes.h>
+
+#include "ops/ffn.h"
+
+static void refuse_option(mk_call *call, const char *name, bool given, const char *reason) {
+    if (given) mk_fail(call, MOEKIT_ERROR_VALUE, "%s: expected none %s, got one", name, reason);
+}
+
+static void check_up(mk_call *call, mk_layer *layer) {
+    const moekit_ffn_options *o = &layer->options;
+    const mk_weights *gate = &layer->gate_up;
+    refuse_option(call, "up", !layer->recipe.gated, "with an ungated activation");
+    refuse_option(call, "up", layer->recipe.interleaved, "with an interleaved gate_up");
+    refuse_option(call, "up's scales", o->up_scales && !o->gate_up_scales, "as gate_up has none");
+    layer->up = mk_check_weights(call, "up", o->up, mk_traits(gate->format).code, o->gate_up_scales,
+                                 o->transposed);
+    if (layer->up.format != gate->format)
+        mk_check_dtype(call, "up", o->up->dtype, MK_TYPE(mk_traits(gate->format).code));
+    mk_check_weights_shape(call, "up", &layer->up, o->transposed, gate->experts, gate->outputs,
+                           gate->inputs);
+    if (layer->up.by_outputs != gate->by_outputs)
+        mk_fail(call, MOEKIT_ERROR_LAYOUT,
+                "up: expected dimension %d to be contiguous, as in gate_up, got the other",
+                gate->by_outputs == (o->transposed != 0) ? 2 : 1);
+    mk_check_weight_scales(call, "up's scales", o->up_scales, &layer->up);
+}
+
+static void check_experts(mk_call *call, mk_layer *layer, const moekit_tensor *gate_up,
+                          const moekit_tensor *down) {
+    const moekit_ffn_options *o = &layer->options;
+    moekit_activate_options activation;
+    mk_read_struct(call, "activation", o->activation, &activation, sizeof activation);
+    if (activation.weights || activation.scales)
+        mk_fail(call, MOEKIT_ERROR_VALUE, "activation: expected no weights or scales");
+    layer->recipe = mk_check_activation(call, &activation);
+    const mk_type type = layer->x.type;
+    layer->gate_up =
+        mk_check_weights(call, "gate_up", gate_up, type, o->gate_up_scales, o->transposed);
+    layer->down = mk_check_weights(call, "down", down, type, o->down_scales, o->transposed);
+    const int64_t experts = layer->gate_up.experts, hidden = layer->x.cols,
+                  width = layer->down.inputs;
+    layer->outputs = layer->recipe.gated ? 2 * width : width;
+    mk_check_weights_shape(call, "down", &layer->down, o->transposed, experts, hidden, width);
+    mk_check_weights_shape(call, "gate_up", &layer->gate_up, o->transposed, experts,
+                           o->up ? width : layer->outputs, hidden);
+    mk_check_weight_scales(call, "gate_up's scales", o->gate_up_scales, &layer->gate_up);
+    mk_check_weight_scales(call, "down's scales", o->down_scales, &layer->down);
+    refuse_option(call, "up's scales", o->up_scales && !o->up, "without up");
+    if (o->up) check_up(call, layer);
+    layer->gate_up_bias = mk_check_matrix(call, "gate_up_bias", o->gate_up_bias,
+                                          MK_FLOATS | MK_OPTIONAL, experts, layer->outputs);
+    layer->down_bias =
+        mk_check_matrix(call, "down_bias", o->down_bias, MK_FLOATS | MK_OPTIONAL, experts, hidden);
+}
+
+static void check_preactivation(mk_call *call, mk_layer *layer, moekit_direction direction) {
+    const unsigned use = direction == MOEKIT_FORWARD ? MK_OUTPUT | MK_OPTIONAL : 0;
+    layer->preactivation =
+        mk_check_matrix(call, "preactivation", layer->options.preactivation,
+                        MK_TYPE(layer->x.type) | use, layer->rows, layer->outputs);
+}
+
+static void check_map(mk_call *call, mk_layer *layer) {
+    const int64_t experts = layer->down.experts;
+    layer->expert_map =
+        mk_check_vector(call, "expert_map", layer->options.expert_map, MK_INTS, MK_ANY);
+    mk_check_limit(call, "expert_map", "entries", layer->expert_map.cols, 1, MK_MOST_COLUMNS);
+    if (call->device.type != MOEKIT_CPU) return;
+    for (int64_t id = 0; id < layer->expert_map.cols && !call->status; id++) {
+        const int64_t local = mk_get_int(&layer->expert_map, 0, id);
+        if (mk_expert(local, experts) == MK_INVALID_EXPERT)
+            mk_fail(call, MOEKIT_ERROR_VALUE,
+                    "expert_map: expected ids from -1 to %" PRId64 ", got %" PRId64
+                    " at index %" PRId64,
+                    experts, local, id);
+    }
+}
+
+static void begin_layer(mk_call *call, mk_layer *layer, const moekit_ffn_options *options) {
+    *layer = (mk_layer){0};
+    mk_read_struct(call, "options", options, &layer->options, sizeof layer->options);
+}
+
+static void check_tokens(mk_call *call, mk_layer *layer, const moekit_tensor *x,
+                         const moekit_tensor *ids) {
+    layer->x = mk_check_matrix(call, "x", x, MK_FLOATS | MK_IN_PLACE, MK_ANY, MK_ANY);
+    layer->ids = mk_check_matrix(call, "ids", ids, MK_INTS, layer->x.rows, MK_ANY);
+    mk_check_slots(call, "ids", layer->x.rows, layer->ids.cols);
+    layer->top_k = layer->ids.cols;
+    layer->rows = layer->ids.rows * layer->top_k;
+}
+
+static void check_rows(mk_call *call, mk_layer *layer, const moekit_tensor *rows) {
+    const moekit_ffn_options *o = &layer->options;
+    refuse_option(call, "shared", o->shared, "with grouped rows");
+    refuse_option(call, "expert_map", o->expert_map, "with grouped rows");
+    if (o->weights_on_input)
+        mk_fail(call, MOEKIT_ERROR_VALUE, "weights_on_input: expected 0 with grouped rows, got %d",
+                o->weights_on_input);
+    layer->x = mk_check_grouped_rows(call, rows, MK_IN_PLACE);
+    layer->rows = layer->x.rows;
+}
+
+void mk_check_routed_layer(mk_call *call, mk_layer *layer, const moekit_tensor *x,
+                           const moekit_tensor *ids, const moekit_tensor *weights,
+                           const moekit_tensor *gate_up, const moekit_tensor *down,
+                           const moekit_ffn_options *options, moekit_direction direction) {
+    begin_layer(call, layer, options);
+    check_tokens(call, layer, x, ids);
+    layer->weights = mk_check_matrix(call, "weights", weights, MK_FLOATS | MK_OPTIONAL,
+                                     layer->x.rows, layer->top_k);
+    check_experts(call, layer, gate_up, down);
+    check_preactivation(call, layer, direction);
+    const bool mapped = layer->options.expert_map;
+    if (mapped) check_map(call, layer);
+    mk_check_ids(call, "ids", &layer->ids, mapped ? layer->expert_map.cols : layer->down.experts);
+}
+
+void mk_check_grouped_layer(mk_call *call, mk_layer *layer, const moekit_tensor *rows,
+                            const moekit_tensor *offsets, const moekit_tensor *gate_up,
+                            const moekit_tensor *down, const moekit_ffn_options *options,
+                            moekit_direction direction) {
+    begin_layer(call, layer, options);
+    check_rows(call, layer, rows);
+    check_experts(call, layer, gate_up, down);
+    check_preactivation(call, layer, direction);
+    layer->offsets = mk_check_offsets(call, offsets, layer->down.experts);
+}
+
+static mk_needs needs_of(moekit_device device, const mk_layer *layer, moekit_direction direction) {
+    const int64_t size = mk_size(layer->x.type), hidden = layer->x.cols, width = layer->down.inputs;
+    /* Grouped rows have their results, and their gradients, in the caller's tensors. */
+    const int64_t token_bytes = layer->top_k ? hidden * size : 0;
+    mk_needs needs = {.device = device,
+                      .backward = direction == MOEKIT_BACKWARD,
+                      .experts = layer->down.experts,
+                      .rows = layer->rows,
+                      .top_k = layer->top_k};
+    needs.longest_row = mk_max(hidden, needs.backward ? layer->outputs : width);
+    if (needs.backward) {
+        needs.row_bytes[MK_GRAD_PREACTIVATION] = layer->outputs * size;
+        needs.row_bytes[MK_TRANSIENT] = mk_max(width * size, token_bytes);
+        needs.row_bytes[MK_DOTS] =
+            layer->top_k ? mk_ceil_div(width, MK_DOT_COLUMNS) * mk_size(MK_F32) : 0;
+    } else {
+        needs.row_bytes[MK_ACTIVATED] = width * size;
+        needs.row_bytes[MK_RESULTS] = token_bytes;
+    }
+    return needs;
+}
+
+mk_workspace mk_take_layer_workspace(mk_call *call, const mk_layer *layer,
+                                     moekit_direction direction) {
+    if (call->status) return (mk_workspace){0};
+    const mk_needs needs = needs_of(call->device, layer, direction);
+    return mk_take_workspace(call, &needs);
+}
+
+size_t moekit_ffn_workspace_size(const moekit_tensor *x, const moekit_tensor *ids,
+                                 const moekit_tensor *gate_up, const moekit_tensor *down,
+                                 const moekit_ffn_options *options, moekit_direction direction,
+                                 size_t budget) {
+    mk_call call;
+    mk_begin(&call, NULL);
+    call.shapes_only = true;
+    mk_check_range(&call, "direction", direction, MOEKIT_FORWARD, MOEKIT_BACKWARD);
+    mk_layer layer;
+    begin_layer(&call, &layer, options);
+    if (ids) {
+        check_tokens(&call, &layer, x, ids);
+    } else {
+        check_rows(&call, &layer, x);
+    }
+    check_experts(&call, &layer, gate_up, down);
+    if (call.status) return 0;
+    const mk_needs needs = needs_of(call.device, &layer, direction);
+    return mk_workspace_size(&needs, budget);
+}
+
+size_t moekit_expert_ffn_workspace_size(moekit_device device, moekit_dtype dtype, int64_t tokens,
+                                        int64_t top_k, int64_t num_experts, int64_t hidden,
+                                        int64_t width) {
+    /* Sizes past the limits need none, as they are refused. */
+    if (tokens < 1 || top_k < 1 || top_k > MOEKIT_MAX_TOP_K || tokens > MOEKIT_MAX_ROWS / top_k ||
+        num_experts < 1 || num_experts > MOEKIT_MAX_EXPERTS || hidden < 1 ||
+        hidden > MK_MOST_COLUMNS || width < 1 || width > MK_MOST_COLUMNS)
+        return 0;
+    const mk_layer layer = {.x = {.cols = hidden, .type = dtype.bits == 32 ? MK_F32 : MK_BF16},
+                            .down = {.experts = (int32_t)num_experts, .inputs = (int32_t)width},
+                            .rows = tokens * top_k,
+                            .top_k = top_k};
+    const mk_needs needs = needs_of(mk_plain_device(device), &layer, MOEKIT_FORWARD);
+    return mk_workspace_size(&needs, SIZE_MAX);
+}

@@ -1,0 +1,234 @@
+/* A layer's backward pass, for every back end. A piece is a range of rows, so that most experts'
+ * gradients are made at once. Its transient buffer holds in turn the activated rows, the weighted
+ * tokens and the rows of x's gradient. */
+#include "ops/ffn.h"
+
+typedef struct {
+    mk_matrix x, weights, gate_up_bias, down_bias;
+    mk_weights gate_up, up, down;
+} layer_gradients;
+
+typedef struct {
+    mk_call *call;
+    const mk_kernels *kernels;
+    mk_layer layer;
+    mk_workspace workspace;
+    mk_matrix grad_y;
+    layer_gradients grad;
+    mk_plan_args plan;                       /* of the whole batch, with tokens */
+    mk_matrix input_weights, result_weights; /* the slots' weights are at most one of these */
+} backward;
+
+static layer_gradients check_gradients(mk_call *call, const mk_layer *layer,
+                                       const moekit_ffn_gradients *gradients) {
+    moekit_ffn_gradients given;
+    if (!gradients) mk_fail(call, MOEKIT_ERROR_VALUE, "gradients: expected a struct, got null");
+    mk_read_struct(call, "gradients", gradients, &given, sizeof given);
+    if (given.weights && !layer->top_k)
+        mk_fail(call, MOEKIT_ERROR_VALUE,
+                "gradients.weights: expected null with grouped rows, got a tensor");
+    if (given.up && !layer->options.up)
+        mk_fail(call, MOEKIT_ERROR_VALUE, "gradients.up: expected null without up, got a tensor");
+    const bool transposed = layer->options.transposed;
+    const unsigned output = MK_OUTPUT | MK_OPTIONAL;
+    layer_gradients g;
+    g.x = mk_check_matrix(call, "gradients.x", given.x, MK_TYPE(layer->x.type) | output,
+                          layer->x.rows, layer->x.cols);
+    g.weights = mk_check_matrix(call, "gradients.weights", given.weights, MK_TYPE(MK_F32) | output,
+                                layer->x.rows, layer->top_k);
+    g.gate_up = mk_check_weight_gradient(call, "gradients.gate_up", given.gate_up, &layer->gate_up,
+                                         transposed);
+    g.up = mk_check_weight_gradient(call, "gradients.up", given.up, &layer->up, transposed);
+    g.down = mk_check_weight_gradient(call, "gradients.down", given.down, &layer->down, transposed);
+    g.gate_up_bias = mk_check_bias_gradient(call, "gradients.gate_up_bias", given.gate_up_bias,
+                                            layer->down.experts, layer->outputs);
+    g.down_bias = mk_check_bias_gradient(call, "gradients.down_bias", given.down_bias,
+                                         layer->down.experts, layer->x.cols);
+    return g;
+}
+
+/* The piece's rows of a matrix that is shaped like x. */
+static mk_rows rows_like_x(const backward *b, mk_matrix m, const mk_groups *piece) {
+    return b->layer.top_k ? (mk_rows){m, true} : mk_dense(mk_rows_of_piece(m, piece));
+}
+
+static mk_matrix transient(const backward *b, const mk_groups *piece, int64_t cols) {
+    return mk_buffer(&b->workspace, MK_TRANSIENT, piece->rows, cols, b->layer.x.type);
+}
+
+static mk_matrix grad_preactivation(const backward *b, const mk_groups *piece) {
+    return mk_buffer(&b->workspace, MK_GRAD_PREACTIVATION, piece->rows, b->layer.outputs,
+                     b->layer.x.type);
+}
+
+static mk_matrix dots(const backward *b, const mk_groups *piece) {
+    if (!b->grad.weights.data || b->layer.options.weights_on_input) return (mk_matrix){0};
+    return mk_buffer(&b->workspace, MK_DOTS, piece->rows,
+                     mk_ceil_div(b->layer.down.inputs, MK_DOT_COLUMNS), MK_F32);
+}
+
+/* Leaves the gradient of the preactivation, and the dots. */
+static void through_down(const backward *b, mk_groups *piece) {
+    const mk_layer *layer = &b->layer;
+    const layer_gradients *g = &b->grad;
+    const mk_rows grad_y = rows_like_x(b, b->grad_y, piece);
+    const mk_matrix activated =
+        g->down.data ? transient(b, piece, layer->down.inputs) : (mk_matrix){0};
+    const bool needed = g->x.data || g->weights.data || g->gate_up.data || g->up.data ||
+                        g->gate_up_bias.data || g->down.data;
+    if (needed && piece->rows)
+        b->kernels->product(
+            b->call, &(mk_product){.groups = piece,
+                                   .source = grad_y,
+                                   .weights = mk_transposed(layer->down),
+                                   .epilogue = MK_DIFFERENTIATE,
+                                   .recipe = layer->recipe,
+                                   .target = grad_preactivation(b, piece),
+                                   .preactivation = mk_rows_of_piece(layer->preactivation, piece),
+                                   .slot_weights = b->result_weights,
+                                   .activated = activated,
+                                   .dots = dots(b, piece),
+                                   .batch_invariant = layer->options.batch_invariant});
+    if (g->down.data)
+        b->kernels->weight_gradient(
+            b->call, &(mk_weight_gradient){piece, grad_y, mk_dense(activated), g->down});
+    if (g->down_bias.data)
+        b->kernels->bias_gradient(
+            b->call, &(mk_bias_gradient_args){piece, grad_y, b->result_weights, g->down_bias});
+}
+
+static void to_gate_up(const backward *b, mk_groups *piece) {
+    const mk_layer *layer = &b->layer;
+    const layer_gradients *g = &b->grad;
+    const mk_matrix incoming = grad_preactivation(b, piece);
+    mk_rows inputs = rows_like_x(b, layer->x, piece);
+    if (b->input_weights.data && (g->gate_up.data || g->up.data)) {
+        inputs = mk_dense(transient(b, piece, layer->x.cols));
+        b->kernels->gather(b->call,
+                           &(mk_gather_args){piece, layer->x, b->input_weights, inputs.matrix});
+    }
+    mk_matrix part = incoming;
+    part.cols = layer->gate_up.outputs;
+    if (g->gate_up.data)
+        b->kernels->weight_gradient(
+            b->call, &(mk_weight_gradient){piece, mk_dense(part), inputs, g->gate_up});
+    if (g->up.data) {
+        part.data += mk_row_bytes(&part);
+        b->kernels->weight_gradient(b->call,
+                                    &(mk_weight_gradient){piece, mk_dense(part), inputs, g->up});
+    }
+    if (g->gate_up_bias.data)
+        b->kernels->bias_gradient(b->call, &(mk_bias_gradient_args){.groups = piece,
+                                                                    .source = mk_dense(incoming),
+                                                                    .gradient = g->gate_up_bias});
+}
+
+static void through_gate_up(const backward *b, mk_groups *piece, mk_matrix target) {
+    const mk_layer *layer = &b->layer;
+    b->kernels->product(b->call,
+                        &(mk_product){.groups = piece,
+                                      .source = mk_dense(grad_preactivation(b, piece)),
+                                      .weights = mk_transposed(layer->gate_up),
+                                      .more = layer->up.data ? mk_transposed(layer->up) : layer->up,
+                                      .target = target,
+                                      .batch_invariant = layer->options.batch_invariant});
+}
+
+static void to_tokens(const backward *b, mk_groups *piece) {
+    const mk_layer *layer = &b->layer;
+    const layer_gradients *g = &b->grad;
+    const bool on_input = layer->options.weights_on_input;
+    const mk_matrix rows = transient(b, piece, layer->x.cols), plan_rows = mk_plan_rows(&b->plan);
+    if (g->x.data || (g->weights.data && on_input)) through_gate_up(b, piece, rows);
+    if (g->weights.data) {
+        mk_slot_gradient_args args = {.groups = piece,
+                                      .plan_rows = plan_rows,
+                                      .ids = b->plan.ids,
+                                      .dots = dots(b, piece),
+                                      .gradient = g->weights};
+        if (on_input) {
+            args.tokens = layer->x;
+            args.by_row = rows;
+        } else if (layer->down_bias.data) {
+            args.tokens = b->grad_y;
+            args.by_expert = layer->down_bias;
+        }
+        b->kernels->slot_gradient(b->call, &args);
+    }
+    if (g->x.data)
+        b->kernels->combine(b->call,
+                            &(mk_combine_args){.rows = rows,
+                                               .weights = b->input_weights,
+                                               .y = g->x,
+                                               .places = {plan_rows, piece->slots, piece->rows},
+                                               .start = piece->first_row ? g->x : (mk_matrix){0},
+                                               .first_row = piece->first_row});
+}
+
+/* Without rows there is one empty piece, which zeroes the parameters' gradients. */
+static void run_pieces(const backward *b, mk_matrix offsets) {
+    const mk_layer *layer = &b->layer;
+    int64_t first = 0;
+    do {
+        mk_groups piece = mk_piece(&b->workspace, offsets, layer->rows, first);
+        piece.top_k = (int32_t)layer->top_k;
+        piece.slots = layer->top_k ? b->plan.slots + first : NULL;
+        through_down(b, &piece);
+        to_gate_up(b, &piece);
+        if (layer->top_k) {
+            to_tokens(b, &piece);
+        } else if (b->grad.x.data) {
+            through_gate_up(b, &piece, mk_rows_of_piece(b->grad.x, &piece));
+        }
+        first += b->workspace.piece_rows;
+    } while (first < layer->rows && !b->call->status);
+}
+
+/* Checks what the two calls share, after the layer. False if the call has failed. */
+static bool prepare(backward *b, const char *name, const moekit_tensor *grad_y,
+                    const moekit_ffn_gradients *gradients) {
+    const mk_matrix *x = &b->layer.x;
+    b->grad_y = mk_check_matrix(b->call, name, grad_y, MK_TYPE(x->type), x->rows, x->cols);
+    b->grad = check_gradients(b->call, &b->layer, gradients);
+    b->workspace = mk_take_layer_workspace(b->call, &b->layer, MOEKIT_BACKWARD);
+    b->kernels = mk_backend(b->call);
+    return b->kernels != NULL;
+}
+
+moekit_status moekit_expert_ffn_backward(const moekit_tensor *grad_y, const moekit_tensor *x,
+                                         const moekit_tensor *ids, const moekit_tensor *weights,
+                                         const moekit_tensor *gate_up, const moekit_tensor *down,
+                                         const moekit_ffn_options *options,
+                                         const moekit_ffn_gradients *gradients,
+                                         const moekit_context *context) {
+    mk_call call;
+    mk_begin(&call, context);
+    backward b = {.call = &call};
+    mk_check_routed_layer(&call, &b.layer, x, ids, weights, gate_up, down, options,
+                          MOEKIT_BACKWARD);
+    if (!prepare(&b, "grad_y", grad_y, gradients)) return call.status;
+
+    *(b.layer.options.weights_on_input ? &b.input_weights : &b.result_weights) = b.layer.weights;
+    b.plan = mk_plan_in_workspace(b.workspace.whole_plan,
+                                  mk_local_ids(&call, b.kernels, &b.layer, &b.workspace),
+                                  b.layer.down.experts);
+    b.kernels->plan(&call, &b.plan);
+    run_pieces(&b, mk_plan_offsets(&b.plan));
+    return call.status;
+}
+
+moekit_status moekit_experts_backward(const moekit_tensor *grad_out, const moekit_tensor *rows,
+                                      const moekit_tensor *offsets, const moekit_tensor *gate_up,
+                                      const moekit_tensor *down, const moekit_ffn_options *options,
+                                      const moekit_ffn_gradients *gradients,
+                                      const moekit_context *context) {
+    mk_call call;
+    mk_begin(&call, context);
+    backward b = {.call = &call};
+    mk_check_grouped_layer(&call, &b.layer, rows, offsets, gate_up, down, options, MOEKIT_BACKWARD);
+    if (!prepare(&b, "grad_out", grad_out, gradients)) return call.status;
+
+    if (b.grad.x.data) b.kernels->clear_unused(&call, &(mk_clear_args){b.layer.offsets, b.grad.x});
+    run_pieces(&b, b.layer.offsets);
+    return call.status;
+}

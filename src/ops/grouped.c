@@ -1,0 +1,125 @@
+/* One product over grouped rows, forward and backward. */
+#include "ops/grouped.h"
+
+typedef struct {
+    moekit_grouped_mm_options options;
+    mk_matrix rows, bias;
+    mk_weights weights;
+} operands;
+
+static operands check_operands(mk_call *call, const moekit_tensor *rows,
+                               const moekit_tensor *matrices,
+                               const moekit_grouped_mm_options *options) {
+    operands o;
+    mk_read_struct(call, "options", options, &o.options, sizeof o.options);
+    const bool transposed = o.options.transposed;
+    o.rows = mk_check_grouped_rows(call, rows, 0);
+    o.weights =
+        mk_check_weights(call, "matrices", matrices, o.rows.type, o.options.scales, transposed);
+    mk_check_weights_shape(call, "matrices", &o.weights, transposed, o.weights.experts,
+                           o.weights.outputs, o.rows.cols);
+    mk_check_weight_scales(call, "scales", o.options.scales, &o.weights);
+    o.bias = mk_check_matrix(call, "bias", o.options.bias, MK_FLOATS | MK_OPTIONAL,
+                             o.weights.experts, o.weights.outputs);
+    return o;
+}
+
+static mk_needs needs_of(const mk_call *call, const operands *o, bool backward) {
+    return (mk_needs){.device = call->device,
+                      .backward = backward,
+                      .experts = o->weights.experts,
+                      .rows = o->rows.rows,
+                      .longest_row = mk_max(o->weights.outputs, o->weights.inputs)};
+}
+
+size_t moekit_grouped_mm_workspace_size(const moekit_tensor *rows, const moekit_tensor *matrices,
+                                        const moekit_grouped_mm_options *options,
+                                        moekit_direction direction, size_t budget) {
+    mk_call call;
+    mk_begin(&call, NULL);
+    call.shapes_only = true;
+    mk_check_range(&call, "direction", direction, MOEKIT_FORWARD, MOEKIT_BACKWARD);
+    const operands o = check_operands(&call, rows, matrices, options);
+    const mk_needs needs = needs_of(&call, &o, direction == MOEKIT_BACKWARD);
+    return call.status ? 0 : mk_workspace_size(&needs, budget);
+}
+
+moekit_status moekit_grouped_mm(const moekit_tensor *rows, const moekit_tensor *matrices,
+                                const moekit_tensor *offsets,
+                                const moekit_grouped_mm_options *options, const moekit_tensor *out,
+                                const moekit_context *context) {
+    mk_call call;
+    mk_begin(&call, context);
+    const operands o = check_operands(&call, rows, matrices, options);
+    const int64_t all_rows = o.rows.rows;
+    const mk_matrix bounds = mk_check_offsets(&call, offsets, o.weights.experts),
+                    target = mk_check_matrix(&call, "out", out, MK_TYPE(o.rows.type) | MK_OUTPUT,
+                                             all_rows, o.weights.outputs);
+    const mk_needs needs = needs_of(&call, &o, false);
+    const mk_workspace workspace = mk_take_workspace(&call, &needs);
+    const mk_kernels *kernels = mk_backend(&call);
+    if (!kernels || !all_rows) return call.status;
+
+    kernels->clear_unused(&call, &(mk_clear_args){bounds, target});
+    for (int64_t first = 0; first < all_rows && !call.status; first += workspace.piece_rows) {
+        mk_groups piece = mk_piece(&workspace, bounds, all_rows, first);
+        kernels->product(&call, &(mk_product){.groups = &piece,
+                                              .source = mk_dense(mk_rows_of_piece(o.rows, &piece)),
+                                              .weights = o.weights,
+                                              .bias = o.bias,
+                                              .target = mk_rows_of_piece(target, &piece),
+                                              .batch_invariant = o.options.batch_invariant});
+    }
+    return call.status;
+}
+
+moekit_status
+moekit_grouped_mm_backward(const moekit_tensor *grad_out, const moekit_tensor *rows,
+                           const moekit_tensor *matrices, const moekit_tensor *offsets,
+                           const moekit_grouped_mm_options *options, const moekit_tensor *grad_rows,
+                           const moekit_tensor *grad_matrices, const moekit_tensor *grad_bias,
+                           const moekit_context *context) {
+    mk_call call;
+    mk_begin(&call, context);
+    const operands o = check_operands(&call, rows, matrices, options);
+    const int64_t all_rows = o.rows.rows;
+    const unsigned type = MK_TYPE(o.rows.type);
+    const mk_matrix bounds = mk_check_offsets(&call, offsets, o.weights.experts);
+    const mk_matrix incoming =
+        mk_check_matrix(&call, "grad_out", grad_out, type, all_rows, o.weights.outputs);
+    const mk_matrix for_rows = mk_check_matrix(
+        &call, "grad_rows", grad_rows, type | MK_OUTPUT | MK_OPTIONAL, all_rows, o.rows.cols);
+    const mk_weights for_weights = mk_check_weight_gradient(&call, "grad_matrices", grad_matrices,
+                                                            &o.weights, o.options.transposed);
+    const mk_matrix for_bias =
+        mk_check_bias_gradient(&call, "grad_bias", grad_bias, o.weights.experts, o.weights.outputs);
+    const mk_needs needs = needs_of(&call, &o, true);
+    const mk_workspace workspace = mk_take_workspace(&call, &needs);
+    const mk_kernels *kernels = mk_backend(&call);
+    if (!kernels) return call.status;
+
+    if (for_rows.data) kernels->clear_unused(&call, &(mk_clear_args){bounds, for_rows});
+    /* Without rows there is one empty piece, which zeroes the parameters' gradients. */
+    int64_t first = 0;
+    do {
+        mk_groups piece = mk_piece(&workspace, bounds, all_rows, first);
+        const mk_rows source = mk_dense(mk_rows_of_piece(incoming, &piece));
+        if (for_rows.data)
+            kernels->product(&call, &(mk_product){.groups = &piece,
+                                                  .source = source,
+                                                  .weights = mk_transposed(o.weights),
+                                                  .target = mk_rows_of_piece(for_rows, &piece),
+                                                  .batch_invariant = o.options.batch_invariant});
+        if (for_weights.data)
+            kernels->weight_gradient(
+                &call,
+                &(mk_weight_gradient){&piece, source, mk_dense(mk_rows_of_piece(o.rows, &piece)),
+                                      for_weights});
+        if (for_bias.data)
+            kernels->bias_gradient(
+                &call,
+                &(mk_bias_gradient_args){.groups = &piece, .source = source, .gradient = for_bias});
+        first += workspace.piece_rows;
+    } while (first < all_rows && !call.status);
+    return call.status;
+}

@@ -1,0 +1,76 @@
+/* What the operations over experts' matrices share: checks, the workspace, and its pieces. */
+#ifndef MK_OPS_GROUPED_H
+#define MK_OPS_GROUPED_H
+
+#include "ops/ops.h"
+
+enum { MK_MOST_COLUMNS = 1 << 24 };
+
+/* matrices.c */
+
+/* Experts' matrices for rows of this type. They are codes if `scaled`. */
+mk_weights mk_check_weights(mk_call *call, const char *name, const moekit_tensor *tensor,
+                            mk_type rows, bool scaled, bool transposed);
+void mk_check_weights_shape(mk_call *call, const char *name, const mk_weights *w, bool transposed,
+                            int64_t experts, int64_t outputs, int64_t inputs);
+void mk_check_weight_scales(mk_call *call, const char *name, const moekit_tensor *scales,
+                            mk_weights *w);
+/* These two outputs are optional, and all zeros when absent. */
+mk_weights mk_check_weight_gradient(mk_call *call, const char *name, const moekit_tensor *tensor,
+                                    const mk_weights *like, bool transposed);
+mk_matrix mk_check_bias_gradient(mk_call *call, const char *name, const moekit_tensor *tensor,
+                                 int64_t experts, int64_t outputs);
+mk_matrix mk_check_grouped_rows(mk_call *call, const moekit_tensor *rows, unsigned spec);
+mk_matrix mk_check_offsets(mk_call *call, const moekit_tensor *offsets, int64_t experts);
+
+/* workspace.c */
+
+enum { MK_BUFFERS = 3 };
+
+/* What a call keeps in its workspace. */
+typedef struct {
+    moekit_device device;
+    bool backward;
+    int64_t experts, rows, longest_row;
+    int64_t top_k;                 /* 0 if the rows come grouped, and need no plan */
+    int64_t row_bytes[MK_BUFFERS]; /* of the buffers, which have a row for each row of a piece */
+} mk_needs;
+
+typedef struct {
+    /* Of each piece but the last. A forward pass with plans cuts between tokens, and plans each
+     * piece; it has room for the whole plan only if there are several. */
+    int64_t piece_rows;
+    int32_t *local_ids, *whole_plan, *piece_plan;
+    char *buffers[MK_BUFFERS], *scratch;
+} mk_workspace;
+
+size_t mk_workspace_size(const mk_needs *needs, size_t budget);
+/* Divides the call's workspace for the fewest pieces that it allows. */
+mk_workspace mk_take_workspace(mk_call *call, const mk_needs *needs);
+mk_matrix mk_buffer(const mk_workspace *workspace, int index, int64_t rows, int64_t cols,
+                    mk_type type);
+
+/* The piece that begins at `first_row`. */
+MK_INLINE mk_groups mk_piece(const mk_workspace *workspace, mk_matrix offsets, int64_t all_rows,
+                             int64_t first_row) {
+    return (mk_groups){.offsets = offsets,
+                       .experts = (int32_t)offsets.cols - 1,
+                       .all_rows = (int32_t)all_rows,
+                       .first_row = (int32_t)first_row,
+                       .rows = (int32_t)mk_min(workspace->piece_rows, all_rows - first_row),
+                       .scratch = workspace->scratch};
+}
+
+/* A matrix that is absent or empty stays so. */
+MK_INLINE mk_matrix mk_some_rows(mk_matrix m, int64_t first, int64_t count) {
+    if (!m.data) return m;
+    return (mk_matrix){mk_row(&m, first), count, m.cols, m.stride, m.type};
+}
+
+MK_INLINE mk_matrix mk_rows_of_piece(mk_matrix m, const mk_groups *piece) {
+    return mk_some_rows(m, piece->first_row, piece->rows);
+}
+
+MK_INLINE mk_rows mk_dense(mk_matrix m) { return (mk_rows){m, false}; }
+
+#endif
