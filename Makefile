@@ -63,6 +63,7 @@ test-threads: $(NEEDS_CMAKE)
 # For a machine with several GPUs: a rank on each.
 test-node: $(VENV)/with-test $(NEEDS_CMAKE)
 	$(call build,c,all)
+	REQUIRE=cuda build/c/tests/c/moekit_tests '' cuda
 	tests/ep/run build/c cuda
 	$(VENV)/bin/python -m pytest tests/python/test_ep*.py -k cuda
 	$(VENV)/bin/torchrun --standalone --nproc-per-node gpu bench/ep_gpu.py
@@ -85,12 +86,12 @@ SANITIZERS := address,undefined
 # Needs Debian's gcc-aarch64-linux-gnu and qemu-user, or their like.
 test-neon: $(NEEDS_CMAKE)
 	$(call build,neon,moekit_tests,--toolchain cmake/aarch64.cmake $(CPU_ONLY))
-	SAMPLE=$(SAMPLE) qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/c/moekit_tests
+	SAMPLE=$(SAMPLE) REQUIRE=neon qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/c/moekit_tests
 
 test-cuda-sanitizer: $(NEEDS_CMAKE)
 	$(call build,c,moekit_tests)
 	for tool in memcheck racecheck; do \
-		compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 build/c/tests/c/moekit_tests '' cuda || exit; \
+		REQUIRE=cuda compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 build/c/tests/c/moekit_tests '' cuda || exit; \
 	done
 
 # Needs clang with its sanitizers' runtime. A failing input is saved in build/fuzz.

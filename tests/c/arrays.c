@@ -36,6 +36,13 @@ static double decode(type element, uint32_t bits) {
     return bits >> (FORMATS[element].dtype.bits - 1) ? -value : value;
 }
 
+static double decode_quickly(type element, uint16_t bits) {
+    static float tables[E4M3 + 1][1 << 16];
+    float *known = &tables[element][bits];
+    if (*known == 0) *known = (float)decode(element, bits);
+    return *known;
+}
+
 static uint32_t encode(type element, double value) {
     int width = FORMATS[element].fraction_bits, least = 1 - bias_of(element);
     uint32_t sign = 1U << (FORMATS[element].dtype.bits - 1);
@@ -64,8 +71,8 @@ double get(const array *a, int64_t row, int64_t col) {
     case I32: return *(const int32_t *)at;
     case I64: return (double)*(const int64_t *)at;
     case F16:
-    case BF16: return decode(a->type, *(const uint16_t *)at);
-    case E4M3: return decode(E4M3, *(const uint8_t *)at);
+    case BF16: return decode_quickly(a->type, *(const uint16_t *)at);
+    case E4M3: return decode_quickly(E4M3, *(const uint8_t *)at);
     default: return *(const uint8_t *)at;
     }
 }
@@ -147,6 +154,30 @@ array *noise(type element, int64_t rows, int64_t cols, layout arrangement, doubl
     return a;
 }
 
+array *coarse_noise(type element, int64_t rows, int64_t cols, layout arrangement, double spread) {
+    enum { BITS = 12, DRAWS = 5 };
+    if (rows * cols <= 1 << BITS) return noise(element, rows, cols, arrangement, spread);
+    const array *pool = noise(element, 1, 1 << BITS, TIGHT, spread);
+    array *a = make(element, rows, cols, arrangement, 0);
+    const size_t size = size_of(element);
+    int64_t draws = 0;
+    FOR(row, rows)
+        FOR(col, cols) {
+            draws = col % DRAWS ? draws >> BITS : below((int64_t)1 << BITS * DRAWS);
+            memcpy(a->host + offset_of(a, row, col), pool->host + draws % (1 << BITS) * size, size);
+        }
+    return a;
+}
+
+array *copy_rows(const array *a, int64_t first, int64_t count, layout arrangement) {
+    if (!a) return NULL;
+    array *copy = make(a->type, count, a->cols, arrangement, 0);
+    FOR(row, count)
+        memcpy(copy->host + offset_of(copy, row, 0), a->host + offset_of(a, first + row, 0),
+               (size_t)a->cols * size_of(a->type));
+    return a->tensor.ndim == 3 ? as_stack(copy, a->shape[0]) : copy;
+}
+
 array *as_stack(array *a, int64_t matrices) {
     a->shape[0] = matrices;
     a->shape[1] = a->rows / matrices;
@@ -165,10 +196,40 @@ void *scratch(int64_t count, size_t size) {
     return a->host;
 }
 
-void give_workspace(size_t bytes) {
+array *give_workspace(size_t bytes) {
     array *a = output(U8, 1, (int64_t)bytes, TIGHT);
     context.workspace = bytes ? (char *)a->tensor.data + GUARD : NULL;
     context.workspace_size = bytes;
+    return a;
+}
+
+void begin_capture(void) {
+#ifdef WITH_CUDA
+    static cudaStream_t stream;
+    if (!on_gpu) return;
+    if (!stream) REQUIRE(cudaStreamCreate(&stream) == cudaSuccess);
+    REQUIRE(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal) == cudaSuccess);
+    context.stream = stream;
+#endif
+}
+
+moekit_status replay(moekit_status status) {
+#ifdef WITH_CUDA
+    if (!on_gpu) return status;
+    cudaStream_t stream = context.stream;
+    cudaGraph_t graph;
+    cudaGraphExec_t runnable;
+    context.stream = NULL;
+    const cudaError_t captured = cudaStreamEndCapture(stream, &graph);
+    if (status) return status;
+    REQUIRE(captured == cudaSuccess);
+    REQUIRE(cudaGraphInstantiateWithFlags(&runnable, graph, 0) == cudaSuccess);
+    REQUIRE(cudaGraphLaunch(runnable, stream) == cudaSuccess);
+    REQUIRE(cudaStreamSynchronize(stream) == cudaSuccess);
+    cudaGraphExecDestroy(runnable);
+    cudaGraphDestroy(graph);
+#endif
+    return status;
 }
 
 static void copy_with_gpu(const array *a, bool to_gpu) {

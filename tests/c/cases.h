@@ -29,8 +29,8 @@
     X(quantize_every_16_bit_value, 2) \
     X(dequantize_every_code, 3) \
     X(fp8_small_examples, 1) \
-    X(activate_random, 120) \
-    X(activate_backward_random, 80) \
+    X(activate_random, 160) \
+    X(activate_backward_random, 120) \
     X(losses_random, 80) \
     X(losses_small_examples, 1) \
     X(drop_random, 60) \
@@ -39,8 +39,29 @@
     X(mask_plans_random, 40) \
     X(chunks_random, 20) \
     X(quantize_by_multiplier, 40) \
-    X(ffn_awkward_sizes, 40) \
-    X(ffn_whole_packs, 90) \
+    X(grouped_awkward_sizes, 60) \
+    X(grouped_whole_packs, 48) \
+    X(grouped_run_lengths, 24) \
+    X(grouped_many_tiles, 12) \
+    X(grouped_pieces, 12) \
+    X(grouped_batch_invariant, 12) \
+    X(ffn_awkward_sizes, 96) \
+    X(ffn_whole_packs, 72) \
+    X(ffn_one_token, 36) \
+    X(ffn_few_rows, 24) \
+    X(ffn_run_lengths, 24) \
+    X(ffn_many_tiles, 12) \
+    X(ffn_pieces, 36) \
+    X(ffn_many_experts, 6) \
+    X(ffn_non_finite, 24) \
+    X(ffn_empty, 12) \
+    X(ffn_float16_range, 3) \
+    X(ffn_batch_invariant, 24) \
+    X(ffn_halves_of_one_tensor, 2) \
+    X(ffn_workspace_sizes, 1) \
+    X(ffn_refusals, 1) \
+    X(grouped_refusals, 1) \
+    X(grouped_bad_offsets, 6) \
     X(refusals, 1) \
     X(struct_sizes, 1) \
     X(gpu_request_without_gpu, 1) \
@@ -52,7 +73,7 @@ CASES(DECLARE)
 
 _Noreturn void skip(const char *reason);
 
-/* reference.c: routing in float64. */
+/* reference.c: routing and activations in float64. */
 typedef struct {
     array *logits, *bias, *mask, *given_ids;
     int64_t top_k;
@@ -68,6 +89,11 @@ double log_sum_exp(const double *logs, int64_t count);
 void reference_weights(const moekit_route_options *options, const double *logits, int64_t experts,
                        const int64_t *ids, int64_t top_k, double *weights);
 void read_row(const array *a, int64_t row, double *values);
+static inline bool is_gated(const moekit_activate_options *options) {
+    return options->activation < MOEKIT_RELU2;
+}
+double reference_activation(const moekit_activate_options *options, double gate, double up);
+double reference_slope(const moekit_activate_options *options, double gate, double up, bool of_up);
 
 /* test_plan.c */
 typedef struct {

@@ -33,6 +33,10 @@ array *input(type element, int64_t rows, int64_t cols, layout arrangement);
 array *output(type element, int64_t rows, int64_t cols, layout arrangement);
 array *listed(type element, int64_t rows, int64_t cols, const double *values);
 array *noise(type element, int64_t rows, int64_t cols, layout arrangement, double spread);
+/* Drawn from a few thousand values, which is much quicker. */
+array *coarse_noise(type element, int64_t rows, int64_t cols, layout arrangement, double spread);
+/* An input with `count` of a's rows, and its number of matrices if it is a stack. */
+array *copy_rows(const array *a, int64_t first, int64_t count, layout arrangement);
 array *as_stack(array *a, int64_t matrices);
 void *scratch(int64_t count, size_t size);
 
@@ -46,11 +50,16 @@ double unit_error(type element);
 
 extern bool on_gpu;
 extern moekit_context context;
-void give_workspace(size_t bytes);
+array *give_workspace(size_t bytes);
 
 /* Each runs one call, then checks that only its outputs' elements changed. */
 #define RUN(call) (upload(), finish(call, MOEKIT_OK, "", __FILE__, __LINE__))
 #define REFUSED(call, status, words) (upload(), finish(call, status, words, __FILE__, __LINE__))
+/* On the GPU, the call is captured in a graph, which then runs. */
+#define RUN_CAPTURED(call)                                                                         \
+    (upload(), begin_capture(), finish(replay(call), MOEKIT_OK, "", __FILE__, __LINE__))
+void begin_capture(void);
+moekit_status replay(moekit_status status);
 void upload(void);
 void finish(moekit_status status, moekit_status expected, const char *words, const char *file,
             int line);
@@ -72,6 +81,8 @@ void expect_all(const array *a, const double *values, int64_t count, const char 
                 const char *file, int line);
 _Noreturn void fail(const char *file, int line, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
+/* Adds to what a failure prints about the case. */
+void describe(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* Every back end must produce exactly these bits, NaN payloads aside. */
 void same_everywhere(const array *a);

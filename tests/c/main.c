@@ -1,6 +1,7 @@
 /* Runs every case on every back end that this machine has, and compares their bits.
- * Usage: [SAMPLE=N] moekit_tests [PART-OF-A-CASE-NAME [BACK-END]]
- * With SAMPLE, cases of many variations run only the first Nth of them. */
+ * Usage: [SAMPLE=N] [REQUIRE=BACK-END,...] moekit_tests [PART-OF-A-CASE-NAME [BACK-END
+ * [VARIATION]]] With SAMPLE, cases of many variations run only the first Nth of them. A back end
+ * named in REQUIRE must be there, where otherwise it would be skipped. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -27,14 +28,22 @@ bool on_gpu;
 moekit_context context = {.size = sizeof context};
 static jmp_buf end_of_case;
 static uint64_t random_state, digest;
-static char place[128];
+static char place[128], description[512];
+
+void describe(const char *format, ...) {
+    const size_t used = strlen(description);
+    va_list values;
+    va_start(values, format);
+    vsnprintf(description + used, sizeof description - used, format, values);
+    va_end(values);
+}
 
 void fail(const char *file, int line, const char *format, ...) {
     va_list values;
     va_start(values, format);
     printf("FAILED %s\n  %s:%d: ", place, file, line);
     vprintf(format, values);
-    printf("\n");
+    printf(*description ? "\n  %s\n" : "\n%s", description);
     va_end(values);
     longjmp(end_of_case, FAILED);
 }
@@ -104,6 +113,7 @@ static bool enter(const char *back_end) {
 static int run_variation(int64_t index, int variation, const uint64_t *earlier_digest) {
     random_state = (uint64_t)variation << 40;
     digest = 0;
+    *description = 0;
     switch (setjmp(end_of_case)) {
     case FAILED: return FAILED;
     case SKIPPED: return SKIPPED;
@@ -114,7 +124,32 @@ static int run_variation(int64_t index, int variation, const uint64_t *earlier_d
     return PASSED;
 }
 
+static bool has_required_back_ends(void) {
+    const char *names = getenv("REQUIRE");
+    while (names && *names) {
+        const size_t length = strcspn(names, ",");
+        char name[32];
+        snprintf(name, sizeof name, "%.*s", (int)length, names);
+        if (!enter(name)) {
+            printf("FAILED: the back end \"%s\" is required, but %s\n", name,
+                   on_gpu ? moekit_last_error() : "this processor lacks it");
+            return false;
+        }
+        names += length + (names[length] == ',');
+    }
+    return true;
+}
+
+/* Some CUDA errors fail every later call of the process. */
+static bool gpu_is_lost(void) {
+    if (!on_gpu || enter("cuda")) return false;
+    printf("stopping, as the GPU is lost: %s\n", moekit_last_error());
+    return true;
+}
+
 int main(int argc, char **argv) {
+    setvbuf(stdout, NULL, _IOLBF, BUFSIZ);
+    if (!has_required_back_ends()) return 1;
     const char *back_ends[LENGTH(BACK_ENDS)];
     const char *given = getenv("SAMPLE");
     const long sample = given ? strtol(given, NULL, 10) : 1;
@@ -133,12 +168,15 @@ int main(int argc, char **argv) {
         if (argc > 1 && !strstr(LIST[index].name, argv[1])) continue;
         const int all = LIST[index].variations;
         for (int variation = 0; variation < (all < 20 ? all : all / sample); variation++) {
+            if (argc > 3 && variation != strtol(argv[3], NULL, 10)) continue;
             uint64_t first_digest = 0;
             FOR(b, count) {
                 snprintf(place, sizeof place, "%s, variation %d, on %s", LIST[index].name,
                          variation, back_ends[b]);
                 enter(back_ends[b]);
-                totals[run_variation(index, variation, b ? &first_digest : NULL)]++;
+                const int outcome = run_variation(index, variation, b ? &first_digest : NULL);
+                totals[outcome]++;
+                if (outcome == FAILED && gpu_is_lost()) return 1;
                 if (b == 0) first_digest = digest;
                 free_arrays();
             }

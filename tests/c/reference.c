@@ -1,4 +1,4 @@
-/* Routing the plain way, in float64, and random routing problems. */
+/* Routing and activations the plain way, in float64, and random routing problems. */
 #include "cases.h"
 
 void read_row(const array *a, int64_t row, double *values) {
@@ -73,4 +73,34 @@ routing random_routing(int64_t tokens) {
     r.options.mask = tensor(r.mask);
     r.options.given_ids = tensor(r.given_ids);
     return r;
+}
+
+double reference_activation(const moekit_activate_options *options, double gate, double up) {
+    const double limit = options->limit == 0 ? INFINITY : options->limit,
+                 alpha = options->alpha == 0 ? 1 : options->alpha, g = gate > limit ? limit : gate,
+                 clamped = fabs(up) > limit ? copysign(limit, up) : up,
+                 u = is_gated(options) ? clamped + options->up_offset : 1;
+    switch (options->activation) {
+    case MOEKIT_SWIGLU:
+    case MOEKIT_SILU: return g / (1 + exp(-alpha * g)) * u;
+    case MOEKIT_GEGLU:
+    case MOEKIT_GELU: return g * erfc(-g / sqrt(2)) / 2 * u;
+    case MOEKIT_GEGLU_TANH:
+    case MOEKIT_GELU_TANH:
+        return g * (1 + tanh(sqrt(2 / M_PI) * (g + 0.044715 * g * g * g))) / 2 * u;
+    case MOEKIT_RELU: return g < 0 ? 0 : g;
+    default: return g < 0 ? 0 : g * g;
+    }
+}
+
+/* By a difference towards zero, so that a value at the limit counts as inside. It stops at ReLU's
+ * corner, where the slope is 0. */
+double reference_slope(const moekit_activate_options *options, double gate, double up, bool of_up) {
+    const double value = reference_activation(options, gate, up);
+    if (of_up) {
+        const double step = copysign(1e-7, up);
+        return (value - reference_activation(options, gate, up - step)) / step;
+    }
+    const double step = gate == 0 ? 1e-7 : copysign(fmin(1e-7, fabs(gate)), gate);
+    return (value - reference_activation(options, gate - step, up)) / step;
 }

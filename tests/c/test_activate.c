@@ -8,11 +8,11 @@ typedef struct {
 
 static problem random_problem(int variation) {
     problem p = {.width = PICK(1, 9, 17, 128, 136, 272, 768),
-                 .options = {.size = sizeof p.options, .activation = variation % 4}};
+                 .options = {.size = sizeof p.options, .activation = variation % 8}};
     int64_t rows = variation % 31 == 0 ? 0 : PICK(1, 3, 70);
     bool plain = variation % 5 == 0; /* bfloat16 without options has kernels of its own */
     type element = plain ? BF16 : any_float();
-    p.x = noise(element, rows, p.options.activation == MOEKIT_RELU2 ? p.width : 2 * p.width,
+    p.x = noise(element, rows, is_gated(&p.options) ? 2 * p.width : p.width,
                 plain ? TIGHT : any_layout(), variation % 3 ? 2 : 8);
     if (plain) return p;
     p.weights = chance(2) ? noise(any_float(), rows, 1, TIGHT, 1) : NULL;
@@ -27,22 +27,8 @@ static problem random_problem(int variation) {
 }
 
 static int64_t column(const problem *p, int64_t col, bool up) {
-    if (p->options.activation == MOEKIT_RELU2) return col;
+    if (!is_gated(&p->options)) return col;
     return p->options.interleaved ? 2 * col + up : col + up * p->width;
-}
-
-static double reference(const moekit_activate_options *options, double gate, double up) {
-    double limit = options->limit == 0 ? INFINITY : options->limit,
-           alpha = options->alpha == 0 ? 1 : options->alpha;
-    double g = gate > limit ? limit : gate,
-           u = (fabs(up) > limit ? copysign(limit, up) : up) + options->up_offset;
-    switch (options->activation) {
-    case MOEKIT_SWIGLU: return g / (1 + exp(-alpha * g)) * u;
-    case MOEKIT_GEGLU: return g * erfc(-g / sqrt(2)) / 2 * u;
-    case MOEKIT_GEGLU_TANH:
-        return g * (1 + tanh(sqrt(2 / acos(-1)) * (g + 0.044715 * g * g * g))) / 2 * u;
-    default: return g < 0 ? 0 : g * g;
-    }
 }
 
 /* One rounding to the type, and a few float32 ulps of the result or of its inputs' product. */
@@ -59,8 +45,8 @@ void activate_random(int variation) {
         FOR(col, p.width) {
             double gate = get(p.x, row, column(&p, col, false)),
                    up = get(p.x, row, column(&p, col, true));
-            double value =
-                reference(&p.options, gate, up) * (p.weights ? get(p.weights, row, 0) : 1);
+            double value = reference_activation(&p.options, gate, up) *
+                           (p.weights ? get(p.weights, row, 0) : 1);
             EXPECT(y, row, col, value, tolerance(y->type, value, fabs(up) + 1));
         }
     same_everywhere(y);
@@ -80,8 +66,6 @@ void activate_random(int variation) {
     same_everywhere(exact);
 }
 
-/* By differences of the reference, taken towards zero so that a value at the limit counts as
- * inside. */
 void activate_backward_random(int variation) {
     problem p = random_problem(variation);
     array *grad_y = noise(p.x->type, p.x->rows, p.width, any_layout(), 1);
@@ -94,13 +78,9 @@ void activate_backward_random(int variation) {
         FOR(col, p.width) {
             double gate = get(p.x, row, column(&p, col, false)),
                    up = get(p.x, row, column(&p, col, true));
-            double grad = get(grad_y, row, col), value = reference(&p.options, gate, up);
-            FOR(of_up, p.options.activation == MOEKIT_RELU2 ? 1 : 2) {
-                double step = copysign(1e-7, of_up ? up : gate);
-                double slope = grad * weight *
-                               (value - reference(&p.options, gate - (of_up ? 0 : step),
-                                                  up - (of_up ? step : 0))) /
-                               step;
+            double grad = get(grad_y, row, col), value = reference_activation(&p.options, gate, up);
+            FOR(of_up, is_gated(&p.options) ? 2 : 1) {
+                double slope = grad * weight * reference_slope(&p.options, gate, up, of_up);
                 EXPECT(grad_x, row, column(&p, col, of_up), slope,
                        tolerance(grad_x->type, slope, 10 * fabs(grad * weight) * (fabs(up) + 2)));
             }

@@ -1,180 +1,231 @@
-/* The layer in float64, with the roundings that the library documents. */
-#include "cuda/backend.h"
+/* expert_ffn and experts, forward and backward. The GPU gets sizes at the edges of its tiles: 128
+ * outputs by up to 256 rows, in stages of 64 inputs. The CPU, which runs each case four times, gets
+ * smaller ones at the edges of its own. */
+#include "experts.h"
 
-#include "cases.h"
+static int64_t any_top_k(void) { return PICK(0, 0, 1, 2, 3, 4); }
 
-typedef struct {
-    array *values, *scales, *bias;
-    int64_t outputs, inputs;
-    bool transposed, turned_by_strides;
-} matrices;
-
-static matrices make_matrices(type element, int64_t experts, int64_t outputs, int64_t inputs,
-                              const matrices *like, bool coded, layout arrangement) {
-    matrices m = *like;
-    const bool turned = m.transposed != m.turned_by_strides;
-    const int64_t rows = turned ? inputs : outputs, cols = turned ? outputs : inputs;
-    m.outputs = outputs;
-    m.inputs = inputs;
-    m.values = as_stack(noise(coded ? E4M3 : element, experts * rows, cols, arrangement,
-                              coded ? 30 : 1 / sqrt((double)inputs)),
-                        experts);
-    m.bias = chance(2) ? noise(any_float(), experts, outputs, any_layout(), 0.5) : NULL;
-    m.scales = NULL;
-    if (coded) {
-        const int64_t bands = ceil_div(m.transposed ? inputs : outputs, 128);
-        m.scales =
-            input(F32, experts * bands, ceil_div(m.transposed ? outputs : inputs, 128), TIGHT);
-        FOR(i, m.scales->rows)
-            FOR(j, m.scales->cols)
-                set(m.scales, i, j, (double)(1 + below(4)) / 80 / sqrt((double)inputs));
-    }
-    return m;
+static void expect_same_gradients(const layer_gradients *a, const layer_gradients *b) {
+    expect_same_bits(a->x, b->x, "repeated gradients.x");
+    expect_same_bits(a->weights, b->weights, "repeated gradients.weights");
+    expect_same_bits(a->gate_up_bias, b->gate_up_bias, "repeated gradients.gate_up_bias");
+    expect_same_bits(a->down_bias, b->down_bias, "repeated gradients.down_bias");
+    const matrices *pairs[][2] = {
+        {&a->gate_up, &b->gate_up}, {&a->up, &b->up}, {&a->down, &b->down}};
+    FOR(i, LENGTH(pairs))
+        if (pairs[i][0]->turned == pairs[i][1]->turned)
+            expect_same_bits(pairs[i][0]->values, pairs[i][1]->values,
+                             "repeated matrices' gradient");
 }
 
-static const moekit_tensor *as_given(const matrices *m) {
-    if (!m->turned_by_strides) return tensor(m->values);
-    const array *a = m->values;
-    moekit_tensor *turned = scratch(1, sizeof *turned);
-    int64_t *sizes = scratch(6, sizeof *sizes);
-    FOR(i, 3) {
-        sizes[i] = a->shape[i ? 3 - i : 0];
-        sizes[3 + i] = a->strides[i ? 3 - i : 0];
+static void check_layer(problem p, int variation) {
+    p.invariant = chance(p.in_pieces ? 2 : 4);
+    const layer l = random_layer(&p, variation);
+    const unsigned pieces = p.in_pieces ? IN_PIECES : 0;
+    layer_outputs outputs[3];
+    outputs[0] = run_forward(&l, KEEPING | pieces);
+    outputs[1] = run_forward(&l, pieces | (chance(2) ? IN_PLACE : 0));
+    use_one_thread(true);
+    outputs[2] = run_forward(&l, KEEPING | CAPTURED);
+    use_one_thread(false);
+    check_forward(&l, outputs, 3);
+    const bool invariant = p.invariant || !on_gpu;
+    if (invariant) expect_same_bits(outputs[1].y, outputs[2].y, "y without a preactivation");
+    if (invariant || !pieces) {
+        expect_same_bits(outputs[0].y, outputs[2].y, "repeated y");
+        expect_same_bits(outputs[0].preactivation, outputs[2].preactivation,
+                         "repeated preactivation");
     }
-    *turned = a->tensor;
-    turned->shape = sizes;
-    turned->strides = sizes + 3;
-    return turned;
-}
 
-static double *decode_expert(const matrices *m, int64_t expert) {
-    double *w = scratch(m->outputs * m->inputs, sizeof *w);
-    FOR(out, m->outputs)
-        FOR(in, m->inputs) {
-            double value = m->transposed != m->turned_by_strides
-                               ? get(m->values, expert * m->inputs + in, out)
-                               : get(m->values, expert * m->outputs + out, in);
-            const int64_t row = m->transposed ? in : out,
-                          bands = ceil_div(m->transposed ? m->inputs : m->outputs, 128);
-            w[out * m->inputs + in] = m->scales ? value * get(m->scales, expert * bands + row / 128,
-                                                              (m->transposed ? out : in) / 128)
-                                                : value;
-        }
-    return w;
-}
-
-static void multiply(const matrices *m, const double *w, int64_t expert, const double *x,
-                     double *y) {
-    FOR(out, m->outputs) {
-        double sum = m->bias ? get(m->bias, expert, out) : 0;
-        FOR(in, m->inputs) sum += w[out * m->inputs + in] * x[in];
-        y[out] = sum;
-    }
-}
-
-static double activation(const moekit_activate_options *o, const double *h, int64_t width,
-                         int64_t i) {
-    const double limit = o->limit ? o->limit : INFINITY,
-                 g = fmin(h[o->interleaved ? 2 * i : i], limit);
-    if (o->activation == MOEKIT_RELU2) return g > 0 ? g * g : 0;
-    const double u =
-        fmax(fmin(h[o->interleaved ? 2 * i + 1 : width + i], limit), -limit) + o->up_offset;
-    if (o->activation == MOEKIT_SWIGLU) return u * g / (1 + exp(-(o->alpha ? o->alpha : 1) * g));
-    return u * g / 2 *
-           (1 + (o->activation == MOEKIT_GEGLU
-                     ? erf(g / sqrt(2))
-                     : tanh(sqrt(2 / M_PI) * (g + 0.044715 * g * g * g))));
-}
-
-static void check_ffn(int64_t tokens, int64_t experts, int64_t hidden, int64_t width, bool tidy) {
-    const type element = tidy ? (type)PICK(BF16, BF16, F16) : any_float();
-    const layout arrangement = tidy ? (layout)PICK(TIGHT, PADDED) : any_layout();
-    const int64_t top_k = PICK(1, 2, 3);
-    moekit_activate_options act = {.size = sizeof act, .activation = (int32_t)PICK(0, 0, 1, 2, 3)};
-    act.interleaved = act.activation != MOEKIT_RELU2 && chance(3);
-    if (chance(3))
-        act = *OPTIONS(moekit_activate_options, .interleaved = act.interleaved, .limit = 1.5F,
-                       .alpha = 1.702F, .up_offset = 1);
-    matrices model = {.transposed = chance(3)};
-    model.turned_by_strides = chance(6);
-    const bool coded = chance(4);
-    const matrices up =
-        make_matrices(element, experts, act.activation == MOEKIT_RELU2 ? width : 2 * width, hidden,
-                      &model, coded, arrangement);
-    const matrices down =
-        make_matrices(element, experts, hidden, width, &model, coded, arrangement);
-    array *x = noise(element, tokens, hidden, arrangement, 1),
-          *ids = random_ids(tokens, top_k, experts);
-    array *weights = chance(5) ? NULL : noise(any_float(), tokens, top_k, any_layout(), 1);
-    array *shared = chance(3) ? noise(element, tokens, hidden, arrangement, 1) : NULL;
-    array *y[2],
-        *kept = chance(2) ? output(element, tokens * top_k, up.outputs, arrangement) : NULL;
-    const moekit_ffn_options options = {
-        sizeof options,      &act,           tensor(up.bias), tensor(down.bias), tensor(up.scales),
-        tensor(down.scales), tensor(shared), tensor(kept),    model.transposed};
-    FOR(run, 2) {
-        y[run] = output(element, tokens, hidden, arrangement);
-        if (kept) kept->is_output = true;
-        give_workspace(moekit_expert_ffn_workspace_size(x->tensor.device, x->tensor.dtype, tokens,
-                                                        top_k, experts, hidden, width));
-        RUN(moekit_expert_ffn(tensor(x), tensor(ids), tensor(weights), as_given(&up),
-                              as_given(&down), &options, tensor(y[run]), &context));
-    }
-    EXPECT_SAME(y[0], y[1]);
-
-    double *sums = scratch(tokens * hidden, sizeof *sums), *sizes = scratch(tokens, sizeof *sizes);
-    double *in = scratch(hidden, sizeof *in), *h = scratch(up.outputs, sizeof *h),
-           *a = scratch(width, sizeof *a);
-    const double unit = unit_error(element) + 1e-6; /* float32 sums add a little */
-    int64_t row = 0;
-    FOR(e, experts) {
-        const double *first = decode_expert(&up, e), *second = decode_expert(&down, e);
-        FOR(token, tokens)
-            FOR(slot, top_k) {
-                if (get(ids, token, slot) != (double)e) continue;
-                read_row(x, token, in);
-                multiply(&up, first, e, in, h);
-                FOR(i, kept ? up.outputs : 0) EXPECT(kept, row, i, h[i], unit * fabs(h[i]) + 1e-5);
-                FOR(i, up.outputs) h[i] = round_to(element, h[i]);
-                double square = 0;
-                FOR(i, width) {
-                    a[i] = round_to(element, activation(&act, h, width, i));
-                    square += a[i] * a[i] / (double)width;
-                }
-                multiply(&down, second, e, a, in);
-                const double weight = weights ? get(weights, token, slot) : 1;
-                FOR(i, hidden) sums[token * hidden + i] += weight * round_to(element, in[i]);
-                sizes[token] += fabs(weight) * (sqrt(square) + 0.5);
-                row++;
-            }
-    }
-    for (; kept && row < kept->rows; row++)
-        FOR(i, kept->cols) EXPECT(kept, row, i, 0, 0);
-    /* A rounding may fall the other way, by one step of a value a few times the typical size. */
-    FOR(token, tokens)
-        FOR(i, hidden) {
-            const double expected = sums[token * hidden + i] + (shared ? get(shared, token, i) : 0);
-            EXPECT(y[0], token, i, expected, unit * (fabs(expected) + 8 * sizes[token]) + 1e-7);
-        }
+    array *kept = outputs[0].preactivation;
+    int64_t used = l.ids ? 0 : first_row_of(l.offsets, p.experts, l.rows);
+    FOR(slot, l.ids ? l.rows : 0) used += expert_of_slot(&l, slot / p.top_k, slot % p.top_k) >= 0;
+    for (int64_t row = used; row < l.rows; row++) poison_row(kept, row);
+    layer_gradients gradients[3];
+    gradients[0] = run_backward(&l, kept, pieces);
+    gradients[1] = run_backward(&l, kept, pieces | SOME_GRADIENTS);
+    use_one_thread(true);
+    gradients[2] = run_backward(&l, kept, CAPTURED);
+    use_one_thread(false);
+    check_backward(&l, kept, gradients, 3);
+    if (!pieces) expect_same_gradients(&gradients[0], &gradients[2]);
 }
 
 void ffn_awkward_sizes(int variation) {
-    const int64_t tokens = variation == 0 ? 0 : PICK(1, 1, 2, 9, 70), experts = PICK(1, 3, 7),
-                  hidden = PICK(1, 7, 33, 130), width = PICK(1, 5, 49, 131);
-    check_ffn(tokens, experts, hidden, width, false);
+    problem p = {.experts = PICK(1, 3, 7)};
+    p.inputs = PICK(1, 7, 33, 130);
+    p.outputs = PICK(1, 5, 49, 131);
+    p.top_k = any_top_k();
+    p.counts = random_counts(p.experts, PICK(1, 2, 9, on_gpu ? 150 : 200 / p.experts / 3));
+    check_layer(p, variation);
 }
 
-/* For the tuned GPU kernels: runs of every length, and more items than multiprocessors. */
 void ffn_whole_packs(int variation) {
-    const int64_t tokens =
-        on_gpu ? PICK(1, 1, 5, 40, 1 + below(300), 300 + below(700)) : PICK(1, 5, 60);
-    const int64_t experts = PICK(1, 2, 4, on_gpu ? 40 : 3),
-                  hidden = PICK(8, 64, 208, on_gpu ? 592 : 144),
-                  width = PICK(8, 48, 144, on_gpu ? 272 : 16);
-#ifdef WITH_CUDA
-    mk_cuda_avoids_wgmma = variation % 3 == 2;
-#else
-    (void)variation;
-#endif
-    check_ffn(tokens, experts, hidden, width, true);
+    problem p = {.experts = PICK(1, 2, 4), .tidy = true};
+    p.inputs = PICK(8, 64, 80, 128, on_gpu ? 336 : 144);
+    p.outputs = PICK(8, 48, 64, 144, on_gpu ? 272 : 16);
+    p.top_k = any_top_k();
+    p.counts = random_counts(p.experts, on_gpu ? PICK(3, 40, 130, 600 / p.experts) : PICK(3, 20));
+    check_layer(p, variation);
+}
+
+/* Long rows, which a back end may share out when there is little else to do. */
+void ffn_one_token(int variation) {
+    problem p = {.experts = PICK(1, 3, 4), .tidy = variation % 4 != 3, .exact_fit = true};
+    const bool deep = chance(2);
+    p.inputs = (deep ? PICK(272, on_gpu ? 1040 : 528) : PICK(16, 144)) + !p.tidy;
+    p.outputs = (deep ? PICK(16, 64) : PICK(128, on_gpu ? 1104 : 592)) + !p.tidy;
+    p.top_k = PICK(1, 2, 8, 10);
+    p.counts = scratch(p.experts, sizeof *p.counts);
+    const int64_t used = chance(3) ? 1 + below(p.top_k) : p.top_k;
+    FOR(slot, used) p.counts[below(p.experts)]++;
+    check_layer(p, variation);
+}
+
+/* Few rows an expert on average, though one may have many. */
+void ffn_few_rows(int variation) {
+    problem p = {.experts = on_gpu ? PICK(12, 40, 150) : 12, .tidy = true};
+    p.inputs = on_gpu && p.experts < 40 ? 336 : PICK(16, 80);
+    p.outputs = on_gpu && p.experts < 150 ? 80 : 32;
+    p.top_k = any_top_k();
+    p.counts = random_counts(p.experts, PICK(1, 8, 17, 33));
+    if (chance(2)) p.counts[below(p.experts)] = 4 * p.experts;
+    check_layer(p, variation);
+}
+
+void ffn_run_lengths(int variation) {
+    static const int64_t LONGEST[] = {64, 136, 264, 528};
+    const int64_t longest = on_gpu ? LONGEST[variation % 4] : 104;
+    problem p = {.experts = on_gpu ? (longest > 264 ? 9 : longest / 8) : 5, .tidy = true};
+    p.inputs = on_gpu ? PICK(16, 80) : 16;
+    p.outputs = on_gpu ? PICK(16, 80) : 16;
+    p.top_k = any_top_k();
+    p.counts = stepped_counts(p.experts, longest);
+    check_layer(p, variation);
+}
+
+/* More tiles than multiprocessors, so that blocks go round their stages and take further tiles. */
+void ffn_many_tiles(int variation) {
+    const bool wide = variation % 2;
+    problem p = {.experts = on_gpu ? 48 : 3, .tidy = true};
+    p.inputs = wide ? 400 : 48;
+    p.outputs = wide ? 48 : 400;
+    p.top_k = any_top_k();
+    p.counts = random_counts(p.experts, on_gpu ? 80 : 20);
+    p.counts[below(p.experts)] = on_gpu ? 530 : 50;
+    check_layer(p, variation);
+}
+
+void ffn_pieces(int variation) {
+    problem p = {.experts = PICK(1, 3, 9), .tidy = variation % 4 != 0, .in_pieces = true};
+    p.inputs = (on_gpu ? PICK(16, 80) : 16) + !p.tidy;
+    p.outputs = (on_gpu ? PICK(16, 80) : 16) + 3 * !p.tidy;
+    p.top_k = any_top_k();
+    p.counts = random_counts(p.experts, 900 / p.experts);
+    p.counts[below(p.experts)] = 257 + below(800);
+    check_layer(p, variation);
+}
+
+void ffn_many_experts(int variation) {
+    problem p = {.experts = variation < 3 ? 1025 : MOEKIT_MAX_EXPERTS, .tidy = true};
+    p.inputs = p.outputs = 8;
+    p.top_k = variation % 2 ? 0 : 4;
+    p.counts = scratch(p.experts, sizeof *p.counts);
+    FOR(row, 800) p.counts[below(p.experts)]++;
+    p.counts[p.experts - 1] = 70;
+    check_layer(p, variation);
+}
+
+/* One expert's rows are NaN or infinite, as unused rows always are. */
+void ffn_non_finite(int variation) {
+    problem p = {.experts = PICK(2, 3, 5), .tidy = variation % 4 != 0, .non_finite = true};
+    p.inputs = PICK(16, 80) + !p.tidy;
+    p.outputs = PICK(16, 48) + !p.tidy;
+    p.top_k = PICK(0, 1, 2);
+    p.in_pieces = chance(3);
+    p.counts = random_counts(p.experts, p.in_pieces ? 200 : PICK(9, 90));
+    check_layer(p, variation);
+}
+
+/* No tokens, and then tokens without any expert. */
+void ffn_empty(int variation) {
+    problem p = {.experts = PICK(1, 3), .inputs = 16, .outputs = 32, .tidy = chance(2)};
+    p.top_k = variation % 2 ? 2 : 0;
+    p.counts = scratch(p.experts, sizeof *p.counts);
+    p.exact_fit = variation < 6;
+    check_layer(p, variation);
+}
+
+static array *filled(type element, int64_t rows, int64_t cols, double value) {
+    array *a = input(element, rows, cols, TIGHT);
+    FOR(row, rows)
+        FOR(col, cols) set(a, row, col, value);
+    return a;
+}
+
+/* grad_y times down is 131072, past float16, until the slot's weight goes in. */
+void ffn_float16_range(int variation) {
+    const int64_t tokens = variation == 1 ? 100 : 1;
+    const problem p = {.experts = 1, .inputs = 32, .outputs = 16, .top_k = 1, .tidy = true};
+    begin_problem(&p, variation);
+    const layer l = {
+        .problem = p,
+        .style = {.element = F16},
+        .activation = {.size = sizeof l.activation},
+        .gate_up = {as_stack(filled(F16, 32, 32, 0.125), 1), NULL, 32, 32, false, false},
+        .down = {as_stack(filled(F16, 32, 16, 0.5), 1), NULL, 32, 16, false, false},
+        .x = filled(F16, tokens, 32, 1.0 / 32),
+        .grad_y = filled(F16, tokens, 32, 8192),
+        .ids = filled(I32, tokens, 1, 0),
+        .weights = filled(F32, tokens, 1, 0.125),
+        .rows = tokens,
+        .outputs = 32};
+    const layer_gradients g = run_backward(&l, run_forward(&l, KEEPING).preactivation, 0);
+    const double activated = reference_activation(&l.activation, 0.125, 0.125);
+    FOR(token, tokens) {
+        FOR(col, 32) EXPECT(g.x, token, col, 4480, 0);
+        EXPECT(g.weights, token, 0, 16 * 131072 * activated, 16 * 131072 * activated / 1024);
+    }
+}
+
+/* Some of the batch's tokens, with everything at other addresses. */
+static layer part_of_batch(const layer *l, int64_t first, int64_t tokens, layout arrangement) {
+    layer part = *l;
+    part.problem.tidy &= arrangement <= PADDED;
+    part.style.arrangement = arrangement;
+    part.rows = tokens * l->problem.top_k;
+    part.x = copy_rows(l->x, first, tokens, arrangement);
+    part.ids = copy_rows(l->ids, first, tokens, arrangement);
+    part.weights = copy_rows(l->weights, first, tokens, arrangement);
+    part.shared = copy_rows(l->shared, first, tokens, arrangement);
+    if (chance(2)) {
+        part.gate_up = moved_matrices(&l->gate_up, arrangement);
+        part.up = moved_matrices(&l->up, arrangement);
+        part.down = moved_matrices(&l->down, arrangement);
+    }
+    return part;
+}
+
+void ffn_batch_invariant(int variation) {
+    static const int64_t TOKENS[] = {16384, 40, 300, 2100};
+    const int64_t tokens = TOKENS[variation % 4];
+    problem p = {.experts = 4, .top_k = 2, .exact_fit = true, .invariant = true};
+    p.tidy = variation % 5 != 4;
+    p.inputs = tokens <= 300 ? (on_gpu ? 528 : 80) : on_gpu ? 80 : 16;
+    p.outputs = tokens <= 300 ? (on_gpu ? 272 : 48) : on_gpu ? 80 : 8;
+    p.counts = scratch(p.experts, sizeof *p.counts);
+    FOR(slot, tokens * p.top_k) p.counts[PICK(0, 0, 0, 1, 1, 2, 3)]++;
+    const layer l = random_layer(&p, variation);
+    const array *y = run_forward(&l, 0).y;
+    expect_same_bits(run_forward(&l, KEEPING | IN_PIECES).y, y, "y in pieces");
+    static const int64_t PARTS[] = {1, 1, 1, 1, 2, 9, 33, 130, 1000};
+    FOR(i, LENGTH(PARTS)) {
+        if (PARTS[i] > tokens) break;
+        const int64_t first = below(tokens - PARTS[i] + 1);
+        const layer part = part_of_batch(&l, first, PARTS[i], (layout)((i + variation) % 4));
+        describe("; %d tokens, layout %d", (int)PARTS[i], part.style.arrangement);
+        const layer_outputs alone = run_forward(&part, chance(2) ? KEEPING : 0);
+        if (PARTS[i] == 9) check_forward(&part, &alone, 1);
+        expect_same_bits(alone.y, copy_rows(y, first, PARTS[i], TIGHT), "y of a smaller batch");
+    }
 }

@@ -1,0 +1,204 @@
+#include <string.h>
+
+#include "cuda/backend.h"
+
+#include "experts.h"
+
+style begin_problem(const problem *p, int variation) {
+    static const char *const TYPES[] = {"float32", "float16", "bfloat16"}, *const LAYOUTS[] = {
+                                                                               "tight", "padded",
+                                                                               "shifted", "ragged"};
+    style s;
+    s.element = p->tidy ? (type)PICK(BF16, BF16, F16) : any_float();
+    s.arrangement = p->tidy ? (layout)PICK(TIGHT, PADDED) : any_layout();
+    s.transposed = chance(3);
+    s.turned = chance(6);
+    s.coded = chance(4) && (!p->tidy || (p->inputs % 16 == 0 && p->outputs % 16 == 0));
+    describe("%s, %s, E %d, sizes %d and %d, k %d%s%s%s%s%s", TYPES[s.element],
+             LAYOUTS[s.arrangement], (int)p->experts, (int)p->inputs, (int)p->outputs,
+             (int)p->top_k, s.transposed ? ", transposed" : "", s.turned ? ", turned" : "",
+             s.coded ? ", FP8" : "", p->invariant ? ", invariant" : "",
+             on_gpu && variation % 3 == 2 ? ", no wgmma" : "");
+#ifdef WITH_CUDA
+    mk_cuda_avoids_wgmma = variation % 3 == 2;
+    mk_cuda_take_kernels();
+#endif
+    return s;
+}
+
+void expect_kernels(const problem *p, const style *s, bool backward, bool has_rows) {
+#ifdef WITH_CUDA
+    const unsigned ran = mk_cuda_take_kernels();
+    if (!on_gpu || !has_rows) return;
+    const bool hopper = mk_cuda_has_wgmma() && !mk_cuda_avoids_wgmma,
+               tuned = p->tidy && !(s->coded && (backward || s->transposed || s->turned));
+    const unsigned allowed = s->element == F32 ? MK_RAN_FLOAT32
+                             : !hopper         ? MK_RAN_SM80
+                             : tuned           ? MK_RAN_SM90
+                                               : MK_RAN_SM90 | MK_RAN_SM80;
+    if (!ran || (ran & ~allowed))
+        fail(__FILE__, __LINE__, "%s: expected the kernels %u, got %u",
+             backward ? "backward" : "forward", allowed, ran);
+#else
+    (void)p, (void)s, (void)backward, (void)has_rows;
+#endif
+}
+
+int64_t *random_counts(int64_t experts, int64_t most) {
+    int64_t *counts = scratch(experts, sizeof *counts);
+    FOR(e, experts) counts[e] = experts > 1 && chance(5) ? 0 : 1 + below(most);
+    return counts;
+}
+
+int64_t *stepped_counts(int64_t experts, int64_t most) {
+    int64_t *counts = scratch(experts, sizeof *counts);
+    const int64_t steps = most / 8, start = below(steps);
+    FOR(e, experts) counts[e] = 8 * (1 + (start + e) % steps) + PICK(0, 0, -1, -7, 1);
+    return counts;
+}
+
+array *offsets_of(const problem *p, int64_t *rows) {
+    array *offsets = input(any_int(), 1, p->experts + 1, TIGHT);
+    int64_t end = p->exact_fit ? 0 : PICK(0, 0, 1, 11);
+    FOR(e, p->experts + 1) {
+        set(offsets, 0, e, (double)end);
+        if (e < p->experts) end += p->counts[e];
+    }
+    *rows = p->exact_fit ? end : end + PICK(0, 0, 1, 70, end > 9 ? -9 : 0);
+    describe(", R %d", (int)*rows);
+    return offsets;
+}
+
+int64_t first_row_of(const array *offsets, int64_t expert, int64_t rows) {
+    return (int64_t)fmin(get(offsets, 0, expert), (double)rows);
+}
+
+void poison_row(array *a, int64_t row) {
+    const double poison = row % 3 ? NAN : INFINITY;
+    FOR(col, a->cols) set(a, row, col, poison);
+}
+
+type weights_type(const style *s) {
+    return s->coded ? E4M3 : s->element == F32 ? any_float() : s->element;
+}
+
+static bool lies_by_input(const matrices *m) { return m->transposed != m->turned; }
+
+matrices random_matrices(const style *s, type element, int64_t experts, int64_t outputs,
+                         int64_t inputs) {
+    matrices m = {NULL, NULL, outputs, inputs, s->transposed, s->turned};
+    const int64_t rows = lies_by_input(&m) ? inputs : outputs, cols = inputs + outputs - rows;
+    const double spread = 1 / sqrt((double)inputs);
+    m.values = as_stack(
+        coarse_noise(element, experts * rows, cols, s->arrangement, element == E4M3 ? 32 : spread),
+        experts);
+    if (element != E4M3) return m;
+    m.scales = input(chance(4) ? U8 : F32, experts * ceil_div(m.transposed ? inputs : outputs, 128),
+                     ceil_div(m.transposed ? outputs : inputs, 128), TIGHT);
+    FOR(i, m.scales->rows)
+        FOR(j, m.scales->cols) {
+            const double scale = (double)(1 + below(6)) / 100 * spread;
+            set(m.scales, i, j, m.scales->type == U8 ? 127 + ilogb(scale) : scale);
+        }
+    return m;
+}
+
+matrices moved_matrices(const matrices *m, layout arrangement) {
+    matrices moved = *m;
+    if (m->values) moved.values = copy_rows(m->values, 0, m->values->rows, arrangement);
+    return moved;
+}
+
+matrices gradient_of(const matrices *m, layout arrangement) {
+    if (!m->values || m->scales) return (matrices){0};
+    matrices g = *m;
+    g.turned ^= chance(5);
+    const int64_t experts = m->values->shape[0], rows = lies_by_input(&g) ? g.inputs : g.outputs;
+    g.values = as_stack(
+        output(m->values->type, experts * rows, g.inputs + g.outputs - rows, arrangement), experts);
+    return g;
+}
+
+const moekit_tensor *as_given(const matrices *m) {
+    if (!m->turned || !m->values) return tensor(m->values);
+    const array *a = m->values;
+    moekit_tensor *turned = scratch(1, sizeof *turned);
+    int64_t *sizes = scratch(6, sizeof *sizes);
+    FOR(i, 3) {
+        sizes[i] = a->shape[i ? 3 - i : 0];
+        sizes[3 + i] = a->strides[i ? 3 - i : 0];
+    }
+    *turned = a->tensor;
+    turned->shape = sizes;
+    turned->strides = sizes + 3;
+    return turned;
+}
+
+array *random_bias(const problem *p, int64_t outputs) {
+    if (chance(2)) return NULL;
+    describe(", bias of %d", (int)outputs);
+    const type element = any_float();
+    return coarse_noise(element, p->experts, outputs, p->tidy ? TIGHT : any_layout(), 0.5);
+}
+
+static double scale_of(const matrices *m, int64_t expert, int64_t out, int64_t in) {
+    if (!m->scales) return 1;
+    const int64_t bands = m->scales->rows / m->values->shape[0];
+    const double scale = get(m->scales, expert * bands + (m->transposed ? in : out) / 128,
+                             (m->transposed ? out : in) / 128);
+    return m->scales->type == U8 ? ldexp(1, (int)scale - 127) : scale;
+}
+
+void decode_expert(const matrices *m, int64_t expert, double *by_output, double *by_input,
+                   int64_t all_outputs) {
+    double scale = 1;
+    FOR(out, m->outputs)
+        FOR(in, m->inputs) {
+            if (in % 128 == 0) scale = scale_of(m, expert, out, in);
+            by_output[out * m->inputs + in] = by_input[in * all_outputs + out] =
+                scale * (lies_by_input(m) ? get(m->values, expert * m->inputs + in, out)
+                                          : get(m->values, expert * m->outputs + out, in));
+        }
+}
+
+void expect_gradient(const matrices *m, int64_t expert, estimates e, bool by_input,
+                     int64_t first_output, const char *name) {
+    if (!m->values) return;
+    const int64_t lines = by_input ? m->inputs : m->outputs, top = expert * m->values->shape[1];
+    const bool downwards = by_input != lies_by_input(m);
+    FOR(i, lines)
+        expect_line(
+            m->values, downwards ? top : top + i, downwards ? i : 0, downwards,
+            part_of(e, i * (e.count / lines) + first_output, m->inputs + m->outputs - lines), name,
+            __FILE__, __LINE__);
+}
+
+void expect_same_bits(const array *a, const array *b, const char *name) {
+    if (!a || !b) return;
+    FOR(row, a->rows)
+        FOR(col, a->cols) {
+            const double got = get(a, row, col), expected = get(b, row, col);
+            if (got != expected) expect(got, expected, 0, name, row, col, __FILE__, __LINE__);
+        }
+}
+
+void give_awkward_workspace(size_t bytes) {
+    const size_t shift = bytes ? 16 * (size_t)below(3) : 0;
+    array *a = give_workspace(bytes + shift);
+    if (!bytes) return;
+    if (chance(2)) memset(a->host, 0xff, a->bytes);
+    context.workspace = (char *)context.workspace + shift;
+    context.workspace_size = bytes;
+}
+
+static void run_serially(void *pool, int64_t count, int64_t grain, moekit_task task,
+                         void *argument) {
+    (void)pool, (void)grain;
+    task(0, count, argument);
+}
+
+void use_one_thread(bool wanted) {
+    static moekit_parallel_for usual;
+    if (wanted) usual = context.parallel_for;
+    context.parallel_for = wanted ? run_serially : usual;
+}

@@ -1,0 +1,129 @@
+/* What the cases of the experts' products share. */
+#ifndef TESTS_EXPERTS_H
+#define TESTS_EXPERTS_H
+
+#include "cases.h"
+
+/* estimates.c: linear algebra in float64 that also follows how far a right answer may stray.
+ * A rounding adds the square of its largest error to a number's variance, and a result may be off
+ * by three times the root of that: at least five standard deviations. */
+typedef struct {
+    double *values, *variances;
+    int64_t count;
+} estimates;
+
+estimates zeros(int64_t count);
+void clear(estimates e);
+static inline estimates part_of(estimates e, int64_t first, int64_t count) {
+    return (estimates){e.values + first, e.variances + first, count};
+}
+static inline double squared(double x) { return x * x; }
+void read_exact(const array *a, int64_t row, estimates e);
+void add_rounding(type element, estimates e);
+/* sum += factor * terms, where the sum so far may be rounded with this relative variance. */
+void add_scaled(estimates sum, double factor, estimates terms, double rounding);
+/* out += in times a matrix of [in.count, out.count]. */
+void add_product(estimates out, estimates in, const double *matrix);
+/* sum[i, j] += exact[i] * terms[j]. */
+void add_outer(estimates sum, estimates exact, estimates terms, double rounding);
+/* The relative variance of a sum over this many rows that is rounded after each piece. */
+double rounding_in_pieces(type element, int64_t rows);
+/* The array's elements must be the estimates, rounded once more. */
+#define EXPECT_ROW(a, row, e) expect_line(a, row, 0, false, e, #a, __FILE__, __LINE__)
+void expect_line(const array *a, int64_t row, int64_t col, bool downwards, estimates e,
+                 const char *name, const char *file, int line);
+
+/* experts.c: random problems. */
+typedef struct {
+    array *values, *scales;
+    int64_t outputs, inputs;
+    bool transposed, turned; /* by the option, and by strides */
+} matrices;
+
+/* What a case asks for. All else is drawn at random. */
+typedef struct {
+    int64_t experts, inputs, outputs; /* for a layer, the last two are H and I */
+    int64_t *counts;                  /* of each expert's rows */
+    int64_t top_k;                    /* 0 for grouped rows */
+    bool tidy;                        /* 16-bit types, and everything a multiple of 16 bytes */
+    bool exact_fit;                   /* no more slots than the rows need */
+    bool in_pieces, invariant, non_finite;
+} problem;
+
+/* What all of a problem's tensors have in common. */
+typedef struct {
+    type element;
+    layout arrangement;
+    bool transposed, turned, coded;
+} style;
+
+/* Every third variation keeps a Hopper off its own kernels. */
+style begin_problem(const problem *p, int variation);
+int64_t *random_counts(int64_t experts, int64_t most);
+/* For the tiles of rows: lengths at, just under and just over multiples of 8, up to `most`. */
+int64_t *stepped_counts(int64_t experts, int64_t most);
+/* Also gives R, which may leave rows unused at both ends or cut the last experts short. */
+array *offsets_of(const problem *p, int64_t *rows);
+int64_t first_row_of(const array *offsets, int64_t expert, int64_t rows);
+void poison_row(array *a, int64_t row);
+
+matrices random_matrices(const style *s, type element, int64_t experts, int64_t outputs,
+                         int64_t inputs);
+type weights_type(const style *s);
+matrices moved_matrices(const matrices *m, layout arrangement);
+/* Absent if the matrices are absent or FP8. */
+matrices gradient_of(const matrices *m, layout arrangement);
+const moekit_tensor *as_given(const matrices *m);
+array *random_bias(const problem *p, int64_t outputs);
+/* Writes weight [output, input] to both arrays, with the given length of a row in the second. */
+void decode_expert(const matrices *m, int64_t expert, double *by_output, double *by_input,
+                   int64_t all_outputs);
+/* The estimates are [inputs, all outputs] if `by_input`, and else [outputs, inputs]. */
+void expect_gradient(const matrices *m, int64_t expert, estimates e, bool by_input,
+                     int64_t first_output, const char *name);
+void expect_same_bits(const array *a, const array *b, const char *name);
+
+/* Of just this size, 16-byte aligned, and full of NaN or of large numbers. */
+void give_awkward_workspace(size_t bytes);
+/* While set, the CPU runs on one thread. */
+void use_one_thread(bool wanted);
+/* Checks the GPU's main loops since the last check. */
+void expect_kernels(const problem *p, const style *s, bool backward, bool has_rows);
+
+/* layers.c: a random layer, and calls of it. */
+typedef struct {
+    problem problem;
+    style style;
+    moekit_activate_options activation;
+    matrices gate_up, up, down;
+    array *gate_up_bias, *down_bias;
+    array *x, *grad_y, *offsets;
+    array *ids, *weights, *shared, *expert_map;
+    bool weights_on_input;
+    int64_t rows, outputs;
+    int64_t sick_expert; /* whose rows are not finite, or -1 */
+} layer;
+
+typedef struct {
+    array *y, *preactivation;
+} layer_outputs;
+
+typedef struct {
+    array *x, *weights, *gate_up_bias, *down_bias;
+    matrices gate_up, up, down;
+} layer_gradients;
+
+/* How to call. */
+enum { KEEPING = 1, IN_PIECES = 2, IN_PLACE = 4, CAPTURED = 8, SOME_GRADIENTS = 16 };
+
+layer random_layer(const problem *p, int variation);
+int64_t expert_of_slot(const layer *l, int64_t token, int64_t slot);
+layer_outputs run_forward(const layer *l, unsigned how);
+layer_gradients run_backward(const layer *l, const array *preactivation, unsigned how);
+
+/* layer_reference.c: each checks several calls' results against one reference. */
+void check_forward(const layer *l, const layer_outputs *outputs, int count);
+void check_backward(const layer *l, const array *preactivation, const layer_gradients *gradients,
+                    int count);
+
+#endif

@@ -1,0 +1,220 @@
+#include "experts.h"
+
+int64_t expert_of_slot(const layer *l, int64_t token, int64_t slot) {
+    int64_t id = (int64_t)get(l->ids, token, slot);
+    if (l->expert_map)
+        id = id < 0 || id >= l->expert_map->cols ? -1 : (int64_t)get(l->expert_map, 0, id);
+    return id < l->problem.experts ? id : -1;
+}
+
+/* With a map, expert e has the id 2 * (E - e) - 1, and the even ids are left out. */
+static void draw_ids(layer *l) {
+    const problem *p = &l->problem;
+    int64_t used = 0;
+    FOR(e, p->experts) used += p->counts[e];
+    const int64_t tokens = ceil_div(used + (p->exact_fit ? 0 : PICK(0, 1, used / 4)), p->top_k);
+    l->rows = tokens * p->top_k;
+    int64_t *experts = scratch(l->rows, sizeof *experts), filled = 0;
+    FOR(e, p->experts + 1)
+        FOR(i, e < p->experts ? p->counts[e] : l->rows - used) {
+            const int64_t place = below(filled + 1);
+            experts[filled++] = experts[place];
+            experts[place] = e < p->experts ? e : -1;
+        }
+    if (chance(4)) {
+        l->expert_map = input(any_int(), 1, 2 * p->experts, TIGHT);
+        FOR(id, 2 * p->experts) {
+            const int64_t expert = id % 2 ? p->experts - (id + 1) / 2 : -1;
+            set(l->expert_map, 0, id, (double)expert);
+        }
+    }
+    const type element = any_int();
+    l->ids = input(element, tokens, p->top_k, any_layout());
+    FOR(slot, l->rows) {
+        const int64_t e = experts[slot];
+        int64_t id = e < 0 ? PICK(-1, p->experts) : e;
+        if (l->expert_map) id = e < 0 ? 2 * below(p->experts + 1) : 2 * (p->experts - e) - 1;
+        set(l->ids, slot / p->top_k, slot % p->top_k, (double)id);
+    }
+}
+
+static void draw_routes(layer *l) {
+    draw_ids(l);
+    const type element = any_float();
+    if (!chance(6)) l->weights = coarse_noise(element, l->ids->rows, l->ids->cols, any_layout(), 1);
+    if (chance(3))
+        l->shared = coarse_noise(l->style.element, l->ids->rows, l->problem.inputs,
+                                 l->style.arrangement, 1);
+    l->weights_on_input = chance(4);
+    describe(", T %d%s%s%s%s", (int)l->ids->rows, l->weights ? "" : ", no weights",
+             l->shared ? ", shared" : "", l->expert_map ? ", map" : "",
+             l->weights_on_input ? ", weights on input" : "");
+}
+
+static void draw_experts(layer *l, int variation) {
+    const problem *p = &l->problem;
+    moekit_activate_options *a = &l->activation;
+    *a = (moekit_activate_options){.size = sizeof *a, .activation = chance(3) ? 0 : variation % 8};
+    a->interleaved = is_gated(a) && chance(3);
+    if (chance(3)) {
+        a->limit = 1.5F;
+        a->alpha = 1.702F;
+        a->up_offset = 1;
+    }
+    const bool apart = is_gated(a) && !a->interleaved && chance(3);
+    describe(", activation %d%s%s%s", a->activation, a->interleaved ? ", interleaved" : "",
+             a->limit ? ", clamped" : "", apart ? ", up apart" : "");
+    l->outputs = is_gated(a) ? 2 * p->outputs : p->outputs;
+    style s = l->style;
+    const type first = weights_type(&s);
+    l->gate_up = random_matrices(&s, first, p->experts, apart ? p->outputs : l->outputs, p->inputs);
+    if (apart) l->up = random_matrices(&s, first, p->experts, p->outputs, p->inputs);
+    s.coded &= !chance(4);
+    l->down = random_matrices(&s, weights_type(&s), p->experts, p->inputs, p->outputs);
+    l->gate_up_bias = random_bias(p, l->outputs);
+    l->down_bias = random_bias(p, p->inputs);
+}
+
+/* A token that would bring an expert a row that is not finite brings nothing to the others. */
+static bool isolate_token(layer *l, int64_t token) {
+    bool used = false, sick = false;
+    FOR(slot, l->ids->cols) {
+        const int64_t expert = expert_of_slot(l, token, slot);
+        used |= expert >= 0;
+        sick |= expert >= 0 && expert == l->sick_expert;
+    }
+    FOR(slot, sick ? l->ids->cols : 0)
+        if (expert_of_slot(l, token, slot) != l->sick_expert) set(l->ids, token, slot, -1);
+    return sick || !used;
+}
+
+static bool is_healthy_row(const layer *l, int64_t row) {
+    const double at = (double)row;
+    if (at < get(l->offsets, 0, 0) || at >= get(l->offsets, 0, l->problem.experts)) return false;
+    return l->sick_expert < 0 || at < get(l->offsets, 0, l->sick_expert) ||
+           at >= get(l->offsets, 0, l->sick_expert + 1);
+}
+
+layer random_layer(const problem *p, int variation) {
+    layer l = {.problem = *p, .style = begin_problem(p, variation)};
+    l.sick_expert = p->non_finite ? below(p->experts) : -1;
+    draw_experts(&l, variation);
+    if (p->top_k) {
+        draw_routes(&l);
+    } else {
+        l.offsets = offsets_of(p, &l.rows);
+    }
+    const int64_t tokens = l.ids ? l.ids->rows : l.rows;
+    l.x = coarse_noise(l.style.element, tokens, p->inputs, l.style.arrangement, 1);
+    l.grad_y = coarse_noise(l.style.element, tokens, p->inputs, l.style.arrangement, 1);
+    FOR(token, tokens) {
+        if (l.ids ? !isolate_token(&l, token) : is_healthy_row(&l, token)) continue;
+        poison_row(l.x, token);
+        poison_row(l.grad_y, token);
+    }
+    return l;
+}
+
+static moekit_ffn_options options_of(const layer *l, const array *preactivation) {
+    return (moekit_ffn_options){.size = sizeof(moekit_ffn_options),
+                                .activation = &l->activation,
+                                .gate_up_bias = tensor(l->gate_up_bias),
+                                .down_bias = tensor(l->down_bias),
+                                .gate_up_scales = tensor(l->gate_up.scales),
+                                .down_scales = tensor(l->down.scales),
+                                .shared = tensor(l->shared),
+                                .preactivation = tensor(preactivation),
+                                .transposed = l->style.transposed,
+                                .up = as_given(&l->up),
+                                .up_scales = tensor(l->up.scales),
+                                .expert_map = tensor(l->expert_map),
+                                .weights_on_input = l->weights_on_input,
+                                .batch_invariant = l->problem.invariant};
+}
+
+static void give_layer_workspace(const layer *l, const moekit_ffn_options *options,
+                                 moekit_direction direction, unsigned how) {
+    const moekit_tensor *gate_up = as_given(&l->gate_up), *down = as_given(&l->down);
+    size_t size = moekit_ffn_workspace_size(tensor(l->x), tensor(l->ids), gate_up, down, options,
+                                            direction, SIZE_MAX);
+    if (how & IN_PIECES)
+        size = moekit_ffn_workspace_size(tensor(l->x), tensor(l->ids), gate_up, down, options,
+                                         direction, chance(2) ? 0 : size / 2);
+    give_awkward_workspace(size);
+    describe("; %s %u", direction == MOEKIT_FORWARD ? "forward" : "backward", how);
+}
+
+static moekit_status forward(const layer *l, const array *x, const moekit_ffn_options *options,
+                             const array *y) {
+    const moekit_tensor *gate_up = as_given(&l->gate_up), *down = as_given(&l->down);
+    return l->ids ? moekit_expert_ffn(tensor(x), tensor(l->ids), tensor(l->weights), gate_up, down,
+                                      options, tensor(y), &context)
+                  : moekit_experts(tensor(x), tensor(l->offsets), gate_up, down, options, tensor(y),
+                                   &context);
+}
+
+layer_outputs run_forward(const layer *l, unsigned how) {
+    const style *s = &l->style;
+    const array *x = l->x;
+    layer_outputs out = {0};
+    if (how & KEEPING) out.preactivation = output(s->element, l->rows, l->outputs, s->arrangement);
+    moekit_ffn_options options = options_of(l, out.preactivation);
+    if (!(how & IN_PLACE)) {
+        out.y = output(s->element, x->rows, x->cols, s->arrangement);
+    } else if (l->shared && chance(2)) {
+        out.y = copy_rows(l->shared, 0, x->rows, s->arrangement);
+        options.shared = tensor(out.y);
+    } else {
+        x = out.y = copy_rows(x, 0, x->rows, s->arrangement);
+    }
+    out.y->is_output = true;
+    give_layer_workspace(l, &options, MOEKIT_FORWARD, how);
+    if (how & CAPTURED) {
+        RUN_CAPTURED(forward(l, x, &options, out.y));
+    } else {
+        RUN(forward(l, x, &options, out.y));
+    }
+    expect_kernels(&l->problem, s, false, l->rows > 0);
+    return out;
+}
+
+static moekit_status backward(const layer *l, const moekit_ffn_options *options,
+                              const layer_gradients *g) {
+    const moekit_tensor *gate_up = as_given(&l->gate_up), *down = as_given(&l->down);
+    const moekit_ffn_gradients gradients = {.size = sizeof gradients,
+                                            .x = tensor(g->x),
+                                            .weights = tensor(g->weights),
+                                            .gate_up = as_given(&g->gate_up),
+                                            .up = as_given(&g->up),
+                                            .down = as_given(&g->down),
+                                            .gate_up_bias = tensor(g->gate_up_bias),
+                                            .down_bias = tensor(g->down_bias)};
+    return l->ids ? moekit_expert_ffn_backward(tensor(l->grad_y), tensor(l->x), tensor(l->ids),
+                                               tensor(l->weights), gate_up, down, options,
+                                               &gradients, &context)
+                  : moekit_experts_backward(tensor(l->grad_y), tensor(l->x), tensor(l->offsets),
+                                            gate_up, down, options, &gradients, &context);
+}
+
+layer_gradients run_backward(const layer *l, const array *preactivation, unsigned how) {
+    const layout arrangement = l->style.arrangement;
+    const int64_t experts = l->problem.experts,
+                  wanted = how & SOME_GRADIENTS ? PICK(below(128), 1 << below(7)) : 127;
+    layer_gradients g = {0};
+    if (wanted & 1) g.x = output(l->x->type, l->x->rows, l->x->cols, arrangement);
+    if (wanted & 2 && l->ids) g.weights = output(F32, l->ids->rows, l->ids->cols, any_layout());
+    if (wanted & 4) g.gate_up = gradient_of(&l->gate_up, arrangement);
+    if (wanted & 8) g.up = gradient_of(&l->up, arrangement);
+    if (wanted & 16) g.down = gradient_of(&l->down, arrangement);
+    if (wanted & 32) g.gate_up_bias = output(F32, experts, l->outputs, arrangement);
+    if (wanted & 64) g.down_bias = output(F32, experts, l->x->cols, arrangement);
+    const moekit_ffn_options options = options_of(l, preactivation);
+    give_layer_workspace(l, &options, MOEKIT_BACKWARD, how);
+    if (how & CAPTURED) {
+        RUN_CAPTURED(backward(l, &options, &g));
+    } else {
+        RUN(backward(l, &options, &g));
+    }
+    expect_kernels(&l->problem, &l->style, true, l->rows > 0 && g.x);
+    return g;
+}

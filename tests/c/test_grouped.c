@@ -1,0 +1,220 @@
+/* grouped_mm, forward and backward. With one product and one rounding, these are the sharpest
+ * checks of the main loops. Sizes are chosen as in test_ffn.c. */
+#include "experts.h"
+
+typedef struct {
+    problem problem;
+    style style;
+    matrices matrices;
+    array *rows, *grad_out, *offsets, *bias;
+} product;
+
+typedef struct {
+    array *out, *grad_rows, *grad_bias;
+    matrices grad_matrices;
+} results;
+
+static product random_product(const problem *p, int variation) {
+    product m = {.problem = *p, .style = begin_problem(p, variation)};
+    const style *s = &m.style;
+    int64_t rows;
+    m.offsets = offsets_of(p, &rows);
+    m.matrices = random_matrices(s, weights_type(s), p->experts, p->outputs, p->inputs);
+    m.bias = random_bias(p, p->outputs);
+    m.rows = coarse_noise(s->element, rows, p->inputs, s->arrangement, 1);
+    m.grad_out = coarse_noise(s->element, rows, p->outputs, s->arrangement, 1);
+    FOR(row, rows) {
+        if (row >= first_row_of(m.offsets, 0, rows) &&
+            row < first_row_of(m.offsets, p->experts, rows))
+            continue;
+        poison_row(m.rows, row);
+        poison_row(m.grad_out, row);
+    }
+    return m;
+}
+
+static moekit_grouped_mm_options prepare(const product *m, moekit_direction direction,
+                                         unsigned how) {
+    const moekit_grouped_mm_options options = {sizeof options, tensor(m->bias),
+                                               tensor(m->matrices.scales), m->style.transposed,
+                                               m->problem.invariant};
+    give_awkward_workspace(moekit_grouped_mm_workspace_size(tensor(m->rows), as_given(&m->matrices),
+                                                            &options, direction,
+                                                            how & IN_PIECES ? 0 : SIZE_MAX));
+    describe("; %s %u", direction == MOEKIT_FORWARD ? "forward" : "backward", how);
+    return options;
+}
+
+static array *multiply(const product *m, unsigned how) {
+    array *out = output(m->rows->type, m->rows->rows, m->problem.outputs, m->style.arrangement);
+    const moekit_grouped_mm_options options = prepare(m, MOEKIT_FORWARD, how);
+    RUN(moekit_grouped_mm(tensor(m->rows), as_given(&m->matrices), tensor(m->offsets), &options,
+                          tensor(out), &context));
+    expect_kernels(&m->problem, &m->style, false, out->rows > 0);
+    return out;
+}
+
+static results run_both(const product *m, unsigned how) {
+    const layout arrangement = m->style.arrangement;
+    const int64_t wanted = how & SOME_GRADIENTS ? below(8) : 7;
+    results r = {.out = multiply(m, how)};
+    if (wanted & 1) r.grad_rows = output(m->rows->type, m->rows->rows, m->rows->cols, arrangement);
+    if (wanted & 2) r.grad_matrices = gradient_of(&m->matrices, arrangement);
+    if (wanted & 4) r.grad_bias = output(F32, m->problem.experts, m->problem.outputs, arrangement);
+    const moekit_grouped_mm_options options = prepare(m, MOEKIT_BACKWARD, how);
+    RUN_CAPTURED(moekit_grouped_mm_backward(
+        tensor(m->grad_out), tensor(m->rows), as_given(&m->matrices), tensor(m->offsets), &options,
+        tensor(r.grad_rows), as_given(&r.grad_matrices), tensor(r.grad_bias), &context));
+    expect_kernels(&m->problem, &m->style, true, m->rows->rows > 0 && r.grad_rows);
+    return r;
+}
+
+static void check_results(const product *m, const results *runs, int count) {
+    const int64_t inputs = m->problem.inputs, outputs = m->problem.outputs, rows = m->rows->rows;
+    double *by_output = scratch(inputs * outputs, sizeof(double)),
+           *by_input = scratch(inputs * outputs, sizeof(double));
+    const estimates x = zeros(inputs), grad_out = zeros(outputs), out = zeros(outputs),
+                    grad_x = zeros(inputs), grad_matrix = zeros(inputs * outputs),
+                    grad_bias = zeros(outputs);
+    FOR(row, rows)
+        FOR(run, count) {
+            if (row >= first_row_of(m->offsets, 0, rows) &&
+                row < first_row_of(m->offsets, m->problem.experts, rows))
+                continue;
+            EXPECT_ROW(runs[run].out, row, out);
+            EXPECT_ROW(runs[run].grad_rows, row, grad_x);
+        }
+    FOR(expert, m->problem.experts) {
+        const int64_t first = first_row_of(m->offsets, expert, rows),
+                      end = first_row_of(m->offsets, expert + 1, rows);
+        const double rounding =
+            m->problem.in_pieces ? rounding_in_pieces(m->matrices.values->type, end - first) : 0;
+        decode_expert(&m->matrices, expert, by_output, by_input, outputs);
+        clear(grad_matrix);
+        clear(grad_bias);
+        for (int64_t row = first; row < end; row++) {
+            read_exact(m->rows, row, x);
+            read_exact(m->grad_out, row, grad_out);
+            read_exact(m->bias, expert, out);
+            add_rounding(F32, out);
+            add_product(out, x, by_input);
+            clear(grad_x);
+            add_product(grad_x, grad_out, by_output);
+            if (!m->matrices.scales) add_outer(grad_matrix, grad_out, x, rounding);
+            add_scaled(grad_bias, 1, grad_out, 0);
+            FOR(run, count) {
+                EXPECT_ROW(runs[run].out, row, out);
+                EXPECT_ROW(runs[run].grad_rows, row, grad_x);
+            }
+        }
+        FOR(run, count) {
+            expect_gradient(&runs[run].grad_matrices, expert, grad_matrix, false, 0,
+                            "grad_matrices");
+            EXPECT_ROW(runs[run].grad_bias, expert, grad_bias);
+        }
+    }
+}
+
+static void check_product(problem p, int variation) {
+    p.invariant = chance(3);
+    const product m = random_product(&p, variation);
+    results runs[2];
+    runs[0] = run_both(&m, p.in_pieces ? IN_PIECES : 0);
+    use_one_thread(true);
+    runs[1] = run_both(&m, SOME_GRADIENTS);
+    use_one_thread(false);
+    check_results(&m, runs, 2);
+    if (!p.in_pieces || p.invariant || !on_gpu)
+        expect_same_bits(runs[0].out, runs[1].out, "repeated out");
+}
+
+void grouped_awkward_sizes(int variation) {
+    problem p = {.experts = PICK(1, 3, 7), .exact_fit = variation < 3};
+    p.inputs = PICK(1, 7, 33, 130, 261);
+    p.outputs = PICK(1, 5, 49, 131);
+    p.counts = random_counts(p.experts, PICK(1, 2, 9, on_gpu ? 200 : 100 / p.experts));
+    FOR(e, p.exact_fit ? p.experts : 0) p.counts[e] = 0;
+    check_product(p, variation);
+}
+
+void grouped_whole_packs(int variation) {
+    problem p = {.experts = PICK(1, 2, 4), .tidy = true};
+    p.inputs = PICK(8, 64, 72, 256, on_gpu ? 592 : 144);
+    p.outputs = PICK(8, 128, 136, 256, on_gpu ? 400 : 16);
+    p.counts = random_counts(p.experts, on_gpu ? PICK(3, 40, 130, 700 / p.experts) : PICK(3, 20));
+    check_product(p, variation);
+}
+
+void grouped_run_lengths(int variation) {
+    static const int64_t LONGEST[] = {64, 136, 264, 528};
+    const int64_t longest = on_gpu ? LONGEST[variation % 4] : 104;
+    problem p = {.experts = on_gpu ? (longest > 264 ? 12 : longest / 8) : 13, .tidy = true};
+    p.inputs = on_gpu ? PICK(16, 80) : 16;
+    p.outputs = on_gpu ? PICK(48, 144) : 16;
+    p.counts = stepped_counts(p.experts, longest);
+    check_product(p, variation);
+}
+
+/* Odd and even numbers of tiles along the outputs, and more tiles than multiprocessors. */
+void grouped_many_tiles(int variation) {
+    const bool deep = variation % 2;
+    problem p = {.experts = on_gpu ? 48 : 2, .tidy = true};
+    p.inputs = deep ? PICK(272, 400) : 80;
+    p.outputs = deep ? 144 : PICK(272, 528);
+    p.counts = random_counts(p.experts, on_gpu ? PICK(12, 80, 80) : 12);
+    if (chance(2)) p.counts[below(p.experts)] = on_gpu ? 530 : 50;
+    check_product(p, variation);
+}
+
+void grouped_pieces(int variation) {
+    problem p = {.experts = PICK(1, 3, 9), .tidy = variation % 4 != 0, .in_pieces = true};
+    p.inputs = PICK(16, 80) + !p.tidy;
+    p.outputs = 16 + 3 * !p.tidy;
+    p.counts = random_counts(p.experts, 900 / p.experts);
+    p.counts[below(p.experts)] = 257 + below(1500);
+    check_product(p, variation);
+}
+
+void grouped_batch_invariant(int variation) {
+    problem p = {.experts = 2, .tidy = variation % 4 != 3, .exact_fit = true, .invariant = true};
+    p.inputs = on_gpu ? 592 : 80;
+    p.outputs = 144;
+    p.counts = (int64_t[]){on_gpu ? 3000 : 110, 30};
+    const product m = random_product(&p, variation);
+    const array *out = multiply(&m, 0);
+    static const int64_t PARTS[] = {1, 1, 2, 7, 17, 40, 100};
+    FOR(i, LENGTH(PARTS)) {
+        const int64_t first = below(p.counts[0] - PARTS[i]);
+        product part = m;
+        part.style.arrangement = (layout)((i + variation) % 4);
+        part.problem.tidy &= part.style.arrangement <= PADDED;
+        part.rows = copy_rows(m.rows, first, PARTS[i], part.style.arrangement);
+        part.offsets = listed(I32, 1, 3, (double[]){0, (double)PARTS[i], (double)PARTS[i]});
+        if (chance(2)) part.matrices = moved_matrices(&m.matrices, part.style.arrangement);
+        expect_same_bits(multiply(&part, 0), copy_rows(out, first, PARTS[i], TIGHT),
+                         "out of a smaller batch");
+    }
+}
+
+/* The CPU refuses them. The GPU may give anything, but only in its outputs. */
+void grouped_bad_offsets(int variation) {
+    problem p = {.experts = 6, .inputs = 64, .outputs = 80, .tidy = variation < 3};
+    p.counts = stepped_counts(p.experts, 264);
+    product m = random_product(&p, variation);
+    const double rows = (double)m.rows->rows;
+    m.offsets = variation % 2
+                    ? listed(I32, 1, 7, (double[]){0, rows, 0, rows, 0, rows, 0})
+                    : listed(I64, 1, 7, (double[]){-5, 0x1p40, 3, -0x1p31, 0x1p31 - 1, 1, rows});
+    if (on_gpu) {
+        run_both(&m, IN_PIECES);
+        run_both(&m, 0);
+        return;
+    }
+    const moekit_grouped_mm_options options = prepare(&m, MOEKIT_FORWARD, 0);
+    const array *out = output(m.rows->type, m.rows->rows, p.outputs, TIGHT);
+    REFUSED(moekit_grouped_mm(tensor(m.rows), as_given(&m.matrices), tensor(m.offsets), &options,
+                              tensor(out), &context),
+            MOEKIT_ERROR_VALUE,
+            variation % 2 ? "at index 2, got 0"
+                          : "offsets: expected at least 0 at index 0, got -5");
+}
