@@ -113,7 +113,7 @@ static void to_gate_up(const backward *b, mk_groups *piece) {
         b->kernels->weight_gradient(
             b->call, &(mk_weight_gradient){piece, mk_dense(part), inputs, g->gate_up});
     if (g->up.data) {
-        part.data += mk_row_bytes(&part);
+        if (part.data) part.data += mk_row_bytes(&part);
         b->kernels->weight_gradient(b->call,
                                     &(mk_weight_gradient){piece, mk_dense(part), inputs, g->up});
     }

@@ -61,8 +61,10 @@ MK_INLINE vf load_half(mk_type code, const char *step, int half, const vu *upper
 }
 
 /* The last step of a row is read from a copy, filled up with zeros. */
-MK_INLINE const char *short_step(mk_type code, const char *step, int64_t count, char *copy) {
-    memset(copy, 0, STEP * sizeof(float));
+typedef char step_copy[STEP * sizeof(float)];
+
+MK_INLINE const char *short_step(mk_type code, const char *step, int64_t count, step_copy copy) {
+    memset(copy, 0, sizeof(step_copy));
     return memcpy(copy, step, (size_t)(count * mk_size(code)));
 }
 
@@ -117,7 +119,7 @@ MK_INLINE void dot_tile(mk_format format, int count, const task *t, int output, 
         add_step(format, count, t, steps, scales, rows, col, sums);
     }
     if (col < inputs) {
-        char copies[FEW][STEP * sizeof(float)];
+        step_copy copies[FEW];
         MK_UNROLL for (int i = 0; i < FEW; i++) {
             steps[i] = short_step(traits.code, weights[i] + col * mk_size(traits.code),
                                   inputs - col, copies[i]);
@@ -145,30 +147,30 @@ MK_INLINE void scales_of_step(mk_format format, const task *t, int output, int32
     for (int i = block - first % block; i < STEP; i++) ((float *)scales)[i] = late;
 }
 
-/* Adds DEPTH inputs to the sums, which stay in vf_load_pair's order until the last. */
+/* A step of outputs by up to DEPTH inputs. */
+typedef struct {
+    const char *first_step;
+    int64_t stride, first_input, depth;
+    vf scales[2];
+} patch;
+
+/* The sums stay in vf_load_pair's order until the last input. */
 MK_INLINE void outer_tile(mk_format format, int count, const task *t, int output, int row,
-                          int32_t first, const vf scales[2]) {
+                          const patch *p) {
     const mk_format_traits traits = mk_traits(format);
-    const mk_weights *w = t->panel.weights;
-    const int32_t last = (int32_t)mk_min(first + DEPTH, w->inputs),
-                  left = t->panel.outputs - output;
-    const int64_t stride = w->input_stride;
-    const char *step =
-        t->matrix + first * stride + (t->panel.first_output + output) * mk_size(traits.code);
+    const char *step = p->first_step;
     const float *rows[SOME];
     vf sums[SOME][2], pair[2];
-    char copy[STEP * sizeof(float)];
     MK_UNROLL for (int r = 0; r < count; r++) {
-        rows[r] = packed_row(t, row + r);
+        rows[r] = packed_row(t, row + r) + p->first_input;
         vf_load_pair(MK_F32, (char *)sums_row(t, row + r), output, sums[r]);
     }
-    for (int32_t input = first; input < last; input++, step += stride) {
-        prefetch(step, DEPTH * stride);
-        vf_load_pair(traits.code, left < STEP ? short_step(traits.code, step, left, copy) : step, 0,
-                     pair);
+    for (int64_t input = 0; input < p->depth; input++, step += p->stride) {
+        prefetch(step, DEPTH * p->stride);
+        vf_load_pair(traits.code, step, 0, pair);
         if (traits.scale_types) {
-            pair[0] *= scales[0];
-            pair[1] *= scales[1];
+            pair[0] *= p->scales[0];
+            pair[1] *= p->scales[1];
         }
         MK_UNROLL for (int r = 0; r < count; r++) {
             const vf x = vf_set(rows[r][input]);
@@ -177,7 +179,7 @@ MK_INLINE void outer_tile(mk_format format, int count, const task *t, int output
         }
     }
     MK_UNROLL for (int r = 0; r < count; r++) {
-        if (traits.code == MK_BF16 && last == w->inputs)
+        if (traits.code == MK_BF16 && p->first_input + p->depth == t->panel.weights->inputs)
             vf_zip(sums[r][0], sums[r][1], &sums[r][0], &sums[r][1]);
         vf_store_pair(MK_F32, (char *)sums_row(t, row + r), output, sums[r]);
     }
@@ -199,14 +201,28 @@ MK_INLINE void multiply_by_inputs(mk_format format, const task *t) {
 }
 
 MK_INLINE void multiply_by_outputs(mk_format format, const task *t) {
-    const mk_panel *p = &t->panel;
-    for (int row = 0; row < p->rows; row++)
-        memset(sums_row(t, row), 0, (size_t)mk_round_up(p->outputs, STEP) * sizeof(float));
-    for (int32_t first = 0; first < p->weights->inputs; first += DEPTH) {
-        for (int output = 0; output < p->outputs; output += STEP) {
-            vf scales[2];
-            if (mk_traits(format).scale_types) scales_of_step(format, t, output, first, scales);
-            FOR_ROW_TILES(outer_tile, format, t, output, first, scales);
+    const mk_format_traits traits = mk_traits(format);
+    const mk_weights *w = t->panel.weights;
+    const int32_t outputs = t->panel.outputs;
+    step_copy copies[DEPTH];
+    for (int row = 0; row < t->panel.rows; row++)
+        memset(sums_row(t, row), 0, (size_t)mk_round_up(outputs, STEP) * sizeof(float));
+    for (int32_t first = 0; first < w->inputs; first += DEPTH) {
+        for (int output = 0; output < outputs; output += STEP) {
+            patch p = {.first_step = t->matrix + first * w->input_stride +
+                                     (t->panel.first_output + output) * mk_size(traits.code),
+                       .stride = w->input_stride,
+                       .first_input = first,
+                       .depth = mk_min(w->inputs - first, DEPTH)};
+            if (traits.scale_types) scales_of_step(format, t, output, first, p.scales);
+            if (outputs - output < STEP) {
+                for (int64_t i = 0; i < p.depth; i++)
+                    short_step(traits.code, p.first_step + i * p.stride, outputs - output,
+                               copies[i]);
+                p.first_step = (const char *)copies;
+                p.stride = sizeof *copies;
+            }
+            FOR_ROW_TILES(outer_tile, format, t, output, &p);
         }
     }
 }
