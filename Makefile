@@ -46,6 +46,7 @@ test: test-c test-ep test-python
 test-c: $(NEEDS_CMAKE)
 	$(call build,c,all)
 	build/c/examples/moe_layer
+	build/c/examples/train_layer
 	build/c/tests/c/moekit_tests
 
 test-ep: $(NEEDS_CMAKE)

@@ -3,7 +3,7 @@
 #include <stdbool.h>
 #include <time.h>
 
-#include "memory.h"
+#include "support.h"
 
 enum {
     TOKENS = 128,
@@ -24,25 +24,9 @@ static uint16_t host_gate_up[EXPERTS][2 * WIDTH][HIDDEN], host_down[EXPERTS][HID
 static moekit_tensor logits, x, gate_up, down, ids, weights, y;
 static moekit_context context = {.size = sizeof context};
 
-static void check(moekit_status status) {
-    if (status == MOEKIT_OK) return;
-    fprintf(stderr, "moekit: %s\n", moekit_last_error());
-    exit(1);
-}
-
 static void run_layer(void) {
     check(moekit_route(&logits, TOP_K, NULL, &ids, &weights, &context));
     check(moekit_expert_ffn(&x, &ids, &weights, &gate_up, &down, NULL, &y, &context));
-}
-
-static moekit_tensor tensor(moekit_dtype dtype, int64_t depth, int64_t height, int64_t width,
-                            const void *values) {
-    static int64_t shapes[8][3], used;
-    int64_t *shape = memcpy(shapes[used++], (int64_t[]){depth, height, width}, sizeof *shapes);
-    const size_t bytes = (size_t)(depth * height * width) * dtype.bits / 8;
-    const moekit_tensor t = {allocate(bytes), device, 3, dtype, shape, NULL, 0};
-    if (values) copy(t.data, values, bytes);
-    return t;
 }
 
 /* A bfloat16 is the upper half of a float. */
@@ -52,12 +36,6 @@ typedef union {
 } number;
 
 static double widen(uint16_t bits) { return (number){.bits = (uint32_t)bits << 16}.value; }
-
-static float noise(void) {
-    static uint32_t state;
-    state = state * 1664525 + 1013904223;
-    return (float)(state >> 8) * 0x1p-23F - 1;
-}
 
 static void fill(void *values, size_t bytes, float size) {
     for (size_t i = 0; i < bytes / 2; i++)
@@ -105,11 +83,7 @@ static double compare_with_plain_loop(int token) {
 }
 
 int main(void) {
-    if (moekit_synchronize(device, &context) != MOEKIT_OK) {
-        printf("Using the CPU (%s).\n", moekit_last_error());
-        device = (moekit_device){MOEKIT_CPU, 0};
-        check(moekit_synchronize(device, &context));
-    }
+    choose_device();
     printf("moekit %s on %s: %d tokens of %d bfloat16, top %d of %d experts of width %d\n",
            moekit_version(), device.type == MOEKIT_CUDA ? "the GPU" : moekit_cpu_variant(), TOKENS,
            HIDDEN, TOP_K, EXPERTS, WIDTH);
