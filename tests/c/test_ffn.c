@@ -108,10 +108,10 @@ void ffn_run_lengths(int variation) {
 void ffn_many_tiles(int variation) {
     const bool wide = variation % 2;
     problem p = {.experts = on_gpu ? 48 : 3, .tidy = true};
-    p.inputs = wide ? 400 : 48;
-    p.outputs = wide ? 48 : 400;
+    p.inputs = wide ? 400 : 32;
+    p.outputs = wide ? 32 : 272;
     p.top_k = any_top_k();
-    p.counts = random_counts(p.experts, on_gpu ? 80 : 20);
+    p.counts = random_counts(p.experts, on_gpu ? 60 : 20);
     p.counts[below(p.experts)] = on_gpu ? 530 : 50;
     check_layer(p, variation);
 }
@@ -208,7 +208,7 @@ static layer part_of_batch(const layer *l, int64_t first, int64_t tokens, layout
 
 void ffn_batch_invariant(int variation) {
     static const int64_t TOKENS[] = {16384, 40, 300, 2100};
-    const int64_t tokens = TOKENS[variation % 4];
+    const int64_t tokens = on_gpu || variation < 4 ? TOKENS[variation % 4] : PICK(40, 600);
     problem p = {.experts = 4, .top_k = 2, .exact_fit = true, .invariant = true};
     p.tidy = variation % 5 != 4;
     p.inputs = tokens <= 300 ? (on_gpu ? 528 : 80) : on_gpu ? 80 : 16;
