@@ -142,6 +142,18 @@ const moekit_tensor *indices(int64_t rows, int64_t cols, int64_t bound, bool may
     return or_null(a);
 }
 
+const moekit_tensor *offsets(int64_t experts, int64_t rows) {
+    argument *a = make(below(2) ? I64 : I32, 1, (int64_t[]){experts + 1});
+    const size_t size = a->tensor.dtype.bits == 64 ? 8 : 4;
+    int64_t offset = below(2);
+    for (size_t at = 0; at + size <= a->bytes; at += size) {
+        const int64_t value = at < 16 || at + size == a->bytes ? number(offset) : offset;
+        memcpy(a->memory + at, &value, size);
+        offset += next_noise() % (2 * rows / experts + 2);
+    }
+    return or_null(a);
+}
+
 const moekit_context *context_with(size_t bytes) {
     static moekit_context context;
     if (bytes > (size_t)16 * MOST_BYTES) bytes = 0;

@@ -27,6 +27,8 @@ const moekit_tensor *matrix(type element, int64_t rows, int64_t cols);
 const moekit_tensor *vector(type element, int64_t length);
 /* Integers are drawn from -1 to `bound`. */
 const moekit_tensor *indices(int64_t rows, int64_t cols, int64_t bound, bool may_be_wide);
+/* Integers that usually rise, to about `rows`. */
+const moekit_tensor *offsets(int64_t experts, int64_t rows);
 const moekit_context *context_with(size_t workspace);
 
 #endif

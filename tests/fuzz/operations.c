@@ -2,21 +2,17 @@
  * the context, which comes last, notes what the tensors hold just before the call. */
 #include <stdlib.h>
 
-#include "arguments.h"
+#include "operations.h"
 
-#define OPTIONS(type, ...) (&(type){.size = struct_size(sizeof(type)), __VA_ARGS__})
-#define MAYBE(tensor) (below(2) ? (tensor) : NULL)
-#define CHOICE(count) ((int32_t)number(below(count)))
 #define PLAIN context_with(0)
 
-static int64_t T, E, K, H, R;
-static type F; /* the rows' */
+int64_t T, E, K, H, R;
+type F;
 
-static int64_t blocks(int64_t size) { return (size + 127) / 128; }
 static const moekit_tensor *ids(void) { return indices(T, K, E, true); }
 static const moekit_tensor *mask(void) { return MAYBE(vector(below(2) ? BOOL : I64, T)); }
 
-static const moekit_tensor *scales(int64_t rows, int64_t cols) {
+const moekit_tensor *scales(int64_t rows, int64_t cols) {
     const type format = (const type[]){F32, U8, I32, E8M0}[H % 4];
     return matrix(format, rows, format == I32 ? (blocks(cols) + 3) / 4 : blocks(cols));
 }
@@ -43,8 +39,8 @@ static moekit_plan_tensors plan(int64_t slots) {
                     MAYBE(vector(I32, 1)));
 }
 
-static moekit_activate_options activation(void) {
-    return *OPTIONS(moekit_activate_options, .activation = CHOICE(4), .interleaved = CHOICE(2),
+moekit_activate_options activation(void) {
+    return *OPTIONS(moekit_activate_options, .activation = CHOICE(8), .interleaved = CHOICE(2),
                     .power_of_two = CHOICE(2), .limit = real(3), .alpha = real(1),
                     .up_offset = real(0), .by_multiplier = below(2));
 }
@@ -114,7 +110,7 @@ static moekit_status cast_or_activate(void) {
     moekit_activate_options a = activation();
     a.weights = MAYBE(vector(F32, T));
     a.scales = coded ? scales(T, H) : NULL;
-    const int64_t width = a.activation == MOEKIT_RELU2 ? H : 2 * H;
+    const int64_t width = a.activation < MOEKIT_RELU2 ? 2 * H : H;
     switch (below(4)) {
     case 0:
         return moekit_quantize(stack(F, K, T, H), &q, stack(E4M3, K, rows, cols),
@@ -160,25 +156,6 @@ static moekit_status balance(void) {
             matrix(I32, T, K),
             context_with(moekit_drop_workspace_size(number(T), number(K), number(E))));
     }
-}
-
-static moekit_status experts(void) {
-    const moekit_activate_options a = activation();
-    const bool coded = below(2), turned = below(2);
-    const int64_t width = 1 + below(20), outputs = a.activation == MOEKIT_RELU2 ? width : 2 * width;
-    const int64_t up[] = {turned ? H : outputs, turned ? outputs : H},
-                  down[] = {turned ? width : H, turned ? H : width};
-    const moekit_ffn_options o =
-        *OPTIONS(moekit_ffn_options, &a, MAYBE(matrix(F, E, outputs)), MAYBE(matrix(F32, E, H)),
-                 coded ? scales(E * blocks(up[0]), up[1]) : NULL,
-                 coded ? scales(E * blocks(down[0]), down[1]) : NULL, MAYBE(matrix(F, T, H)),
-                 MAYBE(matrix(F, T * K, outputs)), turned);
-    const size_t bytes =
-        moekit_expert_ffn_workspace_size((moekit_device){MOEKIT_CPU, 0}, dtype_of(F), number(T),
-                                         number(K), number(E), number(H), number(width));
-    return moekit_expert_ffn(
-        matrix(F, T, H), ids(), MAYBE(matrix(F32, T, K)), stack(coded ? E4M3 : F, E, up[0], up[1]),
-        stack(coded ? E4M3 : F, E, down[0], down[1]), &o, matrix(F, T, H), context_with(bytes));
 }
 
 /* A dispatch, then any call with its handle, which may have been damaged. */
@@ -236,8 +213,8 @@ static moekit_status group(void) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t count) {
-    static moekit_status (*const FAMILIES[])(void) = {route_or_plan, move_rows, cast_or_activate,
-                                                      balance,       experts,   group};
+    static moekit_status (*const FAMILIES[])(void) = {
+        route_or_plan, move_rows, cast_or_activate, balance, layer, grouped_mm, group};
     begin_input(bytes, count);
     moekit_status (*family)(void) = FAMILIES[below(sizeof FAMILIES / sizeof *FAMILIES)];
     T = below(20);

@@ -1,0 +1,92 @@
+/* The experts' products, forward and backward. */
+#include "operations.h"
+
+typedef struct {
+    type element;
+    bool transposed;
+} form;
+
+static form any_form(void) {
+    const type element = below(3) == 0 ? E4M3 : F == F32 ? (type)below(3) : F;
+    return (form){element, below(2)};
+}
+
+static const moekit_tensor *matrices(form f, int64_t outputs, int64_t inputs) {
+    return stack(f.element, E, f.transposed ? inputs : outputs, f.transposed ? outputs : inputs);
+}
+
+static const moekit_tensor *scales_of(form f, int64_t outputs, int64_t inputs) {
+    if (f.element != E4M3) return NULL;
+    return scales(E * blocks(f.transposed ? inputs : outputs), f.transposed ? outputs : inputs);
+}
+
+static const moekit_tensor *gradient(form f, int64_t outputs, int64_t inputs) {
+    return below(8) < (f.element == E4M3 ? 1 : 6) ? matrices(f, outputs, inputs) : NULL;
+}
+
+static size_t budget(void) { return below(2) ? SIZE_MAX : (size_t)number(below(256) << 8); }
+
+/* Now and then a batch has enough rows for pieces, and then short ones. */
+static void stretch_batch(void) {
+    if (below(8)) return;
+    T = 260 + 2 * below(128);
+    H %= 10;
+}
+
+moekit_status layer(void) {
+    stretch_batch();
+    const moekit_activate_options a = activation();
+    const form f = any_form();
+    const bool routed = below(3), backward = below(2), gated = a.activation < MOEKIT_RELU2,
+               apart = below(8) < (gated && !a.interleaved ? 4 : 1),
+               of_tokens = routed || !below(16);
+    const int64_t width = 1 + below(T > 256 ? 4 : 20), outputs = gated ? 2 * width : width,
+                  first = apart ? width : outputs, rows = routed ? T * K : T;
+    const moekit_ffn_options o = *OPTIONS(
+        moekit_ffn_options, &a, MAYBE(matrix(F, E, outputs)), MAYBE(matrix(F32, E, H)),
+        scales_of(f, first, H), scales_of(f, H, width), of_tokens ? MAYBE(matrix(F, T, H)) : NULL,
+        backward || below(2) ? matrix(F, rows, outputs) : NULL, f.transposed,
+        apart ? matrices(f, width, H) : NULL, apart ? scales_of(f, width, H) : NULL,
+        of_tokens ? MAYBE(indices(1, E + below(3), E, true)) : NULL, of_tokens ? CHOICE(2) : 0,
+        CHOICE(2));
+    const moekit_tensor *x = matrix(F, T, H), *ids = routed ? indices(T, K, E, true) : NULL,
+                        *bounds = routed ? NULL : offsets(E, T),
+                        *weights = MAYBE(matrix(F32, T, K)), *gate_up = matrices(f, first, H),
+                        *down = matrices(f, H, width), *y = below(4) ? matrix(F, T, H) : x;
+    const size_t bytes =
+        below(8) ? moekit_ffn_workspace_size(x, ids, gate_up, down, &o,
+                                             (moekit_direction)number(backward), budget())
+                 : moekit_expert_ffn_workspace_size((moekit_device){MOEKIT_CPU, 0}, dtype_of(F),
+                                                    number(T), number(K), number(E), number(H),
+                                                    number(width));
+    if (!backward)
+        return routed
+                   ? moekit_expert_ffn(x, ids, weights, gate_up, down, &o, y, context_with(bytes))
+                   : moekit_experts(x, bounds, gate_up, down, &o, y, context_with(bytes));
+    const moekit_ffn_gradients g = *OPTIONS(
+        moekit_ffn_gradients, MAYBE(matrix(F, T, H)), of_tokens ? MAYBE(matrix(F32, T, K)) : NULL,
+        gradient(f, first, H), apart ? gradient(f, width, H) : NULL, gradient(f, H, width),
+        MAYBE(matrix(F32, E, outputs)), MAYBE(matrix(F32, E, H)));
+    return routed
+               ? moekit_expert_ffn_backward(y, x, ids, weights, gate_up, down, &o, &g,
+                                            context_with(bytes))
+               : moekit_experts_backward(y, x, bounds, gate_up, down, &o, &g, context_with(bytes));
+}
+
+moekit_status grouped_mm(void) {
+    stretch_batch();
+    const form f = any_form();
+    const bool backward = below(2);
+    const int64_t outputs = below(T > 256 ? 10 : 140);
+    const moekit_grouped_mm_options o =
+        *OPTIONS(moekit_grouped_mm_options, MAYBE(matrix(F, E, outputs)), scales_of(f, outputs, H),
+                 f.transposed, CHOICE(2));
+    const moekit_tensor *rows = matrix(F, T, H), *w = matrices(f, outputs, H),
+                        *bounds = offsets(E, T), *out = matrix(F, T, outputs);
+    const size_t bytes =
+        moekit_grouped_mm_workspace_size(rows, w, &o, (moekit_direction)number(backward), budget());
+    if (!backward) return moekit_grouped_mm(rows, w, bounds, &o, out, context_with(bytes));
+    return moekit_grouped_mm_backward(out, rows, w, bounds, &o, MAYBE(matrix(F, T, H)),
+                                      gradient(f, outputs, H), MAYBE(matrix(F32, E, outputs)),
+                                      context_with(bytes));
+}
