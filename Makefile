@@ -28,7 +28,7 @@ endif
 build = $(CMAKE) -S . -B build/$(1) --log-level=WARNING $(CMAKE_ARGS) $(3) && \
 	$(CMAKE) --build build/$(1) --target $(2) -j $(JOBS) -- --no-print-directory
 
-.PHONY: run test test-c test-ep test-python test-protocol test-threads test-node test-sanitizers \
+.PHONY: run test test-c test-ep test-python test-oldest test-protocol test-threads test-node test-sanitizers \
 	test-neon test-cuda-sanitizer test-abi test-install fuzz bench bench-ep train lint clean
 .NOTPARALLEL:
 
@@ -78,6 +78,13 @@ bench-ep: $(NEEDS_CMAKE)
 test-python: $(VENV)/with-$(EXTRA)
 	$(VENV)/bin/python -m pytest
 
+# The tests of PyTorch's machinery again, on the oldest PyTorch that moekit allows.
+OLDEST := build/oldest-torch
+test-oldest: $(VENV)/with-$(EXTRA)
+	test -d $(OLDEST)/torch || $(VENV)/bin/pip install -q --no-compile --target $(OLDEST) 'torch==2.10.*'
+	PYTHONPATH=$(CURDIR)/$(OLDEST) $(VENV)/bin/python -m pytest -k 'not cuda' \
+		$(patsubst %,tests/python/test_%.py,gate transforms interface ffn)
+
 test-sanitizers: $(NEEDS_CMAKE)
 	$(call build,sanitizers,moekit_tests ep_threads,$(CHECKED) -DMOEKIT_SANITIZE=$(SANITIZERS))
 	SAMPLE=$(SAMPLE) build/sanitizers/tests/c/moekit_tests
@@ -119,10 +126,11 @@ train: $(VENV)/with-bench
 
 # Needs clang-format and clang-tidy.
 lint: $(VENV)/with-$(EXTRA) $(NEEDS_CMAKE)
-	$(VENV)/bin/pip install -q ruff==0.17.8 mypy==2.5.0 types-tqdm
+	$(VENV)/bin/pip install -q ruff==0.17.8 mypy==2.5.0 types-tqdm import-linter==2.18
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
+	PYTHONPATH=python $(VENV)/bin/lint-imports --no-cache
 	git ls-files -z '*.c' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror
 	$(CMAKE) -S . -B build/lint --log-level=WARNING -DMOEKIT_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python
 	git ls-files -z '*.c' $$(grep -q nccl.c build/lint/compile_commands.json || echo ':!*nccl.c') | xargs -0 -n 1 -P $(JOBS) clang-tidy -p build/lint --quiet

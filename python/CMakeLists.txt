@@ -1,5 +1,10 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-file(GLOB sources CONFIGURE_DEPENDS extension/*.c)
+execute_process(OUTPUT_VARIABLE is_free_threaded COMMAND ${Python_EXECUTABLE} -c
+  "import sysconfig; print(sysconfig.get_config_var('Py_GIL_DISABLED') or 0, end='')")
+if(is_free_threaded)
+  message(FATAL_ERROR " moekit needs a Python with the GIL; ${Python_EXECUTABLE} is free-threaded.")
+endif()
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS extension/*.c)
 add_library(_native MODULE ${sources})
 set_target_properties(_native PROPERTIES PREFIX "" SUFFIX ".abi3.so" LINKER_LANGUAGE C)
 target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030A0000)

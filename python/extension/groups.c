@@ -1,6 +1,6 @@
-/* Expert parallelism: an engine that calls a Python object (see _ep/engine.py), and the calls of a
+/* Expert parallelism: an engine that calls a Python object (see _ep/engine.py), and the making of a
  * group, which Python holds as an address. */
-#include "calls.h"
+#include "binding.h"
 #include "moekit/engine.h"
 
 typedef struct {
@@ -9,7 +9,7 @@ typedef struct {
     char complaint[256];
 } bridge;
 
-static const char *complain(bridge *b, PyObject *reason) {
+static const char *note_complaint(bridge *b, PyObject *reason) {
     PyObject *text = PyObject_Str(reason);
     const char *words = text ? PyUnicode_AsUTF8AndSize(text, NULL) : NULL;
     snprintf(b->complaint, sizeof b->complaint, "%s", words && *words ? words : "interrupted");
@@ -22,7 +22,7 @@ static const char *complain(bridge *b, PyObject *reason) {
 static const char *leave(bridge *b, PyObject *result, PyGILState_STATE gil) {
     PyObject *kind = NULL, *reason = NULL, *traceback = NULL;
     PyErr_Fetch(&kind, &reason, &traceback);
-    const char *complaint = kind ? complain(b, reason ? reason : kind) : NULL;
+    const char *complaint = kind ? note_complaint(b, reason ? reason : kind) : NULL;
     Py_XDECREF(kind);
     Py_XDECREF(reason);
     Py_XDECREF(traceback);
@@ -106,22 +106,22 @@ static bool read_settings(PyObject *values, int ranks, settings *s) {
     return true;
 }
 
-static PyObject *ep_measure(PyObject *module, PyObject *arguments) {
+static PyObject *ep_measure(PyObject *module, PyObject *given) {
     (void)module;
     int rank = 0, ranks = 0;
     PyObject *values = NULL;
     settings s;
-    if (!PyArg_ParseTuple(arguments, "O!ii", &PyTuple_Type, &values, &rank, &ranks) ||
+    if (!PyArg_ParseTuple(given, "O!ii", &PyTuple_Type, &values, &rank, &ranks) ||
         !read_settings(values, ranks, &s))
         return NULL;
-    moekit_ep_sizes sizes = SIZED(moekit_ep_sizes);
+    moekit_ep_sizes sizes = {.size = sizeof sizes};
     moekit_status status = moekit_ep_measure(&s.options, rank, ranks, &sizes);
     if (status) return raise_status(status);
     return Py_BuildValue("LLLL", sizes.window_bytes, sizes.rows, sizes.local_experts,
                          sizes.route_length);
 }
 
-static PyObject *ep_create(PyObject *module, PyObject *arguments) {
+static PyObject *ep_create(PyObject *module, PyObject *given) {
     (void)module;
     moekit_engine engine = {.size = sizeof engine,
                             .gather = gather,
@@ -131,7 +131,7 @@ static PyObject *ep_create(PyObject *module, PyObject *arguments) {
                             .close = close_engine};
     PyObject *values = NULL, *object = NULL;
     settings s;
-    if (!PyArg_ParseTuple(arguments, "O!iiiiO", &PyTuple_Type, &values, &engine.rank, &engine.ranks,
+    if (!PyArg_ParseTuple(given, "O!iiiiO", &PyTuple_Type, &values, &engine.rank, &engine.ranks,
                           &engine.device.type, &engine.device.index, &object) ||
         !read_settings(values, engine.ranks, &s))
         return NULL;
@@ -147,94 +147,18 @@ static PyObject *ep_create(PyObject *module, PyObject *arguments) {
 }
 
 /* Returns a buffer's address, shape and row stride. */
-static PyObject *ep_buffer(PyObject *module, PyObject *arguments) {
+static PyObject *ep_buffer(PyObject *module, PyObject *given) {
     (void)module;
     unsigned long long ep = 0;
     int which = 0;
-    if (!PyArg_ParseTuple(arguments, "Ki", &ep, &which)) return NULL;
+    if (!PyArg_ParseTuple(given, "Ki", &ep, &which)) return NULL;
     const moekit_tensor *t = moekit_ep_buffer((moekit_ep *)(uintptr_t)ep, which);
     if (!t) return PyErr_Format(PyExc_ValueError, "expected a buffer's number, got %d", which);
     return Py_BuildValue("N(LL)L", PyLong_FromVoidPtr(t->data), t->shape[0], t->shape[1],
                          t->strides[0]);
 }
 
-/* The calls below take their inputs, then the group, then options and outputs. */
-static moekit_ep *read_group(reader *r) { return (moekit_ep *)(intptr_t)read_int(r, "group"); }
-
-static moekit_ep_handle read_new_handle(reader *r) {
-    moekit_ep_handle handle = SIZED(moekit_ep_handle);
-    handle.route = read_output(r);
-    handle.counts = read_output(r);
-    handle.offsets = read_output(r);
-    handle.sources = read_output(r);
-    handle.cumulative = read_output(r);
-    handle.invalid = read_output(r);
-    return handle;
-}
-
-static moekit_status ep_dispatch(reader *r) {
-    const moekit_tensor *x = read_input(r, "x");
-    moekit_ep_dispatch_options options = {.size = sizeof options,
-                                          .x_scales = read_input(r, "x's scales")};
-    const moekit_tensor *ids = read_input(r, "ids");
-    moekit_ep *ep = read_group(r);
-    options.power_of_two = read_power_of_two(r);
-    options.defer = read_flag(r);
-    moekit_ep_handle handle = read_new_handle(r);
-    const moekit_tensor *rows = read_output(r);
-    options.row_scales = read_output(r);
-    return CALL(r, moekit_ep_dispatch(ep, x, ids, &options, &handle, rows, &r->context));
-}
-
-static moekit_status ep_restore(reader *r) {
-    const moekit_tensor *ids = read_input(r, "ids"), *sources = read_input(r, "sources");
-    moekit_ep *ep = read_group(r);
-    moekit_ep_handle handle = read_new_handle(r);
-    return CALL(r, moekit_ep_restore(ep, ids, sources, &handle, &r->context));
-}
-
-static moekit_status ep_combine(reader *r) {
-    const moekit_tensor *rows = read_input(r, "rows");
-    moekit_ep_combine_options options = {.size = sizeof options,
-                                         .row_scales = read_input(r, "rows' scales")};
-    const moekit_tensor *weights = read_input(r, "weights");
-    moekit_ep *ep = read_group(r);
-    moekit_ep_handle handle = {.size = sizeof handle, .route = read_input(r, "handle")};
-    options.sum_per_rank = read_flag(r);
-    options.defer = read_flag(r);
-    const moekit_tensor *y = read_output(r);
-    return CALL(r, moekit_ep_combine(ep, rows, &handle, weights, &options, y, &r->context));
-}
-
-static moekit_status ep_combine_backward(reader *r) {
-    const moekit_tensor *grad_y = read_input(r, "grad_y"), *rows = read_input(r, "rows"),
-                        *weights = read_input(r, "weights");
-    moekit_ep *ep = read_group(r);
-    moekit_ep_handle handle = {.size = sizeof handle, .route = read_input(r, "handle")};
-    const moekit_tensor *grad_rows = read_output(r), *grad_weights = read_output(r);
-    return CALL(r, moekit_ep_combine_backward(ep, grad_y, rows, &handle, weights, grad_rows,
-                                              grad_weights, &r->context));
-}
-
-/* The array only tells which stream is current. */
-static moekit_status on_stream(reader *r,
-                               moekit_status (*call)(moekit_ep *, const moekit_context *)) {
-    read_input(r, "window");
-    moekit_ep *ep = read_group(r);
-    return CALL(r, call(ep, &r->context));
-}
-
-static moekit_status ep_wait(reader *r) { return on_stream(r, moekit_ep_wait); }
-static moekit_status ep_check(reader *r) { return on_stream(r, moekit_ep_check); }
-static moekit_status ep_close(reader *r) { return on_stream(r, moekit_ep_close); }
-
-// clang-format off
-#define CALLS(X) \
-    X(ep_dispatch) X(ep_restore) X(ep_combine) X(ep_combine_backward) X(ep_wait) X(ep_check) X(ep_close)
-// clang-format on
-CALLS(WRAP)
-
 PyMethodDef group_methods[] = {{"ep_measure", ep_measure, METH_VARARGS, NULL},
                                {"ep_create", ep_create, METH_VARARGS, NULL},
                                {"ep_buffer", ep_buffer, METH_VARARGS, NULL},
-                               CALLS(METHOD){0}};
+                               {0}};

@@ -1,7 +1,7 @@
 /* moekit._native. */
-#include "calls.h"
+#include "binding.h"
 
-static PyObject *layout_error;
+static PyObject *layout_error, *rows_by_name;
 
 PyObject *raise_status(moekit_status status) {
     PyObject *kind = PyExc_RuntimeError;
@@ -12,39 +12,55 @@ PyObject *raise_status(moekit_status status) {
     return PyErr_Format(kind, "%s", moekit_last_error());
 }
 
-PyObject *run(moekit_status (*operation)(reader *), PyObject *const *values,
-              Py_ssize_t value_count) {
-    reader r;
-    begin_reading(&r, values, value_count);
-    moekit_status status = r.failed ? MOEKIT_OK : operation(&r);
-    if (!status && !r.failed && r.foreign_stream && r.tensors[0].device.type == MOEKIT_CUDA) {
-        status = CALL(&r, moekit_synchronize(r.tensors[0].device, &r.context));
-    }
-    if (status) raise_status(status);
-    end_reading(&r);
-    return status || r.failed ? NULL : Py_NewRef(Py_None);
+PyObject *raise_complaint(const call *c) {
+    return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "%s", c->complaint);
 }
 
-bool read_power_of_two(reader *r) {
-    static const char *const FORMATS[] = {"float32", "float32_pow2", "ue8m0", "ue8m0_packed", NULL};
-    return !read_none(r) && read_choice(r, "scale_format", FORMATS) != 0;
+const operation *find_operation(PyObject *name) {
+    PyObject *address = PyDict_GetItemWithError(rows_by_name, name);
+    if (!address && !PyErr_Occurred()) PyErr_SetObject(PyExc_KeyError, name);
+    return address ? PyLong_AsVoidPtr(address) : NULL;
 }
+
+/* A call's arrays are sized for MOST_PARAMETERS, so a longer row must never be used. */
+static bool index_table(void) {
+    rows_by_name = PyDict_New();
+    const operation *row = NULL;
+    for (int index = 0; rows_by_name && (row = operation_at(index)); index++) {
+        int count = 0;
+        while (row->parameters[count].name) count++;
+        if (count > MOST_PARAMETERS)
+            return PyErr_Format(PyExc_ImportError, "%s: expected at most %d parameters, got %d",
+                                row->name, MOST_PARAMETERS, count);
+        PyObject *address = PyLong_FromVoidPtr((void *)row);
+        if (!address || PyDict_SetItemString(rows_by_name, row->name, address))
+            Py_CLEAR(rows_by_name);
+        Py_XDECREF(address);
+    }
+    return rows_by_name;
+}
+
+static PyMethodDef methods[] = {
+    {"run", (PyCFunction)(void (*)(void))run_from_python, METH_FASTCALL, NULL},
+    {"describe", describe_from_python, METH_VARARGS, NULL},
+    {"table", table_from_python, METH_NOARGS, NULL},
+    {"xla_handler", xla_handler_from_python, METH_O, NULL},
+    {0}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "moekit._native", .m_size = -1,
-                                 .m_methods = operation_methods};
+                                 .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) { // NOLINT(bugprone-reserved-identifier)
+    if (!index_table() || !prepare_arrays()) return NULL;
+    watch_forks();
     PyObject *module = PyModule_Create(&definition);
     layout_error = PyErr_NewException("moekit._native.LayoutError", PyExc_ValueError, NULL);
     const char *variant = moekit_cpu_variant();
-    if (!module || PyModule_AddFunctions(module, compat_methods) ||
-        PyModule_AddFunctions(module, group_methods) ||
+    if (!module || PyModule_AddFunctions(module, group_methods) ||
         PyModule_AddObjectRef(module, "LayoutError", layout_error) ||
         PyModule_AddStringConstant(module, "VERSION", moekit_version()) ||
         PyModule_AddStringConstant(module, "CPU_VARIANT", variant ? variant : "none") ||
-        PyModule_AddIntMacro(module, MOEKIT_MAX_EXPERTS) ||
-        PyModule_AddIntMacro(module, MOEKIT_MAX_TOP_K) ||
-        PyModule_AddIntMacro(module, MOEKIT_MAX_ROWS)) {
+        PyModule_AddIntMacro(module, MOEKIT_MAX_EXPERTS)) {
         Py_XDECREF(module);
         return NULL;
     }

@@ -4,9 +4,13 @@ Arrays in are NumPy's, PyTorch's, JAX's or CuPy's, and arrays out are of the sam
 argument raises ValueError, or TypeError for a wrong type, before anything is written.
 """
 
+import sys
+
 from moekit import _native
-from moekit._activation import activate, activate_backward
-from moekit._balance import (
+from moekit._ep.end import Handle
+from moekit._ep.group import ExpertParallel, Pending
+from moekit._ops.activation import activate, activate_backward
+from moekit._ops.balance import (
     balance_bias,
     balance_loss,
     count,
@@ -15,13 +19,14 @@ from moekit._balance import (
     share_capacity,
     z_loss,
 )
-from moekit._ep.end import Handle
-from moekit._ep.group import ExpertParallel, Pending
-from moekit._ffn import expert_ffn
-from moekit._fp8 import dequantize, quantize
-from moekit._patch import patch, record, replay, unpatch
-from moekit._routing import Plan, plan, route, route_backward
-from moekit._rows import combine, combine_backward, permute, route_permute
+from moekit._ops.ffn import expert_ffn, experts, grouped_mm
+from moekit._ops.fp8 import dequantize, quantize
+from moekit._ops.routing import Plan, plan, route, route_backward
+from moekit._ops.rows import combine, combine_backward, permute, route_permute
+from moekit._transformers.api import patch, record, replay, unpatch
+
+if hasattr(getattr(sys.modules.get("torch"), "Tensor", None), "__dlpack_c_exchange_api__"):
+    import moekit._torch  # noqa: F401 (an exported program needs torch.ops.moekit to load)
 
 __version__ = _native.VERSION
 __all__ = [
@@ -39,6 +44,8 @@ __all__ = [
     "dequantize",
     "drop",
     "expert_ffn",
+    "experts",
+    "grouped_mm",
     "patch",
     "permute",
     "plan",

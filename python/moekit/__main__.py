@@ -1,3 +1,3 @@
-from moekit._cli import main
+from moekit._cli.main import main
 
 raise SystemExit(main())

@@ -1,17 +1,42 @@
+import os
+
 import pytest
 import torch
 
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+# Else JAX takes most of the GPU's memory for itself.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+# REQUIRE=cuda makes a missing GPU a failure. The C tests take other names in the list too.
+REQUIRED = os.environ.get("REQUIRE", "").replace(",", " ").split()
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_GPU)])
+def lacks_gpu(reason):
+    (pytest.fail if "cuda" in REQUIRED else pytest.skip)(reason)
+
+
+def present(device):
+    if device == "cuda" and not torch.cuda.is_available():
+        lacks_gpu("needs a CUDA GPU")
+    return device
+
+
+@pytest.fixture(params=["cpu", "cuda"])
 def device(request):
-    return request.param
+    return present(request.param)
 
 
-@pytest.fixture(params=[pytest.param("cuda", marks=NO_GPU)])
+@pytest.fixture(params=["cuda"])
 def gpu(request):
-    return request.param
+    return present(request.param)
+
+
+@pytest.fixture
+def jax_device(device):
+    jax = pytest.importorskip("jax")
+    if device == "cuda" and jax.default_backend() != "gpu":
+        lacks_gpu("this JAX has no GPU support")
+    with jax.default_device(jax.devices(device)[0]):
+        yield jax.devices(device)[0]
 
 
 @pytest.fixture(autouse=True)

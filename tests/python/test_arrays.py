@@ -50,18 +50,6 @@ def test_torch_gives_the_same_bits(device):
     assert_same(results, layer(X, LOGITS), lambda tensor: tensor.cpu().numpy())
 
 
-def test_jax_gives_the_same_bits(device):
-    jax = pytest.importorskip("jax")
-    if device == "cuda" and jax.default_backend() != "gpu":
-        pytest.skip("this JAX has no GPU support")
-    place = jax.devices(device)[0]
-    results = layer(jax.device_put(X, place), jax.device_put(LOGITS, place))
-    assert all(isinstance(result, jax.Array) and result.device == place for result in results)
-    assert_same(results, layer(X, LOGITS))
-    with pytest.raises(ValueError, match=r"out: jax\.numpy arrays cannot be written"):
-        moekit.route(jax.device_put(LOGITS, place), 2, out=results[:2])
-
-
 def test_cupy_gives_the_same_bits_on_its_stream(gpu):
     cupy = pytest.importorskip("cupy")
     with cupy.cuda.Stream(non_blocking=True):

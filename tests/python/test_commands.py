@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast
 
 import moekit
-from moekit._bench.shapes import OPERATIONS
-from moekit._cli import main
+from moekit._cli.bench.shapes import OPERATIONS
+from moekit._cli.main import main
 
 ROOT = Path(__file__).parents[2]
 
@@ -58,7 +58,8 @@ def test_a_missing_extra_gets_one_line(capsys, monkeypatch):
 
 def test_check_notices_a_wrong_answer(tmp_path, capsys, monkeypatch):
     combine = moekit.combine
-    monkeypatch.setattr(moekit, "combine", lambda *arguments: -combine(*arguments))
+    monkeypatch.setattr("moekit._transformers.experts.own_products_win", lambda *_: False)
+    monkeypatch.setattr("moekit._transformers.experts.combine", lambda *given: -combine(*given))
     assert main(["check", save(small_model("mixtral"), tmp_path), "--tokens", "2"]) == 1
     assert "DO NOT agree" in capsys.readouterr().out
 
@@ -75,8 +76,8 @@ def test_check_explains_a_dense_or_missing_model(tmp_path, capsys):
 
 @pytest.fixture
 def untimed(monkeypatch):
-    monkeypatch.setattr("moekit._bench.timing._SAMPLES", 1)
-    monkeypatch.setattr("moekit._bench.timing._MOST_SETS", 2)
+    monkeypatch.setattr("moekit._cli.bench.timing._SAMPLES", 1)
+    monkeypatch.setattr("moekit._cli.bench.timing._MOST_SETS", 2)
 
 
 def test_bench_writes_a_table_json_and_a_chart(tmp_path, capsys, device, untimed):

@@ -4,11 +4,11 @@ import importlib.util
 
 import pytest
 import torch
+from conftest import present
 
 from moekit.compat import paddle as compat
 
 E4M3 = torch.float8_e4m3fn
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 NO_PADDLE = pytest.mark.skipif(
     not importlib.util.find_spec("paddle"), reason="needs the test-compat extra"
 )
@@ -23,12 +23,13 @@ class OnlyDlpack:
     params=[
         "cpu",
         "dlpack",
-        pytest.param("cuda", marks=NO_GPU),
+        "cuda",
         pytest.param("paddle", marks=NO_PADDLE),
     ]
 )
 def call(request):
     """Calls a function with tensors of one kind, and returns its results as CPU tensors."""
+    present(request.param)
     kind, convert = (
         torch.Tensor,
         OnlyDlpack if request.param == "dlpack" else lambda t: t.to(request.param),

@@ -7,9 +7,15 @@ import dataclasses
 import importlib
 import inspect
 import json
+import subprocess
+import sys
 from pathlib import Path
 
-from moekit._cli import _parser
+import torch
+
+import moekit._torch
+from moekit._cli.main import _parser
+from moekit._core.table import OPERATIONS
 
 RECORD = Path(__file__).parents[1] / "abi" / "python.json"
 MODULES = [
@@ -27,6 +33,12 @@ def parameters(function):
         + ("" if p.default is p.empty else f"={p.default!r}")
         for p in inspect.signature(function).parameters.values()
     ]
+
+
+def declarations(operator):
+    """What a schema returns, then each of its arguments."""
+    arguments, result = str(operator.default._schema).partition("(")[2].split(") -> ")
+    return [result, *arguments.split(", ")]
 
 
 def describe():
@@ -51,6 +63,12 @@ def describe():
                         )
     for command, parser in _parser()._subparsers._group_actions[0].choices.items():
         found |= {f"moekit {command} {flag}": [] for flag in parser._option_string_actions}
+    for name, operation in OPERATIONS.items():
+        if not operation.collective:
+            found[f"torch.ops.moekit.{name}"] = declarations(getattr(torch.ops.moekit, name))
+    found["torch.ops.moekit_products.grouped_mm"] = declarations(
+        torch.ops.moekit_products.grouped_mm
+    )
     return found
 
 
@@ -73,6 +91,49 @@ def test_nothing_recorded_has_changed():
 
 def test_all_that_is_public_is_recorded():
     assert json.loads(RECORD.read_text()) == describe()
+
+
+class Exported(torch.nn.Module):
+    """What released.pt2 holds, as moekit 0.1.0 and PyTorch 2.10 exported it with gradients on."""
+
+    def __init__(self):
+        super().__init__()
+        shapes = (8, 4), (4, 6, 8), (4, 8, 3), (4, 8)
+        self.weights = torch.nn.ParameterList(torch.randn(shape) for shape in shapes)
+
+    def forward(self, x):
+        router, gate_up, down, bias = self.weights
+        logits = x @ router
+        ids, weights, plan, rows = moekit.route_permute(x, logits, 2, align=2)
+        shared = moekit.combine(moekit.activate(rows, "relu2"), plan, weights)
+        y = moekit.expert_ffn(x, ids, weights, gate_up, down, down_bias=bias, shared=shared)
+        with torch.no_grad():
+            constant = moekit.expert_ffn(x, ids, None, gate_up, down, "geglu")
+        return y + constant + moekit.balance_loss(logits, ids)
+
+
+def test_a_program_exported_by_the_release_runs_forward_and_backward():
+    program, model = torch.export.load(RECORD.with_name("released.pt2")).module(), Exported()
+    model.load_state_dict(program.state_dict())
+    x = torch.randn(5, 8, requires_grad=True)
+
+    def results(module):
+        y = module(x)
+        return y, torch.autograd.grad(y.square().sum(), [x, *module.parameters()])
+
+    torch.testing.assert_close(results(program), results(model))
+
+
+def test_a_program_exported_without_gradients_still_has_them():
+    model, x = Exported(), torch.randn(5, 8, requires_grad=True)
+    model.requires_grad_(False)
+    program = torch.export.export(model, (x.detach(),)).module()
+    torch.testing.assert_close(*(torch.autograd.grad(m(x).sum(), x) for m in (program, model)))
+
+
+def test_importing_after_pytorch_is_enough_to_load_one():
+    code = "import sys, torch, moekit; torch.export.load(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", code, RECORD.with_name("released.pt2")], check=True)
 
 
 def test_what_counts_as_a_break():

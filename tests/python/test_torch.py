@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import moekit
+from moekit._core.gradients import RULES
+from moekit._core.table import OPERATIONS
 from moekit.compat import paddle
 from moekit.compat import transformer_engine as te
 
@@ -94,6 +96,13 @@ ACTIVATIONS = [
         lambda g, u: g.clamp(max=1) * (1.702 * g.clamp(max=1)).sigmoid() * (u.clamp(-1, 1) + 1),
     ),
     (dict(activation="relu2"), lambda g, u: torch.cat([g, u], -1).relu().square()),
+    (dict(activation="relu"), lambda g, u: torch.cat([g, u], -1).relu()),
+    (dict(activation="silu"), lambda g, u: functional.silu(torch.cat([g, u], -1))),
+    (dict(activation="gelu"), lambda g, u: functional.gelu(torch.cat([g, u], -1))),
+    (
+        dict(activation="gelu_tanh"),
+        lambda g, u: functional.gelu(torch.cat([g, u], -1), approximate="tanh"),
+    ),
 ]
 
 
@@ -281,7 +290,11 @@ def test_opcheck_on_every_operation(device):
         moekit.balance_bias(router[0], moekit.count(ids, 8))
         moekit.drop(moekit.random_routing(ids, weights, x[:, 0]), 8, 1, weights)
         moekit.share_capacity(ids, ids[0])
-        moekit.expert_ffn(x, ids, weights, *leaves(device, (8, 8, 16), (8, 16, 4)))
+        gate_up, down = leaves(device, (8, 8, 16), (8, 4, 16))
+        offsets = torch.tensor([0, 1, 1, 2, 2, 2, 4, 5, 5], device=device)
+        y = moekit.expert_ffn(x, ids, weights.detach(), gate_up, down.mT)
+        y = moekit.grouped_mm(moekit.experts(y, offsets, gate_up, down.mT), gate_up, offsets)
+        y.sum().backward()
         te.moe_sort_chunks_by_index(x, torch.tensor([2, 4]), torch.tensor([1, 0]))
         paddle.fused_act_dequant(*paddle.fused_weighted_swiglu_act_quant(x.detach()))
         paddle.fp8_quant_blockwise(x.detach())
@@ -291,10 +304,12 @@ def test_opcheck_on_every_operation(device):
         paddle.moe_unpermute(rows, row_map, ids, probs, 6, 8)
         te.fused_topk_with_score_function(x, 2, False, None, None, None, "softmax", None)
     assert {function._opname for function in calls} == {
-        name for name in dir(moekit._native) if name.islower() and not name.startswith(("_", "ep_"))
+        name for name, operation in OPERATIONS.items() if not operation.collective
     }
     for function, args in calls.items():
-        differentiable = not function._opname.endswith("backward")
+        differentiable = (
+            function._opname in RULES or not OPERATIONS[function._opname].differentiable
+        )
         args = [
             a.detach().requires_grad_(differentiable and a.dtype == torch.float32)
             if torch.is_tensor(a)

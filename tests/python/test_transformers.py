@@ -1,5 +1,6 @@
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -23,14 +24,12 @@ def logits_and_gradients(model, tokens):
 
 
 def operations_run(monkeypatch, action):
-    from moekit import _torch
-
-    names, run = set(), _torch.run
+    names, run = set(), moekit._native.run
     with monkeypatch.context() as patched:
         patched.setattr(
-            _torch,
+            moekit._native,
             "run",
-            lambda operation, *rest: names.add(operation.name) or run(operation, *rest),
+            lambda host, name, *rest: names.add(name) or run(host, name, *rest),
         )
         action()
     return names
@@ -87,16 +86,15 @@ def test_router_logits_and_auxiliary_loss(family, device):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v3", "nemotron_h"])
-def test_decoding_takes_a_shorter_path_to_the_same_bits(gpu, family, monkeypatch):
-    monkeypatch.setattr("moekit._transformers.experts.own_products_win", lambda *_: True)
-    monkeypatch.setattr("moekit._transformers.decode.own_products_win", lambda *_: True)
-    model = moekit.patch(small_model(family, gpu).bfloat16())
-    tokens = random_tokens(gpu, 1, 3)
-    expected = model(tokens).logits
-    with torch.no_grad():
+def test_a_gpu_runs_expert_ffn_at_every_size(gpu, family, dtype, monkeypatch):
+    model = moekit.patch(small_model(family, gpu).to(dtype))
+    for tokens in random_tokens(gpu, 1, 1), random_tokens(gpu, 64, 40):
+        with torch.no_grad():
+            expected = model(tokens).logits
         assert torch.equal(model(tokens).logits, expected)
-        assert not operations_run(monkeypatch, lambda: model(tokens))
+        assert operations_run(monkeypatch, partial(model, tokens)) == {"route", "expert_ffn"}
 
 
 def test_generates_the_same_tokens(device):
@@ -234,7 +232,9 @@ def custom_experts(width, own_gate, **flags):
 @pytest.mark.parametrize(
     "variant", ["plain", "is_transposed", "has_bias", "interleaved", "ungated", "own_gate"]
 )
-def test_variants_of_the_experts_interface_with_id_e(device, variant, width):
+def test_variants_of_the_experts_interface_with_id_e(
+    device, variant, width, own_products, monkeypatch
+):
     flags = dict(
         is_transposed=variant == "is_transposed",
         has_bias=variant in ("has_bias", "own_gate"),
@@ -252,6 +252,8 @@ def test_variants_of_the_experts_interface_with_id_e(device, variant, width):
     expected = results()
     moekit.patch(experts)
     assert_close(results(), expected, rtol=1e-4, atol=1e-3)
+    products = {"grouped_mm" if variant == "own_gate" else "expert_ffn"} if own_products else set()
+    assert operations_run(monkeypatch, results) & {"grouped_mm", "expert_ffn"} == products
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import array
+import math
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from moekit import _native
-from moekit._dispatch import kind_and_host
+from moekit._core import native
+from moekit._core.host import ROW_MAJOR, Host
+from moekit._core.kinds import Kind, NumpyKind, kind_of
+from moekit._core.table import Outputs
+from moekit._core.types import Array, Shape, count_rows, dtype_name
 from moekit._ep.engine import Engine
-from moekit._fp8 import dtype_name
-from moekit._kinds import Array, Host, Kind, NumpyKind, Shape
-from moekit._operations import allocate_rows
+from moekit._ops.dispatch import kind_and_host
 
 _DTYPES = {"float32": (2, 32), "float16": (2, 16), "bfloat16": (4, 16), "int32": (0, 32)}
 _ROWS, _OUTPUT, _CODES = range(3)
 _SCALES = {"float32": 3, "uint8": 4, "float8_e8m0fnu": 4, "int32": 5}
-_NOWHERE = Host(0, None, lambda like, size: None, False)
+_SCALE_TYPES = {"ue8m0": "uint8", "ue8m0_packed": "int32"}
+_NOWHERE = Host(0, None, False, lambda *wanted: None, True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,9 +132,13 @@ def shape_of(name: str, value: Array) -> Shape:
     return tuple(value.shape)
 
 
+def with_shape(matrix: Array, shape: Shape) -> Array:
+    return matrix if len(shape) == 2 else matrix.reshape(shape)
+
+
 def _close(address: int, engine: Engine, host: Host, anchor: Array | None) -> None:
     try:
-        _native.ep_close(host, anchor, address)
+        native.run(host, "ep_close", (anchor, address), None)
     finally:
         engine.close()
 
@@ -147,12 +154,13 @@ class End:
     def __init__(self, engine: Engine, options: Options) -> None:
         settings, place = options.for_c(engine.ranks), (engine.rank, engine.ranks)
         self.engine, self.options, self.dtype = engine, options, str(dtype_name(options.dtype))
-        self._address = _native.ep_create(
+        self._address = native.ep_create(
             settings, *place, 1 if engine.gpu is None else 2, engine.gpu or 0, engine
         )
         self._closer = weakref.finalize(self, _forget, self._address, engine)
         self._closer.atexit = False
-        _, self.rows, self.local_experts, self.route_length = _native.ep_measure(settings, *place)
+        _, self.rows, local_experts, route_length = native.ep_measure(settings, *place)
+        self._handle_sizes = local_experts, engine.ranks, route_length
         self._views: dict[tuple[Any, ...], Array] = {}
         self._host, self._anchor = _NOWHERE, None if engine.gpu is None else engine.window
         self.in_flight: Sequence[Any] = ()
@@ -168,52 +176,44 @@ class End:
             anchor, self._anchor, self._views = self._anchor, None, {}
             _close(self._address, self.engine, self._host, anchor)
 
-    def on_stream(self, call: Callable[..., None]) -> None:
+    def on_stream(self, name: str) -> None:
         """Runs a call that has no arrays where the latest one with arrays ran."""
-        call(self._host, self._anchor, self.address)
+        native.run(self._host, name, (self._anchor, self.address), None)
 
-    def _call(
-        self, call: Callable[..., None], kind: Kind, host: Host, inputs: Sequence[Array], *rest: Any
-    ) -> None:
+    def _call(self, name: str, label: str, inputs: Sequence[Array], *rest: Any) -> Outputs:
+        """The inputs, of which `label` names the first, must have been materialised."""
+        kind, host = kind_and_host(label, inputs[0])
         try:
-            call(host, *inputs, self.address, *rest)
-        except _native.LayoutError:  # nothing has been sent
-            inputs = [value if value is None else kind.contiguous(value) for value in inputs]
-            call(host, *inputs, self.address, *rest)
-        if self._anchor is not None and host is not self._host:
-            self._host, self._anchor = host, kind.workspace(inputs[0], 1)
-        self.in_flight = (inputs, rest)
+            outputs: Outputs = native.run(host, name, (*inputs, *rest, self.address), None)
+        except native.LayoutError:  # nothing has been sent
+            inputs = [a if a is None else kind_of(label, a).contiguous(a) for a in inputs]
+            outputs = native.run(host, name, (*inputs, *rest, self.address), None)
+        if self._anchor is not None and host != self._host:
+            self._host, self._anchor = host, kind.allocate(inputs[0], (1,), "uint8", ROW_MAJOR)
+        self.in_flight = (inputs, rest, outputs)
+        return outputs
 
     def _view(self, kind: Kind, which: int, dtype: Any) -> Array:
         key = (kind.namespace, which, dtype)
         if key not in self._views:
-            address, shape, stride = _native.ep_buffer(self.address, which)
+            address, shape, stride = native.ep_buffer(self.address, which)
             start = address - self.engine.addresses[self.engine.rank]
             self._views[key] = kind.view_bytes(self.engine.window, start, shape, stride, dtype)
         view = self._views[key]
         return view[...] if isinstance(kind, NumpyKind) else view.detach()
 
-    def _new_handle(self, kind: Kind, ids: Array, sources: Array | None) -> Handle:
-        def ints(*shape: int) -> Array:
-            return kind.empty(ids, shape, kind.int32)
-
-        local, tokens = self.local_experts, shape_of("ids", ids)[:-1]
-        sources = ints(self.rows, 3) if sources is None else sources
-        return Handle(
-            ints(local),
-            ints(local + 1),
-            sources,
-            ints(local, self.engine.ranks),
-            ints(),
-            ints(self.route_length),
-            tokens,
-        )
-
-    def _borrow(self, kind: Kind, like: Sequence[Array]) -> list[Array]:
-        if len(like) == 1:
-            return [self._view(kind, _ROWS, getattr(kind.namespace, self.dtype))]
-        which = _SCALES.get(str(dtype_name(like[1].dtype)), _SCALES["float32"])
-        return [self._view(kind, _CODES, like[0].dtype), self._view(kind, which, like[1].dtype)]
+    def _borrow(
+        self, kind: Kind, x: Array, scales: Array | None, scale_format: str | None
+    ) -> tuple[Array, Array | None]:
+        if scale_format is not None:
+            codes = kind.dtype("codes")
+            of_scales = kind.dtype(_SCALE_TYPES.get(scale_format, "float32"))
+        elif scales is not None:
+            codes, of_scales = x.dtype, scales.dtype
+        else:
+            return self._view(kind, _ROWS, kind.dtype(self.dtype)), None
+        which = _SCALES.get(str(dtype_name(of_scales)), _SCALES["float32"])
+        return self._view(kind, _CODES, codes), self._view(kind, which, of_scales)
 
     def dispatch(
         self,
@@ -224,34 +224,23 @@ class End:
         borrow: bool,
         defer: bool,
     ) -> tuple[list[Array], Handle]:
-        kind, host = kind_and_host("x", x)
-        shape_of("ids", ids)
-        h = self._new_handle(kind, ids, None)
-        rows = allocate_rows(kind, x, scales, scale_format, False, 0 if borrow else self.rows)
+        kind, tokens = kind_of("x", x), shape_of("ids", ids)[:-1]
+        borrowed = self._borrow(kind, x, scales, scale_format) if borrow else (None, None)
+        options = scale_format, defer, *borrowed, self.rows, *self._handle_sizes
+        counts, offsets, cumulative, invalid, route, sources, *rows = self._call(
+            "ep_dispatch", "x", (x, scales, ids), *options
+        )
+        handle = Handle(counts, offsets, sources, cumulative, invalid, route, tokens)
         if borrow:
-            rows = self._borrow(kind, rows)
-            h.output = self._view(kind, _OUTPUT, getattr(kind.namespace, self.dtype))
-        outputs = (h._route, h.counts, h.offsets, h.sources, h.cumulative, h.invalid, *rows)
-        self._call(_native.ep_dispatch, kind, host, (x, scales, ids), scale_format, defer, *outputs)
-        return rows, h
+            rows = [part for part in borrowed if part is not None]
+            handle.output = self._view(kind, _OUTPUT, kind.dtype(self.dtype))
+        return rows, handle
 
     def restore(self, ids: Array, sources: Array) -> Handle:
-        kind, host = kind_and_host("ids", ids)
-        shape_of("sources", sources)
-        h = self._new_handle(kind, ids, sources)
-        self._call(
-            _native.ep_restore,
-            kind,
-            host,
-            (ids, sources),
-            h._route,
-            h.counts,
-            h.offsets,
-            None,
-            h.cumulative,
-            h.invalid,
+        counts, offsets, cumulative, invalid, route = self._call(
+            "ep_restore", "ids", (ids, sources), *self._handle_sizes
         )
-        return h
+        return Handle(counts, offsets, sources, cumulative, invalid, route, tuple(ids.shape)[:-1])
 
     def combine(
         self,
@@ -262,21 +251,10 @@ class End:
         sum_per_rank: bool,
         defer: bool,
     ) -> Array:
-        kind, host = kind_and_host("rows", rows)
-        y = kind.empty(
-            rows, (*handle._tokens, self.options.hidden), getattr(kind.namespace, self.dtype)
-        )
-        self._call(
-            _native.ep_combine,
-            kind,
-            host,
-            (rows, scales, weights),
-            handle._route,
-            sum_per_rank,
-            defer,
-            y,
-        )
-        return y
+        """The result is [T, H]."""
+        sizes = math.prod(handle._tokens), self.options.hidden, self.dtype
+        options = handle._route, sum_per_rank, defer, *sizes
+        return self._call("ep_combine", "rows", (rows, scales, weights), *options)[0]
 
     def combine_backward(
         self,
@@ -286,20 +264,8 @@ class End:
         handle: Handle,
         weights: Array | None,
     ) -> tuple[Array, Array | None]:
-        kind, host = kind_and_host("grad_y", grad_y)
-        grad_rows = kind.empty(grad_y, row_shape, grad_y.dtype)
-        grad_weights = (
-            None
-            if weights is None
-            else kind.empty(grad_y, shape_of("weights", weights), kind.float32)
+        sizes = count_rows(row_shape), row_shape[-1] if row_shape else 0
+        grad_rows, *rest = self._call(
+            "ep_combine_backward", "grad_y", (grad_y, rows, weights), handle._route, *sizes
         )
-        self._call(
-            _native.ep_combine_backward,
-            kind,
-            host,
-            (grad_y, rows, weights),
-            handle._route,
-            grad_rows,
-            grad_weights,
-        )
-        return grad_rows, grad_weights
+        return with_shape(grad_rows, row_shape), rest[0] if rest else None

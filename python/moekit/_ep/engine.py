@@ -125,7 +125,7 @@ class LocalEngine(Engine):
         if not self.shared and self.gpu is None:
             self.shared += [mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) for _ in self.gpus]
         elif not self.shared:
-            from moekit._ep.torch_engines import windows_on_gpus
+            from moekit._ep.gpu_windows import windows_on_gpus
 
             self.shared += windows_on_gpus(self.gpus, size)
         windows, self.shared = self.shared, []

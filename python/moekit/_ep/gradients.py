@@ -7,15 +7,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from moekit._core.gradients import missing_derivative
 from moekit._ep.end import End, Handle
-from moekit._fp8 import dequantize
+from moekit._ops.dispatch import materialize
+from moekit._ops.fp8 import dequantize
 
 
 def _route_only(handle: Handle) -> Handle:
     """Without the link, which would tie the graph into a cycle."""
     return replace(handle, sources=None, _link=None)
+
+
+class _FirstOrder(torch.autograd.Function):
+    """Ties a gradient to all that it came from, so that differentiating it again raises."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        raise missing_derivative("ExpertParallel's backward")
+
+
+def _first_order(gradient: Tensor | None, *sources: Tensor | None) -> Any:
+    if gradient is None or not torch.is_grad_enabled():
+        return gradient
+    return _FirstOrder.apply(gradient, *sources)
 
 
 class Dispatch(torch.autograd.Function):
@@ -32,11 +51,11 @@ class Dispatch(torch.autograd.Function):
         return rows, x.new_empty(0)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_rows: Tensor, grad_link: Tensor) -> tuple[Tensor | None, ...]:
+        grad_rows = materialize("the rows' gradient", grad_rows)
         grad_x = ctx.end.combine(grad_rows, None, ctx.handle, None, False, False)
         ctx.end.in_flight = ()
-        return None, grad_x.view(ctx.shape), None, None, None
+        return None, _first_order(grad_x.view(ctx.shape), grad_rows), None, None, None
 
 
 class Combine(torch.autograd.Function):
@@ -57,9 +76,9 @@ class Combine(torch.autograd.Function):
         return end.combine(rows, scales, handle, weights, sum_per_rank, defer)  # type: ignore[no-any-return]
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        rows, scales, weights = ctx.saved_tensors
+        labels = "the result's gradient", "rows", "rows' scales", "weights"
+        grad_y, rows, scales, weights = map(materialize, labels, (grad_y, *ctx.saved_tensors))
         if scales is not None:
             rows = dequantize(rows, scales, grad_y.dtype)
         grad_rows, grad_weights = ctx.end.combine_backward(
@@ -67,4 +86,6 @@ class Combine(torch.autograd.Function):
         )
         ctx.end.in_flight = ()
         grad_rows = grad_rows if ctx.needs_input_grad[1] and scales is None else None
+        grad_rows = _first_order(grad_rows, grad_y, weights)
+        grad_weights = _first_order(grad_weights, grad_y, rows)
         return None, grad_rows, None, grad_weights, None, None, None, None

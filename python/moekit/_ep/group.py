@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-from moekit import _native
-from moekit._dispatch import needs_gradient
-from moekit._ep.end import End, Handle, Options, shape_of
+from moekit._core import native
+from moekit._core.kinds import is_torch
+from moekit._core.types import Array, Rows, ScaleFormat, split_rows
+from moekit._ep.end import End, Handle, Options, shape_of, with_shape
 from moekit._ep.engine import Engine, LocalEngine, MpiEngine
-from moekit._fp8 import Rows, ScaleFormat, split_rows
-from moekit._kinds import Array
-from moekit._rows import split_source
+from moekit._ops.dispatch import materialize, needs_gradient
+from moekit._ops.rows import split_source
 
 Result = TypeVar("Result")
 
@@ -20,14 +20,15 @@ Result = TypeVar("Result")
 class Pending(Generic[Result]):
     """A dispatch or combine that has started. Leave its arguments as they are until `wait`."""
 
-    def __init__(self, end: End, result: Result) -> None:
+    def __init__(self, end: End, finish: Callable[[], Result]) -> None:
         self._end: End | None = end
-        self._result = result
+        self._finish = finish
 
     def wait(self) -> Result:
         if self._end is not None:
-            self._end.on_stream(_native.ep_wait)
+            self._end.on_stream("ep_wait")
             self._end.in_flight, self._end = (), None
+            self._result = self._finish()
         return self._result
 
 
@@ -143,7 +144,7 @@ class ExpertParallel:
     def window_bytes(ranks: int, **options: Any) -> int:
         """The memory that each rank of such a group would allocate."""
         options.pop("device", None)
-        return _native.ep_measure(Options(**options).for_c(ranks), 0, ranks)[0]
+        return native.ep_measure(Options(**options).for_c(ranks), 0, ranks)[0]
 
     @property
     def rank(self) -> int:
@@ -176,11 +177,22 @@ class ExpertParallel:
             end.close()
         self._may_move = False
 
+    def _for_autocast(self, rows: Array) -> Array:
+        """Under autocast a tensor's float type is not the caller's choice, so any will do."""
+        if not is_torch(rows):
+            return rows
+        from moekit._torch.gate import convert_under_autocast
+
+        return convert_under_autocast(rows, self._end.dtype)
+
     def _dispatch(
         self, x: Rows, ids: Array, scale_format: ScaleFormat | None, borrow: bool, defer: bool
     ) -> tuple[Rows, Handle]:
         x, scales, count = split_source(x, scale_format)
+        x, scales, ids = map(materialize, ("x", "x's scales", "ids"), (x, scales, ids))
         self._settle_on(x)
+        if count == 1:
+            x = self._for_autocast(x)
         if count == 2 or not needs_gradient(x):
             rows, handle = self._end.dispatch(x, scales, ids, scale_format, borrow, defer)
             return rows[0] if count == 1 else tuple(rows), handle
@@ -194,10 +206,30 @@ class ExpertParallel:
 
     def _combine(
         self, rows: Rows, handle: Handle, weights: Array | None, sum_per_rank: bool, defer: bool
-    ) -> Array:
+    ) -> Callable[[], Array]:
+        """Starts the call. What it returns gives the result, once the call has finished."""
         rows, scales = split_rows("rows", rows)
         _check_handle(handle)
-        if not needs_gradient(rows, weights, handle._link):
+        labels = "rows", "rows' scales", "weights"
+        given, scales, weights = map(materialize, labels, (rows, scales, weights))
+        rows = given if scales is not None else self._for_autocast(given)
+        y = self._send_home(rows, scales, handle, weights, sum_per_rank, defer)
+        shape = (*handle._tokens, self._end.options.hidden)
+        if not is_torch(y):  # for some libraries a new shape is a copy
+            return lambda: with_shape(y, shape)
+        y, dtype = with_shape(y, shape), y.dtype if rows is given else given.dtype
+        return lambda: y.to(dtype)
+
+    def _send_home(
+        self,
+        rows: Array,
+        scales: Array | None,
+        handle: Handle,
+        weights: Array | None,
+        sum_per_rank: bool,
+        defer: bool,
+    ) -> Array:
+        if not needs_gradient(rows if scales is None else None, weights, handle._link):
             return self._end.combine(rows, scales, handle, weights, sum_per_rank, defer)
         if handle.output is not None:
             raise ValueError("handle: borrowed rows have no gradients; try torch.no_grad()")
@@ -227,7 +259,7 @@ class ExpertParallel:
     ) -> Pending[tuple[Rows, Handle]]:
         """Returns once all ranks have started and this rank's tokens are on their way."""
         started = self._dispatch(x, ids, scale_format, borrow, True)
-        return Pending(self._end, started)
+        return Pending(self._end, lambda: started)
 
     def combine(
         self,
@@ -242,7 +274,7 @@ class ExpertParallel:
         `rows` may stop at `handle.offsets[-1]`. With `sum_per_rank`, each rank returns one sum for
         a token, which sends fewer bytes but rounds twice.
         """
-        return self._done(self._combine(rows, handle, weights, sum_per_rank, False))
+        return self._done(self._combine(rows, handle, weights, sum_per_rank, False)())
 
     def start_combine(
         self,
@@ -260,6 +292,8 @@ class ExpertParallel:
     ) -> tuple[Array, Array | None]:
         """The gradients of `combine`'s rows and, in float32, of its weights if it had any."""
         _check_handle(handle)
+        labels = "grad_y", "rows", "weights"
+        grad_y, rows, weights = map(materialize, labels, (grad_y, rows, weights))
         return self._done(
             self._end.combine_backward(grad_y, rows, shape_of("rows", rows), handle, weights)
         )
@@ -267,12 +301,13 @@ class ExpertParallel:
     def restore(self, ids: Array, sources: Array) -> Handle:
         """A handle for `combine`, from the `ids` of an earlier dispatch and the `sources` of its
         rows, in whatever order the rows are now. No row is sent."""
+        ids, sources = materialize("ids", ids), materialize("sources", sources)
         self._settle_on(ids)
         return self._done(self._end.restore(ids, sources))
 
     def check(self) -> None:
         """Waits for the stream, and raises any error that a GPU kernel has met. Not collective."""
-        self._end.on_stream(_native.ep_check)
+        self._end.on_stream("ep_check")
 
     def close(self) -> None:
         """Frees the window. It needs no call from the other ranks, so it works after any error."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import socket
 import time
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -12,31 +11,13 @@ import torch
 import torch.distributed as dist
 
 from moekit._ep.engine import STRANDED, Engine, Late, Message
+from moekit._ep.gpu_windows import allocate_window
 
 _TAG = 0x6D6B  # keeps our messages apart from the program's own
 
 
 def default_gpu(group: Any) -> int | None:
     return torch.cuda.current_device() if "nccl" in dist.get_backend(group) else None
-
-
-def _allocate(gpu: int | None, size: int) -> torch.Tensor:
-    window = torch.empty(size, dtype=torch.uint8, device=f"cuda:{gpu}")
-    torch.cuda.synchronize(gpu)  # the memory's last user may still be running
-    return window
-
-
-def windows_on_gpus(gpus: Sequence[Any], size: int) -> list[torch.Tensor]:
-    windows = [_allocate(gpu, size) for gpu in gpus]
-    firsts = dict(zip(gpus, windows, strict=True))
-    for gpu, window in firsts.items():
-        for other in firsts.keys() - {gpu}:
-            if not torch.cuda.can_device_access_peer(gpu, other):
-                raise RuntimeError(f"cuda:{gpu} cannot map the memory of cuda:{other}")
-            window[:1].copy_(firsts[other][:1])  # PyTorch enables peer access on the first copy
-    for gpu in firsts:
-        torch.cuda.synchronize(gpu)
-    return windows
 
 
 class _GroupEngine(Engine):
@@ -123,7 +104,7 @@ class CudaEngine(_GroupEngine):
 
     def open(self, size: int) -> list[Any]:
         if self.ranks == 1:
-            return [_allocate(self.gpu, size)]
+            return [allocate_window(self.gpu, size)]
         windows = (
             self._map_symmetric(size)
             if self._all_can_map()
@@ -134,7 +115,8 @@ class CudaEngine(_GroupEngine):
         if "nccl" not in dist.get_backend(self.group):
             raise RuntimeError(f"these GPUs need an NCCL group: {windows}")
         self.windows = [
-            _allocate(self.gpu, size) if peer == self.rank else None for peer in range(self.ranks)
+            allocate_window(self.gpu, size) if peer == self.rank else None
+            for peer in range(self.ranks)
         ]
         self.watcher = torch.cuda.Stream(self.gpu)
         # Connects every pair now, as connecting has no deadline.

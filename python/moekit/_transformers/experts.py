@@ -1,4 +1,4 @@
-"""The experts implementation "moekit": `expert_ffn`, or its steps around PyTorch's products."""
+"""The experts implementation "moekit": `expert_ffn`, or its steps one by one."""
 
 from __future__ import annotations
 
@@ -7,10 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import moekit
-from moekit import Plan
-from moekit._products import grouped_product
-from moekit._transformers import decode
+from moekit._ops.activation import activate
+from moekit._ops.ffn import expert_ffn, grouped_mm
+from moekit._ops.fp8 import dequantize
+from moekit._ops.routing import Plan
+from moekit._ops.routing import plan as make_plan
+from moekit._ops.rows import combine, permute
+from moekit._torch.gate import autocast_dtype
+from moekit._torch.products import grouped_product
 from moekit._transformers.choice import own_products_win
 
 NAME = "moekit"
@@ -22,7 +26,15 @@ _GATED = {
     "GELUTanh": "geglu_tanh",
     "NewGELUActivation": "geglu_tanh",
 }
-_UNGATED = {"ReLUSquaredActivation": "relu2"}
+_UNGATED = {
+    "ReLUSquaredActivation": "relu2",
+    "ReLU": "relu",
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+}
 # Gates of their own that `activate` can do: each option, as an attribute's name or a number.
 _CLAMPED: dict[str, dict[str, str | float]] = {
     "GptOssExperts._apply_gate": {"limit": "limit", "alpha": "alpha", "up_offset": 1.0},
@@ -40,11 +52,8 @@ def is_fp8(experts: Any) -> bool:
     return hasattr(experts, "down_proj_scale_inv")
 
 
-def _matrices(experts: Any, name: str) -> Any:
-    weight = getattr(experts, name)
-    if weight.element_size() != 1:
-        return weight
-    return weight.detach(), getattr(experts, f"{name}_scale_inv").detach()
+def _matrices(experts: Any, name: str, weight: Tensor) -> Any:
+    return (weight, getattr(experts, f"{name}_scale_inv")) if weight.element_size() == 1 else weight
 
 
 def _has_default_gate(experts: Any) -> bool:
@@ -77,14 +86,14 @@ def fused_activation(experts: Any) -> dict[str, Any] | None:
         return None
     # The names only suggest a formula, so it is tried too.
     x = 30 * torch.arange(256, dtype=torch.float32, device="cpu").sin().pow(3).view(4, 64)
-    agrees = torch.allclose(moekit.activate(x, **options), _own_activation(experts, x), 1e-4, 1e-4)
+    agrees = torch.allclose(activate(x, **options), _own_activation(experts, x), 1e-4, 1e-4)
     return options if agrees else None
 
 
 def _activate(experts: Any, x: Tensor, plan: Plan) -> Any:
     options = getattr(experts, "_moekit_activation", None)
     if options is not None:
-        return moekit.activate(x, **options)
+        return activate(x, **options)
     return _clear_padding(_own_activation(experts, _clear_padding(x, plan)), plan)
 
 
@@ -94,66 +103,73 @@ def _clear_padding(rows: Tensor, plan: Plan) -> Tensor:
     return rows.masked_fill((plan.slots < 0).unsqueeze(1), 0) if rows.requires_grad else rows
 
 
-def _project(
-    experts: Any, name: str, rows: Tensor, ends: Tensor, row_experts: Tensor | None
-) -> Any:
-    weight, device = _matrices(experts, name), rows.device.type
+def _for_product(x: Tensor, weight: Tensor) -> Tensor:
+    """16-bit tokens take the type of float weights, unless autocast chooses one for both."""
+    dtype = x.dtype
+    if dtype == weight.dtype or dtype == torch.float32 or weight.element_size() == 1:
+        return x
+    return x if autocast_dtype(x) else x.to(weight.dtype)
+
+
+def _project(experts: Any, name: str, rows: Tensor, plan: Plan) -> Any:
+    weight = getattr(experts, name)
+    return grouped_mm(
+        _for_product(rows, weight),
+        _matrices(experts, name, weight),
+        plan.offsets,
+        bias=getattr(experts, f"{name}_bias") if experts.has_bias else None,
+        transposed=experts.is_transposed,
+    )
+
+
+def _project_by_torch(experts: Any, name: str, rows: Tensor, plan: Plan) -> Any:
+    weight = _matrices(experts, name, getattr(experts, name))
     if isinstance(weight, tuple):
-        weight = moekit.dequantize(weight[0], weight[1], rows.dtype, block_rows=128)
-    if torch.is_autocast_enabled(device):
-        weight = weight.to(torch.get_autocast_dtype(device))
+        weight = dequantize(weight[0], weight[1], rows.dtype, block_rows=128)
+    if dtype := autocast_dtype(rows):
+        weight = weight.to(dtype)
     weight = weight if experts.is_transposed else weight.transpose(1, 2)
     rows = rows if rows.dtype == weight.dtype else rows.to(weight.dtype)
-    result = grouped_product(rows, weight, ends)
+    result = grouped_product(rows, weight, plan.ends)
     if not experts.has_bias:
         return result
     # Padding's -1 picks an added row, which also absorbs padding's gradient.
     bias = torch.nn.functional.pad(getattr(experts, f"{name}_bias"), (0, 0, 0, 1))
-    return result.add_(bias[row_experts])
+    return result.add_(bias[plan.row_experts()])
 
 
-def _as_one_call(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Any:
-    """None unless `expert_ffn` can do it, and sooner."""
-    options, down = experts.__dict__.get("_moekit_whole"), experts.down_proj
-    if options is None or not own_products_win(x, ids.numel(), down, experts.is_transposed):
-        return None
-    device, is_plain = "cuda" if x.is_cuda else "cpu", x.dtype == down.dtype
-    if not is_plain and down.element_size() != 1:
-        return None
-    if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != x.dtype:
-        return None
-    first = "gate_up_proj" if experts.has_gate else "up_proj"
-    if experts.has_bias:
-        options = options | {
-            "gate_up_bias": getattr(experts, f"{first}_bias"),
-            "down_bias": experts.down_proj_bias,
-        }
-    return moekit.expert_ffn(
-        x,
-        ids,
-        weights,
-        _matrices(experts, first),
-        down if is_plain else _matrices(experts, "down_proj"),
-        **options,
+def _in_steps(experts: Any, x: Tensor, ids: Tensor, weights: Tensor, own_products: bool) -> Any:
+    project = _project if own_products else _project_by_torch
+    plan = make_plan(ids, experts.num_experts)
+    rows = project(
+        experts, "gate_up_proj" if experts.has_gate else "up_proj", permute(x, plan), plan
     )
+    rows = project(experts, "down_proj", _activate(experts, rows, plan), plan)
+    if getattr(experts, "has_post_expert_norm", False):
+        rows = experts._apply_post_expert_norm(
+            _clear_padding(rows, plan), plan.row_experts().clamp(min=0).long()
+        )
+    return combine(rows, plan, weights)
 
 
 def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
-    if (y := decode.experts(experts, hidden_states, top_k_index, top_k_weights)) is not None:
-        return y
-    if (y := _as_one_call(experts, hidden_states, top_k_index, top_k_weights)) is not None:
-        return y
-    plan = moekit.plan(top_k_index, experts.num_experts)
-    rows = moekit.permute(hidden_states, plan)
-    has_norm = getattr(experts, "has_post_expert_norm", False)
-    ends, row_experts = plan.ends, plan.row_experts() if experts.has_bias or has_norm else None
-    rows = _project(
-        experts, "gate_up_proj" if experts.has_gate else "up_proj", rows, ends, row_experts
-    )
-    rows = _project(experts, "down_proj", _activate(experts, rows, plan), ends, row_experts)
-    if has_norm and row_experts is not None:
-        rows = experts._apply_post_expert_norm(
-            _clear_padding(rows, plan), row_experts.clamp(min=0).long()
-        )
-    y = moekit.combine(rows, plan, top_k_weights)
+    options, down = experts.__dict__.get("_moekit_whole"), experts.down_proj
+    own_products = own_products_win(hidden_states, top_k_index, down)
+    if options is None or not own_products:
+        y = _in_steps(experts, hidden_states, top_k_index, top_k_weights, own_products)
+    else:
+        first = "gate_up_proj" if experts.has_gate else "up_proj"
+        x, gate_up = hidden_states, getattr(experts, first)
+        if x.dtype != down.dtype:
+            x = _for_product(x, down)
+            gate_up, down = (
+                _matrices(experts, first, gate_up),
+                _matrices(experts, "down_proj", down),
+            )
+        if experts.has_bias:
+            options = options | {
+                "gate_up_bias": getattr(experts, f"{first}_bias"),
+                "down_bias": experts.down_proj_bias,
+            }
+        y = expert_ffn(x, top_k_index, top_k_weights, gate_up, down, **options)
     return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)

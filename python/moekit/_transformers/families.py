@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-import moekit
+from moekit._ops.routing import route
 
 Rule: TypeAlias = Callable[..., tuple[Tensor, dict[str, Any]]]
 """From a router, its tokens [T, H] and its other arguments, to logits and `route`'s options."""
@@ -139,7 +139,7 @@ def family_of(router: Any) -> Family | None:
         theirs = twin.forward(x, *extra)
         try:
             logits, options = rules[0](twin, x, *extra)
-            ids, weights = moekit.route(logits, twin.top_k, **options)
+            ids, weights = route(logits, twin.top_k, **options)
         except (AttributeError, ValueError):  # an attribute renamed, or sizes that moekit refuses
             return None
     order = tuple(_place_of(part, logits) for part in theirs)

@@ -10,7 +10,7 @@ import torch
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from moekit._transformers import decode, experts, router
+from moekit._transformers import experts, router
 from moekit._transformers.families import family_of
 
 ALL_EXPERTS_FUNCTIONS.register(experts.NAME, experts.forward)
@@ -83,7 +83,6 @@ def patch(model: Any) -> None:
         module._moekit_whole = (
             {**activation, "transposed": module.is_transposed} if activation and is_whole else None
         )
-        module._moekit_decode = decode.prepare(module)
         module.config._experts_implementation_internal = experts.NAME
     for block in modules:
         if its_experts := [child for child in block.children() if is_experts(child)]:
@@ -93,7 +92,7 @@ def patch(model: Any) -> None:
 def unpatch(model: Any) -> None:
     for module in _modules(model):
         state = module.__dict__
-        for name in "_moekit_activation", "_moekit_whole", "_moekit_decode":
+        for name in "_moekit_activation", "_moekit_whole":
             state.pop(name, None)
         if "_moekit_replaced" in state:
             module.config._experts_implementation_internal = state.pop("_moekit_replaced")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 from moekit._transformers.model import routers
 
@@ -27,7 +28,7 @@ def _batch_shape(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, in
 
 def _is_recomputing() -> bool:
     """Activation checkpointing repeats forward passes during the backward pass."""
-    return torch._C._current_graph_task_id() != -1
+    return bool(ModuleTracker().is_bw)
 
 
 class _Recorder:

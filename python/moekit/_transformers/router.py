@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-import moekit
-from moekit._transformers import decode, experts
+from moekit._ops.routing import route
+from moekit._transformers import experts
 from moekit._transformers.families import Family
 
 
@@ -33,7 +33,6 @@ def forward(router: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tu
     if routing.forced_ids is not None:
         options["ids"] = routing.forced_ids.to(logits.device)
     ours = vars(routing.config).get("_experts_implementation_internal") == experts.NAME
-    route = decode.route if decode.applies(logits) else moekit.route
     ids, weights = route(logits, router.top_k, **options)
     results = (logits, weights, ids if ours else ids.long())
     return tuple([results[place] for place in routing.family.order])

@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moekit import _dense_operations
-from moekit._dispatch import run
-from moekit._kinds import Array
-from moekit._native import MOEKIT_MAX_EXPERTS
-from moekit._places import combine_by, permute_by, rows_to_slots, slots_to_rows
+from moekit._core import native
+from moekit._core.types import Array
+from moekit._ops.dispatch import run
+from moekit._ops.places import combine_by, permute_by, rows_to_slots, slots_to_rows
 
 
 def _check_rows(inp: Tensor) -> None:
@@ -37,7 +36,7 @@ def _is_mask(map_type: str) -> bool:
 
 
 def _pack(row_map: Tensor) -> Array:
-    return run(_dense_operations.pack_row_map, (row_map, None))[0]
+    return run("pack_row_map", (row_map, None))[0]
 
 
 def _stack(planes: Sequence[Tensor], slots: Tensor) -> Tensor:
@@ -69,7 +68,7 @@ def _plan_mask(
         raise ValueError(f"num_out_tokens: expected the number of routed tokens, got {rows}")
     rows = rows if len(inp) else 0
     counts, offsets, row_map, slots, _ = run(
-        _dense_operations.plan_exactly, (routing_map, routing_map.shape[1], align, rows, True)
+        "plan_exactly", (routing_map, routing_map.shape[1], align, rows, True)
     )
     if inp.is_cpu and not torch.compiler.is_compiling() and offsets[-1] > rows:
         raise ValueError(
@@ -115,13 +114,11 @@ def _plan_indices(routing_map: Tensor, rows: int) -> tuple[Tensor, Tensor]:
         )
     if rows < 0:
         raise ValueError(f"num_out_tokens: expected at least 0, got {rows}")
-    last = MOEKIT_MAX_EXPERTS - 1  # -1 sorts last, and has a row like any other id
+    last = native.MOEKIT_MAX_EXPERTS - 1  # -1 sorts last, and has a row like any other id
     if routing_map.is_cpu and not torch.compiler.is_compiling() and (routing_map >= last).any():
         raise ValueError(f"routing_map: expected ids below {last}, got {int(routing_map.max())}")
     keys = torch.where(routing_map < 0, last, routing_map.int().clamp_max(last))
-    plan = run(
-        _dense_operations.plan_exactly, (keys, MOEKIT_MAX_EXPERTS, 1, rows or keys.numel(), False)
-    )
+    plan = run("plan_exactly", (keys, native.MOEKIT_MAX_EXPERTS, 1, rows or keys.numel(), False))
     return plan[2], plan[3]
 
 
@@ -209,7 +206,7 @@ def moe_unpermute(
 def _plan_chunks(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Sequence[Tensor]:
     _check_rows(inp)
     return run(
-        _dense_operations.plan_chunks,
+        "plan_chunks",
         (split_sizes.to(inp.device), sorted_index.to(inp.device), len(inp)),
     )
 

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moekit import _dense_operations
-from moekit._dispatch import run
-from moekit._fp8 import dtype_name
-from moekit._routing import Score, route
+from moekit._core.types import dtype_name
+from moekit._ops.dispatch import run
+from moekit._ops.routing import Score, route
 
 _SCORES: dict[str, Score] = {
     "softmax": "softmax",
@@ -103,7 +102,7 @@ def fused_topk_with_score_function(
         **_groups(experts, topk, num_groups, group_topk, softmax and not use_pre_softmax),
     )
     dense = run(
-        _dense_operations.to_dense,
+        "to_dense",
         (ids, weights, experts, dtype_name(logits.dtype), mask if topk_indices is None else None),
     )
     return dense[0], dense[1] if topk_indices is None else topk_indices.copy_(ids)
@@ -118,7 +117,7 @@ def fused_compute_score_for_moe_aux_loss(
     """Returns the routing map, and float32 scores that are normalised over all experts."""
     score, mask = _check_score(logits, score_function), _mask_dtype(routing_map_format)
     ids = route(logits.detach(), topk)[0]  # every score rises with its logit
-    routing_map = run(_dense_operations.to_dense, (ids, None, logits.shape[-1], "float32", mask))[0]
+    routing_map = run("to_dense", (ids, None, logits.shape[-1], "float32", mask))[0]
     if score == "softmax":
         return routing_map, logits.softmax(-1, torch.float32)
     if score == "sigmoid":

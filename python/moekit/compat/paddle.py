@@ -12,11 +12,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import moekit
-from moekit import _dense_operations
-from moekit._dispatch import kind_and_host, run
-from moekit._fp8 import dtype_name
-from moekit._kinds import Array, is_known
-from moekit._places import combine_by, rows_to_slots, slots_to_rows
+from moekit._core.kinds import is_known, kind_of
+from moekit._core.types import Array, dtype_name
+from moekit._ops.dispatch import run
+from moekit._ops.places import combine_by, rows_to_slots, slots_to_rows
 
 __all__ = [
     "_assign_pos",
@@ -53,7 +52,7 @@ def _expect_shape(name: str, tensor: Array, *shape: int) -> None:
 
 
 def _cast(tensor: Array, dtype: Any) -> Array:
-    return kind_and_host("tensor", tensor)[0].cast(tensor, dtype)
+    return kind_of("tensor", tensor).cast(tensor, dtype)
 
 
 def _on_cpu(tensor: Array) -> bool:
@@ -112,14 +111,15 @@ def moe_permute(
         claimed = [int(n) for n in tokens_per_expert]
         count = sum(-(-max(n, 0) // padding_alignment) for n in claimed) * padding_alignment
     sizes = num_experts, padding_alignment, count, False
-    plan = moekit.Plan(
-        *run(_dense_operations.plan_exactly, (_skip_invalid(ids, num_experts), *sizes))
-    )
-    row_map = run(_dense_operations.to_dense, (ids, plan.rows, num_experts, "int32", None))[0]
+    plan = moekit.Plan(*run("plan_exactly", (_skip_invalid(ids, num_experts), *sizes)))
+    row_map = run("to_dense", (ids, plan.rows, num_experts, "int32", None))[0]
     if claimed is not None or _on_cpu(ids):  # a given buffer size is there to avoid this wait
         _check_counts(plan, row_map, claimed)
-    kind = kind_and_host("hidden_states", x)[0]
-    rows, scales = kind.empty(x, (0, x.shape[-1]), x.dtype), kind.empty(x, (0,), kind.float32)
+    kind = kind_of("hidden_states", x)
+    rows, scales = (
+        kind.empty(x, (0, x.shape[-1]), x.dtype),
+        kind.empty(x, (0,), kind.dtype("float32")),
+    )
     if do_gather and scale is None:
         rows = moekit.permute(x, plan)
     elif do_gather:  # moved as plain rows, padding gets scales of 0
@@ -149,12 +149,10 @@ def moe_unpermute(
     _expect_dtype("token_prob_unzipped", probs, "float32")
     if math.prod(probs.shape) != x.shape[0]:
         _expect_shape("token_prob_unzipped", probs, x.shape[0])
-    kind = kind_and_host("hidden_states_unzipped", x)[0]
-    slots = kind.empty(x, (x.shape[0],), kind.int32)  # a combine takes only its length
-    slot_probs = rows_to_slots(probs, run(_dense_operations.from_dense, (row_map, ids))[0], slots)
-    rows, *weights = run(
-        _dense_operations.pack_row_map, (row_map, probs if using_weighted_combine else None)
-    )
+    kind = kind_of("hidden_states_unzipped", x)
+    slots = kind.empty(x, (x.shape[0],), kind.dtype("int32"))  # a combine takes only its length
+    slot_probs = rows_to_slots(probs, run("from_dense", (row_map, ids))[0], slots)
+    rows, *weights = run("pack_row_map", (row_map, probs if using_weighted_combine else None))
     return combine_by(x, rows, slots, *weights), slot_probs
 
 
@@ -162,7 +160,7 @@ def fused_act_dequant(x: Array, x_scale: Array) -> Array:
     """Codes times scales, which are float32, or int32 holding four UE8M0 bytes each."""
     x, x_scale = _adopt(x, x_scale)
     _expect_dtype("x_scale", x_scale, "float32", "int32")
-    return run(_dense_operations.dequantize_flat, (x, x_scale))[0]
+    return run("dequantize_flat", (x, x_scale))[0]
 
 
 def fp8_quant_blockwise(
@@ -193,9 +191,7 @@ def fp8_quant_blockwise(
     return tuple(
         result
         for turn in turns
-        for result in run(
-            _dense_operations.quantize_by_multiplier, (*options, turn, output_scale_transpose)
-        )
+        for result in run("quantize_by_multiplier", (*options, turn, output_scale_transpose))
     )
 
 
@@ -203,9 +199,7 @@ def fused_weighted_swiglu_act_quant(
     x: Array, prob: Array | None = None, using_pow2_scaling: bool = False, name: str | None = None
 ) -> tuple[Array, Array]:
     """SwiGLU of each row's two halves, times its `prob`, as codes and float32 scales."""
-    codes, scales = run(
-        _dense_operations.swiglu_by_multiplier, (*_adopt(x, prob), using_pow2_scaling)
-    )
+    codes, scales = run("swiglu_by_multiplier", (*_adopt(x, prob), using_pow2_scaling))
     return codes, scales
 
 

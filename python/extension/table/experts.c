@@ -1,0 +1,180 @@
+/* The experts' products, forward and backward. */
+#include "table.h"
+
+/* A larger batch runs in pieces. */
+#define WORKSPACE_BUDGET ((size_t)1 << 30)
+
+enum { OPERAND = DIFFERENTIABLE | AUTOCAST };
+
+// clang-format off
+#define GRAD_Y TENSOR("grad_y", grad_y, .flags = DIFFERENTIABLE)
+#define PREACTIVATION TENSOR("preactivation", ffn.preactivation, .flags = DIFFERENTIABLE)
+#define PRODUCT_INPUTS \
+    TENSOR("rows", rows, .flags = OPERAND), \
+    TENSOR("matrices", matrices, .flags = OPERAND | STACK), \
+    TENSOR("offsets", offsets), \
+    TENSOR("matrices_scales", product.scales, .flags = OPTIONAL, .label = "matrices' scales"), \
+    TENSOR("bias", product.bias, .flags = OPTIONAL | OPERAND), \
+    FLAG("transposed", product.transposed), \
+    FLAG("batch_invariant", product.batch_invariant)
+#define SLOTS \
+    TENSOR("x", x, .flags = OPERAND), \
+    TENSOR("ids", ids), \
+    TENSOR("weights", weights, .flags = OPTIONAL | DIFFERENTIABLE)
+#define GROUPED_ROWS TENSOR("rows", x, .flags = OPERAND), TENSOR("offsets", offsets)
+#define EXPERTS \
+    TENSOR("gate_up", gate_up, .flags = OPERAND | STACK), \
+    TENSOR("down", down, .flags = OPERAND | STACK), \
+    TENSOR("gate_up_scales", ffn.gate_up_scales, .flags = OPTIONAL, .label = "gate_up's scales"), \
+    TENSOR("down_scales", ffn.down_scales, .flags = OPTIONAL, .label = "down's scales"), \
+    TENSOR("gate_up_bias", ffn.gate_up_bias, .flags = OPTIONAL | OPERAND), \
+    TENSOR("down_bias", ffn.down_bias, .flags = OPTIONAL | OPERAND)
+#define FORM FLAG("transposed", ffn.transposed), ACTIVATION_OPTIONS
+#define KEEPS FLAG("keeps_preactivation", keeps_preactivation)
+#define UPS \
+    TENSOR("up", ffn.up, .flags = LATER | OPTIONAL | OPERAND | STACK), \
+    TENSOR("up_scales", ffn.up_scales, .flags = LATER | OPTIONAL, .label = "up's scales")
+#define INVARIANCE FLAG("batch_invariant", ffn.batch_invariant, .flags = LATER)
+#define SLOT_OPTIONS \
+    TENSOR("expert_map", ffn.expert_map, .flags = LATER | OPTIONAL), \
+    FLAG("weights_on_input", ffn.weights_on_input, .flags = LATER)
+/* A backward operation has an output for each of its `needs_` flags that is set, in their order. */
+#define NEEDS_OF_EXPERTS \
+    FLAG("needs_gate_up", needs.gate_up), \
+    FLAG("needs_up", needs.up), \
+    FLAG("needs_down", needs.down), \
+    FLAG("needs_gate_up_bias", needs.gate_up_bias), \
+    FLAG("needs_down_bias", needs.down_bias)
+// clang-format on
+
+static bool is_stack(call *c, const moekit_tensor *matrices) {
+    if (matrices->ndim != 3)
+        complain(c, "%s: expected three dimensions, got %d", ((const operand *)matrices)->label,
+                 matrices->ndim);
+    return matrices->ndim == 3;
+}
+
+static size outputs_of(call *c, const moekit_tensor *matrices, bool transposed) {
+    return is_stack(c, matrices) ? dimension(c, matrices, transposed ? 2 : 1) : exactly(0);
+}
+
+static bool is_turned(const moekit_tensor *t) {
+    return t->ndim == 3 && t->strides && t->strides[1] == 1 && t->strides[2] != 1;
+}
+
+static void add_stack(call *c, const moekit_tensor **field, const moekit_tensor *t, bool turned) {
+    add_like(c, field, t)->layout = turned ? TURNED : ROW_MAJOR;
+}
+
+static void add_sums(call *c, const moekit_tensor **field, const moekit_tensor *t) {
+    if (t) add_output(c, field, like(t), FLOAT32);
+}
+
+static void product_outputs(call *c, arguments *a) {
+    const size outputs = outputs_of(c, a->matrices, a->product.transposed);
+    add_output(c, &a->y, then(leading(c, a->rows, 1), outputs), element_of(a->rows));
+}
+
+static size_t product_workspace(arguments *a) {
+    return moekit_grouped_mm_workspace_size(a->rows, a->matrices, &a->product,
+                                            a->grad_y ? MOEKIT_BACKWARD : MOEKIT_FORWARD,
+                                            WORKSPACE_BUDGET);
+}
+
+static moekit_status product(arguments *a, const moekit_context *context) {
+    return moekit_grouped_mm(a->rows, a->matrices, a->offsets, &a->product, a->y, context);
+}
+
+static void product_backward_outputs(call *c, arguments *a) {
+    if (a->needs.x) add_like(c, &a->grad_rows, a->rows);
+    if (a->needs.matrices) add_stack(c, &a->grad_matrices, a->matrices, is_turned(a->matrices));
+    if (a->needs.bias) add_sums(c, &a->grad_bias, a->product.bias);
+}
+
+static moekit_status product_backward(arguments *a, const moekit_context *context) {
+    return moekit_grouped_mm_backward(a->grad_y, a->rows, a->matrices, a->offsets, &a->product,
+                                      a->grad_rows, a->grad_matrices, a->grad_bias, context);
+}
+
+static void ffn_outputs(call *c, arguments *a) {
+    add_like(c, &a->y, a->x);
+    if (!a->keeps_preactivation) return;
+    const size rows = count_of(c, a->ids ? like(a->ids) : leading(c, a->x, 1)),
+               outputs = outputs_of(c, a->gate_up, a->ffn.transposed);
+    add_output(c, &a->ffn.preactivation,
+               matrix(rows, a->ffn.up ? plus(c, outputs, outputs) : outputs), element_of(a->x));
+}
+
+static void ffn_backward_outputs(call *c, arguments *a) {
+    moekit_ffn_gradients *grads = &a->gradients;
+    /* C takes gates and ups in one layout, so a pair that differs is copied to the usual one. */
+    const bool turned = is_turned(a->gate_up) && (!a->ffn.up || is_turned(a->ffn.up));
+    if (a->needs.x) add_like(c, &grads->x, a->x);
+    if (a->needs.weights) add_sums(c, &grads->weights, a->ids);
+    if (a->needs.gate_up) add_stack(c, &grads->gate_up, a->gate_up, turned);
+    if (a->needs.up && a->ffn.up) add_stack(c, &grads->up, a->ffn.up, turned);
+    if (a->needs.down) add_stack(c, &grads->down, a->down, is_turned(a->down));
+    if (a->needs.gate_up_bias) add_sums(c, &grads->gate_up_bias, a->ffn.gate_up_bias);
+    if (a->needs.down_bias) add_sums(c, &grads->down_bias, a->ffn.down_bias);
+}
+
+static const moekit_ffn_options *ffn_options(arguments *a) {
+    a->ffn.activation = &a->activate;
+    return &a->ffn;
+}
+
+static size_t ffn_workspace(arguments *a) {
+    return moekit_ffn_workspace_size(a->x, a->ids, a->gate_up, a->down, ffn_options(a),
+                                     a->grad_y ? MOEKIT_BACKWARD : MOEKIT_FORWARD,
+                                     WORKSPACE_BUDGET);
+}
+
+static moekit_status expert_ffn(arguments *a, const moekit_context *context) {
+    return moekit_expert_ffn(a->x, a->ids, a->weights, a->gate_up, a->down, ffn_options(a), a->y,
+                             context);
+}
+
+static moekit_status expert_ffn_backward(arguments *a, const moekit_context *context) {
+    return moekit_expert_ffn_backward(a->grad_y, a->x, a->ids, a->weights, a->gate_up, a->down,
+                                      ffn_options(a), &a->gradients, context);
+}
+
+static moekit_status experts(arguments *a, const moekit_context *context) {
+    return moekit_experts(a->x, a->offsets, a->gate_up, a->down, ffn_options(a), a->y, context);
+}
+
+static moekit_status experts_backward(arguments *a, const moekit_context *context) {
+    return moekit_experts_backward(a->grad_y, a->x, a->offsets, a->gate_up, a->down, ffn_options(a),
+                                   &a->gradients, context);
+}
+
+// clang-format off
+const operation EXPERT_OPERATIONS[] = {
+    {"grouped_mm", PARAMETERS(PRODUCT_INPUTS), product_outputs, .run = product, product_workspace},
+    {"grouped_mm_backward", PARAMETERS(
+        GRAD_Y,
+        FLAG("needs_rows", needs.x),
+        FLAG("needs_matrices", needs.matrices),
+        FLAG("needs_bias", needs.bias),
+        PRODUCT_INPUTS),
+     product_backward_outputs, .run = product_backward, product_workspace},
+    {"expert_ffn", PARAMETERS(
+        SLOTS, EXPERTS,
+        TENSOR("shared", ffn.shared, .flags = OPTIONAL | OPERAND),
+        FORM, KEEPS, UPS, SLOT_OPTIONS, INVARIANCE),
+     ffn_outputs, .run = expert_ffn, ffn_workspace},
+    {"expert_ffn_backward", PARAMETERS(
+        GRAD_Y, PREACTIVATION,
+        FLAG("needs_x", needs.x),
+        FLAG("needs_weights", needs.weights),
+        NEEDS_OF_EXPERTS, SLOTS, EXPERTS, FORM, UPS, SLOT_OPTIONS, INVARIANCE),
+     ffn_backward_outputs, .run = expert_ffn_backward, ffn_workspace},
+    {"experts", PARAMETERS(GROUPED_ROWS, EXPERTS, FORM, KEEPS, UPS, INVARIANCE),
+     ffn_outputs, .run = experts, ffn_workspace},
+    {"experts_backward", PARAMETERS(
+        GRAD_Y, PREACTIVATION,
+        FLAG("needs_rows", needs.x),
+        NEEDS_OF_EXPERTS, GROUPED_ROWS, EXPERTS, FORM, UPS, INVARIANCE),
+     ffn_backward_outputs, .run = experts_backward, ffn_workspace},
+    {0}};
+// clang-format on

@@ -1,0 +1,172 @@
+"""Each operation's gradient, for PyTorch and JAX alike. The formulas themselves are C operations.
+
+An operation with a differentiable parameter and no rule here raises when it is differentiated.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from moekit._core.table import OPERATIONS, Arguments, Operation, Outputs
+from moekit._core.types import Array, dtype_name
+
+ByName: TypeAlias = dict[str, Any]
+Grads: TypeAlias = Sequence[Array | None]
+
+
+class Backward(NamedTuple):
+    """A backward pass under way."""
+
+    run: Callable[[str, Arguments], Outputs]
+    saved: ByName
+    """What the rule kept, and the arguments that are not arrays."""
+    needs: Collection[str]
+    on_gpu: bool
+
+    def call(self, name: str, **arguments: Any) -> Outputs:
+        """Runs an operation, with the saved values for the arguments that are not given."""
+        return self.run(name, OPERATIONS[name].bind(self.saved | arguments))
+
+
+class Rule(NamedTuple):
+    keep: Callable[[ByName, Outputs], ByName]
+    """The arrays that `backward` needs, from the named arguments and the outputs."""
+    backward: Callable[[Backward, Grads], ByName]
+    """From the outputs' gradients, of which one at least is there, to the arguments' by name."""
+
+
+def _arguments(*names: str) -> Callable[[ByName, Outputs], ByName]:
+    return lambda arguments, outputs: {name: arguments[name] for name in names}
+
+
+def _keep_route(arguments: ByName, outputs: Outputs) -> ByName:
+    return {"logits": arguments["logits"], "ids": outputs[1], "mask": arguments["mask"]}
+
+
+def _route(b: Backward, grads: Grads) -> ByName:
+    if grads[0] is None or "logits" not in b.needs:
+        return {}
+    return {"logits": b.call("route_backward", grad_weights=grads[0])[0]}
+
+
+def _permute(b: Backward, grads: Grads) -> ByName:
+    if grads[0] is None or "x" not in b.needs:
+        return {}
+    return {"x": b.call("combine", rows=grads[0], scales=None, weights=None, dtype=None)[0]}
+
+
+def _keep_route_permute(arguments: ByName, outputs: Outputs) -> ByName:
+    return {**_keep_route(arguments, outputs), "plan_rows": outputs[4], "slots": outputs[5]}
+
+
+def _route_permute(b: Backward, grads: Grads) -> ByName:
+    return _route(b, grads) | _permute(b, grads[7:])
+
+
+def _keep_combine(arguments: ByName, outputs: Outputs) -> ByName:
+    weighted = () if arguments["weights"] is None else ("rows", "scales")
+    return _arguments("plan_rows", "slots", "weights", *weighted)(arguments, outputs)
+
+
+def _combine(b: Backward, grads: Grads) -> ByName:
+    if b.saved["weights"] is None:
+        plain = {"scales": None, "scale_format": None, "column_major": False}
+        return {"rows": b.call("permute", x=grads[0], **plain)[0]}
+    rows = b.saved["rows"]
+    if b.saved["scales"] is not None:
+        rows = b.call("dequantize", codes=rows, block_rows=1)[0]
+    found = b.call("combine_backward", grad_y=grads[0], rows=rows)
+    return dict(zip(("rows", "weights"), found, strict=True))
+
+
+def _activate(b: Backward, grads: Grads) -> ByName:
+    return dict(zip(("x", "weights"), b.call("activate_backward", grad_y=grads[0]), strict=False))
+
+
+def _loss(b: Backward, grads: Grads) -> ByName:
+    return {"logits": b.call("loss_backward", grad_loss=grads[0])[0]}
+
+
+def _to_dense(b: Backward, grads: Grads) -> ByName:
+    return {"values": b.call("from_dense", dense=grads[0])[0]}
+
+
+def _decode(b: Backward, grad_y: Array, names: Sequence[str]) -> ByName:
+    """Backward reads matrices transposed, and for FP8 ones only the CPU has a tuned kernel."""
+    decoded: ByName = {}
+    for name in names if b.on_gpu else ():
+        if (scales := b.saved[f"{name}_scales"]) is not None:
+            arguments = (b.saved[name], scales, 128, dtype_name(grad_y.dtype))
+            decoded |= {name: b.run("dequantize", arguments)[0], f"{name}_scales": None}
+    return decoded
+
+
+def _products(name: str, read_for: dict[str, set[str]]) -> Rule:
+    """`read_for` says which matrices the backward pass reads for which gradients."""
+    forward, backward = OPERATIONS[name], OPERATIONS[f"{name}_backward"]
+    kept = [forward.names[place] for place in forward.tensors if forward.names[place] != "shared"]
+    gradients = [n.removeprefix("needs_") for n in backward.names if n.startswith("needs_")]
+    has_activation = "preactivation" in backward.names
+
+    def keep(arguments: ByName, outputs: Outputs) -> ByName:
+        preactivation = outputs[1] if len(outputs) > 1 else None
+        return {name: arguments[name] for name in kept} | {"preactivation": preactivation}
+
+    def differentiate(b: Backward, grads: Grads) -> ByName:
+        grad_y, needs = grads[0], [name for name in gradients if name in b.needs]
+        if not needs:
+            return {"shared": grad_y}
+        arguments: ByName = {f"needs_{name}": name in needs for name in gradients}
+        if has_activation and b.saved["preactivation"] is None:  # traced without gradients
+            arguments["preactivation"] = b.call(name, shared=None, keeps_preactivation=True)[1]
+        if b.saved.get("weights_on_input") and "weights" in needs:
+            read = list(read_for)
+        else:
+            read = [matrices for matrices, users in read_for.items() if users.intersection(needs)]
+        found = b.call(backward.name, grad_y=grad_y, **arguments, **_decode(b, grad_y, read))
+        return dict(zip(needs, found, strict=True)) | {"shared": grad_y}
+
+    return Rule(keep, differentiate)
+
+
+_READ_BY_EXPERTS = {
+    "gate_up": {"x", "rows"},
+    "up": {"x", "rows"},
+    "down": {"x", "rows", "weights", "gate_up", "up", "gate_up_bias"},
+}
+
+RULES = {
+    "route": Rule(_keep_route, _route),
+    "permute": Rule(_arguments("plan_rows", "slots"), _permute),
+    "route_permute": Rule(_keep_route_permute, _route_permute),
+    "combine": Rule(_keep_combine, _combine),
+    "activate": Rule(_arguments("x", "weights"), _activate),
+    "loss": Rule(_arguments("logits", "counts", "mask"), _loss),
+    "to_dense": Rule(_arguments("ids"), _to_dense),
+    "grouped_mm": _products("grouped_mm", {"matrices": {"rows"}}),
+    "experts": _products("experts", _READ_BY_EXPERTS),
+    "expert_ffn": _products("expert_ffn", _READ_BY_EXPERTS),
+}
+
+
+def missing_derivative(name: str) -> NotImplementedError:
+    if name.endswith("backward"):
+        return NotImplementedError(f"{name}: moekit has no second derivatives")
+    return NotImplementedError(f"{name}: moekit has no derivative of this operation")
+
+
+def for_backward(operation: Operation, arguments: Arguments) -> Arguments:
+    """The arguments of a forward pass that a backward pass will follow."""
+    if "keeps_preactivation" not in operation.names:
+        return arguments
+    place = operation.names.index("keeps_preactivation")
+    return (*arguments[:place], True, *arguments[place + 1 :])
+
+
+def count_constant_outputs(arguments: ByName) -> int:
+    """How many of the last outputs carry no gradient: FP8 codes and scales, or a preactivation."""
+    if "scale_format" in arguments:
+        is_fp8 = arguments["scale_format"] is not None or arguments.get("scales") is not None
+        return 2 * is_fp8
+    return int(bool(arguments.get("keeps_preactivation")))

@@ -1,0 +1,158 @@
+"""JAX arrays. Every operation is a custom call of XLA, so none waits for the host."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from moekit._core import native
+from moekit._core.gradients import (
+    RULES,
+    Backward,
+    count_constant_outputs,
+    for_backward,
+    missing_derivative,
+)
+from moekit._core.host import COLUMN_MAJOR
+from moekit._core.kinds import kind_of_namespace
+from moekit._core.table import OPERATIONS, Arguments, Operation, Outputs
+
+_TARGET = "moekit"
+_SCALARS: dict[str, Callable[[Any], Any]] = {
+    "SymInt": int,
+    "float": float,
+    "bool": bool,
+    "str": str,
+}
+
+jax.ffi.register_ffi_target(_TARGET, native.xla_handler(False), platform="cpu")
+jax.ffi.register_ffi_target(_TARGET, native.xla_handler(True), platform="CUDA")
+
+
+def _describe(operation: Operation, arguments: Arguments) -> tuple[list[Any], bytes]:
+    """The outputs' types, and the arguments' words. C makes its checks here, while tracing."""
+    values = list(arguments)
+    for place in operation.tensors:
+        if (array := values[place]) is not None:
+            values[place] = tuple(array.shape), array.dtype.name, False
+    outputs, words = native.describe(operation.name, tuple(values), None, jax.core.min_dim)
+    if any(layout == COLUMN_MAJOR for _, _, layout in outputs):
+        raise ValueError("column_major: jax.numpy arrays have no strides")
+    dtype = kind_of_namespace(jnp).dtype
+    return [jax.ShapeDtypeStruct(shape, dtype(element)) for shape, element, _ in outputs], words
+
+
+def _launch(operation: Operation, arguments: Arguments) -> Outputs:
+    outputs, words = _describe(operation, arguments)
+    call = jax.ffi.ffi_call(_TARGET, outputs, vmap_method="sequential")
+    operands = [arguments[place] for place in operation.tensors if arguments[place] is not None]
+    return tuple(call(*operands, operation=operation.name, words=np.frombuffer(words, np.int64)))
+
+
+@jax.tree_util.register_static
+class _Needs(dict[str, Any]):
+    """The shape and dtype of each argument that needs a gradient, kept beside the arrays."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self.items()))
+
+
+def _with_gradient(operation: Operation, options: dict[str, Any]) -> Callable[..., Outputs]:
+    """A function of the arrays, by name."""
+
+    def primal(arrays: dict[str, Any]) -> Outputs:
+        return _launch(operation, operation.bind(options | arrays))
+
+    def forward(primals: dict[str, Any]) -> tuple[Outputs, Any]:
+        arrays = {name: primal.value for name, primal in primals.items()}
+        needs = _Needs({n: (a.shape, a.dtype) for n, a in arrays.items() if primals[n].perturbed})
+        if operation.name not in RULES:
+            raise missing_derivative(operation.name)
+        arguments = for_backward(operation, operation.bind(options | arrays))
+        outputs = run(operation.name, arguments)
+        kept = RULES[operation.name].keep(options | arrays, outputs)
+        count = len(outputs) - (
+            "keeps_preactivation" in options and not options["keeps_preactivation"]
+        )
+        return outputs[:count], (kept, needs, dict.fromkeys(arrays))
+
+    def backward(residuals: Any, cotangents: Outputs) -> tuple[dict[str, Any]]:
+        kept, needs, results = residuals
+        grads = [None if isinstance(grad, SymbolicZero) else grad for grad in cotangents]
+        found = {}
+        if any(grad is not None for grad in grads):
+            state = Backward(run, options | kept, needs, jax.default_backend() != "cpu")
+            found = RULES[operation.name].backward(state, grads)
+        for name, (shape, dtype) in needs.items():
+            if found.get(name) is not None:
+                results = results | {name: found[name].reshape(shape).astype(dtype)}
+        return (results,)
+
+    function = jax.custom_vjp(primal)
+    function.defvjp(forward, backward, symbolic_zeros=True)
+    return function
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(name: str, static: tuple[tuple[str, Any], ...]) -> Callable[..., Outputs]:
+    operation, options = OPERATIONS[name], dict(static)
+    differentiable = {operation.names[place] for place in operation.differentiable}
+    function = _with_gradient(operation, options)
+
+    def call(arrays: dict[str, Any]) -> Outputs:
+        arrays = {
+            name: array
+            if name in differentiable and array.dtype.itemsize > 1
+            else jax.lax.stop_gradient(array)
+            for name, array in arrays.items()
+        }
+        outputs = function(arrays)
+        varying = len(outputs) - count_constant_outputs(options | arrays)
+        return (*outputs[:varying], *jax.lax.stop_gradient(outputs[varying:]))
+
+    call.__name__ = name
+    return jax.jit(call)
+
+
+def _as_array(label: str, array: Any) -> jax.Array:
+    if isinstance(array, jax.Array):
+        return array
+    if isinstance(array, np.ndarray):
+        return jnp.asarray(array)
+    if not hasattr(array, "__dlpack__"):
+        raise TypeError(f"{label}: expected an array, got {type(array).__name__}")
+    return jnp.from_dlpack(array)
+
+
+def run(name: str, arguments: Arguments, out: Outputs | None = None) -> Outputs:
+    if out is not None:
+        raise ValueError("out: jax.numpy arrays cannot be written to")
+    operation = OPERATIONS[name]
+    values = [
+        _as_array(p.label, value)
+        if p.type == "Tensor" and (value is not None or not p.optional)
+        else value
+        for p, value in zip(operation.parameters, arguments, strict=True)
+    ]
+    _describe(operation, tuple(values))  # so that only what C takes is converted below
+    arrays, static = {}, []
+    for p, value in zip(operation.parameters, values, strict=True):
+        if value is None and p.optional:
+            static.append((p.name, None))
+        elif p.type == "Tensor":
+            arrays[p.name] = value
+        else:
+            static.append((p.name, _SCALARS[p.type](value)))
+    return _compile(name, tuple(static))(arrays)
+
+
+def register_structs(structs: list[type]) -> None:
+    """Lets dataclasses of arrays pass through jit and the other transformations."""
+    while structs:
+        jax.tree_util.register_dataclass(structs.pop())

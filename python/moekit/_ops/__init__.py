@@ -1,0 +1,1 @@
+"""The public operations: typed functions over the table."""

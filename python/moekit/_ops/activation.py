@@ -1,0 +1,65 @@
+"""The activation between an expert's two matrix products."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias
+
+from moekit._core.types import Array, Rows, ScaleFormat
+from moekit._ops.dispatch import expect_arrays, run
+
+Activation: TypeAlias = Literal[
+    "swiglu", "geglu", "geglu_tanh", "relu2", "relu", "silu", "gelu", "gelu_tanh"
+]
+
+
+def activate(
+    x: Array,
+    activation: Activation = "swiglu",
+    *,
+    interleaved: bool = False,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+    weights: Array | None = None,
+    scale_format: ScaleFormat | None = None,
+    column_major: bool = False,
+    out: Rows | None = None,
+) -> Rows:
+    """From gates and ups [..., 2I] to [..., I].
+
+    With g = min(gate, limit) and u = clamp(up, -limit, limit) + up_offset, "swiglu" is
+    g * sigmoid(alpha * g) * u and "geglu" is gelu(g) * u. The gates are a row's first half, or if
+    `interleaved` its even columns. "relu2", "relu", "silu", "gelu" and "gelu_tanh" are ungated,
+    and keep the width. `weights` has one factor a row. With `scale_format`, the result is FP8.
+    """
+    count = 1 if scale_format is None else 2
+    arguments = (
+        x,
+        activation,
+        interleaved,
+        limit,
+        alpha,
+        up_offset,
+        weights,
+        scale_format,
+        column_major,
+    )
+    y = run("activate", arguments, expect_arrays(out, count))
+    return y[0] if count == 1 else tuple(y)
+
+
+def activate_backward(
+    grad_y: Array,
+    x: Array,
+    activation: Activation = "swiglu",
+    *,
+    interleaved: bool = False,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+    weights: Array | None = None,
+) -> tuple[Array, Array | None]:
+    """The gradients of `activate`'s input and, if it had them, weights."""
+    arguments = (grad_y, x, activation, interleaved, limit, alpha, up_offset, weights)
+    grads = run("activate_backward", arguments)
+    return grads[0], None if weights is None else grads[1]

@@ -1,0 +1,138 @@
+"""Running an operation on tensors: directly if they are plain, and else as `torch.ops.moekit`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from moekit._core import native
+from moekit._core.execute import execute, execute_on_copies
+from moekit._core.host import NEEDS_AUTOCAST, NEEDS_GRADIENT
+from moekit._core.table import OPERATIONS, Arguments, Operation, Outputs
+from moekit._torch import autograd, gate
+from moekit._torch.hosts import ADMITTED, AUTOCAST_DONE, EAGER
+
+
+def run(name: str, arguments: Arguments, out: Outputs | None = None) -> Outputs:
+    if is_dynamo_compiling():
+        return _run_unusual(OPERATIONS[name], arguments, out)
+    try:  # `execute`, without its frame
+        result = native.run(EAGER, name, arguments, out)
+    except native.LayoutError as error:
+        result = str(error)
+    if type(result) is tuple:
+        return result
+    operation, outputs = OPERATIONS[name], None
+    if type(result) is str:
+        outputs = execute_on_copies(EAGER, name, arguments, out, result)
+    elif result == NEEDS_AUTOCAST:
+        arguments = gate.autocast(operation, arguments)
+        outputs = result = execute(AUTOCAST_DONE, name, arguments)
+    if type(outputs) is tuple:
+        return outputs
+    if result != NEEDS_GRADIENT:
+        return _run_unusual(operation, arguments, out)
+    arguments, is_needed = autograd.prepare(operation, arguments)
+    if is_needed:
+        return _Direct.apply(operation, *arguments)  # type: ignore[no-any-return]
+    return execute(ADMITTED, name, arguments)  # type: ignore[no-any-return]
+
+
+class _Direct(torch.autograd.Function):
+    """The registered gradients without the dispatcher, which costs more than a small kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, operation: Operation, *arguments: Any) -> Outputs:
+        outputs: Outputs = execute(ADMITTED, operation.name, arguments)
+        ctx.operation = operation
+        autograd.setup_context(operation, ctx, arguments, outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *autograd.backward(run, ctx.operation, ctx, grads)
+
+
+class _Transformable(torch.autograd.Function):
+    """The same for torch.func, which takes only this slower form."""
+
+    @staticmethod
+    def forward(operation: Operation, *arguments: Any) -> Outputs:
+        return _dispatch(operation, arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Arguments, output: Outputs) -> None:
+        ctx.operation = inputs[0]
+        autograd.setup_context(inputs[0], ctx, inputs[1:], output)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *autograd.backward(run, ctx.operation, ctx, grads)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        raise NotImplementedError(f"{ctx.operation.name}: moekit has no forward mode")
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[int | None, ...], operation: Operation, *arguments: Any) -> Any:
+        """One call for each member of the batch."""
+        if not info.batch_size:
+            raise ValueError(f"{operation.name}: expected a batch of at least one under vmap")
+        pairs = list(zip(arguments, dims[1:], strict=True))
+        results = [
+            run(operation.name, tuple(a if dim is None else a.select(dim, i) for a, dim in pairs))
+            for i in range(info.batch_size)
+        ]
+        outputs = tuple(torch.stack(parts) for parts in zip(*results, strict=True))
+        return outputs, (0,) * len(outputs)
+
+
+def _dispatch(operation: Operation, arguments: Arguments) -> Outputs:
+    return tuple(getattr(torch.ops.moekit, operation.name)(*arguments))
+
+
+def _run_unusual(operation: Operation, arguments: Arguments, out: Outputs | None) -> Outputs:
+    values = list(arguments)
+    for place in operation.tensors:
+        if values[place] is not None or not operation.parameters[place].optional:
+            values[place] = gate.admit_array(operation.labels[place], values[place])
+    arguments = tuple(values)
+    if out is not None:
+        return _copy_out(operation, arguments, out)
+    return _run_admitted(operation, gate.autocast(operation, arguments))
+
+
+def _run_admitted(operation: Operation, arguments: Arguments) -> Outputs:
+    if torch.is_grad_enabled():
+        arguments = autograd.prepare(operation, arguments)[0]
+    if not is_dynamo_compiling() and any(map(gate.is_transformed, arguments)):
+        return _Transformable.apply(operation, *arguments)  # type: ignore[no-any-return]
+    return _dispatch(operation, arguments)
+
+
+def _copy_out(operation: Operation, arguments: Arguments, out: Outputs) -> Outputs:
+    targets = []
+    for target in out:
+        if not isinstance(target, Tensor):
+            raise TypeError(f"out: expected a tensor, got {type(target).__name__}")
+        targets.append(gate.admit("out", target))
+    if not is_dynamo_compiling() and torch.is_grad_enabled():  # noqa: SIM102
+        if any(isinstance(t, Tensor) and t.requires_grad for t in (*arguments, *out)):
+            raise ValueError(
+                "out: cannot be used with tensors that need gradients; try torch.no_grad()"
+            )
+    with torch.autocast("cuda" if arguments[0].is_cuda else "cpu", enabled=False):
+        results = _run_admitted(operation, arguments)[: len(targets)]
+    for target, result in zip(targets, results, strict=True):
+        if target.dtype != result.dtype:
+            raise TypeError(f"out: expected {result.dtype}, got {target.dtype}")
+        if target.device != result.device:
+            raise ValueError(f"out: expected a tensor on {result.device}, got {target.device}")
+        if target.numel() != result.numel():
+            raise ValueError(f"out: expected shape {list(result.shape)}, got {list(target.shape)}")
+    for target, result in zip(targets, results, strict=True):
+        target.copy_(result.view(target.shape))
+    return out

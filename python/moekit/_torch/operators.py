@@ -1,0 +1,80 @@
+"""`torch.ops.moekit`: an operator for each row of the table. Exported programs hold the schemas."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moekit._core import native
+from moekit._core.execute import execute
+from moekit._core.table import OPERATIONS, Operation, Parameter
+from moekit._core.types import dtype_name
+from moekit._torch import autograd, calls, gate
+from moekit._torch.hosts import ADMITTED, KIND
+
+_LIBRARY = torch.library.Library("moekit", "DEF")
+
+
+def _declare(parameter: Parameter) -> str:
+    default = ("=None" if parameter.optional else "=False") * parameter.later
+    return f"{parameter.type}{'?' * parameter.optional} {parameter.name}{default}"
+
+
+def _kernel(operation: Operation, *arguments: Any) -> list[Tensor]:
+    arguments = operation.complete(arguments)
+    for place in operation.tensors:
+        if arguments[place] is not None:
+            gate.refuse_tangent(operation.labels[place], arguments[place])
+    return list(execute(ADMITTED, operation.name, arguments))
+
+
+def _fake(operation: Operation, *arguments: Any) -> list[Tensor]:
+    first, values = arguments[0], list(operation.complete(arguments))
+    for place in operation.tensors:
+        if (tensor := values[place]) is None:
+            continue
+        if tensor.device != first.device:
+            raise ValueError(
+                f"{operation.labels[place]}: expected a tensor on {first.device}, like "
+                f"{operation.labels[0]}, got one on {tensor.device}"
+            )
+        is_stack = operation.parameters[place].stack and tensor.ndim == 3
+        turned = is_stack and tensor.stride(1) == 1 and tensor.stride(2) != 1
+        values[place] = tuple(tensor.shape), dtype_name(tensor.dtype), turned
+    outputs, _ = native.describe(operation.name, tuple(values), torch.SymInt, torch.sym_min)
+    return [KIND.allocate(first, *output) for output in outputs]
+
+
+def _backward(operation: Operation, ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
+    return tuple(autograd.backward(calls.run, operation, ctx, grads))[: len(ctx.needs_input_grad)]
+
+
+def _under_autocast(operation: Operation, device: str, *arguments: Any) -> Any:
+    arguments = gate.autocast(operation, operation.complete(arguments))
+    with torch.autocast(device, enabled=False):
+        return getattr(torch.ops.moekit, operation.name)(*arguments)
+
+
+def _register(operation: Operation) -> None:
+    name, path = operation.name, f"moekit::{operation.name}"
+    _LIBRARY.define(f"{name}({', '.join(map(_declare, operation.parameters))}) -> Tensor[]")
+    _LIBRARY.impl(name, partial(_kernel, operation), "CompositeExplicitAutograd")
+    torch.library.register_fake(path, partial(_fake, operation), lib=_LIBRARY)
+    torch.library.register_autograd(
+        path,
+        partial(_backward, operation),
+        setup_context=partial(autograd.setup_context, operation),
+        lib=_LIBRARY,
+    )
+    for device in ("cpu", "cuda") if operation.autocast else ():
+        _LIBRARY.impl(
+            name, partial(_under_autocast, operation, device), f"Autocast{device.upper()}"
+        )
+
+
+for _operation in OPERATIONS.values():
+    if not _operation.collective:
+        _register(_operation)
