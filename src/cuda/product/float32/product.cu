@@ -40,7 +40,7 @@ MK_DEVICE void copy_weights(const mk_product &p, const mk_tiling &t, uint32_t st
         const uint32_t target = stage + half * S::SIZE;
         const mk_panel panel = mk_weight_panel(p, t, half, by_outputs, size, position);
         if (t.weight_unit == MK_PIECE && size == 4 && !by_outputs) {
-            mk_copy_pieces<S::SIZE, PITCH>(target, panel, nullptr, MK_PIECE);
+            mk_copy_pieces<S::SIZE, PITCH>(target, panel, MK_NO_TABLE, MK_PIECE);
         } else {
             mk_copy_panel(target, S::HALF * DEPTH * size, (by_outputs ? S::HALF : DEPTH) * size,
                           panel, MK_NO_TABLE, t.weight_unit);
@@ -51,14 +51,10 @@ MK_DEVICE void copy_weights(const mk_product &p, const mk_tiling &t, uint32_t st
 template <typename S>
 MK_DEVICE void copy_rows(const mk_product &p, const mk_tiling &t, const mk_tile &tile,
                          uint32_t stage, int position) {
-    constexpr int PASSES = S::ROWS * PITCH / MK_PASS;
+
     const mk_panel panel = mk_row_panel(p, t, tile, 4, position);
     if (position < t.end && t.row_unit == MK_PIECE) {
-        int rows[PASSES];
-#pragma unroll
-        for (int pass = 0; pass < PASSES; pass++)
-            rows[pass] = mk_shared_at<int>(0)[mk_line_of_pass<PITCH>(pass)];
-        mk_copy_pieces<S::ROWS * PITCH, PITCH>(stage + 2 * S::SIZE, panel, rows, MK_PIECE);
+        mk_copy_pieces<S::ROWS * PITCH, PITCH>(stage + 2 * S::SIZE, panel, 0, MK_PIECE);
     } else if (position < t.end) {
         mk_copy_panel(stage + 2 * S::SIZE, tile.count * PITCH, PITCH, panel, 0, t.row_unit);
     }
@@ -159,13 +155,13 @@ MK_DEVICE void add_inputs(const mk_product &p, const mk_tiling &t, const mk_tile
 #pragma unroll 1
     for (int i = 0; i < S::STAGES - 1; i++)
         copy_rows<S>(p, t, tile, S::FIRST + i * S::STAGE, i * DEPTH);
-    mk_scales line = {};
+
     uint32_t stage = S::FIRST, vacant = S::LAST;
 #pragma unroll 1
     for (int position = 0; position < t.end; position += DEPTH) {
         const int ahead = position + (S::STAGES - 1) * DEPTH;
         const float scale = p.weights.format == MK_FORMAT_FP8
-                                ? mk_next_scale(p, t, tile, S::HALF, position, line)
+                                ? mk_scale_at(p, t, S::HALF, threadIdx.x % (2 * S::HALF), position)
                                 : 1;
         mk_await_copies<S::STAGES - 2>();
         copy_weights<S>(p, t, vacant, ahead);
@@ -204,10 +200,5 @@ template <bool SHORT> static void launch(mk_call *call, const mk_product &p) {
 }
 
 void mk_float32_product(mk_call *call, const mk_product &p) {
-    const mk_groups &groups = *p.groups;
-    if (groups.lone_rows || groups.rows <= (int64_t)12 * groups.experts) {
-        launch<true>(call, p);
-    } else {
-        launch<false>(call, p);
-    }
+    (mk_has_short_runs(*p.groups) ? launch<true> : launch<false>)(call, p);
 }

@@ -25,7 +25,7 @@ MK_DEVICE void copy_operand(const mk_operand &operand, const mk_group &group, ui
 /* The table lists gathered rows' tokens for four stages at a time. */
 MK_DEVICE void copy_stage(const mk_gradient_tiling &t, const mk_square &s, int row) {
     if (row % MK_THREADS == 0) {
-        mk_shared_at<int>(0)[threadIdx.x] =
+        *mk_table_entry(threadIdx.x) =
             mk_token_of_slot(t.tokens, mk_slot_in_group(t, s.group, row + threadIdx.x));
         __syncthreads();
     }

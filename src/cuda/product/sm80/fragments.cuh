@@ -18,6 +18,22 @@ template <bool TRANSPOSED, int PITCH> MK_DEVICE uint32_t mk_aim(bool is_left, in
         TRANSPOSED ? (deep + line) * PITCH + 2 * wide : (wide + line) * PITCH + 2 * deep, PITCH);
 }
 
+template <bool TRANSPOSED> MK_DEVICE uint4 mk_load_matrices(uint32_t aim) {
+    uint4 words;
+#define MK_LOAD(order)                                                                             \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0,%1,%2,%3}, [%4];"          \
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)                      \
+                 : "r"(mk_shared_address(aim))                                                     \
+                 : "memory")
+    if constexpr (TRANSPOSED) {
+        MK_LOAD(".trans");
+    } else {
+        MK_LOAD("");
+    }
+#undef MK_LOAD
+    return words;
+}
+
 /* N fragments, SPACING apart. Moving along a line is an XOR, which commutes with the swizzle; so in
  * a TRANSPOSED panel the first fragment must begin at a multiple of N * SPACING. */
 template <bool TRANSPOSED, int PITCH, int SPACING, int N>
@@ -25,20 +41,8 @@ MK_DEVICE void mk_load_fragments(uint4 (&fragments)[N], uint32_t panel, uint32_t
 #pragma unroll
     for (int i = 0; i < N; i++) {
         const int wide = i * SPACING, deep = step * MK_FRAGMENT;
-        const uint32_t address = mk_shared_address(panel) + (aim ^ 2 * (TRANSPOSED ? wide : deep)) +
-                                 (TRANSPOSED ? deep : wide) * PITCH;
-        uint4 &f = fragments[i];
-#define MK_LOAD(order)                                                                             \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0,%1,%2,%3}, [%4];"          \
-                 : "=r"(f.x), "=r"(f.y), "=r"(f.z), "=r"(f.w)                                      \
-                 : "r"(address)                                                                    \
-                 : "memory")
-        if constexpr (TRANSPOSED) {
-            MK_LOAD(".trans");
-        } else {
-            MK_LOAD("");
-        }
-#undef MK_LOAD
+        fragments[i] = mk_load_matrices<TRANSPOSED>(panel + (aim ^ 2 * (TRANSPOSED ? wide : deep)) +
+                                                    (TRANSPOSED ? deep : wide) * PITCH);
     }
 }
 

@@ -21,6 +21,13 @@ MK_DEVICE uint32_t mk_shared_address(uint32_t offset) {
     return (uint32_t)__cvta_generic_to_shared(mk_shared) + offset;
 }
 
+enum { MK_NO_TABLE = -1 };
+
+/* A thread copies every 16th row, so in each 128 entries of the table those are neighbours. */
+MK_DEVICE int *mk_table_entry(unsigned index) {
+    return mk_shared_at<int>(0) + (index / 128 * 128 + index % 16 * 8 + index % 128 / 16);
+}
+
 /* Puts the same piece of eight neighbouring lines in different banks. The banks repeat every 128
  * bytes, so bits 7 and up of the offset flip the piece's number, which is bits 4 and up. Longer
  * lines are only ever read along their length. */
@@ -70,28 +77,32 @@ template <int PENDING> MK_DEVICE void mk_await_copies() {
     __syncthreads();
 }
 
-/* The line that this thread copies in a pass. */
-template <int PITCH> MK_DEVICE int mk_line_of_pass(int pass) {
-    return threadIdx.x / (PITCH / MK_PIECE) + pass * (MK_PASS / PITCH);
+/* This thread's entries for four passes over lines of 128 bytes, from a multiple of 64 on. */
+MK_DEVICE void mk_read_table(int first, int *rows) {
+    const int4 four = *(const int4 *)(mk_table_entry(first) + threadIdx.x / 8 * 8);
+    memcpy(rows, &four, sizeof four);
 }
 
-/* A panel of SIZE bytes, if its unit is a whole piece. `rows` is null, or has this thread's row of
- * the operand for each pass. */
+/* A panel of SIZE bytes, if its unit is a whole piece. Its lines' rows of the operand may be listed
+ * in the table, from entry `table` on. */
 template <int SIZE, int PITCH>
-MK_DEVICE void mk_copy_pieces(uint32_t target, const mk_panel &panel, const int *rows, int unit) {
+MK_DEVICE void mk_copy_pieces(uint32_t target, const mk_panel &panel, int table, int unit) {
     static_assert(SIZE % MK_PASS == 0 && PITCH <= 128, "the swizzle repeats in each pass");
+    constexpr int LINES = MK_PASS / PITCH;
+    const unsigned line = threadIdx.x * MK_PIECE / PITCH, stride = (uint32_t)panel.stride;
     const int byte = threadIdx.x * MK_PIECE % PITCH,
-              lines = byte < panel.bytes ? panel.lines - mk_line_of_pass<PITCH>(0) : 0;
-    const uint32_t stride = (uint32_t)panel.stride;
-    const char *column = panel.data + byte,
-               *next = column + (uint64_t)(uint32_t)mk_line_of_pass<PITCH>(0) * stride;
+              lines = byte < panel.bytes ? panel.lines - line : 0;
+    const char *column = panel.data + byte, *next = column + (uint64_t)line * stride;
     target += mk_swizzle(threadIdx.x * MK_PIECE, PITCH);
+    int rows[4];
 #pragma unroll
     for (int pass = 0; pass < SIZE / MK_PASS; pass++) {
-        const char *source = rows ? column + (uint64_t)(uint32_t)rows[pass] * stride : next;
+        if (table >= 0 && pass % 4 == 0) mk_read_table(table + pass * LINES, rows);
+        const char *source =
+            table >= 0 ? column + (uint64_t)(uint32_t)rows[pass % 4] * stride : next;
         mk_copy_async<MK_PIECE>(unit == MK_PIECE, target + pass * MK_PASS, source,
-                                pass * (MK_PASS / PITCH) < lines);
-        next += (uint64_t)stride * (MK_PASS / PITCH);
+                                pass * LINES < lines);
+        next += (uint64_t)stride * LINES;
     }
 }
 
@@ -109,8 +120,7 @@ MK_DEVICE void mk_copy_units(uint32_t target, int size, int pitch, const mk_pane
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
             const int line = (first + i * PASS) >> shift;
-            const uint32_t row =
-                table >= 0 && line < lines ? mk_shared_at<int>(0)[table + line] : line;
+            const uint32_t row = table >= 0 && line < lines ? *mk_table_entry(table + line) : line;
             sources[i] = panel.data + byte + row * panel.stride;
 #pragma unroll
             for (int j = 0; UNIT == 1 && j < WIDTH; j++)
@@ -130,10 +140,7 @@ MK_DEVICE void mk_copy_units(uint32_t target, int size, int pitch, const mk_pane
     }
 }
 
-enum { MK_NO_TABLE = -1 };
-
-/* A panel of `size` bytes in any unit. Its lines' rows of the operand may be listed in the table,
- * from entry `table` on. */
+/* The same in any unit. */
 static __device__ __noinline__ void mk_copy_panel(uint32_t target, int size, int pitch,
                                                   mk_panel panel, int table, int unit) {
     if (unit == 16) {

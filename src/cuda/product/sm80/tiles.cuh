@@ -29,6 +29,11 @@ MK_INLINE int64_t mk_line_stride(const mk_weights &w) {
     return w.by_outputs ? w.input_stride : w.output_stride;
 }
 
+/* Whether most experts' rows will fit one run of 16. */
+static inline bool mk_has_short_runs(const mk_groups &groups) {
+    return groups.lone_rows || groups.rows <= (int64_t)12 * groups.experts;
+}
+
 static inline mk_tiling mk_make_tiling(mk_call *call, const mk_product &p, int half_outputs,
                                        int depth, int run_limit, int run_step) {
     const mk_weights &w = p.weights;
@@ -52,29 +57,47 @@ static inline mk_tiling mk_make_tiling(mk_call *call, const mk_product &p, int h
     return tiling;
 }
 
-struct mk_half {
-    int first, outputs; /* its first output in the matrix, and how many may follow from there */
-    bool of_more;
-};
-
-MK_DEVICE mk_half mk_half_of_tile(const mk_product &p, const mk_tile &tile, bool past_more_at,
-                                  int half, int half_outputs) {
-    const bool apart = mk_ups_lie_apart(p), of_more = apart ? half && p.more.data : past_more_at;
-    const int width = apart ? (int)p.target.cols : p.weights.outputs,
-              col = (apart ? tile.block : 2 * tile.block + half) * half_outputs;
-    return {apart && half && !of_more ? width + col : col, width - col, of_more};
-}
-
-/* Where a half begins. These are kept in the table, as a main loop has no registers to spare. */
+/* Where a half's weights begin. These are kept in the table, as main loops have no registers to
+ * spare. */
 struct alignas(16) mk_origin {
     const char *data;
-    int outputs;
     int64_t stride;
+    int outputs; /* how many the matrix has from here on */
+    int first;
+    /* Its outputs lie in up to two blocks, and each of those has a row of scales. */
+    mk_type scale_type;
+    int64_t scale_stride;
+    const char *scales[2];
 };
 
 MK_DEVICE mk_origin *mk_origin_of(bool past_more_at, int half) {
     static_assert(4 * MK_THREADS + 4 * sizeof(mk_origin) <= MK_TABLE_BYTES);
     return mk_shared_at<mk_origin>(4 * MK_THREADS) + 2 * past_more_at + half;
+}
+
+MK_DEVICE void mk_find_origin(const mk_product &p, const mk_tile &tile, int half_outputs,
+                              bool past_more_at, int half) {
+    const bool apart = mk_ups_lie_apart(p), of_more = apart ? half && p.more.data : past_more_at;
+    const mk_weights w = of_more ? mk_weights(p.more) : mk_weights(p.weights);
+    const int width = apart ? (int)p.target.cols : w.outputs,
+              col = (apart ? tile.block : 2 * tile.block + half) * half_outputs,
+              first = apart && half && !of_more ? width + col : col;
+    mk_origin &origin = *mk_origin_of(past_more_at, half);
+    origin.data = w.data + tile.expert * w.expert_stride + first * w.output_stride;
+    origin.stride = mk_line_stride(w);
+    origin.outputs = width - col;
+    if (!p.weights.scales.data) return;
+    const bool down = w.scales_by_outputs; /* the inputs then go down a column */
+    const int64_t row =
+        (int64_t)tile.expert * (((down ? w.inputs : w.outputs) + MK_BLOCK - 1) / MK_BLOCK);
+    origin.first = first;
+    origin.scale_type = down && w.scales.type == MK_I32 ? MK_U8 : w.scales.type;
+    origin.scale_stride = down ? w.scales.row_stride : w.scales.col_stride;
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        const int block = min(first + i * MK_BLOCK, w.outputs - 1) / MK_BLOCK;
+        origin.scales[i] = mk_scale_address(&w.scales, down ? row : row + block, down ? block : 0);
+    }
 }
 
 /* A block without a tile gets a count of 0. One with a tile may copy its weights at once, and the
@@ -93,14 +116,7 @@ MK_DEVICE mk_tile mk_start_tile(const mk_product &p, const mk_tiling &t, int hal
         mk_start_one_ahead();
         return {};
     }
-    if (threadIdx.x < 4) {
-        const mk_half half =
-            mk_half_of_tile(p, tile, threadIdx.x / 2, threadIdx.x % 2, half_outputs);
-        const mk_weights w = half.of_more ? mk_weights(p.more) : mk_weights(p.weights);
-        *mk_origin_of(threadIdx.x / 2, threadIdx.x % 2) = {w.data + tile.expert * w.expert_stride +
-                                                               half.first * w.output_stride,
-                                                           half.outputs, mk_line_stride(w)};
-    }
+    if (threadIdx.x < 4) mk_find_origin(p, tile, half_outputs, threadIdx.x / 2, threadIdx.x % 2);
     __syncthreads();
     return tile;
 }
@@ -108,7 +124,7 @@ MK_DEVICE mk_tile mk_start_tile(const mk_product &p, const mk_tiling &t, int hal
 /* Waits for the rows, and fills the table with where they lie. */
 MK_DEVICE void mk_list_rows(const mk_product &p, const mk_tiling &t, const mk_tile &tile) {
     mk_start_one_ahead();
-    mk_shared_at<int>(0)[threadIdx.x] = mk_source_row(
+    *mk_table_entry(threadIdx.x) = mk_source_row(
         t.schedule.tokens, p.source, tile.first + min((int)threadIdx.x, tile.count - 1));
     __syncthreads();
 }
@@ -119,7 +135,7 @@ MK_DEVICE int mk_input_at(const mk_tiling &t, int position) {
 
 MK_DEVICE mk_panel mk_weight_panel(const mk_product &p, const mk_tiling &t, int half,
                                    bool by_outputs, int size, int position) {
-    const mk_origin from = *mk_origin_of(position >= t.more_at, half);
+    const mk_origin &from = *mk_origin_of(position >= t.more_at, half);
     const int input = mk_input_at(t, position), inputs = p.weights.inputs - input;
     if (by_outputs)
         return {from.data + (uint32_t)input * from.stride, from.stride, inputs,
@@ -135,27 +151,14 @@ MK_DEVICE mk_panel mk_row_panel(const mk_product &p, const mk_tiling &t, const m
     return {m.data + col * size, m.stride, tile.count, (inputs - input) * size};
 }
 
-/* The scale at `position` of the tile's output that has this thread's number. `line` keeps that
- * output's scales as one row, so positions must be taken in turn, from 0. */
-MK_DEVICE float mk_next_scale(const mk_product &p, const mk_tiling &t, const mk_tile &tile,
-                              int half_outputs, int position, mk_scales &line) {
-    const mk_weights &w = p.weights;
-    const unsigned input = min(mk_input_at(t, position), w.inputs - 1);
-    if (MK_UNLIKELY(input == 0)) {
-        const mk_half half = mk_half_of_tile(p, tile, position >= t.more_at,
-                                             threadIdx.x / half_outputs % 2, half_outputs);
-        const int block =
-            min(half.first + (int)threadIdx.x % half_outputs, w.outputs - 1) / MK_BLOCK;
-        const int64_t rows =
-            ((w.scales_by_outputs ? w.inputs : w.outputs) + MK_BLOCK - 1) / MK_BLOCK;
-        line = half.of_more ? mk_scales(p.more.scales) : mk_scales(w.scales);
-        if (w.scales_by_outputs) {
-            line.data = mk_scale_address(&line, tile.expert * rows, block);
-            line.col_stride = line.row_stride;
-            if (line.type == MK_I32) line.type = MK_U8;
-        } else {
-            line.data = mk_scale_address(&line, tile.expert * rows + block, 0);
-        }
-    }
-    return mk_get_scale(&line, 0, input / MK_BLOCK);
+/* The scale of one of a tile's outputs. */
+MK_DEVICE float mk_scale_at(const mk_product &p, const mk_tiling &t, unsigned half_outputs,
+                            unsigned output, int position) {
+    const mk_origin &from = *mk_origin_of(position >= t.more_at, output / half_outputs);
+    const unsigned input = min(mk_input_at(t, position), p.weights.inputs - 1);
+    mk_scales row = {
+        (char *)from.scales[((unsigned)from.first % MK_BLOCK + output % half_outputs) / MK_BLOCK]};
+    row.col_stride = from.scale_stride;
+    row.type = from.scale_type;
+    return mk_get_scale(&row, 0, input / MK_BLOCK);
 }

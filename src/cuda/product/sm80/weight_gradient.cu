@@ -18,30 +18,36 @@ enum { RING = (STAGES + 1) * MK_DEPTH, SHARED_BYTES = LAST + STAGE };
 static_assert(4 * RING <= MK_TABLE_BYTES && (int)SHARED_BYTES <= MK_MOST_SHARED_BYTES);
 static_assert(mk_sums_end(MK_SQUARE, MK_SQUARE) <= SHARED_BYTES);
 
-/* An operand is copied by one of two calls: with WHOLE if its unit is a piece, else without. */
-template <bool WHOLE>
-MK_DEVICE void copy_operand(const mk_operand &operand, const mk_group &group, uint32_t target,
-                            int row, int col) {
-    const int table = (unsigned)row % RING;
-    if constexpr (WHOLE) {
-        int rows[PANEL / MK_PASS];
+/* An operand is copied by one of these two, as its unit is a whole piece or not. Columns past its
+ * end reach only sums that nobody stores. */
+MK_DEVICE void copy_pieces(const mk_operand &operand, const mk_group &group, uint32_t target,
+                           int row, int col) {
+    const mk_matrix &m = operand.rows.matrix;
+    const int line = row + threadIdx.x / 8, own = col + threadIdx.x % 8 * 8,
+              length = operand.unit == MK_PIECE ? operand.length : 0;
+    int tokens[4];
+    mk_read_table((unsigned)row % RING, tokens);
+    target += mk_swizzle(threadIdx.x * MK_PIECE, PITCH);
 #pragma unroll
-        for (int pass = 0; pass < PANEL / MK_PASS; pass++) {
-            const int line = mk_line_of_pass<PITCH>(pass);
-            rows[pass] = operand.rows.gathered ? mk_shared_at<int>(0)[table + line] : line;
-        }
+    for (int pass = 0; pass < 4; pass++) {
+        const uint32_t index =
+            operand.rows.gathered ? tokens[pass] : group.first + line + 16 * pass;
+        const char *source = m.data + 2 * own + (uint64_t)index * (uint32_t)m.stride;
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            mk_copy_pieces<PANEL, PITCH>(target + i * PANEL,
-                                         mk_operand_panel(operand, group, row, col + i * HALF, 2),
-                                         rows, row < group.count ? operand.unit : 0);
-    } else if (MK_UNLIKELY(operand.unit < MK_PIECE && row < group.count)) {
-#pragma unroll 1
-        for (int i = 0; i < 2; i++)
-            mk_copy_panel(target + i * PANEL, PANEL, PITCH,
-                          mk_operand_panel(operand, group, row, col + i * HALF, 2),
-                          operand.rows.gathered ? table : MK_NO_TABLE, operand.unit);
+            mk_copy_async<MK_PIECE>(own + i * HALF < length, target + i * PANEL + pass * MK_PASS,
+                                    source + i * PITCH, 16 * pass < group.count - line);
     }
+}
+
+MK_DEVICE void copy_units(const mk_operand &operand, const mk_group &group, uint32_t target,
+                          int row, int col) {
+    if (!MK_UNLIKELY(operand.unit < MK_PIECE && row < group.count)) return;
+#pragma unroll 1
+    for (int i = 0; i < 2; i++)
+        mk_copy_panel(target + i * PANEL, PANEL, PITCH,
+                      mk_operand_panel(operand, group, row, col + i * HALF, 2),
+                      operand.rows.gathered ? row % RING : MK_NO_TABLE, operand.unit);
 }
 
 MK_DEVICE void load_step(uint4 (&across)[N], uint4 (&down)[N], uint32_t stage, int step) {
@@ -59,15 +65,15 @@ MK_DEVICE void fill_pipeline(const mk_gradient_tiling &t, const mk_square &s) {
                          mk_slot_in_group(t, s.group, MK_THREADS + threadIdx.x)};
 #pragma unroll
     for (int i = 0; i < 2; i++)
-        mk_shared_at<int>(0)[i * MK_THREADS + threadIdx.x] = mk_token_of_slot(t.tokens, slots[i]);
+        *mk_table_entry(i * MK_THREADS + threadIdx.x) = mk_token_of_slot(t.tokens, slots[i]);
     __syncthreads();
 #pragma unroll 1
     for (int i = 0; i < STAGES - 1; i++) {
         const uint32_t stage = FIRST + i * STAGE;
-        copy_operand<true>(t.across, s.group, stage, i * MK_DEPTH, s.col);
-        copy_operand<true>(t.down, s.group, stage + 2 * PANEL, i * MK_DEPTH, s.line);
-        copy_operand<false>(t.across, s.group, stage, i * MK_DEPTH, s.col);
-        copy_operand<false>(t.down, s.group, stage + 2 * PANEL, i * MK_DEPTH, s.line);
+        copy_pieces(t.across, s.group, stage, i * MK_DEPTH, s.col);
+        copy_pieces(t.down, s.group, stage + 2 * PANEL, i * MK_DEPTH, s.line);
+        copy_units(t.across, s.group, stage, i * MK_DEPTH, s.col);
+        copy_units(t.down, s.group, stage + 2 * PANEL, i * MK_DEPTH, s.line);
         mk_commit_copies();
     }
 }
@@ -83,23 +89,23 @@ MK_DEVICE void add_rows(const mk_gradient_tiling &t, const mk_square &s, float4 
     for (int row = 0; row < s.group.count; row += MK_DEPTH) {
         const int ahead = row + (STAGES - 1) * MK_DEPTH, listed = ahead + MK_DEPTH + threadIdx.x,
                   slot = threadIdx.x < MK_DEPTH ? mk_slot_in_group(t, s.group, listed) : 0;
-        copy_operand<false>(t.across, s.group, vacant, ahead, s.col);
-        copy_operand<false>(t.down, s.group, vacant + 2 * PANEL, ahead, s.line);
+        copy_units(t.across, s.group, vacant, ahead, s.col);
+        copy_units(t.down, s.group, vacant + 2 * PANEL, ahead, s.line);
 #pragma unroll
         for (int step = 0; step < MK_STEPS; step++) {
-            if (step == MK_STEPS / 2 && row + MK_DEPTH / 2 >= s.group.count) return;
+            if (step == MK_STEPS / 2 && row + MK_DEPTH / 2 >= s.group.count)
+                return mk_commit_copies();
             if (step == MK_STEPS - 1) {
                 if (threadIdx.x < MK_DEPTH)
-                    mk_shared_at<int>(0)[(unsigned)listed % RING] =
-                        mk_token_of_slot(t.tokens, slot);
+                    *mk_table_entry((unsigned)listed % RING) = mk_token_of_slot(t.tokens, slot);
                 mk_commit_copies();
                 mk_await_copies<STAGES - 2>();
                 vacant = stage;
                 stage = stage == LAST ? FIRST : stage + STAGE;
             }
             load_step(across[~step & 1], down[~step & 1], stage, (step + 1) % MK_STEPS);
-            if (step == 0) copy_operand<true>(t.across, s.group, vacant, ahead, s.col);
-            if (step == 1) copy_operand<true>(t.down, s.group, vacant + 2 * PANEL, ahead, s.line);
+            if (step == 0) copy_pieces(t.across, s.group, vacant, ahead, s.col);
+            if (step == 1) copy_pieces(t.down, s.group, vacant + 2 * PANEL, ahead, s.line);
             mk_multiply_fragments<TYPE>(sums, across[step & 1], down[step & 1]);
         }
     }
@@ -113,7 +119,7 @@ static __global__ void __launch_bounds__(MK_THREADS, 2)
     float4 sums[N][2 * N] = {};
     fill_pipeline(t, square);
     add_rows<TYPE>(t, square, sums);
-    __syncthreads();
+    mk_await_copies<0>(); /* of zeros, past the last row */
     const int warp = threadIdx.x / 32;
     mk_store_sums<MK_SQUARE, MK_FRAGMENT>(sums, warp / 2 * HALF, warp % 2 * HALF);
     mk_finish_square<TYPE>(t, square);

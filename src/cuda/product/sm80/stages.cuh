@@ -1,0 +1,100 @@
+/* The shapes of the sm80 product's tiles, and filling their stages. */
+#pragma once
+
+#include "cuda/product/sm80/fragments.cuh"
+
+enum { MK_ROW_PITCH = 2 * MK_DEPTH };
+
+template <bool SHORT> struct mk_tile_shape {
+    /* Runs are cut, and products skipped, in steps of RUN_STEP rows. */
+    static constexpr int HALF = SHORT ? 32 : 64, ROWS = SHORT ? 16 : 128,
+                         RUN_STEP = SHORT ? 16 : 32;
+    /* On an H100 two blocks for long runs fit together, and one's epilogue hides behind the other's
+     * products. Three for short runs do, and each alone has enough bytes on their way to draw its
+     * share of the memory's bandwidth. */
+    static constexpr int BLOCKS = SHORT ? 3 : 2, BYTES = MK_TABLE_BYTES + ((SHORT ? 72 : 96) << 10);
+    /* Codes for short runs come in deeper stages, so that a stage is as many bytes. */
+    static constexpr int DEPTH_OF_CODES = SHORT ? 2 * MK_DEPTH : MK_DEPTH;
+    static_assert(mk_sums_end(ROWS, 2 * HALF) <= BYTES && BYTES <= MK_MOST_SHARED_BYTES);
+    static_assert(ROWS >= MK_SHORTEST_RUN_LIMIT && ROWS <= MK_THREADS);
+};
+
+/* After the table come the stages: two halves of weights, and a panel of rows for each slice of 64
+ * inputs. */
+template <bool SHORT, bool CODES, bool TRANSPOSED> struct mk_stages : mk_tile_shape<SHORT> {
+    using tile = mk_tile_shape<SHORT>;
+    static constexpr bool BY_OUTPUTS = TRANSPOSED;
+    static constexpr int DEPTH = CODES ? tile::DEPTH_OF_CODES : MK_DEPTH, SLICES = DEPTH / MK_DEPTH;
+    /* No two warps decode the same codes. */
+    static constexpr int WARPS_ACROSS = SHORT || CODES ? 4 : 2,
+                         WARP_OUTPUTS = 2 * tile::HALF / WARPS_ACROSS,
+                         M = WARP_OUTPUTS / MK_FRAGMENT;
+    static constexpr int WEIGHT_BYTES = CODES ? 1 : 2,
+                         PITCH = WEIGHT_BYTES * (BY_OUTPUTS ? tile::HALF : DEPTH),
+                         HALF_BYTES = WEIGHT_BYTES * tile::HALF * DEPTH,
+                         SLICE_BYTES = tile::ROWS * MK_ROW_PITCH,
+                         STAGE = 2 * HALF_BYTES + SLICES * SLICE_BYTES;
+    static constexpr int FIRST = MK_TABLE_BYTES, STAGES = (tile::BYTES - FIRST) / STAGE,
+                         LAST = FIRST + (STAGES - 1) * STAGE;
+    static_assert(STAGES >= 2);
+};
+
+template <typename S> MK_DEVICE uint32_t mk_next_stage(uint32_t stage) {
+    return stage == S::LAST ? S::FIRST : stage + S::STAGE;
+}
+
+template <typename S> MK_DEVICE int mk_warp_output() {
+    return threadIdx.x / 32 % S::WARPS_ACROSS * S::WARP_OUTPUTS;
+}
+
+/* Each operand is copied by one of two calls: with WHOLE if its unit is a piece, else without. */
+template <typename S, bool WHOLE>
+MK_DEVICE void mk_copy_weights(const mk_product &p, const mk_tiling &t, uint32_t stage,
+                               int position) {
+    if (!WHOLE && !MK_UNLIKELY(t.weight_unit < MK_PIECE && position < t.end)) return;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const uint32_t target = stage + half * S::HALF_BYTES;
+        const mk_panel panel =
+            mk_weight_panel(p, t, half, S::BY_OUTPUTS, S::WEIGHT_BYTES, position);
+        if constexpr (WHOLE) {
+            mk_copy_pieces<S::HALF_BYTES, S::PITCH>(target, panel, MK_NO_TABLE, t.weight_unit);
+        } else {
+            mk_copy_panel(target, S::HALF_BYTES, S::PITCH, panel, MK_NO_TABLE, t.weight_unit);
+        }
+    }
+}
+
+template <typename S, bool WHOLE, int ROWS = S::ROWS>
+MK_DEVICE void mk_copy_rows(const mk_product &p, const mk_tiling &t, const mk_tile &tile,
+                            uint32_t stage, int position) {
+    if (!WHOLE && !MK_UNLIKELY(t.row_unit < MK_PIECE && position < t.end)) return;
+#pragma unroll
+    for (int slice = 0; slice < S::SLICES; slice++) {
+        const uint32_t target = stage + 2 * S::HALF_BYTES + slice * S::SLICE_BYTES;
+        const mk_panel panel = mk_row_panel(p, t, tile, 2, position + slice * MK_DEPTH);
+        if constexpr (WHOLE) {
+            mk_copy_pieces<ROWS * MK_ROW_PITCH, MK_ROW_PITCH>(target, panel, 0, t.row_unit);
+        } else {
+            mk_copy_panel(target, ROWS * MK_ROW_PITCH, MK_ROW_PITCH, panel, 0, t.row_unit);
+        }
+    }
+}
+
+/* Starts the first `count` stages. The weights go first, as they need not wait for the rows. */
+template <typename S>
+MK_DEVICE void mk_fill_stages(const mk_product &p, const mk_tiling &t, const mk_tile &tile,
+                              int count) {
+#pragma unroll 1
+    for (int i = 0; i < count; i++) {
+        mk_copy_weights<S, true>(p, t, S::FIRST + i * S::STAGE, i * S::DEPTH);
+        mk_copy_weights<S, false>(p, t, S::FIRST + i * S::STAGE, i * S::DEPTH);
+    }
+    mk_list_rows(p, t, tile);
+#pragma unroll 1
+    for (int i = 0; i < count; i++) {
+        mk_copy_rows<S, true>(p, t, tile, S::FIRST + i * S::STAGE, i * S::DEPTH);
+        mk_copy_rows<S, false>(p, t, tile, S::FIRST + i * S::STAGE, i * S::DEPTH);
+        mk_commit_copies();
+    }
+}
