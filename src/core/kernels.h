@@ -259,6 +259,7 @@ typedef struct {
 } mk_chunk_args;
 
 /* In product.h. */
+typedef struct mk_groups mk_groups;
 typedef struct mk_product mk_product;
 typedef struct mk_weight_gradient mk_weight_gradient;
 typedef struct mk_map_ids_args mk_map_ids_args;
@@ -298,6 +299,9 @@ typedef struct {
     void (*slot_gradient)(mk_call *, const mk_slot_gradient_args *);
     void (*map_ids)(mk_call *, const mk_map_ids_args *);
     void (*gather)(mk_call *, const mk_gather_args *);
+    /* Optional: whether to gather tokens once, ahead of products with this many outputs in all. */
+    bool (*gathers_ahead)(const mk_call *, const mk_groups *, const mk_matrix *tokens,
+                          int64_t outputs);
     void (*clear_unused)(mk_call *, const mk_clear_args *);
     bool takes_lone_token; /* see mk_groups */
     void (*spread)(mk_call *, const mk_spread_args *);

@@ -8,7 +8,7 @@
 
 /* Which expert has which rows. Kernels work on one piece of the rows, and number rows from the
  * piece's first: `slots`, and every matrix with a row for each row, begin there. */
-typedef struct {
+struct mk_groups {
     mk_matrix offsets; /* [E + 1], of all pieces; on the GPU they may hold anything */
     int32_t experts, all_rows;
     int32_t first_row, rows; /* the piece */
@@ -23,7 +23,7 @@ typedef struct {
      * what that holds, which is 0 for each new piece. */
     char *scratch;
     int32_t scratch_state;
-} mk_groups;
+};
 
 /* What a back end sizes its scratch by. It must not shrink as a size grows. */
 typedef struct {
@@ -36,7 +36,8 @@ typedef struct {
 /* What a piece does to a sum over all of an expert's rows. */
 typedef enum { MK_LEAVE, MK_OVERWRITE, MK_ADD } mk_update;
 
-/* An expert's rows in a piece. One without any rows is overwritten by the piece where they would be. */
+/* An expert's rows in a piece. One without any rows is overwritten by the piece where they would
+ * be. */
 typedef struct {
     int32_t first, count;
     mk_update update;
@@ -148,6 +149,7 @@ struct mk_map_ids_args {
 /* target[r] = the slot's weight (1 if absent) times its token, for each row of an expert. */
 struct mk_gather_args {
     const mk_groups *groups;
+    mk_matrix plan_rows; /* [T, k] */
     mk_matrix tokens, slot_weights, target;
 };
 

@@ -124,6 +124,7 @@ static const mk_kernels KERNELS = {
     .slot_gradient = mk_cuda_slot_gradient,
     .map_ids = mk_cuda_map_ids,
     .gather = mk_cuda_gather,
+    .gathers_ahead = mk_cuda_gathers_ahead,
     .clear_unused = mk_cuda_clear_unused,
     .takes_lone_token = true,
     .spread = mk_cuda_spread,

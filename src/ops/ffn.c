@@ -60,12 +60,12 @@ static void run_tokens(const forward *f, mk_matrix ids, int64_t first, const int
 
     const mk_matrix results =
         mk_buffer(&f->workspace, MK_RESULTS, piece.rows, layer->x.cols, layer->x.type);
-    mk_rows source = {mk_some_rows(layer->x, first, tokens), true};
-    if (on_input) {
-        /* The results' buffer is free until the second product. */
-        f->kernels->gather(f->call, &(mk_gather_args){&piece, source.matrix, weights, results});
-        source = mk_dense(results);
-    }
+    /* The results' buffer is free until the second product. */
+    const mk_rows source = mk_token_rows(
+        f->call, f->kernels,
+        &(mk_gather_args){&piece, mk_plan_rows(&plan), mk_some_rows(layer->x, first, tokens),
+                          on_input ? weights : (mk_matrix){0}, results},
+        layer->outputs);
     run_experts(f, &piece, source, layer->preactivation, kept_rows, results);
     f->kernels->combine(f->call,
                         &(mk_combine_args){.rows = results,

@@ -18,7 +18,7 @@ typedef struct {
 
 /* The workspace's buffers in each direction. */
 enum { MK_ACTIVATED, MK_RESULTS };
-enum { MK_GRAD_PREACTIVATION, MK_TRANSIENT, MK_DOTS };
+enum { MK_GRAD_PREACTIVATION, MK_WEIGHTED, MK_TRANSIENT, MK_DOTS };
 
 void mk_check_routed_layer(mk_call *call, mk_layer *layer, const moekit_tensor *x,
                            const moekit_tensor *ids, const moekit_tensor *weights,
@@ -49,6 +49,18 @@ MK_INLINE mk_matrix mk_plan_offsets(const mk_plan_args *plan) {
 MK_INLINE mk_matrix mk_plan_rows(const mk_plan_args *plan) {
     return (mk_matrix){(char *)plan->rows, plan->ids.rows, plan->ids.cols,
                        plan->ids.cols * mk_size(MK_I32), MK_I32};
+}
+
+/* Tokens as the source of products with this many outputs in all. They are left for the products to
+ * gather, unless they have weights or the back end is faster with rows in the target. */
+MK_INLINE mk_rows mk_token_rows(mk_call *call, const mk_kernels *kernels,
+                                const mk_gather_args *args, int64_t outputs) {
+    if (!args->slot_weights.data &&
+        !(kernels->gathers_ahead &&
+          kernels->gathers_ahead(call, args->groups, &args->tokens, outputs)))
+        return (mk_rows){args->tokens, true};
+    kernels->gather(call, args);
+    return mk_dense(args->target);
 }
 
 #endif

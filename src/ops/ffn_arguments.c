@@ -140,7 +140,8 @@ static mk_needs needs_of(moekit_device device, const mk_layer *layer, moekit_dir
     needs.longest_row = mk_max(hidden, needs.backward ? layer->outputs : width);
     if (needs.backward) {
         needs.row_bytes[MK_GRAD_PREACTIVATION] = layer->outputs * size;
-        needs.row_bytes[MK_TRANSIENT] = mk_max(width * size, token_bytes);
+        needs.row_bytes[MK_WEIGHTED] = width * size;
+        needs.row_bytes[MK_TRANSIENT] = token_bytes;
         needs.row_bytes[MK_DOTS] =
             layer->top_k ? mk_ceil_div(width, MK_DOT_COLUMNS) * mk_size(MK_F32) : 0;
     } else {

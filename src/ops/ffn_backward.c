@@ -1,6 +1,6 @@
 /* A layer's backward pass, for every back end. A piece is a range of rows, so that most experts'
- * gradients are made at once. Its transient buffer holds in turn the activated rows, the weighted
- * tokens and the rows of x's gradient. */
+ * gradients are made at once. Its transient buffer holds in turn the rows of y's gradient, of x and
+ * of x's gradient. */
 #include "ops/ffn.h"
 
 typedef struct {
@@ -47,13 +47,18 @@ static layer_gradients check_gradients(mk_call *call, const mk_layer *layer,
     return g;
 }
 
-/* The piece's rows of a matrix that is shaped like x. */
-static mk_rows rows_like_x(const backward *b, mk_matrix m, const mk_groups *piece) {
-    return b->layer.top_k ? (mk_rows){m, true} : mk_dense(mk_rows_of_piece(m, piece));
+static mk_matrix transient(const backward *b, const mk_groups *piece) {
+    return mk_buffer(&b->workspace, MK_TRANSIENT, piece->rows, b->layer.x.cols, b->layer.x.type);
 }
 
-static mk_matrix transient(const backward *b, const mk_groups *piece, int64_t cols) {
-    return mk_buffer(&b->workspace, MK_TRANSIENT, piece->rows, cols, b->layer.x.type);
+/* The piece's rows of a matrix that is shaped like x, for products with this many outputs in all.
+ */
+static mk_rows rows_like_x(const backward *b, const mk_groups *piece, mk_matrix m,
+                           mk_matrix weights, int64_t outputs) {
+    if (!b->layer.top_k) return mk_dense(mk_rows_of_piece(m, piece));
+    return mk_token_rows(
+        b->call, b->kernels,
+        &(mk_gather_args){piece, mk_plan_rows(&b->plan), m, weights, transient(b, piece)}, outputs);
 }
 
 static mk_matrix grad_preactivation(const backward *b, const mk_groups *piece) {
@@ -71,11 +76,13 @@ static mk_matrix dots(const backward *b, const mk_groups *piece) {
 static void through_down(const backward *b, mk_groups *piece) {
     const mk_layer *layer = &b->layer;
     const layer_gradients *g = &b->grad;
-    const mk_rows grad_y = rows_like_x(b, b->grad_y, piece);
-    const mk_matrix activated =
-        g->down.data ? transient(b, piece, layer->down.inputs) : (mk_matrix){0};
+    const mk_matrix activated = g->down.data ? mk_buffer(&b->workspace, MK_WEIGHTED, piece->rows,
+                                                         layer->down.inputs, layer->x.type)
+                                             : (mk_matrix){0};
     const bool needed = g->x.data || g->weights.data || g->gate_up.data || g->up.data ||
                         g->gate_up_bias.data || g->down.data;
+    const mk_rows grad_y = rows_like_x(b, piece, b->grad_y, (mk_matrix){0},
+                                       (int64_t)layer->down.inputs * (needed + !!g->down.data));
     if (needed && piece->rows)
         b->kernels->product(
             b->call, &(mk_product){.groups = piece,
@@ -101,12 +108,9 @@ static void to_gate_up(const backward *b, mk_groups *piece) {
     const mk_layer *layer = &b->layer;
     const layer_gradients *g = &b->grad;
     const mk_matrix incoming = grad_preactivation(b, piece);
-    mk_rows inputs = rows_like_x(b, layer->x, piece);
-    if (b->input_weights.data && (g->gate_up.data || g->up.data)) {
-        inputs = mk_dense(transient(b, piece, layer->x.cols));
-        b->kernels->gather(b->call,
-                           &(mk_gather_args){piece, layer->x, b->input_weights, inputs.matrix});
-    }
+    const int64_t outputs = (int64_t)layer->gate_up.outputs * (!!g->gate_up.data + !!g->up.data);
+    const mk_rows inputs =
+        outputs ? rows_like_x(b, piece, layer->x, b->input_weights, outputs) : (mk_rows){0};
     mk_matrix part = incoming;
     part.cols = layer->gate_up.outputs;
     if (g->gate_up.data)
@@ -138,7 +142,7 @@ static void to_tokens(const backward *b, mk_groups *piece) {
     const mk_layer *layer = &b->layer;
     const layer_gradients *g = &b->grad;
     const bool on_input = layer->options.weights_on_input;
-    const mk_matrix rows = transient(b, piece, layer->x.cols), plan_rows = mk_plan_rows(&b->plan);
+    const mk_matrix rows = transient(b, piece), plan_rows = mk_plan_rows(&b->plan);
     if (g->x.data || (g->weights.data && on_input)) through_gate_up(b, piece, rows);
     if (g->weights.data) {
         mk_slot_gradient_args args = {.groups = piece,

@@ -25,7 +25,7 @@ mk_matrix mk_check_offsets(mk_call *call, const moekit_tensor *offsets, int64_t 
 
 /* workspace.c */
 
-enum { MK_BUFFERS = 3 };
+enum { MK_BUFFERS = 4 };
 
 /* What a call keeps in its workspace. */
 typedef struct {

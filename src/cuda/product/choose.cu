@@ -3,7 +3,9 @@
 
 #include "cuda/backend.h"
 #include "cuda/kernels.cuh"
+#include "cuda/packs.cuh"
 #include "cuda/product/loops.cuh"
+#include "cuda/product/tune.h"
 
 bool mk_cuda_avoids_wgmma;
 static const char *unknown_choice;
@@ -29,15 +31,31 @@ bool mk_cuda_has_wgmma(void) {
     return mk_cuda_backend(&call) && mk_device_facts(&call).capability == 90;
 }
 
+static bool has_wgmma(const mk_call *call) {
+    return mk_device_facts(call).capability == 90 && !mk_cuda_avoids_wgmma;
+}
+
+/* Hopper's tensor cores run a third slower on gathered rows than on rows that come by bulk copies.
+ * That costs nothing while the weights' memory sets the pace, up to about 150 rows an expert.
+ * Beyond, it costs in proportion to the outputs, and a copy of the rows costs as much as 450 of
+ * those. A copy also aligns the rows. */
+bool mk_cuda_gathers_ahead(const mk_call *call, const mk_groups *groups, const mk_matrix *tokens,
+                           int64_t outputs) {
+    const int64_t FREE_ROWS = mk_tune("free", 150), COPY_OUTPUTS = mk_tune("copy", 450);
+    if (tokens->type == MK_F32 || groups->lone_rows || !groups->rows || !outputs) return false;
+    if (tokens->cols % 8 == 0 && !mk_fits_packs(*tokens, 8)) return true;
+    return has_wgmma(call) && outputs * (groups->all_rows - FREE_ROWS * groups->experts) >
+                                  COPY_OUTPUTS * groups->all_rows;
+}
+
 template <typename Work> static unsigned choose(mk_call *call, const Work &work, mk_type type) {
     if (unknown_choice)
         mk_fail(call, MOEKIT_ERROR_VALUE, "MOEKIT_GPU: expected sm80 or nothing, got \"%s\"",
                 unknown_choice);
     if (call->status) return 0;
-    const bool has_wgmma = mk_device_facts(call).capability == 90 && !mk_cuda_avoids_wgmma;
-    const unsigned kernel = type == MK_F32                     ? MK_RAN_FLOAT32
-                            : has_wgmma && mk_sm90_takes(work) ? MK_RAN_SM90
-                                                               : MK_RAN_SM80;
+    const unsigned kernel = type == MK_F32                           ? MK_RAN_FLOAT32
+                            : has_wgmma(call) && mk_sm90_takes(work) ? MK_RAN_SM90
+                                                                     : MK_RAN_SM80;
     kernels_run |= kernel;
     return kernel;
 }

@@ -2,8 +2,9 @@
 #include <initializer_list>
 
 #include "cuda/kernels.cuh"
-#include "cuda/packs.cuh"
+#include "cuda/product/epilogue.cuh"
 #include "cuda/product/schedule.cuh"
+#include "cuda/product/tune.h"
 
 enum { THREADS = 256 };
 
@@ -21,30 +22,53 @@ void mk_cuda_map_ids(mk_call *call, const mk_map_ids_args *args) {
     if (items.count) mk_launch(call, map_ids, mk_cover(items.count), *args, items);
 }
 
-template <int TYPE>
-static __global__ void gather(MK_PARAMETER mk_gather_args args, mk_token_finder tokens,
+/* A thread reads one octet of a token, and writes it to all the token's rows in the piece. */
+template <int TYPE, bool WHOLE>
+static __global__ void gather(MK_PARAMETER mk_gather_args args, int first_row,
                               MK_PARAMETER mk_items items) {
-    constexpr int N = mk_pack_length(TYPE);
+    constexpr int BATCH = 8;
     const mk_item item = mk_item_at(items, mk_thread_index());
+    const int token = (int)item.row, col = (int)item.index * 8, top_k = (int)args.plan_rows.cols;
     mk_start_one_ahead();
-    const int slot = mk_thread_index() < items.count ? mk_slot_of_row(tokens, (int)item.row) : -1;
-    if (slot < 0) return;
-    float values[N];
-    mk_unpack(mk_load<TYPE, N>(args.tokens, mk_token_of_slot(tokens, slot), item.index * N),
-              values);
-    mk_store<TYPE>(args.target, item.row, item.index * N, values,
-                   mk_weight_of_row(tokens, args.slot_weights, (int)item.row));
+    if (item.row >= args.tokens.rows) return;
+    const mk_octet<TYPE> octet = mk_load_octet<TYPE, WHOLE>(args.tokens, token, col);
+    for (int first = 0; first < top_k; first += BATCH) {
+        unsigned rows[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            rows[i] =
+                first + i < top_k ? mk_ints(&args.plan_rows, token)[first + i] - first_row : -1;
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            if (rows[i] >= args.target.rows) continue;
+            if (WHOLE) {
+                __stcs((uint4 *)mk_pack_at<TYPE, 8>(args.target, rows[i], col),
+                       *(const uint4 *)&octet);
+                continue;
+            }
+            float values[8];
+            mk_unpack(octet, values);
+#pragma unroll
+            for (float &value : values)
+                value *= mk_get_weight(&args.slot_weights, token, first + i);
+            mk_store_octet<false>(args.target, rows[i], col, mk_make_pack<TYPE, 8>(values));
+        }
+    }
 }
 
 void mk_cuda_gather(mk_call *call, const mk_gather_args *args) {
     const mk_type type = args->tokens.type;
-    const bool fits = mk_fits_packs(args->tokens, mk_pack_length(type)) &&
-                      mk_fits_packs(args->target, mk_pack_length(type));
-    const mk_items items = mk_pack_items(args->groups->rows, args->tokens.cols,
-                                         mk_pack_length(fits ? type : MK_GENERAL), false);
+    const bool copies_bits = !args->slot_weights.data && type != MK_F32 &&
+                             mk_fits_packs(args->tokens, 8) && mk_fits_packs(args->target, 8);
+    const mk_items items = mk_pack_items(args->tokens.rows, args->tokens.cols, 8, false);
     if (items.count)
-        mk_launch(call, MK_BY_PACK_TYPE(fits, type, gather), mk_cover(items.count), *args,
-                  mk_make_token_finder(args->groups), items);
+        mk_launch(call,
+                  copies_bits       ? gather<MK_BF16, true>
+                  : type == MK_BF16 ? gather<MK_BF16, false>
+                  : type == MK_F16  ? gather<MK_F16, false>
+                                    : gather<MK_F32, false>,
+                  mk_cover(items.count, mk_tune("gblock", 512)), *args, args->groups->first_row,
+                  items);
 }
 
 static __global__ void clear_unused(MK_PARAMETER mk_clear_args args) {

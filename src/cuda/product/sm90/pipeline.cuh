@@ -84,10 +84,11 @@ template <int LIMIT> struct mk_pipeline {
 template <int LIMIT>
 static mk_launch_shape mk_fit_ring(mk_ring &ring, int64_t tiles, int multiprocessors) {
     using pipeline = mk_pipeline<LIMIT>;
-    ring.stages = (int)mk_min(pipeline::STAGE_ROOM / ring.stage_bytes, MK_MOST_STAGES);
+    const int room = LIMIT == MK_NARROW && mk_tune("deep", 0) ? 8 * ring.stage_bytes : pipeline::STAGE_ROOM;
+    ring.stages = (int)mk_min(room / ring.stage_bytes, mk_tune("depth", MK_MOST_STAGES));
     const int together = ring.paired ? 2 : 1;
     return {mk_min(tiles, multiprocessors / together) * together, pipeline::THREADS,
-            pipeline::FIRST_STAGE + pipeline::STAGE_ROOM + pipeline::SLACK_TO_ALIGN, true,
+            (size_t)pipeline::FIRST_STAGE + room + pipeline::SLACK_TO_ALIGN, true,
             ring.paired};
 }
 
@@ -343,6 +344,7 @@ struct mk_boxed_tensor {
     const void *data;
     int element_bytes, box_lines;
     int64_t sizes[3], strides[2];
+    int wide;
 };
 
 bool mk_can_box(const void *data, int64_t stride, int64_t other_stride);

@@ -15,7 +15,8 @@ enum { WIDE_FOR_CODES = 128 }; /* they need two sets of sums */
 static_assert((int)MK_DEPTH == MK_SCALED_INPUTS, "a stage of codes has one scale");
 
 struct launch_args {
-    CUtensorMap weights, more, rows;
+    CUtensorMap weights, more, rows, wide;
+    int ahead;
     mk_product p;
     mk_schedule schedule;
     mk_ring ring;
@@ -69,6 +70,10 @@ template <mk_form FORM, int LIMIT> struct tiles {
     __device__ void load(const copies &of, int step, int stage) const {
         const bool in_more = step >= a.steps_of_part;
         const int input = MK_DEPTH * (step - (in_more ? a.steps_of_part : 0));
+        if (FORM == MK_BY_INPUTS && a.ahead && (step & (a.ahead - 1)) == 0) {
+            for (int half = 0; half < 2; half++)
+                asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&a.wide), "r"(input / 4), "r"(of.outputs[half]), "r"(of.expert), "l"(a.weight_policy));
+        }
         mk_arrive_expecting(at.full(stage), 2 * panel_bytes(FORM) + of.lines * MK_LINE);
 #pragma unroll
         for (int half = 0; half < 2; half++)
@@ -383,7 +388,7 @@ static CUtensorMap map_weights(mk_call *call, const mk_weights &w) {
 
 template <int TYPE, mk_form FORM> static void launch(mk_call *call, const mk_product &p) {
     constexpr int WIDE = FORM == MK_AS_CODES ? (int)WIDE_FOR_CODES : (int)MK_WIDE;
-    const int64_t usual_rows = mk_ceil_div(p.groups->rows, p.groups->experts);
+    const int64_t usual_rows = mk_ceil_div(p.groups->all_rows, p.groups->experts);
     const bool narrow = p.groups->lone_rows || usual_rows <= mk_tune("narrow", 20);
     /* Shorter stages make a longer ring, which has more weights on their way from memory. */
     const int limit = narrow ? MK_NARROW : (int)mk_min(WIDE, mk_tune("limit", usual_rows <= 96 ? 128 : MK_WIDE));
@@ -404,6 +409,8 @@ template <int TYPE, mk_form FORM> static void launch(mk_call *call, const mk_pro
     a.ring.streams_results = mk_tune("stream", 0);
     if (a.ring.paired) a.blocks = (a.blocks + 1) / 2;
     a.weights = map_weights(call, p.weights);
+    a.ahead = mk_tune("ahead", 0);
+    if (a.ahead) a.wide = mk_make_map(call, {p.weights.data, 8, 64, {p.weights.inputs / 4, p.weights.outputs, p.weights.experts}, {p.weights.output_stride, p.weights.expert_stride}, a.ahead * 16});
     if (p.more.data) a.more = map_weights(call, p.more);
     const mk_matrix &rows = p.source.matrix;
     if (!a.ring.gathers)
@@ -411,7 +418,9 @@ template <int TYPE, mk_form FORM> static void launch(mk_call *call, const mk_pro
     const int64_t most_tiles = a.schedule.most_runs * a.blocks;
     mk_check_tiles(call, most_tiles);
     /* Decoding takes long enough that a second block helps. */
-    const int places = mk_device_facts(call).multiprocessors * (FORM == MK_AS_CODES && narrow ? 2 : 1);
+    int places = mk_device_facts(call).multiprocessors * (narrow ? mk_tune("places", FORM == MK_AS_CODES ? 2 : 1) : 1);
+    if (p.groups->lone_rows && mk_tune("even", 0)) places = (int)mk_ceil_div(most_tiles, mk_ceil_div(most_tiles, places));
+    if (narrow && !p.groups->lone_rows && mk_tune("ntickets", 0)) { a.ring.tickets = &a.schedule.list->tickets; a.schedule.settled = false; }
     const mk_launch_shape shape = (narrow ? mk_fit_ring<MK_NARROW> : mk_fit_ring<WIDE>)(a.ring, most_tiles, places);
     mk_launch(call, narrow ? sm90_product<TYPE, FORM, MK_NARROW> : sm90_product<TYPE, FORM, WIDE>, shape, a);
 }
