@@ -39,7 +39,8 @@ static void check_layer(problem p, int variation) {
 
     array *kept = outputs[0].preactivation;
     int64_t used = l.ids ? 0 : first_row_of(l.offsets, p.experts, l.rows);
-    FOR(slot, l.ids ? l.rows : 0) used += expert_of_slot(&l, slot / p.top_k, slot % p.top_k) >= 0;
+    FOR(token, l.x->rows)
+        FOR(slot, p.top_k) used += expert_of_slot(&l, token, slot) >= 0;
     for (int64_t row = used; row < l.rows; row++) poison_row(kept, row);
     layer_gradients gradients[3];
     gradients[0] = run_backward(&l, kept, pieces);
