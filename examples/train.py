@@ -35,8 +35,8 @@ class Layer(nn.Module):
         ids, weights, plan, rows = moekit.route_permute(
             x, logits, TOP_K, score="sigmoid", bias=self.bias
         )
-        rows = moekit.activate(torch._grouped_mm(rows, self.gate_up, offs=plan.ends))
-        y = moekit.combine(torch._grouped_mm(rows, self.down, offs=plan.ends), plan, weights)
+        rows = moekit.experts(rows, plan.offsets, self.gate_up, self.down, transposed=True)
+        y = moekit.combine(rows, plan, weights)
         return y, moekit.balance_loss(logits, ids, score="sigmoid"), plan.counts
 
     def nudge_bias(self, counts: Tensor) -> None:

@@ -16,10 +16,7 @@ TOKENS, HIDDEN, EXPERTS, TOP_K, STEPS = 96, 32, 8, 2, 30
 
 
 def run_experts(rows: Tensor, offsets: Tensor, matrices: Tensor) -> Tensor:
-    ends = offsets.tolist()
-    return torch.cat(
-        [rows[a:b] @ w for a, b, w in zip(ends, ends[1:], matrices, strict=False)]
-    ).tanh()
+    return moekit.grouped_mm(rows, matrices, offsets, transposed=True).tanh()
 
 
 class Layer(nn.Module):

@@ -230,71 +230,13 @@ int is_autocast_on(const eager_call *e) {
     return truth_of(PyObject_CallFunctionObjArgs(ask, on_gpu ? names.cuda : names.cpu, NULL));
 }
 
-/* The host's quick allocator for the call's device, borrowed, or null if it has none. */
-static PyObject *quick_allocator(const eager_call *e, PyObject *quick) {
-    const moekit_device device = e->call.operands[0].tensor.device;
-    if (quick == Py_None) return NULL;
-    if (device.type == MOEKIT_CPU) return PyTuple_GetItem(quick, QUICK_CPU);
-    if (device.type != MOEKIT_CUDA) return NULL;
-    PyObject *current = PyObject_CallNoArgs(PyTuple_GetItem(quick, QUICK_CURRENT_GPU));
-    const bool is_current = current && PyLong_AsLong(current) == device.index;
-    Py_XDECREF(current);
-    PyErr_Clear();
-    return is_current ? PyTuple_GetItem(quick, QUICK_GPU) : NULL;
-}
-
-static PyObject *strides_of(call *c, const output *wanted) {
-    const int rank = rank_of(&wanted->shape);
-    PyObject *strides = PyTuple_New(rank);
-    size stride = exactly(1);
-    for (int step = rank - 1; strides && step >= 0; step--) {
-        /* Turning swaps the last two dimensions, whose indices add up to 2 * rank - 3. */
-        const int d = wanted->layout == TURNED && step >= rank - 2 ? 2 * rank - 3 - step : step;
-        PyObject *item = PyLong_FromLongLong(stride.value);
-        if (!item || PyTuple_SetItem(strides, d, item)) Py_CLEAR(strides);
-        const size length = size_at(c, &wanted->shape, d);
-        if (length.value > 1) stride = times(c, stride, length);
-    }
-    return strides;
-}
-
-/* All but the address of a new row-major tensor is known, and asking for that takes a quarter of
- * the time of a view. */
-static bool view_new(eager_call *e, PyObject *array, const output *wanted, bool is_quick,
-                     moekit_tensor *tensor) {
+/* Asking for the address alone takes a quarter of the time of a view. */
+bool view_new(eager_call *e, PyObject *array, moekit_tensor *tensor, bool lacks_only_address) {
     const producer from = producer_of(array);
     bool read_only = false; /* JAX marks even a new array so */
-    if (!is_quick || !from.data_ptr || wanted->layout != ROW_MAJOR)
-        return view(e, array, from, tensor, &read_only);
+    if (!lacks_only_address || !from.data_ptr) return view(e, array, from, tensor, &read_only);
     PyObject *address = from.data_ptr(array, NULL);
-    if (!address) return false;
-    *tensor = (moekit_tensor){.data = PyLong_AsVoidPtr(address),
-                              .device = e->call.operands[0].tensor.device,
-                              .ndim = rank_of(&wanted->shape),
-                              .dtype = ELEMENTS[wanted->element].dtype,
-                              .shape = e->new_sizes[e->new_count++]};
-    for (int d = 0; d < tensor->ndim; d++)
-        tensor->shape[d] = size_at(&e->call, &wanted->shape, d).value;
-    Py_DECREF(address);
-    return true;
-}
-
-PyObject *allocate(eager_call *e, const output *wanted, moekit_tensor *tensor) {
-    PyObject *quick = PyTuple_GetItem(e->host, HOST_QUICK),
-             *allocator = wanted->layout == COLUMN_MAJOR ? NULL : quick_allocator(e, quick),
-             *sizes = sizes_of(&e->call, &wanted->shape), *array = NULL;
-    if (!sizes) return NULL;
-    if (allocator) {
-        PyObject *strides = strides_of(&e->call, wanted),
-                 *dtype = PyTuple_GetItem(PyTuple_GetItem(quick, QUICK_DTYPES), wanted->element);
-        array =
-            strides ? PyObject_CallFunctionObjArgs(allocator, sizes, strides, dtype, NULL) : NULL;
-        Py_XDECREF(strides);
-    } else {
-        array = PyObject_CallFunction(PyTuple_GetItem(e->host, HOST_ALLOCATE), "OOsi", e->first,
-                                      sizes, ELEMENTS[wanted->element].name, (int)wanted->layout);
-    }
-    Py_DECREF(sizes);
-    if (array && !view_new(e, array, wanted, allocator != NULL, tensor)) Py_CLEAR(array);
-    return array;
+    tensor->data = address ? PyLong_AsVoidPtr(address) : NULL;
+    Py_XDECREF(address);
+    return address != NULL;
 }

@@ -46,6 +46,7 @@ typedef struct {
     call call;
     PyObject *host, *gate; /* the gate is null unless PyTorch's state matters */
     PyObject *first;       /* the first array, whose device the outputs get */
+    PyObject *allocator;   /* the quick one for that device, or None; null until it is needed */
     moekit_context context;
     detour detour;
     bool tracks_gradients, needs_gradient;
@@ -60,6 +61,11 @@ bool open_gate(eager_call *e);
 bool admit(eager_call *e, PyObject *array, operand *into, bool written, bool differentiable);
 /* Whether autocast is on for the call's device. Negative after raising. */
 int is_autocast_on(const eager_call *e);
+/* Views an array that this call has made. */
+bool view_new(eager_call *e, PyObject *array, moekit_tensor *tensor, bool lacks_only_address);
+
+/* ---- allocate.c */
+
 /* A new array, and its view. */
 PyObject *allocate(eager_call *e, const output *wanted, moekit_tensor *view);
 

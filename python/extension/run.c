@@ -130,7 +130,7 @@ PyObject *run_from_python(PyObject *module, PyObject *const *values, Py_ssize_t 
     eager_call e;
     begin_call(&e.call, row);
     e.host = values[0];
-    e.first = NULL;
+    e.first = e.allocator = NULL;
     e.detour = NO_DETOUR;
     e.owner_count = e.new_count = 0;
     PyObject *stream = PyTuple_GetItem(e.host, HOST_STREAM);

@@ -42,10 +42,11 @@ static bool read_choice(const parameter *p, const char *const *choices, PyObject
         if (strcmp(text, choices[*word]) == 0) return true;
     }
     char expected[200] = "one of";
-    for (int i = !*choices[0], first = i; choices[i]; i++) {
+    for (int i = 0, listed = 0; choices[i]; i++) {
         const size_t used = strlen(expected);
-        snprintf(expected + used, sizeof expected - used, "%s '%s'", i > first ? "," : "",
-                 choices[i]);
+        if (*choices[i])
+            snprintf(expected + used, sizeof expected - used, "%s '%s'", listed++ ? "," : "",
+                     choices[i]);
     }
     return refuse(p->type == IS_DTYPE ? PyExc_TypeError : PyExc_ValueError, p, expected, value);
 }
@@ -53,6 +54,8 @@ static bool read_choice(const parameter *p, const char *const *choices, PyObject
 static bool read_group_score(const parameter *p, PyObject *value, int64_t *word) {
     static const char *const USUAL[] = {"top2", "max", NULL};
     const char *text = text_of(value);
+    *word = MOEKIT_GROUP_TOP2;
+    if (strcmp(text, USUAL[MOEKIT_GROUP_TOP2]) == 0) return true;
     char *rest = NULL;
     const long keys = strncmp(text, "top", 3) == 0 ? strtol(text + 3, &rest, 10) : 0;
     const bool by_logit = keys > 0 && strcmp(rest, "_logits") == 0;

@@ -14,6 +14,7 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_map_only
@@ -297,12 +298,24 @@ def test_a_traced_function_follows_its_input():
     assert_close(traced(logits), moekit.route(logits, 2)[1])
 
 
+def test_a_default_device_changes_nothing_and_a_trace_sees_the_call():
+    function, tensors = valid_calls("cpu")["route_permute"]
+    expected = function(**tensors)
+    with torch.device("meta"):
+        results = function(**tensors)
+    assert_same(results, expected, "under a default device")
+    for pre_dispatch in False, True:
+        graph = make_fx(lambda z: moekit.z_loss(z), pre_dispatch=pre_dispatch)(tensors["logits"])
+        assert graph(tensors["x"]) == moekit.z_loss(tensors["x"])
+
+
 WITHOUT_PRIVATE_NAMES = """
 import sys, torch
 hidden = [
     (torch._C, "_len_torch_dispatch_stack"), (torch._C, "_are_functorch_transforms_active"),
     (torch._C, "_is_tracing"), (torch._C, "_increment_version"), (torch._C, "__file__"),
     (torch._C._dynamo.guards, "_empty_strided_cpu"), (torch.cpu, "_is_amx_tile_supported"),
+    (torch._C, "_is_torch_function_mode_enabled"), (torch._C, "DisableTorchFunction"),
 ]
 values = [vars(owner).pop(name, None) for owner, name in hidden]
 import moekit

@@ -79,6 +79,8 @@ def calls(device):
         "activate": [x, "geglu"],
         "activate_backward": [logits, x, "swiglu"],
         "expert_ffn": [x, ids, weights, *matrices, "swiglu"],
+        "experts": [rows, made.offsets, *matrices, "swiglu"],
+        "grouped_mm": [rows, matrices[0], made.offsets],
         "count": [ids, 8],
         "balance_loss": [logits, ids],
         "z_loss": [logits],

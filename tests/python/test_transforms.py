@@ -206,3 +206,17 @@ def test_compiles_with_an_unbacked_token_count(device, options):
         with torch.compiler.set_stance("default" if tokens == 7 else "fail_on_recompile"):
             results = [f(*leaves) for f in (compiled, function)]
         assert_close(*([y, *torch.autograd.grad(y.sum(), leaves)] for y in results))
+
+
+def test_torch_func_reaches_exported_and_compiled_programs():
+    class Loss(torch.nn.Module):
+        def forward(self, *arguments):
+            return moekit.expert_ffn(*arguments).sin().sum()
+
+    given = tuple(problem("cpu", 4, 16, 8).values())
+    program, expected = torch.export.export(Loss(), given).module(), torch.func.grad(Loss())(*given)
+    assert_close(torch.func.grad(program)(*given), expected, **EXACTLY)
+    compiled = torch.compile(torch.func.grad(Loss()), fullgraph=True, backend="aot_eager")
+    assert_close(compiled(*given), expected)
+    with pytest.raises(NotImplementedError, match="no forward mode"):
+        torch.func.jvp(lambda x: program(x, *given[1:]), given[:1], given[:1])

@@ -78,20 +78,19 @@ typedef struct {
 } parameter;
 
 #define PARAMETER(kind, word, field, ...)                                                          \
-    {                                                                                              \
-        .name = (word), .type = (kind), .offset = offsetof(arguments, field),                      \
-        .bytes = sizeof((arguments *)0)->field, __VA_ARGS__                                        \
-    }
+    { .name = (word), .type = (kind), .offset = offsetof(arguments, field), __VA_ARGS__ }
+#define SCALAR(kind, word, field, ...)                                                             \
+    PARAMETER(kind, word, field, .bytes = sizeof((arguments *)0)->field, __VA_ARGS__)
 /* Each takes a name, a field of `arguments`, and then any of .flags, .choices and .label. */
 #define TENSOR(...) PARAMETER(IS_TENSOR, __VA_ARGS__, )
-#define INTEGER(...) PARAMETER(IS_INTEGER, __VA_ARGS__, )
-#define POSITIVE(...) PARAMETER(IS_POSITIVE, __VA_ARGS__, )
-#define REAL(...) PARAMETER(IS_REAL, __VA_ARGS__, )
-#define NONZERO(...) PARAMETER(IS_NONZERO, __VA_ARGS__, )
-#define FLAG(...) PARAMETER(IS_FLAG, __VA_ARGS__, )
-#define CHOICE(...) PARAMETER(IS_CHOICE, __VA_ARGS__, )
-#define DTYPE(...) PARAMETER(IS_DTYPE, __VA_ARGS__, )
-#define GROUP_SCORE(...) PARAMETER(IS_GROUP_SCORE, __VA_ARGS__, )
+#define INTEGER(...) SCALAR(IS_INTEGER, __VA_ARGS__, )
+#define POSITIVE(...) SCALAR(IS_POSITIVE, __VA_ARGS__, )
+#define REAL(...) SCALAR(IS_REAL, __VA_ARGS__, )
+#define NONZERO(...) SCALAR(IS_NONZERO, __VA_ARGS__, )
+#define FLAG(...) SCALAR(IS_FLAG, __VA_ARGS__, )
+#define CHOICE(...) SCALAR(IS_CHOICE, __VA_ARGS__, )
+#define DTYPE(...) SCALAR(IS_DTYPE, __VA_ARGS__, )
+#define GROUP_SCORE(...) SCALAR(IS_GROUP_SCORE, __VA_ARGS__, )
 #define PARAMETERS(...) ((const parameter[]){__VA_ARGS__, {0}})
 
 static inline const char *label_of(const parameter *p) { return p->label ? p->label : p->name; }

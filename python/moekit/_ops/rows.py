@@ -59,7 +59,10 @@ def route_permute(
     out: tuple[Array, Array, Plan, Rows] | None = None,
 ) -> tuple[Array, Array, Plan, Rows]:
     """`route`, `plan` and `permute` in one call. Returns ids, weights, the plan and the rows."""
-    x, scales, count = split_source(x, scale_format)
+    # The usual case avoids the helpers, each of which would add 1 or 2% to one token's time.
+    scales, count = None, 1
+    if scale_format is not None or isinstance(x, tuple):
+        x, scales, count = split_source(x, scale_format)
     arguments = (
         x,
         scales,
@@ -87,7 +90,6 @@ def route_permute(
         )
         plan = Plan(counts, offsets, places, slots, invalid)
         return ids, weights, plan, made[0] if count == 1 else tuple(made)
-    # Unpacked here if all is well, as each call of a function costs one token 2% of its time.
     ids, weights, plan, rows = out if type(out) is tuple and len(out) == 4 else expect_tuple(out, 4)
     if count == 1 and type(plan) is Plan:
         arrays = weights, ids, plan.counts, plan.offsets, plan.rows, plan.slots, plan.invalid, rows

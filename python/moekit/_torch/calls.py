@@ -12,7 +12,7 @@ from moekit._core import native
 from moekit._core.execute import execute, execute_on_copies
 from moekit._core.host import NEEDS_AUTOCAST, NEEDS_GRADIENT
 from moekit._core.table import OPERATIONS, Arguments, Operation, Outputs
-from moekit._torch import autograd, gate
+from moekit._torch import autograd, gate, shortcuts
 from moekit._torch.hosts import ADMITTED, AUTOCAST_DONE, EAGER
 
 
@@ -25,20 +25,28 @@ def run(name: str, arguments: Arguments, out: Outputs | None = None) -> Outputs:
         result = str(error)
     if type(result) is tuple:
         return result
-    operation, outputs = OPERATIONS[name], None
     if type(result) is str:
-        outputs = execute_on_copies(EAGER, name, arguments, out, result)
-    elif result == NEEDS_AUTOCAST:
+        return execute_on_copies(EAGER, name, arguments, out, result)  # type: ignore[no-any-return]
+    return _take_detour(OPERATIONS[name], arguments, out, result)
+
+
+def _take_detour(
+    operation: Operation, arguments: Arguments, out: Outputs | None, result: Any
+) -> Outputs:
+    if result == NEEDS_AUTOCAST:
         arguments = gate.autocast(operation, arguments)
-        outputs = result = execute(AUTOCAST_DONE, name, arguments)
-    if type(outputs) is tuple:
-        return outputs
-    if result != NEEDS_GRADIENT:
-        return _run_unusual(operation, arguments, out)
-    arguments, is_needed = autograd.prepare(operation, arguments)
-    if is_needed:
-        return _Direct.apply(operation, *arguments)  # type: ignore[no-any-return]
-    return execute(ADMITTED, name, arguments)  # type: ignore[no-any-return]
+        result = execute(AUTOCAST_DONE, operation.name, arguments)
+    if type(result) is tuple:
+        return result
+    if result == NEEDS_GRADIENT:
+        arguments, is_needed = autograd.prepare(operation, arguments)
+        if is_needed:
+            return _Direct.apply(operation, *arguments)  # type: ignore[no-any-return]
+        return execute(ADMITTED, operation.name, arguments)  # type: ignore[no-any-return]
+    if shortcuts.may_skip_function_modes() and gate.are_plain(*arguments, *out or ()):
+        with shortcuts.WITHOUT_FUNCTION_MODES():
+            return run(operation.name, arguments, out)
+    return _run_unusual(operation, arguments, out)
 
 
 class _Direct(torch.autograd.Function):
@@ -56,7 +64,7 @@ class _Direct(torch.autograd.Function):
         return None, *autograd.backward(run, ctx.operation, ctx, grads)
 
 
-class _Transformable(torch.autograd.Function):
+class Transformable(torch.autograd.Function):
     """The same for torch.func, which takes only this slower form."""
 
     @staticmethod
@@ -109,7 +117,7 @@ def _run_admitted(operation: Operation, arguments: Arguments) -> Outputs:
     if torch.is_grad_enabled():
         arguments = autograd.prepare(operation, arguments)[0]
     if not is_dynamo_compiling() and any(map(gate.is_transformed, arguments)):
-        return _Transformable.apply(operation, *arguments)  # type: ignore[no-any-return]
+        return Transformable.apply(operation, *arguments)  # type: ignore[no-any-return]
     return _dispatch(operation, arguments)
 
 

@@ -17,6 +17,10 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
+def are_plain(*values: Any) -> bool:
+    return all(type(value) in _PLAIN for value in values if isinstance(value, Tensor))
+
+
 def is_transformed(value: Any) -> bool:
     """Whether it is one of torch.func's wrappers, whose type is that of a plain tensor."""
     return isinstance(value, Tensor) and torch.func.debug_unwrap(value, recurse=False) is not value
@@ -48,7 +52,7 @@ def admit(label: str, tensor: Tensor) -> Tensor:
     if tensor.is_nested or tensor.layout != torch.strided:
         kind = "a nested one" if tensor.is_nested else tensor.layout
         raise TypeError(f"{label}: expected a strided tensor, got {kind}")
-    if is_transformed(tensor):  # whose tangents `_Transformable` refuses
+    if is_transformed(tensor):  # whose tangents `Transformable` refuses
         return tensor
     refuse_tangent(label, tensor)
     # PyTorch's own operations, such as a cast, crash on these.

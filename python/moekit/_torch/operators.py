@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from moekit._core import native
 from moekit._core.execute import execute
 from moekit._core.table import OPERATIONS, Operation, Parameter
 from moekit._core.types import dtype_name
-from moekit._torch import autograd, calls, gate
+from moekit._torch import autograd, calls, gate, shortcuts
 from moekit._torch.hosts import ADMITTED, KIND
 
 _LIBRARY = torch.library.Library("moekit", "DEF")
@@ -58,6 +59,11 @@ def _under_autocast(operation: Operation, device: str, *arguments: Any) -> Any:
         return getattr(torch.ops.moekit, operation.name)(*arguments)
 
 
+def _under_transforms(operation: Operation, *arguments: Any) -> list[Tensor]:
+    """Without this, an operator that a compiled or exported program calls would drop tangents."""
+    return list(calls.Transformable.apply(operation, *operation.complete(arguments)))
+
+
 def _register(operation: Operation) -> None:
     name, path = operation.name, f"moekit::{operation.name}"
     _LIBRARY.define(f"{name}({', '.join(map(_declare, operation.parameters))}) -> Tensor[]")
@@ -69,6 +75,8 @@ def _register(operation: Operation) -> None:
         setup_context=partial(autograd.setup_context, operation),
         lib=_LIBRARY,
     )
+    with suppress(RuntimeError):
+        _LIBRARY.impl(name, partial(_under_transforms, operation), shortcuts.TRANSFORMS_KEY)
     for device in ("cpu", "cuda") if operation.autocast else ():
         _LIBRARY.impl(
             name, partial(_under_autocast, operation, device), f"Autocast{device.upper()}"
