@@ -117,6 +117,17 @@ void ffn_many_tiles(int variation) {
     check_layer(p, variation);
 }
 
+/* Many rows an expert by many outputs, for which Hopper gathers tokens ahead of the products. */
+void ffn_long_runs(int variation) {
+    const int64_t many = on_gpu ? 784 : 48;
+    problem p = {.experts = 2, .tidy = true};
+    p.inputs = variation % 2 ? many : 16;
+    p.outputs = variation % 2 ? 16 : many;
+    p.top_k = PICK(1, 2, 4);
+    p.counts = (int64_t[]){300 + below(40), 500 + below(40)};
+    check_layer(p, variation);
+}
+
 void ffn_pieces(int variation) {
     problem p = {.experts = PICK(1, 3, 9), .tidy = variation % 4 != 0, .in_pieces = true};
     p.inputs = (on_gpu ? PICK(16, 80) : 16) + !p.tidy;
