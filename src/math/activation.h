@@ -10,6 +10,14 @@ typedef struct {
     vf value, slope;
 } mk_curve;
 
+/* Of g * sigmoid(f(g)), given the sigmoid and f's slope. */
+MK_INLINE mk_curve mk_swish_curve(vf g, vf sigmoid, vf inner_slope) {
+    mk_curve curve;
+    curve.value = g * sigmoid;
+    curve.slope = vf_fma(curve.value * (1.0F - sigmoid), inner_slope, sigmoid);
+    return curve;
+}
+
 MK_INLINE mk_curve mk_gate_curve(int32_t kind, float alpha, vf g) {
     mk_curve curve;
     if (kind == MOEKIT_RELU2) {
@@ -29,9 +37,7 @@ MK_INLINE mk_curve mk_gate_curve(int32_t kind, float alpha, vf g) {
         bool swish = kind == MOEKIT_SWIGLU;
         vf factor = swish ? vf_set(alpha) : mk_horner(g * g, vf_set(cubic), linear);
         vf inner_slope = swish ? factor : mk_horner(g * g, vf_set(3 * cubic), linear);
-        vf sigmoid = mk_sigmoid(g * factor);
-        curve.value = g * sigmoid;
-        curve.slope = vf_fma(curve.value * (1.0F - sigmoid), inner_slope, sigmoid);
+        curve = mk_swish_curve(g, mk_sigmoid(g * factor), inner_slope);
     }
     return curve;
 }
@@ -56,12 +62,13 @@ typedef struct {
     vf result; /* of the activation itself */
 } mk_activation_grads;
 
-/* As in PyTorch, a value exactly at the limit still passes its gradient. */
-MK_INLINE mk_activation_grads mk_activate_backward(int32_t kind, const mk_activation *recipe,
-                                                   vf grad, vf gate, vf up, float weight) {
+/* `curve` is that of the clamped gate. As in PyTorch, a value exactly at the limit still passes its
+ * gradient. */
+MK_INLINE mk_activation_grads mk_grads_on_curve(int32_t kind, const mk_activation *recipe,
+                                                mk_curve curve, vf grad, vf gate, vf up,
+                                                float weight) {
     vf g = gate, u = up;
     mk_clamp_halves(recipe, &g, &u);
-    mk_curve curve = mk_gate_curve(kind, recipe->alpha, g);
     vf factor = mk_up_factor(kind, recipe, u), weighted = grad * weight, zero = vf_set(0.0F);
     mk_activation_grads grads;
     grads.gate = vf_select(gate > recipe->limit, zero, weighted * curve.slope * factor);
@@ -69,6 +76,13 @@ MK_INLINE mk_activation_grads mk_activate_backward(int32_t kind, const mk_activa
     grads.weight = grad * curve.value * factor;
     grads.result = curve.value * factor;
     return grads;
+}
+
+MK_INLINE mk_activation_grads mk_activate_backward(int32_t kind, const mk_activation *recipe,
+                                                   vf grad, vf gate, vf up, float weight) {
+    const mk_curve curve =
+        mk_gate_curve(kind, recipe->alpha, vf_at_most(gate, vf_set(recipe->limit)));
+    return mk_grads_on_curve(kind, recipe, curve, grad, gate, up, weight);
 }
 
 #endif

@@ -98,6 +98,17 @@ MK_DEVICE void mk_unpack_halves(const mk_activation &recipe, mk_halves<TYPE> hal
     mk_unpack(halves.second, ups);
 }
 
+/* Hopper's few finishers would fall behind with the exact sigmoid, and for 16-bit results the
+ * hardware's approximations, good to about 1e-6, do as well. */
+template <int TYPE> MK_DEVICE mk_curve mk_epilogue_curve(int kind, float alpha, float gate) {
+    if (TYPE == MK_F32 || kind != MOEKIT_SWIGLU) return mk_gate_curve(kind, alpha, gate);
+    constexpr float LOG2_E = 1.44269504F;
+    float power, sigmoid;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(gate * (alpha * -LOG2_E)));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1.0F + power));
+    return mk_swish_curve(gate, sigmoid, alpha);
+}
+
 /* Runs a statement for i from 0 to 7, with the recipe's kind as the constant KIND. */
 #define MK_FOR_OCTET_AS(kind, ...)                                                                 \
     case kind: {                                                                                   \
@@ -129,7 +140,8 @@ MK_DEVICE void mk_activate_octet(const mk_product &p, int row, int kept_row, int
     float gates[8], ups[8], y[8];
     mk_unpack_halves(p.recipe, sums, gates, ups);
     MK_FOR_OCTET(p.recipe, mk_clamp_halves(&p.recipe, &gates[i], &ups[i]);
-                 y[i] = mk_activate(KIND, &p.recipe, gates[i], ups[i]))
+                 y[i] = mk_epilogue_curve<TYPE>(KIND, p.recipe.alpha, gates[i]).value *
+                        mk_up_factor(KIND, &p.recipe, ups[i]))
     mk_store_octet<WHOLE>(p.target, row, col, mk_make_pack<TYPE, 8>(y));
 }
 
@@ -140,8 +152,10 @@ MK_DEVICE float mk_differentiate_octet(const mk_product &p, int row, int col,
                                        float weight) {
     float gates[8], ups[8], y[8], dot = 0;
     mk_unpack_halves(p.recipe, preactivation, gates, ups);
-    MK_FOR_OCTET(p.recipe, const mk_activation_grads grads = mk_activate_backward(
-                               KIND, &p.recipe, sums[i], gates[i], ups[i], weight);
+    MK_FOR_OCTET(p.recipe, const mk_curve curve = mk_epilogue_curve<TYPE>(
+                               KIND, p.recipe.alpha, vf_at_most(gates[i], p.recipe.limit));
+                 const mk_activation_grads grads =
+                     mk_grads_on_curve(KIND, &p.recipe, curve, sums[i], gates[i], ups[i], weight);
                  gates[i] = grads.gate; ups[i] = grads.up; y[i] = grads.result;
                  dot = fmaf(sums[i], y[i], dot))
     mk_halves<TYPE> grads = {mk_make_pack<TYPE, 8>(gates), mk_make_pack<TYPE, 8>(ups)};

@@ -22,7 +22,7 @@ MK_DEVICE void mk_store_tile(const mk_product &p, const mk_tile &tile, mk_pipeli
 template <int TYPE, int LIMIT>
 MK_DEVICE void mk_activate_tile(const mk_product &p, const mk_schedule &s, const mk_tile &tile,
                                 mk_pipeline<LIMIT> at, int &parity) {
-    const int across_bits = p.recipe.gated ? 3 : 4, thread = threadIdx.x - at.FIRST_FINISHER,
+    const int across_bits = p.recipe.gated ? 3 : 4, thread = at.finisher(),
               octet = thread & ((1 << across_bits) - 1),
               col = 8 * ((tile.block << across_bits) + octet),
               first = p.recipe.interleaved ? 2 * octet : octet,
@@ -31,7 +31,7 @@ MK_DEVICE void mk_activate_tile(const mk_product &p, const mk_schedule &s, const
     MK_FOR_DEPOSITS(start, tile.count, at, parity) {
         const int lines = col < p.target.cols ? min(tile.count - start, at.DEPOSIT) : 0;
 #pragma unroll 1
-        for (int line = thread >> across_bits; line < lines; line += at.FINISHERS >> across_bits) {
+        for (int line = thread >> across_bits; line < lines; line += at.finishers() >> across_bits) {
             mk_halves<TYPE> sums = {mk_result<TYPE>(at, line, first)};
             if (p.recipe.gated) sums.second = mk_result<TYPE>(at, line, second);
             mk_activate_octet(p, tile.first + start + line, kept_row + start + line, col, sums);
@@ -44,48 +44,47 @@ MK_DEVICE void mk_activate_tile(const mk_product &p, const mk_schedule &s, const
 template <int TYPE, int LIMIT>
 MK_DEVICE void mk_differentiate_tile(const mk_product &p, const mk_schedule &s, const mk_tile &tile,
                                      mk_pipeline<LIMIT> at, int &parity) {
-    constexpr int PASS = mk_pipeline<LIMIT>::FINISHERS / 16, AHEAD = 6 * PASS;
-#if MK_WIDEST < 256
-    static_assert(mk_pipeline<LIMIT>::DEPOSIT <= 16 * PASS, "a lane has the weight of one row");
-#endif
-    const int thread = threadIdx.x - at.FIRST_FINISHER, octet = thread % 16, own = thread / 16,
-              col = 2 * MK_PANEL * tile.block + 8 * octet, width = p.weights.outputs;
-    const int count = col < width ? tile.count : 0;
+    constexpr int PASSES_AHEAD = 4;
+    const int pass_lines = at.finishers() / 16, octet = at.finisher() % 16, own = at.finisher() / 16,
+              col = 2 * MK_PANEL * tile.block + 8 * octet, width = p.weights.outputs,
+              count = col < width ? tile.count : 0;
+    const int2 cols = mk_half_columns(p.recipe, width, col);
+    const int fetched_col = octet % 2 && p.recipe.gated ? cols.y : cols.x;
     const auto prefetch = [&](int line) {
-        const int2 cols = mk_half_columns(p.recipe, width, col);
-        const char *row = mk_row(&p.preactivation, tile.first + line);
-        if (line < count && (octet % 2 == 0 || p.recipe.gated))
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(row + 2 * (octet % 2 ? cols.y : cols.x)));
+        if (line < count)
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(mk_pack_at<TYPE, 8>(p.preactivation, tile.first + line, fetched_col)));
     };
     const auto load = [&](int line) {
         return mk_load_halves<TYPE>(p.preactivation, p.recipe, width, tile.first + line, col,
                                     line < count);
     };
-    const auto weight_of = [&](int line) {
-        return mk_weight_of_row(s.tokens, p.slot_weights, tile.first + min(line, tile.count - 1));
+    /* A deposit takes at most 16 passes, so each lane can look up the weight for one. */
+    const auto weight_of = [&](int start) {
+        return mk_weight_of_row(s.tokens, p.slot_weights, tile.first + min(start + octet * pass_lines + own, tile.count - 1));
     };
-    for (int line = own + PASS; line < AHEAD; line += PASS) prefetch(line);
+    for (int pass = 1; pass < PASSES_AHEAD; pass++) prefetch(own + pass * pass_lines);
     mk_halves<TYPE> next = load(own);
-    const float early_weights = weight_of(octet * PASS + own),
-                late_weights = weight_of(at.DEPOSIT + octet * PASS + own);
+    const float early_weights = weight_of(0), late_weights = weight_of(at.DEPOSIT);
     MK_FOR_DEPOSITS(start, tile.count, at, parity) {
         const float factor = TYPE == MK_F16 ? mk_shared<float>(at.result_factor(octet / 2)) : 1;
+        const int end = min(tile.count, start + at.DEPOSIT);
 #pragma unroll 1
-        for (int pass = 0; pass * PASS < min(tile.count - start, at.DEPOSIT); pass++) {
-            const int line = start + pass * PASS + own;
+        for (int pass = 0, first = start; first < end; pass++, first += pass_lines) {
+            const int line = first + own;
+            const bool live = line < min(end, count);
             const mk_halves<TYPE> preactivation = next;
-            next = load(line + PASS);
-            prefetch(line + AHEAD);
+            next = load(min(first + pass_lines, end) + own);
+            prefetch(line + PASSES_AHEAD * pass_lines);
             const float weight = __shfl_sync(MK_WARP, start ? late_weights : early_weights, pass, 16);
             float sums[8], dot = 0;
-            if (line < count) {
+            if (live) {
                 mk_unpack(mk_result<TYPE>(at, line - start, octet), sums);
 #pragma unroll
                 for (float &sum : sums) sum *= factor;
                 dot = mk_differentiate_octet(p, tile.first + line, col, sums, preactivation, weight);
             }
             dot = mk_team_sum<MK_DOT_COLUMNS / 8>(dot);
-            if (p.dots.data && line < count && col % MK_DOT_COLUMNS == 0)
+            if (p.dots.data && live && col % MK_DOT_COLUMNS == 0)
                 mk_floats(&p.dots, tile.first + line)[col / MK_DOT_COLUMNS] = dot;
         }
     }

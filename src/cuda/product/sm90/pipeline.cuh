@@ -50,13 +50,10 @@ struct mk_ring {
 /* Roles and shared memory, for a right operand of up to LIMIT lines. */
 template <int LIMIT> struct mk_pipeline {
     static constexpr bool IS_NARROW = LIMIT == MK_NARROW;
-    static constexpr int GATHERERS = IS_NARROW || MK_WIDEST == 256 ? 32 : 96, FINISHERS = IS_NARROW || MK_WIDEST == 256 ? 64 : 128,
-                         FIRST_GATHERER = MK_MULTIPLIERS + 32,
-                         FIRST_FINISHER = FIRST_GATHERER + GATHERERS,
-                         THREADS = FIRST_FINISHER + FINISHERS;
-    /* Of the 4 * 128 registers that a lane of each warpgroup starts with. */
-    static constexpr int MULTIPLIER_REGISTERS = 176, PRODUCER_REGISTERS = 80,
-                         FINISHER_REGISTERS = 80;
+    static constexpr int THREADS = IS_NARROW ? 384 : 512, GATHERERS = IS_NARROW ? 32 : 96,
+                         FIRST_GATHERER = MK_MULTIPLIERS + 32;
+    /* A wide block starts with 128 registers a thread. */
+    static constexpr int MULTIPLIER_REGISTERS = 176, OTHER_REGISTERS = 80;
     /* Two narrow blocks fit together, so that the next product can start loading early. */
     static constexpr int DEPOSIT = IS_NARROW ? LIMIT : 128, CONTROL = 2 * DEPOSIT * MK_LINE,
                          FIRST_STAGE = CONTROL + 1024, SLACK_TO_ALIGN = 1024,
@@ -77,6 +74,10 @@ template <int LIMIT> struct mk_pipeline {
     __device__ uint32_t tile(int index) const { return base + CONTROL + 512 + 16 * index; }
     /* A float for each multiplier warp: what its results are to be multiplied by. */
     __device__ uint32_t result_factor(int warp) const { return tile(MK_TILE_RING) + 4 * warp; }
+    /* With nothing to gather, the gatherers are finishers too. */
+    __device__ int first_finisher() const { return FIRST_GATHERER + (IS_NARROW || ring.gathers ? GATHERERS : 0); }
+    __device__ int finishers() const { return THREADS - first_finisher(); }
+    __device__ int finisher() const { return threadIdx.x - first_finisher(); }
     __device__ int rank() const { return ring.paired ? blockIdx.x % 2 : 0; }
 };
 
@@ -104,7 +105,7 @@ template <int LIMIT> MK_DEVICE mk_pipeline<LIMIT> mk_open_pipeline(const mk_ring
     }
     if (threadIdx.x == 0) {
         mk_init_barrier(at.results_full(), WARPS);
-        mk_init_barrier(at.results_empty(), at.FINISHERS / 32);
+        mk_init_barrier(at.results_empty(), at.finishers() / 32);
     }
     if (threadIdx.x < 32) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     __syncthreads();
@@ -317,12 +318,11 @@ MK_DEVICE mk_pack<TYPE, 8> mk_result(mk_pipeline<LIMIT> at, int line, int octet)
 template <int TYPE, int LIMIT>
 MK_DEVICE void mk_store_results(mk_pipeline<LIMIT> at, char *corner, int64_t stride, int lines,
                                 int cols, bool adds) {
-    constexpr int AT_ONCE = mk_pipeline<LIMIT>::FINISHERS / 16;
-    const int thread = threadIdx.x - at.FIRST_FINISHER, octet = thread % 16;
+    const int at_once = at.finishers() / 16, thread = at.finisher(), octet = thread % 16;
     if (8 * octet >= cols) return;
     char *target = corner + thread / 16 * stride + 16 * octet;
 #pragma unroll 4
-    for (int line = thread / 16; line < min(lines, at.DEPOSIT); line += AT_ONCE, target += AT_ONCE * stride) {
+    for (int line = thread / 16; line < min(lines, at.DEPOSIT); line += at_once, target += at_once * stride) {
         mk_pack<TYPE, 8> pack = mk_result<TYPE>(at, line, octet);
         if (adds) {
             float sums[8];

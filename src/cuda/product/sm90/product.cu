@@ -163,21 +163,6 @@ MK_DEVICE void multiply_stages(mk_pipeline<LIMIT> at, mk_cursor &c, mk_depositor
                                float (&sums)[N / 2]) {
     uint4 unused[STEPS] = {};
     int step = 0;
-#ifdef MK_OVERLAP
-    int running = 0;
-#pragma unroll 1
-    do {
-        mk_await_stage(at, c);
-        start_stage<TYPE, FORM, N>(at, c.stage, half, unused, sums, true);
-        mk_await_products<1>();
-        if (step) mk_free_stage(at, running);
-        running = c.stage;
-        mk_advance(c, at.ring);
-        mk_deposit_held<true>(at, results, step + 1 == steps);
-    } while (++step < steps);
-    mk_await_products<0>();
-    mk_free_stage(at, running);
-#else
 #pragma unroll 1
     do {
         mk_await_stage(at, c);
@@ -187,7 +172,6 @@ MK_DEVICE void multiply_stages(mk_pipeline<LIMIT> at, mk_cursor &c, mk_depositor
         mk_free_stage(at, c.stage);
         mk_advance(c, at.ring);
     } while (++step < steps);
-#endif
     mk_pin(sums);
 }
 
@@ -306,7 +290,7 @@ MK_DEVICE void multiply_tiles(const launch_args &a, mk_pipeline<LIMIT> at, int h
 template <int TYPE, mk_form FORM, int LIMIT>
 MK_DEVICE void finish_tiles(const launch_args &a, mk_pipeline<LIMIT> at) {
     int parity = 0;
-    mk_note_lone_rows(a.schedule, threadIdx.x - at.FIRST_FINISHER, at.FINISHERS);
+    mk_note_lone_rows(a.schedule, at.finisher(), at.finishers());
     MK_FOR_TILES(shared_tile, at) {
         const mk_tile tile = own_tile(shared_tile, at);
         if (a.p.epilogue == MK_STORE) {
@@ -316,15 +300,6 @@ MK_DEVICE void finish_tiles(const launch_args &a, mk_pipeline<LIMIT> at) {
         } else if constexpr (FORM != MK_AS_CODES) {
             mk_differentiate_tile<TYPE>(a.p, a.schedule, tile, at, parity);
         }
-    }
-}
-
-template <mk_form FORM, int LIMIT>
-MK_DEVICE void produce_tiles(const launch_args &a, mk_pipeline<LIMIT> at, int role) {
-    if (role >= at.FIRST_GATHERER) {
-        if (a.ring.gathers) gather_rows<FORM>(a, at, (role - at.FIRST_GATHERER) / 32);
-    } else {
-        mk_load_tiles(at, tiles<FORM, LIMIT>{a, at, mk_uniform(mk_count_runs(a.schedule)) * a.blocks});
     }
 }
 
@@ -342,16 +317,18 @@ static __global__ void __launch_bounds__(mk_pipeline<LIMIT>::THREADS, LIMIT == M
     /* A narrow block's loader reads only the runs and the weights. */
     if (!(at.IS_NARROW && a.schedule.settled && role == MK_MULTIPLIERS)) mk_start_one_ahead();
     if (role < MK_MULTIPLIERS) {
-        if constexpr (pipeline::THREADS == 512) mk_take_registers<pipeline::MULTIPLIER_REGISTERS>();
+        if constexpr (!pipeline::IS_NARROW) mk_take_registers<pipeline::MULTIPLIER_REGISTERS>();
         multiply_tiles<TYPE, FORM>(a, at, role / 128);
         mk_close_pipeline(a.ring);
-    } else if (role < at.FIRST_FINISHER) {
-        if constexpr (pipeline::THREADS == 512) mk_give_registers<pipeline::PRODUCER_REGISTERS>();
-        produce_tiles<FORM>(a, at, role);
-        mk_close_pipeline(a.ring);
     } else {
-        if constexpr (pipeline::THREADS == 512) mk_give_registers<pipeline::FINISHER_REGISTERS>();
-        finish_tiles<TYPE, FORM>(a, at);
+        if constexpr (!pipeline::IS_NARROW) mk_give_registers<pipeline::OTHER_REGISTERS>();
+        if (role >= at.first_finisher()) {
+            finish_tiles<TYPE, FORM>(a, at);
+        } else if (role >= at.FIRST_GATHERER) {
+            gather_rows<FORM>(a, at, (role - at.FIRST_GATHERER) / 32);
+        } else {
+            mk_load_tiles(at, tiles<FORM, LIMIT>{a, at, mk_uniform(mk_count_runs(a.schedule)) * a.blocks});
+        }
         mk_close_pipeline(a.ring);
     }
 }

@@ -224,17 +224,15 @@ static __global__ void __launch_bounds__(pipeline::THREADS, 1)
         mk_take_registers<pipeline::MULTIPLIER_REGISTERS>();
         multiply_tiles<TYPE, ALONG_LEFT>(a, at, role / 128);
         mk_close_pipeline(a.ring);
-    } else if (role < at.FIRST_FINISHER) {
-        mk_give_registers<pipeline::PRODUCER_REGISTERS>();
-        if (role < at.FIRST_GATHERER) {
-            load_tiles(a, at);
-        } else if (a.ring.gathers) {
-            gather_rows(a, at);
-        }
-        mk_close_pipeline(a.ring);
     } else {
-        mk_give_registers<pipeline::FINISHER_REGISTERS>();
-        finish_tiles<TYPE, ALONG_LEFT>(a, at);
+        mk_give_registers<pipeline::OTHER_REGISTERS>();
+        if (role >= at.first_finisher()) {
+            finish_tiles<TYPE, ALONG_LEFT>(a, at);
+        } else if (role >= at.FIRST_GATHERER) {
+            gather_rows(a, at);
+        } else {
+            load_tiles(a, at);
+        }
         mk_close_pipeline(a.ring);
     }
 }
