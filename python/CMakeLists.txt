@@ -8,6 +8,8 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS extension/*.c)
 add_library(_native MODULE ${sources})
 set_target_properties(_native PROPERTIES PREFIX "" SUFFIX ".abi3.so" LINKER_LANGUAGE C)
 target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030A0000)
+# A call makes about a hundred calls into Python's library; spare each its jump through a stub.
+target_compile_options(_native PRIVATE -fno-plt)
 target_link_libraries(_native PRIVATE Python::Module moekit::moekit_static)
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 install(TARGETS _native LIBRARY DESTINATION moekit)

@@ -33,7 +33,7 @@ static PyObject *strides_of(call *c, const output *wanted) {
 
 /* The quick allocator's arguments. Recent ones are remembered, since building their three tuples
  * takes a third as long as the allocation. */
-static PyObject *request_for(eager_call *e, const output *wanted, const int64_t *lengths) {
+static PyObject *request_for(eager_call *e, const output *wanted) {
     enum { HASH_BITS = 7, MOST_REMEMBERED_DIMENSIONS = 4 };
     typedef struct {
         int64_t element, layout, rank, lengths[MOST_REMEMBERED_DIMENSIONS];
@@ -47,8 +47,8 @@ static PyObject *request_for(eager_call *e, const output *wanted, const int64_t 
     const bool fits = sought.rank <= MOST_REMEMBERED_DIMENSIONS;
     uint64_t hash = wanted->element * GOLDEN_RATIO;
     for (int d = 0; fits && d < sought.rank; d++) {
-        sought.lengths[d] = lengths[d];
-        hash = ((hash >> 32) + (uint64_t)lengths[d]) * GOLDEN_RATIO;
+        sought.lengths[d] = size_at(&e->call, &wanted->shape, d).value;
+        hash = ((hash >> 32) + (uint64_t)sought.lengths[d]) * GOLDEN_RATIO;
     }
     const size_t slot = hash >> (64 - HASH_BITS);
     if (recent[slot].request && memcmp(&recent[slot].key, &sought, sizeof sought) == 0)
@@ -67,14 +67,8 @@ static PyObject *request_for(eager_call *e, const output *wanted, const int64_t 
     return request;
 }
 
-static PyObject *allocate_quickly(eager_call *e, const output *wanted, moekit_tensor *view) {
-    *view = (moekit_tensor){.device = e->call.operands[0].tensor.device,
-                            .ndim = rank_of(&wanted->shape),
-                            .dtype = ELEMENTS[wanted->element].dtype,
-                            .shape = e->new_sizes[e->new_count++]};
-    for (int d = 0; d < view->ndim; d++)
-        view->shape[d] = size_at(&e->call, &wanted->shape, d).value;
-    PyObject *request = request_for(e, wanted, view->shape),
+static PyObject *allocate_quickly(eager_call *e, const output *wanted) {
+    PyObject *request = request_for(e, wanted),
              *array = request ? PyObject_Call(e->allocator, request, NULL) : NULL;
     Py_XDECREF(request);
     return array;
@@ -84,11 +78,10 @@ PyObject *allocate(eager_call *e, const output *wanted, moekit_tensor *view) {
     if (!e->allocator) e->allocator = quick_allocator(e);
     const bool is_quick = e->allocator != Py_None && wanted->layout != COLUMN_MAJOR;
     PyObject *array =
-        is_quick ? allocate_quickly(e, wanted, view)
+        is_quick ? allocate_quickly(e, wanted)
                  : PyObject_CallFunction(PyTuple_GetItem(e->host, HOST_ALLOCATE), "ONsi", e->first,
                                          sizes_of(&e->call, &wanted->shape),
                                          ELEMENTS[wanted->element].name, (int)wanted->layout);
-    if (array && !view_new(e, array, view, is_quick && wanted->layout == ROW_MAJOR))
-        Py_CLEAR(array);
+    if (array && !view_new(e, array, view)) Py_CLEAR(array);
     return array;
 }

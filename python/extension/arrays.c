@@ -25,30 +25,16 @@ typedef struct {
     PyObject *type;
     const exchange_table *table; /* the producer's fast path, or null */
     bool is_torch;
-    /* A tensor's methods, if they are written in C: calling them so takes half the time. */
-    PyCFunction is_neg, data_ptr;
 } producer;
 
-static struct { PyObject *is_neg, *data_ptr, *requires_grad, *storage_offset, *cpu, *cuda; } names;
+static struct { PyObject *is_neg, *requires_grad, *storage_offset, *cpu, *cuda; } names;
 
 bool prepare_arrays(void) {
     return (names.is_neg = PyUnicode_InternFromString("is_neg")) &&
-           (names.data_ptr = PyUnicode_InternFromString("data_ptr")) &&
            (names.requires_grad = PyUnicode_InternFromString("requires_grad")) &&
            (names.storage_offset = PyUnicode_InternFromString("storage_offset")) &&
            (names.cpu = PyUnicode_InternFromString("cpu")) &&
            (names.cuda = PyUnicode_InternFromString("cuda"));
-}
-
-static PyCFunction c_method(PyObject *object, PyObject *name) {
-    PyObject *method = PyObject_GetAttr(object, name);
-    const bool is_c = method && PyCFunction_Check(method) &&
-                      PyCFunction_GetSelf(method) == object &&
-                      PyCFunction_GetFlags(method) == METH_NOARGS;
-    const PyCFunction function = is_c ? PyCFunction_GetFunction(method) : NULL;
-    Py_XDECREF(method);
-    PyErr_Clear();
-    return function;
 }
 
 /* The latest few types are remembered. */
@@ -65,11 +51,9 @@ static producer producer_of(PyObject *array) {
         capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     PyErr_Clear();
     Py_XDECREF(capsule);
-    const bool is_torch = PyObject_HasAttrString(type, "__torch_function__");
     const producer found = {Py_NewRef(type),
-                            table && table->major == 1 && table->view ? table : NULL, is_torch,
-                            is_torch ? c_method(array, names.is_neg) : NULL,
-                            is_torch ? c_method(array, names.data_ptr) : NULL};
+                            table && table->major == 1 && table->view ? table : NULL,
+                            PyObject_HasAttrString(type, "__torch_function__")};
     PyObject *forgotten = known[oldest].type;
     known[oldest] = found;
     oldest = (oldest + 1) % REMEMBERED;
@@ -179,11 +163,11 @@ static bool admit_tensor(eager_call *e, PyObject *array, producer from, operand 
                       from.type != PyTuple_GetItem(e->gate, GATE_PARAMETER)
                 : PyTuple_GetItem(e->host, HOST_GATE) == Py_None)
         return take_detour(e);
-    if (!view(e, array, from, &into->tensor, &read_only))
+    const bool is_plain = peek(PyTuple_GetItem(e->host, HOST_RECIPE), array, &into->tensor);
+    if (!is_plain && !view(e, array, from, &into->tensor, &read_only))
         return e->gate ? take_detour(e) : blame(into->label, array);
     const char *flaw = lacks_storage(array, &into->tensor) ? "no storage" : NULL;
-    if (!flaw && truth_of(from.is_neg ? from.is_neg(array, NULL)
-                                      : PyObject_CallMethodObjArgs(array, names.is_neg, NULL)))
+    if (!flaw && !is_plain && truth_of(PyObject_CallMethodObjArgs(array, names.is_neg, NULL)))
         flaw = "a pending negation";
     if (flaw && e->gate) return take_detour(e);
     if (flaw)
@@ -230,13 +214,8 @@ int is_autocast_on(const eager_call *e) {
     return truth_of(PyObject_CallFunctionObjArgs(ask, on_gpu ? names.cuda : names.cpu, NULL));
 }
 
-/* Asking for the address alone takes a quarter of the time of a view. */
-bool view_new(eager_call *e, PyObject *array, moekit_tensor *tensor, bool lacks_only_address) {
-    const producer from = producer_of(array);
+bool view_new(eager_call *e, PyObject *array, moekit_tensor *tensor) {
     bool read_only = false; /* JAX marks even a new array so */
-    if (!lacks_only_address || !from.data_ptr) return view(e, array, from, tensor, &read_only);
-    PyObject *address = from.data_ptr(array, NULL);
-    tensor->data = address ? PyLong_AsVoidPtr(address) : NULL;
-    Py_XDECREF(address);
-    return address != NULL;
+    return peek(PyTuple_GetItem(e->host, HOST_RECIPE), array, tensor) ||
+           view(e, array, producer_of(array), tensor, &read_only);
 }

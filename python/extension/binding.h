@@ -26,7 +26,16 @@ PyObject *sizes_of(call *c, const shape *s);
 /* ---- arrays.c: arrays with data, and the library that they belong to */
 
 /* The fields of `Host`, `Gate` and `Allocators` in _core/host.py. */
-enum { HOST_THREADS, HOST_STREAM, HOST_WAITS, HOST_ALLOCATE, HOST_GATE, HOST_QUICK, HOST_FIELDS };
+enum {
+    HOST_THREADS,
+    HOST_STREAM,
+    HOST_WAITS,
+    HOST_ALLOCATE,
+    HOST_GATE,
+    HOST_QUICK,
+    HOST_RECIPE,
+    HOST_FIELDS
+};
 enum {
     GATE_TENSOR,
     GATE_PARAMETER,
@@ -51,8 +60,7 @@ typedef struct {
     detour detour;
     bool tracks_gradients, needs_gradient;
     PyObject *owners[2 * (MOST_PARAMETERS + MOST_OUTPUTS + 1)];
-    int64_t new_sizes[MOST_OUTPUTS + 1][MOST_DIMENSIONS]; /* of the outputs and the workspace */
-    int owner_count, new_count;
+    int owner_count;
 } eager_call;
 
 bool prepare_arrays(void);
@@ -62,7 +70,12 @@ bool admit(eager_call *e, PyObject *array, operand *into, bool written, bool dif
 /* Whether autocast is on for the call's device. Negative after raising. */
 int is_autocast_on(const eager_call *e);
 /* Views an array that this call has made. */
-bool view_new(eager_call *e, PyObject *array, moekit_tensor *tensor, bool lacks_only_address);
+bool view_new(eager_call *e, PyObject *array, moekit_tensor *tensor);
+
+/* ---- peek.c */
+
+/* False, without an exception, unless the tensor is plain. */
+bool peek(PyObject *packed_recipe, PyObject *tensor, moekit_tensor *view);
 
 /* ---- allocate.c */
 

@@ -82,13 +82,24 @@ static void explain_allocation(eager_call *e, int input_count) {
     raise_status(status);
 }
 
+/* Letting go of the GIL and taking it back costs 0.4 us, and with other threads about, a turn. */
+static bool is_brief(const call *c) {
+    enum { FEW_ELEMENTS = 1 << 15 };
+    if (c->operation->collective || is_on_gpu(c)) return false; /* those may have to wait */
+    for (int i = 0; i < c->operand_count; i++) {
+        const moekit_tensor *t = &c->operands[i].tensor;
+        if ((double)leading_size(t) * (double)last_size(t) > FEW_ELEMENTS) return false;
+    }
+    return true;
+}
+
 static bool launch(eager_call *e) {
     call *c = &e->call;
     const bool waits = PyTuple_GetItem(e->host, HOST_WAITS) == Py_True && is_on_gpu(c);
-    PyThreadState *released = PyEval_SaveThread();
+    PyThreadState *released = is_brief(c) ? NULL : PyEval_SaveThread();
     moekit_status status = c->operation->run(&c->arguments, &e->context);
     if (!status && waits) status = moekit_synchronize(c->operands[0].tensor.device, &e->context);
-    PyEval_RestoreThread(released);
+    if (released) PyEval_RestoreThread(released);
     return !status || raise_status(status);
 }
 
@@ -132,7 +143,7 @@ PyObject *run_from_python(PyObject *module, PyObject *const *values, Py_ssize_t 
     e.host = values[0];
     e.first = e.allocator = NULL;
     e.detour = NO_DETOUR;
-    e.owner_count = e.new_count = 0;
+    e.owner_count = 0;
     PyObject *stream = PyTuple_GetItem(e.host, HOST_STREAM);
     e.context = (moekit_context){.size = sizeof e.context,
                                  .stream = stream == Py_None ? NULL : PyLong_AsVoidPtr(stream)};

@@ -309,6 +309,23 @@ def test_a_default_device_changes_nothing_and_a_trace_sees_the_call():
         assert graph(tensors["x"]) == moekit.z_loss(tensors["x"])
 
 
+def test_this_pytorch_has_every_shortcut():
+    """Otherwise calls are right, but slower than the manual says."""
+    host = moekit._torch.hosts.EAGER
+    assert host.parallel_for and host.quick and host.recipe
+    assert not any(probe() for probe in host.gate.probes)
+
+
+def test_the_gate_holds_without_its_quick_look(call, monkeypatch):
+    host = moekit._torch.hosts.EAGER
+    monkeypatch.setattr("moekit._torch.calls.EAGER", host._replace(recipe=None))
+    function, tensors = call
+    expected, place = function(**tensors), next(iter(tensors))
+    assert_same(function(**tensors | {place: USABLE["negated"](tensors[place])}), expected, place)
+    with pytest.raises(ValueError, match="no storage"):
+        function(**tensors | {place: freed(tensors[place])})
+
+
 WITHOUT_PRIVATE_NAMES = """
 import sys, torch
 hidden = [
@@ -316,6 +333,7 @@ hidden = [
     (torch._C, "_is_tracing"), (torch._C, "_increment_version"), (torch._C, "__file__"),
     (torch._C._dynamo.guards, "_empty_strided_cpu"), (torch.cpu, "_is_amx_tile_supported"),
     (torch._C, "_is_torch_function_mode_enabled"), (torch._C, "DisableTorchFunction"),
+    (torch._C, "_dispatch_keys"),
 ]
 values = [vars(owner).pop(name, None) for owner, name in hidden]
 import moekit

@@ -1,12 +1,13 @@
 """Every private name of PyTorch that moekit uses. Without one, calls are slower but the same.
 
-The figures are for one token's `route_permute` on a 2-core machine, where it takes 24 us.
+The figures are for one token's `route_permute` on a 2-core machine, where it takes 22 us.
 """
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -54,23 +55,81 @@ EMPTY_ON_CPU = _find("_C._dynamo.guards._empty_strided_cpu")
 EMPTY_ON_CURRENT_GPU = _find("_C._dynamo.guards._empty_strided_cuda")
 CURRENT_GPU = _find("_C._cuda_getDevice") or torch.cuda.current_device
 
-# The public function adds 0.4 to 0.8 us to the 16 of a call with `out=`.
+# The public function adds 0.4 to 0.8 us to a call with `out=`.
 MARK_WRITTEN = _find("_C._increment_version") or torch.autograd.graph.increment_version
 
 
-def _torch_parallel_for() -> int:
+def _c_function(name: str) -> Any:
+    """One of PyTorch's stable C functions, or None."""
     try:
-        function = ctypes.CDLL(_find("_C.__file__")).torch_parallel_for
+        return getattr(ctypes.CDLL(_find("_C.__file__")), name)
     except (AttributeError, OSError):
-        return 0
+        return None
+
+
+def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 # PyTorch's own threads. Where its OpenMP is not ours, a second pool would spin beside them.
-PARALLEL_FOR = _torch_parallel_for()
+PARALLEL_FOR = _address(_c_function("torch_parallel_for"))
 
 # With AMX or AVX-512 BF16, PyTorch's 16-bit products overtake ours from a few rows an expert.
 HAS_MATRIX_UNITS = any(
     (_find(f"cpu.{name}") or bool)()
     for name in ("_is_amx_tile_supported", "_is_avx512_bf16_supported")
 )
+
+
+def parameter_of(module: Any, name: str) -> Any:
+    """As `getattr`, which for a module's parameter takes 1 to 2 us, three times a decoded token."""
+    found = getattr(module, "_parameters", {}).get(name)
+    return getattr(module, name) if found is None else found
+
+
+_MOST_IMPL_BYTES = 26 * 8  # the limit that PyTorch asserts for a TensorImpl
+
+
+def _offset_of(pairs: Sequence[tuple[int, int]], span: int) -> int:
+    """The first offset, below `span`, at which each pair's address holds its 64-bit value."""
+    for offset in range(0, span, 8):
+        if all(ctypes.c_uint64.from_address(at + offset).value == value for at, value in pairs):
+            return offset
+    raise ValueError("not there")
+
+
+def recipe_for_peeking(elements: Sequence[str]) -> bytes | None:
+    """How the extension reads a tensor without Python (`recipe` in extension/peek.c).
+
+    Without it, a call with `out=` takes 15 us in place of 12. The offsets are not assumed but sought, in
+    tensors whose keys PyTorch has told us, and None comes of anything unexpected.
+    """
+    names = "data_ptr", "dim", "sizes", "strides", "dtype", "device_index"
+    getters = [_address(_c_function(f"aoti_torch_get_{name}")) for name in names]
+    if not all(getters) or torch.version.hip:
+        return None
+    try:
+        c, key = torch._C, torch._C.DispatchKey
+        with c.DisableTorchFunction(), c._DisableTorchDispatch(), c._DisableFuncTorch():
+            with torch.inference_mode(False):
+                plain = torch.empty(1, device="cpu")
+                samples = [plain, torch._neg_view(plain), torch.nn.Parameter(plain)]
+            with torch.inference_mode():
+                samples.append(torch.empty(1, device="cpu"))
+            impls = [sample._cdata for sample in samples]
+            keys = [c._dispatch_keys(sample).raw_repr() for sample in samples]
+        impl_offset = _offset_of(
+            list(zip(map(id, samples), impls, strict=True)), c.TensorBase.__basicsize__
+        )
+        keys_offset = _offset_of(list(zip(impls, keys, strict=True)), _MOST_IMPL_BYTES)
+        on_cpu, on_gpu, gpu_autocast = (
+            c.DispatchKeySet(each).raw_repr() for each in (key.CPU, key.CUDA, key.AutocastCUDA)
+        )
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return None
+    plain_keys = keys[0] | on_gpu | gpu_autocast
+    if not keys[1] & ~plain_keys:
+        return None
+    codes = [(_c_function(f"aoti_torch_dtype_{name}") or (lambda: -1))() for name in elements]
+    facts = id(torch.Tensor), impl_offset, keys_offset, plain_keys, on_gpu & ~on_cpu
+    return struct.pack(f"11Q{len(codes)}q", *facts, *getters, *codes)

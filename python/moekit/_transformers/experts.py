@@ -15,6 +15,7 @@ from moekit._ops.routing import plan as make_plan
 from moekit._ops.rows import combine, permute
 from moekit._torch.gate import autocast_dtype
 from moekit._torch.products import grouped_product
+from moekit._torch.shortcuts import parameter_of
 from moekit._transformers.choice import own_products_win
 
 NAME = "moekit"
@@ -153,13 +154,13 @@ def _in_steps(experts: Any, x: Tensor, ids: Tensor, weights: Tensor, own_product
 
 
 def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
-    options, down = experts.__dict__.get("_moekit_whole"), experts.down_proj
+    options, down = experts.__dict__.get("_moekit_whole"), parameter_of(experts, "down_proj")
     own_products = own_products_win(hidden_states, top_k_index, down)
     if options is None or not own_products:
         y = _in_steps(experts, hidden_states, top_k_index, top_k_weights, own_products)
     else:
         first = "gate_up_proj" if experts.has_gate else "up_proj"
-        x, gate_up = hidden_states, getattr(experts, first)
+        x, gate_up = hidden_states, parameter_of(experts, first)
         if x.dtype != down.dtype:
             x = _for_product(x, down)
             gate_up, down = (
