@@ -5,7 +5,6 @@
 #include "cuda/kernels.cuh"
 #include "cuda/packs.cuh"
 #include "cuda/product/loops.cuh"
-#include "cuda/product/tune.h"
 
 bool mk_cuda_avoids_wgmma;
 static const char *unknown_choice;
@@ -41,7 +40,7 @@ static bool has_wgmma(const mk_call *call) {
  * those. A copy also aligns the rows. */
 bool mk_cuda_gathers_ahead(const mk_call *call, const mk_groups *groups, const mk_matrix *tokens,
                            int64_t outputs) {
-    const int64_t FREE_ROWS = mk_tune("free", 150), COPY_OUTPUTS = mk_tune("copy", 450);
+    constexpr int64_t FREE_ROWS = 150, COPY_OUTPUTS = 450;
     if (tokens->type == MK_F32 || groups->lone_rows || !groups->rows || !outputs) return false;
     if (tokens->cols % 8 == 0 && !mk_fits_packs(*tokens, 8)) return true;
     return has_wgmma(call) && outputs * (groups->all_rows - FREE_ROWS * groups->experts) >

@@ -2,12 +2,11 @@
 
 #include "cuda/backend.h"
 #include "cuda/planner.cuh"
-#include "cuda/product/tune.h"
 
 enum { THREADS = 256, NO_LIST = 1 };
 
 struct cut {
-    int limit, step, band_runs, most_runs;
+    int limit, step, most_runs;
     bool longest_first;
 };
 
@@ -36,7 +35,7 @@ static __global__ void list_runs(MK_PARAMETER mk_groups groups, cut how) {
         const mk_group group = expert < groups.experts ? mk_group_of(&groups, expert) : mk_group{};
         const int length = mk_run_length(group.count, how.limit, how.step),
                   runs = (int)(((unsigned)group.count + length - 1) / length),
-                  band_runs = mk_run_length(runs, how.band_runs, 1);
+                  band_runs = mk_run_length(runs, MK_BAND_RUNS, 1);
         /* Only offsets that fall can make too many runs. Those past the list's end are dropped. */
         total = min(total, how.most_runs);
         int at = mk_running_sum(mk_make_planner(memory, 0), runs, total, false) - runs;
@@ -73,8 +72,7 @@ mk_schedule mk_schedule_runs(mk_call *call, mk_groups *groups, int limit, int st
                            groups->scratch_state == state};
     /* With few experts a product has few tiles, and ends more evenly if the short ones come last.
      */
-    const cut how = {limit, step, mk_tune("band", MK_BAND_RUNS), (int)s.most_runs,
-                     groups->experts <= 32 && mk_tune("sort", 1)};
+    const cut how = {limit, step, (int)s.most_runs, groups->experts <= 32};
     if (!lone && !s.settled) mk_launch(call, list_runs, {1, THREADS}, *groups, how);
     groups->scratch_state = state;
     return s;

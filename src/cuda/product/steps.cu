@@ -4,7 +4,6 @@
 #include "cuda/kernels.cuh"
 #include "cuda/product/epilogue.cuh"
 #include "cuda/product/schedule.cuh"
-#include "cuda/product/tune.h"
 
 enum { THREADS = 256 };
 
@@ -67,8 +66,7 @@ void mk_cuda_gather(mk_call *call, const mk_gather_args *args) {
                   : type == MK_BF16 ? gather<MK_BF16, false>
                   : type == MK_F16  ? gather<MK_F16, false>
                                     : gather<MK_F32, false>,
-                  mk_cover(items.count, mk_tune("gblock", 512)), *args, args->groups->first_row,
-                  items);
+                  mk_cover(items.count, 512), *args, args->groups->first_row, items);
 }
 
 static __global__ void clear_unused(MK_PARAMETER mk_clear_args args) {

@@ -1,5 +1,5 @@
-/* The finishers of Hopper's grouped product: its three epilogues, from the results in shared memory.
- * A line of results is a row, with 16 octets of outputs. */
+/* The finishers of Hopper's grouped product: its three epilogues, from the results in shared
+ * memory. A line of results is a row, with 16 octets of outputs. */
 #pragma once
 
 #include "cuda/product/epilogue.cuh"
@@ -14,8 +14,9 @@ MK_DEVICE void mk_store_tile(const mk_product &p, const mk_tile &tile, mk_pipeli
                              int &parity) {
     const int col = 2 * MK_PANEL * tile.block;
     MK_FOR_DEPOSITS(start, tile.count, at, parity)
-    mk_store_results<TYPE>(at, mk_row(&p.target, tile.first + start) + 2 * col, p.target.stride,
-                           tile.count - start, (int)p.target.cols - col, false);
+    mk_store_results<TYPE, false>(at, mk_row(&p.target, tile.first + start) + 2 * col,
+                                  p.target.stride, tile.count - start, (int)p.target.cols - col,
+                                  false);
 }
 
 /* A thread makes one octet of the target, from two of results if it is gated. */
@@ -31,7 +32,8 @@ MK_DEVICE void mk_activate_tile(const mk_product &p, const mk_schedule &s, const
     MK_FOR_DEPOSITS(start, tile.count, at, parity) {
         const int lines = col < p.target.cols ? min(tile.count - start, at.DEPOSIT) : 0;
 #pragma unroll 1
-        for (int line = thread >> across_bits; line < lines; line += at.finishers() >> across_bits) {
+        for (int line = thread >> across_bits; line < lines;
+             line += at.finishers() >> across_bits) {
             mk_halves<TYPE> sums = {mk_result<TYPE>(at, line, first)};
             if (p.recipe.gated) sums.second = mk_result<TYPE>(at, line, second);
             mk_activate_octet(p, tile.first + start + line, kept_row + start + line, col, sums);
@@ -45,14 +47,15 @@ template <int TYPE, int LIMIT>
 MK_DEVICE void mk_differentiate_tile(const mk_product &p, const mk_schedule &s, const mk_tile &tile,
                                      mk_pipeline<LIMIT> at, int &parity) {
     constexpr int PASSES_AHEAD = 4;
-    const int pass_lines = at.finishers() / 16, octet = at.finisher() % 16, own = at.finisher() / 16,
-              col = 2 * MK_PANEL * tile.block + 8 * octet, width = p.weights.outputs,
-              count = col < width ? tile.count : 0;
+    const int pass_lines = at.finishers() / 16, octet = at.finisher() % 16,
+              own = at.finisher() / 16, col = 2 * MK_PANEL * tile.block + 8 * octet,
+              width = p.weights.outputs, count = col < width ? tile.count : 0;
     const int2 cols = mk_half_columns(p.recipe, width, col);
     const int fetched_col = octet % 2 && p.recipe.gated ? cols.y : cols.x;
     const auto prefetch = [&](int line) {
         if (line < count)
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(mk_pack_at<TYPE, 8>(p.preactivation, tile.first + line, fetched_col)));
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(
+                mk_pack_at<TYPE, 8>(p.preactivation, tile.first + line, fetched_col)));
     };
     const auto load = [&](int line) {
         return mk_load_halves<TYPE>(p.preactivation, p.recipe, width, tile.first + line, col,
@@ -60,7 +63,8 @@ MK_DEVICE void mk_differentiate_tile(const mk_product &p, const mk_schedule &s, 
     };
     /* A deposit takes at most 16 passes, so each lane can look up the weight for one. */
     const auto weight_of = [&](int start) {
-        return mk_weight_of_row(s.tokens, p.slot_weights, tile.first + min(start + octet * pass_lines + own, tile.count - 1));
+        return mk_weight_of_row(s.tokens, p.slot_weights,
+                                tile.first + min(start + octet * pass_lines + own, tile.count - 1));
     };
     for (int pass = 1; pass < PASSES_AHEAD; pass++) prefetch(own + pass * pass_lines);
     mk_halves<TYPE> next = load(own);
@@ -75,13 +79,15 @@ MK_DEVICE void mk_differentiate_tile(const mk_product &p, const mk_schedule &s, 
             const mk_halves<TYPE> preactivation = next;
             next = load(min(first + pass_lines, end) + own);
             prefetch(line + PASSES_AHEAD * pass_lines);
-            const float weight = __shfl_sync(MK_WARP, start ? late_weights : early_weights, pass, 16);
+            const float weight =
+                __shfl_sync(MK_WARP, start ? late_weights : early_weights, pass, 16);
             float sums[8], dot = 0;
             if (live) {
                 mk_unpack(mk_result<TYPE>(at, line - start, octet), sums);
 #pragma unroll
                 for (float &sum : sums) sum *= factor;
-                dot = mk_differentiate_octet(p, tile.first + line, col, sums, preactivation, weight);
+                dot =
+                    mk_differentiate_octet(p, tile.first + line, col, sums, preactivation, weight);
             }
             dot = mk_team_sum<MK_DOT_COLUMNS / 8>(dot);
             if (p.dots.data && live && col % MK_DOT_COLUMNS == 0)

@@ -54,12 +54,18 @@ MK_DEVICE void mk_await_phase(uint32_t barrier, int parity) {
 
 MK_DEVICE bool mk_phase_has_ended(uint32_t barrier, int parity) {
     uint32_t ended;
-    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, "
-                 "0, p; }"
-                 : "=r"(ended)
-                 : "r"(barrier), "r"(parity)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, "
+        "0, p; }"
+        : "=r"(ended)
+        : "r"(barrier), "r"(parity)
+        : "memory");
     return ended;
+}
+
+/* For the 128 threads of a warpgroup. Barrier 0 is __syncthreads'. */
+MK_DEVICE void mk_sync_warpgroup(int warpgroup) {
+    asm volatile("bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
 }
 
 MK_DEVICE void mk_sync_cluster() {
@@ -68,7 +74,9 @@ MK_DEVICE void mk_sync_cluster() {
 
 /* Copies 16 bytes if `live`, and otherwise writes zeros. */
 MK_DEVICE void mk_copy_16(uint32_t target, const void *source, bool live) {
-    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p; }" ::"r"(target), "l"(source), "r"((int)live)
+    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::256B [%0], "
+                 "[%1], 16, p; }" ::"r"(target),
+                 "l"(source), "r"((int)live)
                  : "memory");
 }
 
@@ -83,7 +91,7 @@ MK_DEVICE bool mk_elect() {
 /* Tells the compiler that a value is the same in all lanes. */
 template <typename T> MK_DEVICE T mk_uniform(T value) { return __shfl_sync(MK_WARP, value, 0); }
 
-/* Lets the tensor cores see what small copies wrote. */
+/* Lets the tensor cores see what small copies and plain stores wrote. */
 MK_DEVICE void mk_fence_for_products() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -116,8 +124,8 @@ MK_DEVICE void mk_copy_box_to_pair(uint32_t target, const CUtensorMap *map, int3
 /* Four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8. */
 template <bool TRANSPOSES> MK_DEVICE void mk_store_matrices(uint32_t target, uint4 words) {
 #define MK_STMATRIX(modifier)                                                                      \
-    asm volatile("stmatrix.sync.aligned.x4" modifier ".m8n8.shared.b16 [%0], {%1, %2, %3, %4};" :: \
-                     "r"(target),                                                                  \
+    asm volatile("stmatrix.sync.aligned.x4" modifier                                               \
+                 ".m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(target),                         \
                  "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)                            \
                  : "memory")
     if (TRANSPOSES)

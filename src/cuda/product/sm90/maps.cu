@@ -1,7 +1,6 @@
-/* Tensor maps, from the driver. */
-#include <cudaTypedefs.h>
+#include "cuda/product/sm90/maps.cuh"
 
-#include "cuda/product/sm90/pipeline.cuh"
+#include <cudaTypedefs.h>
 
 static PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
     static void *found; /* threads that race here store the same value */
@@ -24,17 +23,17 @@ bool mk_can_box(const void *data, int64_t stride, int64_t other_stride) {
 }
 
 CUtensorMap mk_make_map(mk_call *call, const mk_boxed_tensor &tensor) {
-    const cuuint32_t box[] = {tensor.wide ? (cuuint32_t)tensor.wide : (cuuint32_t)MK_DEPTH, (cuuint32_t)tensor.box_lines, 1},
+    const cuuint32_t box[] = {MK_BOX_WIDTH, (cuuint32_t)tensor.box_lines, 1},
                      every_element[] = {1, 1, 1};
     const bool bytes = tensor.element_bytes == 1;
     CUtensorMap map = {};
     const auto encode = [&] {
         return find_encoder()(
-            &map, tensor.wide ? CU_TENSOR_MAP_DATA_TYPE_UINT64 : bytes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
+            &map, bytes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
             (void *)tensor.data, (const cuuint64_t *)tensor.sizes,
             (const cuuint64_t *)tensor.strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
-            tensor.wide ? CU_TENSOR_MAP_SWIZZLE_NONE : bytes ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
-            (CUtensorMapL2promotion)mk_tune("promotion", CU_TENSOR_MAP_L2_PROMOTION_L2_256B), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+            bytes ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     };
     CUresult error = encode();
     if (error == CUDA_ERROR_INVALID_CONTEXT) { /* a new thread has none yet */

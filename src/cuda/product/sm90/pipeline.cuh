@@ -19,19 +19,19 @@
 #include "cuda/packs.cuh"
 #include "cuda/product/schedule.cuh"
 #include "cuda/product/sm90/instructions.cuh"
+#include "cuda/product/sm90/maps.cuh"
 #include "cuda/product/sm90/wgmma.cuh"
-#include "cuda/product/tune.h"
 
 enum {
-    MK_LINE = 128,              /* bytes: the swizzle's width */
-    MK_DEPTH = MK_LINE / 2,     /* terms in a stage */
-    MK_PANEL = 64,              /* a multiplier's lines */
+    MK_LINE = 128,          /* bytes: the swizzle's width */
+    MK_DEPTH = MK_LINE / 2, /* terms in a stage */
+    MK_PANEL = 64,          /* a multiplier's lines */
     MK_PANEL_BYTES = MK_PANEL * MK_LINE,
-    MK_MULTIPLIERS = 256,       /* threads, which come first; then the loader's warp */
+    MK_MULTIPLIERS = 256, /* threads, which come first; then the loader's warp */
     MK_MOST_STAGES = 8,
-    MK_NARROW = 32,             /* the most lines of the right operand, in a block of half the size */
+    MK_NARROW = 32, /* the most lines of the right operand, in a block of fewer warps */
     MK_WIDE = 256,
-    MK_NO_MORE_TILES = -1       /* as a tile's expert */
+    MK_NO_MORE_TILES = -1 /* as a tile's expert */
 };
 
 /* The loader is at most a ring of stages, so as many tiles and one, ahead of the multipliers, and
@@ -44,7 +44,6 @@ struct mk_ring {
     int stages, stage_bytes;
     bool paired, gathers;
     uint32_t *tickets; /* null: tiles are dealt out in turn */
-    bool streams_results, fences;
 };
 
 /* Roles and shared memory, for a right operand of up to LIMIT lines. */
@@ -54,10 +53,8 @@ template <int LIMIT> struct mk_pipeline {
                          FIRST_GATHERER = MK_MULTIPLIERS + 32;
     /* A wide block starts with 128 registers a thread. */
     static constexpr int MULTIPLIER_REGISTERS = 176, OTHER_REGISTERS = 80;
-    /* Two narrow blocks fit together, so that the next product can start loading early. */
     static constexpr int DEPOSIT = IS_NARROW ? LIMIT : 128, CONTROL = 2 * DEPOSIT * MK_LINE,
-                         FIRST_STAGE = CONTROL + 1024, SLACK_TO_ALIGN = 1024,
-                         STAGE_ROOM = (IS_NARROW ? 113 : 227) * 1024 - FIRST_STAGE - SLACK_TO_ALIGN;
+                         FIRST_STAGE = CONTROL + 1024;
 
     const mk_ring &ring;
     uint32_t base;
@@ -75,28 +72,33 @@ template <int LIMIT> struct mk_pipeline {
     /* A float for each multiplier warp: what its results are to be multiplied by. */
     __device__ uint32_t result_factor(int warp) const { return tile(MK_TILE_RING) + 4 * warp; }
     /* With nothing to gather, the gatherers are finishers too. */
-    __device__ int first_finisher() const { return FIRST_GATHERER + (IS_NARROW || ring.gathers ? GATHERERS : 0); }
+    __device__ int first_finisher() const {
+        return FIRST_GATHERER + (IS_NARROW || ring.gathers ? GATHERERS : 0);
+    }
     __device__ int finishers() const { return THREADS - first_finisher(); }
     __device__ int finisher() const { return threadIdx.x - first_finisher(); }
     __device__ int rank() const { return ring.paired ? blockIdx.x % 2 : 0; }
 };
 
-/* Fits stages of this size into the ring, and gives the launch for up to `tiles` tiles or pairs. */
+/* An odd count leaves the last pair half idle, which costs more than pairs gain unless there are
+ * many. */
+static inline bool mk_pairs_pay(int64_t blocks) { return blocks % 2 == 0 || blocks > 20; }
+
+/* Fits as many stages into the ring as `sharers` blocks on a multiprocessor have room for, and
+ * gives the launch for `pickers` blocks or pairs. */
 template <int LIMIT>
-static mk_launch_shape mk_fit_ring(mk_ring &ring, int64_t tiles, int multiprocessors) {
-    using pipeline = mk_pipeline<LIMIT>;
-    const int room = LIMIT == MK_NARROW && mk_tune("deep", 0) ? 8 * ring.stage_bytes : pipeline::STAGE_ROOM;
-    ring.stages = (int)mk_min(room / ring.stage_bytes, mk_tune("depth", MK_MOST_STAGES));
-    const int together = ring.paired ? 2 : 1;
-    return {mk_min(tiles, multiprocessors / together) * together, pipeline::THREADS,
-            (size_t)pipeline::FIRST_STAGE + room + pipeline::SLACK_TO_ALIGN, true,
-            ring.paired};
+static mk_launch_shape mk_fit_ring(mk_ring &ring, int64_t pickers, int sharers = 1) {
+    /* The system takes 1 KiB of each block's share, and aligning the base up to 1 KiB more. */
+    const int bytes = (228 / sharers - 1) * 1024,
+              room = bytes - 1024 - mk_pipeline<LIMIT>::FIRST_STAGE;
+    ring.stages = (int)mk_min(room / ring.stage_bytes, MK_MOST_STAGES);
+    return {pickers << ring.paired, mk_pipeline<LIMIT>::THREADS, (size_t)bytes, true, ring.paired};
 }
 
 template <int LIMIT> MK_DEVICE mk_pipeline<LIMIT> mk_open_pipeline(const mk_ring &ring) {
     extern __shared__ char memory[];
-    const mk_pipeline<LIMIT> at = {ring,
-                                   mk_uniform(((uint32_t)__cvta_generic_to_shared(memory) + 1023) & ~1023U)};
+    const mk_pipeline<LIMIT> at = {
+        ring, mk_uniform(((uint32_t)__cvta_generic_to_shared(memory) + 1023) & ~1023U)};
     constexpr int WARPS = MK_MULTIPLIERS / 32;
     if (threadIdx.x < MK_TILE_RING) mk_init_barrier(at.tile_ready(threadIdx.x), 1);
     if (threadIdx.x < MK_MOST_STAGES) {
@@ -138,7 +140,8 @@ MK_DEVICE uint32_t mk_swizzled(int line, int piece) {
 template <int LIMIT> MK_DEVICE mk_tile mk_await_tile(mk_pipeline<LIMIT> at, unsigned turn) {
     mk_await_phase(at.tile_ready(turn % MK_TILE_RING), turn / MK_TILE_RING % 2);
     const mk_tile tile = mk_shared<mk_tile>(at.tile(turn % MK_TILE_RING));
-    return {mk_uniform(tile.expert), mk_uniform(tile.first), mk_uniform(tile.count), mk_uniform(tile.block)};
+    return {mk_uniform(tile.expert), mk_uniform(tile.first), mk_uniform(tile.count),
+            mk_uniform(tile.block)};
 }
 
 #define MK_FOR_TILES(tile, at)                                                                     \
@@ -147,7 +150,8 @@ template <int LIMIT> MK_DEVICE mk_tile mk_await_tile(mk_pipeline<LIMIT> at, unsi
             break;                                                                                 \
         else
 
-template <int LIMIT> MK_DEVICE void mk_announce(mk_pipeline<LIMIT> at, unsigned turn, mk_tile tile) {
+template <int LIMIT>
+MK_DEVICE void mk_announce(mk_pipeline<LIMIT> at, unsigned turn, mk_tile tile) {
     const int entry = turn % MK_TILE_RING;
     if (threadIdx.x % 32) return;
     if (at.ring.paired)
@@ -166,14 +170,16 @@ template <int LIMIT> MK_DEVICE void mk_announce(mk_pipeline<LIMIT> at, unsigned 
  *     load(what that gave, step, stage)    by one lane
  *
  * Every tile draws one ticket, so the counter wraps to 0 with the last. */
-template <int LIMIT, typename Work> MK_DEVICE void mk_load_tiles(mk_pipeline<LIMIT> at, const Work &work) {
+template <int LIMIT, typename Work>
+MK_DEVICE void mk_load_tiles(mk_pipeline<LIMIT> at, const Work &work) {
     const unsigned pickers = gridDim.x >> at.ring.paired;
     const bool picks = at.rank() == 0;
     unsigned number = blockIdx.x >> at.ring.paired;
     const auto draw = [&] {
         if (!at.ring.tickets) return number;
         unsigned ticket = 0;
-        asm volatile("{ .reg .pred p; setp.eq.b32 p, %3, 0; @p atom.relaxed.gpu.global.inc.u32 %0, [%1], %2; }"
+        asm volatile("{ .reg .pred p; setp.eq.b32 p, %3, 0; @p atom.relaxed.gpu.global.inc.u32 %0, "
+                     "[%1], %2; }"
                      : "+r"(ticket)
                      : "l"(at.ring.tickets), "r"(work.total - 1), "r"(threadIdx.x % 32));
         return ticket;
@@ -186,7 +192,8 @@ template <int LIMIT, typename Work> MK_DEVICE void mk_load_tiles(mk_pipeline<LIM
         return mk_tile{MK_NO_MORE_TILES};
     };
     if (picks)
-        mk_announce(at, 0, number < work.total ? settle(work.look_up(number)) : mk_tile{MK_NO_MORE_TILES});
+        mk_announce(at, 0,
+                    number < work.total ? settle(work.look_up(number)) : mk_tile{MK_NO_MORE_TILES});
     mk_cursor c;
     MK_FOR_TILES(tile, at) {
         const auto prepared = work.prepare(tile);
@@ -223,7 +230,7 @@ template <int LIMIT> MK_DEVICE void mk_free_stage(mk_pipeline<LIMIT> at, int sta
 
 template <int LIMIT> MK_DEVICE void mk_await_stage(mk_pipeline<LIMIT> at, const mk_cursor &c) {
     mk_await_phase(at.full(c.stage), c.parity);
-    if (at.ring.fences) mk_fence_for_products();
+    if (at.ring.gathers) mk_fence_for_products();
 }
 
 /* A multiplier's side of the results. */
@@ -256,9 +263,10 @@ MK_DEVICE void mk_put_results(mk_pipeline<LIMIT> at, int sixteenth, uint4 words)
                                     mk_swizzled(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2),
                                 words);
     } else {
-        mk_store_matrices<false>(at.results(sixteenth / 4) +
-                                     (mk_swizzled(16 * warp + lane % 16, lane / 16) ^ sixteenth % 4 * 32),
-                                 words);
+        mk_store_matrices<false>(
+            at.results(sixteenth / 4) +
+                (mk_swizzled(16 * warp + lane % 16, lane / 16) ^ sixteenth % 4 * 32),
+            words);
     }
 }
 
@@ -286,9 +294,11 @@ MK_DEVICE void mk_deposit_held(mk_pipeline<LIMIT> at, mk_depositor<LIMIT> &d, bo
 
 /* Deposits the first lines and holds the rest. */
 template <int TYPE, bool TURNS, int LIMIT>
-MK_DEVICE void mk_deposit(mk_pipeline<LIMIT> at, mk_depositor<LIMIT> &d, int lines, float factor = 1) {
+MK_DEVICE void mk_deposit(mk_pipeline<LIMIT> at, mk_depositor<LIMIT> &d, int lines,
+                          float factor = 1) {
     mk_await_phase(at.results_empty(), d.parity);
-    if (TYPE == MK_F16 && threadIdx.x % 32 == 0) mk_shared<float>(at.result_factor(threadIdx.x / 32)) = factor;
+    if (TYPE == MK_F16 && threadIdx.x % 32 == 0)
+        mk_shared<float>(at.result_factor(threadIdx.x / 32)) = factor;
 #pragma unroll
     for (int i = 0; i < at.DEPOSIT / 16; i++) {
         if (16 * i < lines) mk_put_results<TURNS>(at, i, d.rounded[i]);
@@ -314,15 +324,17 @@ MK_DEVICE mk_pack<TYPE, 8> mk_result(mk_pipeline<LIMIT> at, int line, int octet)
     return mk_shared<mk_pack<TYPE, 8>>(at.results(octet / 8) + mk_swizzled(line, octet));
 }
 
-/* Copies the results to the corner of a matrix, or adds them to it. */
-template <int TYPE, int LIMIT>
+/* Copies the results to the corner of a matrix, or adds them to it. What STREAMS leaves L2 first.
+ */
+template <int TYPE, bool STREAMS, int LIMIT>
 MK_DEVICE void mk_store_results(mk_pipeline<LIMIT> at, char *corner, int64_t stride, int lines,
                                 int cols, bool adds) {
     const int at_once = at.finishers() / 16, thread = at.finisher(), octet = thread % 16;
     if (8 * octet >= cols) return;
     char *target = corner + thread / 16 * stride + 16 * octet;
 #pragma unroll 4
-    for (int line = thread / 16; line < min(lines, at.DEPOSIT); line += at_once, target += at_once * stride) {
+    for (int line = thread / 16; line < min(lines, at.DEPOSIT);
+         line += at_once, target += at_once * stride) {
         mk_pack<TYPE, 8> pack = mk_result<TYPE>(at, line, octet);
         if (adds) {
             float sums[8];
@@ -331,25 +343,9 @@ MK_DEVICE void mk_store_results(mk_pipeline<LIMIT> at, char *corner, int64_t str
             pack = mk_make_pack<TYPE, 8>(sums);
         }
         const uint4 words = {pack.words[0], pack.words[1], pack.words[2], pack.words[3]};
-        if (at.ring.streams_results)
+        if (STREAMS)
             __stcs((uint4 *)target, words);
         else
             *(uint4 *)target = words;
     }
-}
-
-/* The host's description of a tensor for bulk copies: `strides` are the bytes along its second and
- * third dimension. A box is 64 elements by `box_lines`, swizzled over its width. */
-struct mk_boxed_tensor {
-    const void *data;
-    int element_bytes, box_lines;
-    int64_t sizes[3], strides[2];
-    int wide;
-};
-
-bool mk_can_box(const void *data, int64_t stride, int64_t other_stride);
-CUtensorMap mk_make_map(mk_call *call, const mk_boxed_tensor &tensor);
-
-static inline bool mk_can_load_rows(const mk_matrix &m) {
-    return mk_fits_packs(m, 8) && mk_can_box(m.data, m.stride, m.stride);
 }

@@ -9,20 +9,20 @@
 #include "cuda/product/decode.cuh"
 #include "cuda/product/loops.cuh"
 #include "cuda/product/sm90/finish.cuh"
+#include "cuda/product/tune.h"
 
-enum { RUN_STEP = 16, STEPS = MK_DEPTH / 16 };
+enum { RUN_STEP = 16, BOX_ROWS = 32, STEPS = MK_DEPTH / 16 };
 enum { WIDE_FOR_CODES = 128 }; /* they need two sets of sums */
 static_assert((int)MK_DEPTH == MK_SCALED_INPUTS, "a stage of codes has one scale");
 
 struct launch_args {
-    CUtensorMap weights, more, rows, wide;
-    int ahead;
+    CUtensorMap weights, more, rows;
     mk_product p;
     mk_schedule schedule;
     mk_ring ring;
     int blocks;        /* of outputs, or pairs of them */
     int steps_of_part; /* stages for the inputs of `weights`; `more` may have as many again */
-    int steps, box_rows;
+    int steps;
     uint64_t weight_policy;
 };
 
@@ -38,7 +38,9 @@ MK_DEVICE int first_output(const mk_product &p, int block, int half) {
                          : MK_PANEL * (2 * block + half);
 }
 
-MK_DEVICE bool has_ups_apart(const mk_product &p) { return p.more.data && p.epilogue == MK_ACTIVATE; }
+MK_DEVICE bool has_ups_apart(const mk_product &p) {
+    return p.more.data && p.epilogue == MK_ACTIVATE;
+}
 
 template <int LIMIT> MK_DEVICE mk_tile own_tile(mk_tile tile, mk_pipeline<LIMIT> at) {
     if (at.ring.paired) tile.block = 2 * tile.block + at.rank();
@@ -64,21 +66,23 @@ template <mk_form FORM, int LIMIT> struct tiles {
     __device__ copies prepare(const mk_tile &tile) const {
         const bool apart = has_ups_apart(a.p);
         const int block = own_tile(tile, at).block;
-        return {a.steps, tile.expert, {first_output(a.p, block, 0), first_output(a.p, block, !apart)}, tile.first,
-                at.IS_NARROW || a.ring.gathers ? 0 : (tile.count + a.box_rows - 1) & -a.box_rows, apart ? &a.more : &a.weights};
+        return {a.steps,
+                tile.expert,
+                {first_output(a.p, block, 0), first_output(a.p, block, !apart)},
+                tile.first,
+                at.IS_NARROW || a.ring.gathers ? 0 : (tile.count + BOX_ROWS - 1) & -BOX_ROWS,
+                apart ? &a.more : &a.weights};
     }
     __device__ void load(const copies &of, int step, int stage) const {
         const bool in_more = step >= a.steps_of_part;
         const int input = MK_DEPTH * (step - (in_more ? a.steps_of_part : 0));
-        if (FORM == MK_BY_INPUTS && a.ahead && (step & (a.ahead - 1)) == 0) {
-            for (int half = 0; half < 2; half++)
-                asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&a.wide), "r"(input / 4), "r"(of.outputs[half]), "r"(of.expert), "l"(a.weight_policy));
-        }
         mk_arrive_expecting(at.full(stage), 2 * panel_bytes(FORM) + of.lines * MK_LINE);
 #pragma unroll
         for (int half = 0; half < 2; half++)
             mk_copy_box(at.stage(stage) + half * panel_bytes(FORM),
-                        in_more ? &a.more : half ? of.second_map : &a.weights,
+                        in_more ? &a.more
+                        : half  ? of.second_map
+                                : &a.weights,
                         FORM == MK_BY_OUTPUTS ? int3{of.outputs[half], input, of.expert}
                                               : int3{input, of.outputs[half], of.expert},
                         at.full(stage), a.weight_policy);
@@ -86,29 +90,36 @@ template <mk_form FORM, int LIMIT> struct tiles {
         const int col = input + (in_more ? a.p.weights.inputs : 0);
         if (a.ring.paired) {
 #pragma unroll 1
-            for (int line = at.rank() * a.box_rows; line < of.lines; line += 2 * a.box_rows)
-                mk_copy_box_to_pair(rows + line * MK_LINE, &a.rows, {col, of.first_row + line, 0}, at.full(stage));
+            for (int line = at.rank() * BOX_ROWS; line < of.lines; line += 2 * BOX_ROWS)
+                mk_copy_box_to_pair(rows + line * MK_LINE, &a.rows, {col, of.first_row + line, 0},
+                                    at.full(stage));
         } else {
 #pragma unroll 1
-            for (int line = 0; line < of.lines; line += a.box_rows)
-                mk_copy_box(rows + line * MK_LINE, &a.rows, {col, of.first_row + line, 0}, at.full(stage));
+            for (int line = 0; line < of.lines; line += BOX_ROWS)
+                mk_copy_box(rows + line * MK_LINE, &a.rows, {col, of.first_row + line, 0},
+                            at.full(stage));
         }
     }
 };
 
-/* The warps take turns at groups of 16 lines, four lines a copy. Each thread keeps a pointer for every copy, so that they go out back to back. */
+/* The warps take turns at groups of 16 lines, four lines a copy. Each thread keeps a pointer for
+ * every copy, so that they go out back to back. */
 template <mk_form FORM, int LIMIT>
 MK_DEVICE void gather_rows(const launch_args &a, mk_pipeline<LIMIT> at, int warp) {
-    constexpr int ROUND = mk_pipeline<LIMIT>::GATHERERS / 32 * 16, PASSES = (LIMIT + ROUND - 1) / ROUND * 4;
+    constexpr int ROUND = mk_pipeline<LIMIT>::GATHERERS / 32 * 16,
+                  PASSES = (LIMIT + ROUND - 1) / ROUND * 4;
     const mk_rows &source = a.p.source;
     const int piece = threadIdx.x % 8, line = 16 * warp + threadIdx.x % 32 / 8,
               inputs = a.p.weights.inputs;
     mk_cursor c;
     MK_FOR_TILES(tile, at) {
         uint32_t rows[PASSES];
+        /* Addresses, held as subnormal doubles, which add as integers do. The assembler would split
+         * integers into halves, and pass each through one pair of registers before its copy. */
         double sources[PASSES];
 #pragma unroll
-        for (int i = 0; i < PASSES; i++) rows[i] = tile.first + min(line + i / 4 * ROUND + i % 4 * 4, tile.count - 1);
+        for (int i = 0; i < PASSES; i++)
+            rows[i] = tile.first + min(line + i / 4 * ROUND + i % 4 * 4, tile.count - 1);
         if (source.gathered) {
 #pragma unroll
             for (uint32_t &row : rows) row = mk_slot_of_row(a.schedule.tokens, row);
@@ -116,7 +127,9 @@ MK_DEVICE void gather_rows(const launch_args &a, mk_pipeline<LIMIT> at, int warp
             for (uint32_t &row : rows) row = mk_token_of_slot(a.schedule.tokens, row);
         }
 #pragma unroll
-        for (int i = 0; i < PASSES; i++) sources[i] = __longlong_as_double((int64_t)mk_pack_at<MK_BF16, 8>(source.matrix, rows[i], 8 * piece));
+        for (int i = 0; i < PASSES; i++)
+            sources[i] = __longlong_as_double(
+                (int64_t)mk_pack_at<MK_BF16, 8>(source.matrix, rows[i], 8 * piece));
         int inputs_left = inputs;
 #pragma unroll 1
         for (int step = 0; step < a.steps; step++, mk_advance(c, a.ring)) {
@@ -128,7 +141,8 @@ MK_DEVICE void gather_rows(const launch_args &a, mk_pipeline<LIMIT> at, int warp
 #pragma unroll
             for (int i = 0; i < PASSES; i++) {
                 if (i % 4 == 0 && 16 * warp + i / 4 * ROUND >= tile.count) break;
-                mk_copy_16(targets[i % 2] + (i / 4 * ROUND + i % 4 / 2 * 8) * MK_LINE, (const void *)__double_as_longlong(sources[i]), 8 * piece < inputs_left);
+                mk_copy_16(targets[i % 2] + (i / 4 * ROUND + i % 4 / 2 * 8) * MK_LINE,
+                           (const void *)__double_as_longlong(sources[i]), 8 * piece < inputs_left);
             }
             mk_arrive_after_copies(at.full(c.stage));
             /* The inputs of `more` follow without a gap, but in a stage of their own. */
@@ -159,8 +173,8 @@ MK_DEVICE void start_stage(mk_pipeline<LIMIT> at, int stage, int half, uint4 (&d
 /* While one multiplier waits for its products and frees the stage, the other keeps the tensor cores
  * busy. */
 template <int TYPE, mk_form FORM, int N, int LIMIT>
-MK_DEVICE void multiply_stages(mk_pipeline<LIMIT> at, mk_cursor &c, mk_depositor<LIMIT> &results, int half, int steps,
-                               float (&sums)[N / 2]) {
+MK_DEVICE void multiply_stages(mk_pipeline<LIMIT> at, mk_cursor &c, mk_depositor<LIMIT> &results,
+                               int half, int steps, float (&sums)[N / 2]) {
     uint4 unused[STEPS] = {};
     int step = 0;
 #pragma unroll 1
@@ -168,7 +182,7 @@ MK_DEVICE void multiply_stages(mk_pipeline<LIMIT> at, mk_cursor &c, mk_depositor
         mk_await_stage(at, c);
         start_stage<TYPE, FORM, N>(at, c.stage, half, unused, sums, true);
         mk_deposit_held<true>(at, results, step + 1 == steps);
-        mk_await_products<0>();
+        mk_await_products();
         mk_free_stage(at, c.stage);
         mk_advance(c, at.ring);
     } while (++step < steps);
@@ -176,7 +190,8 @@ MK_DEVICE void multiply_stages(mk_pipeline<LIMIT> at, mk_cursor &c, mk_depositor
 }
 
 /* The codes lie in lines of 64 bytes with that swizzle. Of each 16, lane l of four needs codes 2l
- * and 2l + 1, and the two that are eight further on: `choice` moves such a pair to bytes 1 and 3. */
+ * and 2l + 1, and the two that are eight further on: `choice` moves such a pair to bytes 1 and 3.
+ */
 template <int TYPE>
 MK_DEVICE void decode_stage(uint32_t codes, uint4 (&decoded)[STEPS], uint32_t (&nans)[2]) {
     const int line = lane_output(), low_code = 2 * (threadIdx.x % 4),
@@ -212,7 +227,7 @@ MK_DEVICE void multiply_codes(const launch_args &a, const mk_tile &tile, mk_pipe
         mk_await_stage(at, c);
         decode_stage<TYPE>(at.stage(c.stage) + half * panel_bytes(MK_AS_CODES), decoded, nans);
         start_stage<TYPE, MK_AS_CODES, N>(at, c.stage, half, decoded, parts, false);
-        mk_await_products<0>();
+        mk_await_products();
         mk_free_stage(at, c.stage);
         mk_pin(parts);
 #pragma unroll
@@ -231,7 +246,8 @@ template <int COUNT> MK_DEVICE float bring_into_range(float (&sums)[COUNT], int 
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
         /* Adding 0 times itself turns an infinity into NaN, which fmaxf passes over. */
-        if (i < COUNT - 8 || i / 4 * 8 + i % 2 < left) largest = fmaxf(largest, fabsf(fmaf(sums[i], 0, sums[i])));
+        if (i < COUNT - 8 || i / 4 * 8 + i % 2 < left)
+            largest = fmaxf(largest, fabsf(fmaf(sums[i], 0, sums[i])));
     }
     const int excess = (__reduce_max_sync(MK_WARP, (int)mk_bits(largest)) >> 23) - (127 + 14);
     if (excess <= 0) return 1;
@@ -242,8 +258,9 @@ template <int COUNT> MK_DEVICE float bring_into_range(float (&sums)[COUNT], int 
 
 /* Leaves the rounded sums in `results`, and returns what they are to be multiplied by. */
 template <int TYPE, mk_form FORM, int N, int LIMIT>
-MK_DEVICE float multiply_tile(const launch_args &a, const mk_tile &tile, mk_pipeline<LIMIT> at, mk_cursor &c,
-                              mk_depositor<LIMIT> &results, int half, const float (&biases)[2]) {
+MK_DEVICE float multiply_tile(const launch_args &a, const mk_tile &tile, mk_pipeline<LIMIT> at,
+                              mk_cursor &c, mk_depositor<LIMIT> &results, int half,
+                              const float (&biases)[2]) {
     float sums[N / 2] = {}, factor = 1;
     if constexpr (FORM == MK_AS_CODES)
         multiply_codes<TYPE, N>(a, tile, at, c, half, sums);
@@ -253,7 +270,8 @@ MK_DEVICE float multiply_tile(const launch_args &a, const mk_tile &tile, mk_pipe
 #pragma unroll
         for (int i = 0; i < N / 2; i++) sums[i] += biases[i / 2 % 2];
     }
-    if (TYPE == MK_F16 && FORM != MK_AS_CODES && a.p.epilogue == MK_DIFFERENTIATE) factor = bring_into_range(sums, tile.count);
+    if (TYPE == MK_F16 && FORM != MK_AS_CODES && a.p.epilogue == MK_DIFFERENTIATE)
+        factor = bring_into_range(sums, tile.count);
     mk_round_sums<TYPE>(results, sums);
     return factor;
 }
@@ -265,8 +283,7 @@ MK_DEVICE void multiply_tiles(const launch_args &a, mk_pipeline<LIMIT> at, int h
     mk_cursor c;
     MK_FOR_TILES(shared_tile, at) {
         const mk_tile tile = own_tile(shared_tile, at);
-        const int rows = tile.count,
-                  output = first_output(a.p, tile.block, half) + lane_output();
+        const int rows = tile.count, output = first_output(a.p, tile.block, half) + lane_output();
         float biases[2] = {}, factor = 1;
 #pragma unroll
         for (int i = 0; bias.data && i < 2; i++)
@@ -274,9 +291,9 @@ MK_DEVICE void multiply_tiles(const launch_args &a, mk_pipeline<LIMIT> at, int h
         switch ((rows + RUN_STEP - 1) / RUN_STEP) {
 #define CASE(n)                                                                                    \
     case n / RUN_STEP:                                                                             \
-        if constexpr (n <= LIMIT) {                                                                 \
-            factor = multiply_tile<TYPE, FORM, n>(a, tile, at, c, results, half, biases);                  \
-            break; \
+        if constexpr (n <= LIMIT) {                                                                \
+            factor = multiply_tile<TYPE, FORM, n>(a, tile, at, c, results, half, biases);          \
+            break;                                                                                 \
         }
             MK_WIDTHS(CASE)
 #undef CASE
@@ -327,7 +344,8 @@ static __global__ void __launch_bounds__(mk_pipeline<LIMIT>::THREADS, LIMIT == M
         } else if (role >= at.FIRST_GATHERER) {
             gather_rows<FORM>(a, at, (role - at.FIRST_GATHERER) / 32);
         } else {
-            mk_load_tiles(at, tiles<FORM, LIMIT>{a, at, mk_uniform(mk_count_runs(a.schedule)) * a.blocks});
+            mk_load_tiles(
+                at, tiles<FORM, LIMIT>{a, at, mk_uniform(mk_count_runs(a.schedule)) * a.blocks});
         }
         mk_close_pipeline(a.ring);
     }
@@ -363,12 +381,23 @@ static CUtensorMap map_weights(mk_call *call, const mk_weights &w) {
                               {line_stride(w), w.expert_stride}});
 }
 
+/* By the rows that an expert usually has. */
+static int run_limit(int64_t usual_rows, int widest) {
+    /* Shorter stages make a longer ring, which has more weights on their way from memory. */
+    return usual_rows <= 32 ? 64 : usual_rows <= 96 ? 128 : widest;
+}
+
 template <int TYPE, mk_form FORM> static void launch(mk_call *call, const mk_product &p) {
     constexpr int WIDE = FORM == MK_AS_CODES ? (int)WIDE_FOR_CODES : (int)MK_WIDE;
     const int64_t usual_rows = mk_ceil_div(p.groups->all_rows, p.groups->experts);
-    const bool narrow = p.groups->lone_rows || usual_rows <= mk_tune("narrow", 20);
-    /* Shorter stages make a longer ring, which has more weights on their way from memory. */
-    const int limit = narrow ? MK_NARROW : (int)mk_min(WIDE, mk_tune("limit", usual_rows <= 96 ? 128 : MK_WIDE));
+    const bool one_run_each = usual_rows <= 96;
+    /* Narrow blocks start sooner. Two fit on a multiprocessor, which pays while decoding codes
+     * takes longer than the products. */
+    const bool narrow =
+        p.groups->lone_rows ||
+        (FORM == MK_AS_CODES ? usual_rows <= 20 : p.groups->rows <= mk_tune("narrow", 32));
+    const int sharers = FORM == MK_AS_CODES && narrow ? 2 : 1,
+              limit = narrow ? MK_NARROW : run_limit(usual_rows, WIDE);
     launch_args a = {};
     a.p = p;
     a.schedule = mk_schedule_runs(call, p.groups, limit, RUN_STEP);
@@ -376,30 +405,29 @@ template <int TYPE, mk_form FORM> static void launch(mk_call *call, const mk_pro
                                    : mk_ceil_div(p.weights.outputs, 2 * MK_PANEL));
     a.steps_of_part = (int)mk_ceil_div(p.weights.inputs, MK_DEPTH);
     a.steps = a.steps_of_part * (p.more.data && p.epilogue == MK_STORE ? 2 : 1);
-    a.box_rows = mk_tune("box", 32);
-    a.weight_policy = mk_tune("evict", usual_rows <= 160) ? MK_EVICT_FIRST : MK_EVICT_NORMALLY;
+    /* L2 fetches 256 bytes at a time. If lines do not begin on those, two tiles share some. */
+    a.weight_policy =
+        one_run_each && line_stride(p.weights) % 256 == 0 ? MK_EVICT_FIRST : MK_EVICT_NORMALLY;
     a.ring.stage_bytes = 2 * panel_bytes(FORM) + limit * MK_LINE;
     a.ring.gathers = narrow || p.source.gathered;
-    a.ring.fences = a.ring.gathers && mk_tune("fence", 1);
-    a.ring.paired = !a.ring.gathers && mk_tune("pair", usual_rows > 96 && (a.blocks % 2 == 0 || a.blocks > 20));
-    a.ring.tickets = narrow || !mk_tune("tickets", 1) ? nullptr : &a.schedule.list->tickets;
-    a.ring.streams_results = mk_tune("stream", 0);
+    a.ring.paired = !a.ring.gathers && !one_run_each && mk_pairs_pay(a.blocks);
+    a.ring.tickets = narrow ? nullptr : &a.schedule.list->tickets;
     if (a.ring.paired) a.blocks = (a.blocks + 1) / 2;
     a.weights = map_weights(call, p.weights);
-    a.ahead = mk_tune("ahead", 0);
-    if (a.ahead) a.wide = mk_make_map(call, {p.weights.data, 8, 64, {p.weights.inputs / 4, p.weights.outputs, p.weights.experts}, {p.weights.output_stride, p.weights.expert_stride}, a.ahead * 16});
     if (p.more.data) a.more = map_weights(call, p.more);
-    const mk_matrix &rows = p.source.matrix;
-    if (!a.ring.gathers)
-        a.rows = mk_make_map(call, {rows.data, 2, a.box_rows, {rows.cols, p.groups->rows, 1}, {rows.stride, rows.stride}});
+    if (!a.ring.gathers) a.rows = mk_map_rows(call, p.source.matrix, p.groups->rows, BOX_ROWS);
+
     const int64_t most_tiles = a.schedule.most_runs * a.blocks;
     mk_check_tiles(call, most_tiles);
-    /* Decoding takes long enough that a second block helps. */
-    int places = mk_device_facts(call).multiprocessors * (narrow ? mk_tune("places", FORM == MK_AS_CODES ? 2 : 1) : 1);
-    if (p.groups->lone_rows && mk_tune("even", 0)) places = (int)mk_ceil_div(most_tiles, mk_ceil_div(most_tiles, places));
-    if (narrow && !p.groups->lone_rows && mk_tune("ntickets", 0)) { a.ring.tickets = &a.schedule.list->tickets; a.schedule.settled = false; }
-    const mk_launch_shape shape = (narrow ? mk_fit_ring<MK_NARROW> : mk_fit_ring<WIDE>)(a.ring, most_tiles, places);
-    mk_launch(call, narrow ? sm90_product<TYPE, FORM, MK_NARROW> : sm90_product<TYPE, FORM, WIDE>, shape, a);
+    int64_t pickers =
+        mk_min(most_tiles, mk_device_facts(call).multiprocessors * sharers >> a.ring.paired);
+    /* A lone token's tiles are known, so every block can have as many. */
+    if (p.groups->lone_rows && sharers == 1)
+        pickers = mk_ceil_div(most_tiles, mk_ceil_div(most_tiles, pickers));
+    const mk_launch_shape shape =
+        (narrow ? mk_fit_ring<MK_NARROW> : mk_fit_ring<WIDE>)(a.ring, pickers, sharers);
+    mk_launch(call, narrow ? sm90_product<TYPE, FORM, MK_NARROW> : sm90_product<TYPE, FORM, WIDE>,
+              shape, a);
 }
 
 template <int TYPE> static auto launch_for(const mk_weights &w) {
@@ -409,9 +437,6 @@ template <int TYPE> static auto launch_for(const mk_weights &w) {
 }
 
 void mk_sm90_product(mk_call *call, const mk_product &p) {
-#ifdef MK_ONLY_BF16
-    (p.weights.by_outputs ? launch<MK_BF16, MK_BY_OUTPUTS> : launch<MK_BF16, MK_BY_INPUTS>)(call, p);
-#else
-    (p.source.matrix.type == MK_BF16 ? launch_for<MK_BF16> : launch_for<MK_F16>)(p.weights)(call, p);
-#endif
+    (p.source.matrix.type == MK_BF16 ? launch_for<MK_BF16> : launch_for<MK_F16>)(p.weights)(call,
+                                                                                            p);
 }

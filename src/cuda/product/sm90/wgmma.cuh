@@ -14,8 +14,8 @@ MK_DEVICE void mk_begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::
 MK_DEVICE void mk_commit_products() {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
-template <int LEFT_RUNNING> MK_DEVICE void mk_await_products() {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT_RUNNING) : "memory");
+MK_DEVICE void mk_await_products() {
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 
 /* Keeps the compiler from moving a use of the sums above a wait. */
@@ -91,18 +91,19 @@ enum mk_form {
 template <int N> struct mk_width {};
 MK_WIDTHS(MK_WIDTH)
 
-#ifndef MK_WIDEST
-#define MK_WIDEST 192
-#endif
+/* An instruction may name no more registers than its kernel starts with, whatever a warpgroup takes
+ * later. Two narrower ones were measured to be as fast. */
+enum { MK_WIDEST = 192 };
 
-/* d = a b, or if `adds`, d += a b: 64 lines by N, into the first N / 2 of d. The first two forms take
- * a stage's 64 terms, and the others 16. MK_AS_CODES has `decoded` in place of `a`. */
+/* d = a b, or if `adds`, d += a b: 64 lines by N, into the first N / 2 of d. The first two forms
+ * take a stage's 64 terms, and the others 16. MK_AS_CODES has `decoded` in place of `a`. */
 template <int TYPE, mk_form FORM, int N>
 MK_DEVICE void mk_wgmma(float *d, uint64_t a, uint4 &decoded, uint64_t b, int adds) {
     if constexpr (N <= MK_WIDEST) {
         mk_instruction<TYPE, FORM>(mk_width<N>(), d, a, decoded, b, adds);
     } else {
         mk_wgmma<TYPE, FORM, 128>(d, a, decoded, b, adds);
-        mk_wgmma<TYPE, FORM, N - 128>(d + 64, a, decoded, b + 128 * 128 / 16, adds);
+        /* 128 lines on, or two panels: 16 KiB either way. */
+        mk_wgmma<TYPE, FORM, N - 128>(d + 64, a, decoded, b + (16 << 10) / 16, adds);
     }
 }
