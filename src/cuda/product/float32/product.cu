@@ -40,7 +40,7 @@ MK_DEVICE void copy_weights(const mk_product &p, const mk_tiling &t, uint32_t st
         const uint32_t target = stage + half * S::SIZE;
         const mk_panel panel = mk_weight_panel(p, t, half, by_outputs, size, position);
         if (t.weight_unit == MK_PIECE && size == 4 && !by_outputs) {
-            mk_copy_pieces<S::SIZE, PITCH>(target, panel, MK_NO_TABLE, MK_PIECE);
+            mk_copy_pieces<S::SIZE, PITCH, true>(target, panel, MK_NO_TABLE, MK_PIECE);
         } else {
             mk_copy_panel(target, S::HALF * DEPTH * size, (by_outputs ? S::HALF : DEPTH) * size,
                           panel, MK_NO_TABLE, t.weight_unit);

@@ -49,22 +49,26 @@ static inline int mk_copy_unit(int64_t offsets, int64_t stride) {
     return (int)(all & -all);
 }
 
-/* A predicate and not a branch, so that copies can be scheduled among a main loop's products. */
-template <int BYTES>
+/* `wanted` is a predicate and not a branch, so that copies can be scheduled among a main loop's
+ * products. STREAMS has L2 fetch 256 bytes at a time: that helps where memory sets the pace, and
+ * costs a few percent where the tensor cores do. */
+template <int BYTES, bool STREAMS = false>
 MK_DEVICE void mk_copy_async(bool wanted, uint32_t target, const char *source, bool live) {
-#define MK_COPY(cache)                                                                             \
+#define MK_COPY(how)                                                                               \
     asm volatile("{ .reg .pred wanted, zeros;\n"                                                   \
                  "setp.ne.b32 wanted, %0, 0;\n"                                                    \
                  "setp.eq.b32 zeros, %1, 0;\n"                                                     \
-                 "@wanted cp.async." cache ".shared.global.L2::256B [%2], [%3], %4, zeros; }"      \
+                 "@wanted cp.async." how " [%2], [%3], %4, zeros; }"                               \
                  :                                                                                 \
                  : "r"((int)wanted), "r"((int)live), "r"(mk_shared_address(target)), "l"(source),  \
                    "n"(BYTES)                                                                      \
                  : "memory")
-    if constexpr (BYTES == MK_PIECE) {
-        MK_COPY("cg");
-    } else { /* only whole pieces can go past the L1 cache */
-        MK_COPY("ca");
+    if constexpr (BYTES < MK_PIECE) { /* only whole pieces can go past the L1 cache */
+        MK_COPY("ca.shared.global.L2::128B");
+    } else if constexpr (STREAMS) {
+        MK_COPY("cg.shared.global.L2::256B");
+    } else {
+        MK_COPY("cg.shared.global");
     }
 #undef MK_COPY
 }
@@ -85,7 +89,7 @@ MK_DEVICE void mk_read_table(int first, int *rows) {
 
 /* A panel of SIZE bytes, if its unit is a whole piece. Its lines' rows of the operand may be listed
  * in the table, from entry `table` on. */
-template <int SIZE, int PITCH>
+template <int SIZE, int PITCH, bool STREAMS = false>
 MK_DEVICE void mk_copy_pieces(uint32_t target, const mk_panel &panel, int table, int unit) {
     static_assert(SIZE % MK_PASS == 0 && PITCH <= 128, "the swizzle repeats in each pass");
     constexpr int LINES = MK_PASS / PITCH;
@@ -100,8 +104,8 @@ MK_DEVICE void mk_copy_pieces(uint32_t target, const mk_panel &panel, int table,
         if (table >= 0 && pass % 4 == 0) mk_read_table(table + pass * LINES, rows);
         const char *source =
             table >= 0 ? column + (uint64_t)(uint32_t)rows[pass % 4] * stride : next;
-        mk_copy_async<MK_PIECE>(unit == MK_PIECE, target + pass * MK_PASS, source,
-                                pass * LINES < lines);
+        mk_copy_async<MK_PIECE, STREAMS>(unit == MK_PIECE, target + pass * MK_PASS, source,
+                                         pass * LINES < lines);
         next += (uint64_t)stride * LINES;
     }
 }
@@ -132,7 +136,7 @@ MK_DEVICE void mk_copy_units(uint32_t target, int size, int pitch, const mk_pane
             const int offset = first + i * PASS;
             const uint32_t at = target + mk_swizzle(offset, pitch);
             if constexpr (UNIT > 1) {
-                mk_copy_async<UNIT>(offset < size, at, sources[i], offset >> shift < lines);
+                mk_copy_async<UNIT, true>(offset < size, at, sources[i], offset >> shift < lines);
             } else if (offset < size) {
                 *mk_shared_at<uint32_t>(at) = words[i];
             }

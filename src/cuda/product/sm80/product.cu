@@ -13,10 +13,6 @@
 #include "cuda/product/loops.cuh"
 #include "cuda/product/sm80/codes.cuh"
 
-#ifndef BURST
-#define BURST 0
-#endif
-
 template <typename S> MK_DEVICE int warp_row() {
     return threadIdx.x / 32 / S::WARPS_ACROSS * MK_FRAGMENT;
 }
@@ -32,7 +28,7 @@ MK_DEVICE void load_step(uint4 (&weights)[S::M], uint4 (&rows)[N], uint32_t stag
 }
 
 /* For a run of up to N fragments a warp. Fragments are loaded a step ahead, so the wait for the
- * next stage comes before this one's last step, and frees this one for the copies that follow. */
+ * next stage comes before this one's last step, and this one can then be filled again. */
 template <int TYPE, typename S, int N>
 MK_DEVICE void add_stages(const mk_product &p, const mk_tiling &t, const mk_tile &tile) {
     constexpr int ROWS = N * S::RUN_STEP;
@@ -41,34 +37,27 @@ MK_DEVICE void add_stages(const mk_product &p, const mk_tiling &t, const mk_tile
     }
     float4 sums[S::M][2 * N] = {};
     uint4 weights[2][S::M], rows[2][N];
-    uint32_t stage = S::FIRST, vacant = S::LAST;
-    mk_await_copies<S::STAGES - 2 + BURST>();
+    uint32_t stage = S::FIRST;
+    mk_await_copies<S::STAGES - 1>();
     load_step<S>(weights[0], rows[0], stage, 0);
 #pragma unroll 1
     for (int position = 0; position == 0 || position < t.end; position += MK_DEPTH) {
-        const int ahead = position + (S::STAGES - 1 + BURST) * MK_DEPTH;
-        if (!BURST) {
-            mk_copy_weights<S, false>(p, t, vacant, ahead);
-            mk_copy_rows<S, false, ROWS>(p, t, tile, vacant, ahead);
-        }
 #pragma unroll
-        for (int step = 0; step < MK_STEPS; step++) {
-            if (step == MK_STEPS - 1) {
-                if (!BURST) mk_commit_copies();
-                mk_await_copies<S::STAGES - 2>();
-                vacant = stage;
-                stage = mk_next_stage<S>(stage);
-            }
-            load_step<S>(weights[~step & 1], rows[~step & 1], stage, (step + 1) % MK_STEPS);
-            if (step == (BURST ? 3 : 0)) mk_copy_weights<S, true>(p, t, vacant, ahead);
-            if (step == (BURST ? 3 : 1)) mk_copy_rows<S, true, ROWS>(p, t, tile, vacant, ahead);
+        for (int step = 0; step < MK_STEPS - 1; step++) {
+            load_step<S>(weights[~step & 1], rows[~step & 1], stage, step + 1);
             mk_multiply_fragments<TYPE>(sums, weights[step & 1], rows[step & 1]);
         }
-        if (BURST) {
-            mk_copy_weights<S, false>(p, t, vacant, ahead);
-            mk_copy_rows<S, false, ROWS>(p, t, tile, vacant, ahead);
-            mk_commit_copies();
-        }
+        mk_await_copies<S::STAGES - 2>();
+        const int ahead = position + S::STAGES * MK_DEPTH;
+        const uint32_t vacant = stage;
+        stage = mk_next_stage<S>(stage);
+        load_step<S>(weights[0], rows[0], stage, 0);
+        mk_copy_weights<S, true>(p, t, vacant, ahead);
+        mk_copy_rows<S, true, ROWS>(p, t, tile, vacant, ahead);
+        mk_multiply_fragments<TYPE>(sums, weights[1], rows[1]);
+        mk_copy_weights<S, false>(p, t, vacant, ahead);
+        mk_copy_rows<S, false, ROWS>(p, t, tile, vacant, ahead);
+        mk_commit_copies();
     }
     mk_await_copies<0>(); /* of zeros, past the last input */
     mk_store_sums<2 * S::HALF, S::RUN_STEP>(sums, warp_row<S>(), mk_warp_output<S>());
@@ -76,7 +65,7 @@ MK_DEVICE void add_stages(const mk_product &p, const mk_tiling &t, const mk_tile
 
 template <int TYPE, typename S>
 MK_DEVICE void multiply_values(const mk_product &p, const mk_tiling &t, const mk_tile &tile) {
-    mk_fill_stages<S>(p, t, tile, S::STAGES - 1 + BURST);
+    mk_fill_stages<S>(p, t, tile, S::STAGES);
     add_stages<TYPE, S, S::ROWS / S::RUN_STEP>(p, t, tile);
 }
 

@@ -23,7 +23,7 @@ template <bool SHORT> struct mk_tile_shape {
  * inputs. */
 template <bool SHORT, bool CODES, bool TRANSPOSED> struct mk_stages : mk_tile_shape<SHORT> {
     using tile = mk_tile_shape<SHORT>;
-    static constexpr bool BY_OUTPUTS = TRANSPOSED;
+    static constexpr bool BY_OUTPUTS = TRANSPOSED, STREAMS = SHORT || CODES;
     static constexpr int DEPTH = CODES ? tile::DEPTH_OF_CODES : MK_DEPTH, SLICES = DEPTH / MK_DEPTH;
     /* No two warps decode the same codes. */
     static constexpr int WARPS_ACROSS = SHORT || CODES ? 4 : 2,
@@ -58,7 +58,8 @@ MK_DEVICE void mk_copy_weights(const mk_product &p, const mk_tiling &t, uint32_t
         const mk_panel panel =
             mk_weight_panel(p, t, half, S::BY_OUTPUTS, S::WEIGHT_BYTES, position);
         if constexpr (WHOLE) {
-            mk_copy_pieces<S::HALF_BYTES, S::PITCH>(target, panel, MK_NO_TABLE, t.weight_unit);
+            mk_copy_pieces<S::HALF_BYTES, S::PITCH, S::STREAMS>(target, panel, MK_NO_TABLE,
+                                                                t.weight_unit);
         } else {
             mk_copy_panel(target, S::HALF_BYTES, S::PITCH, panel, MK_NO_TABLE, t.weight_unit);
         }

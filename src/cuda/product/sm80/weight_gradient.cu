@@ -24,7 +24,7 @@ MK_DEVICE void copy_pieces(const mk_operand &operand, const mk_group &group, uin
                            int row, int col) {
     const mk_matrix &m = operand.rows.matrix;
     const int line = row + threadIdx.x / 8, own = col + threadIdx.x % 8 * 8,
-              length = operand.unit == MK_PIECE ? operand.length : 0;
+              length = operand.unit == MK_PIECE && row < group.count ? operand.length : 0;
     int tokens[4];
     mk_read_table((unsigned)row % RING, tokens);
     target += mk_swizzle(threadIdx.x * MK_PIECE, PITCH);
@@ -58,7 +58,7 @@ MK_DEVICE void load_step(uint4 (&across)[N], uint4 (&down)[N], uint32_t stage, i
                                                 mk_aim<true, PITCH>(false, 0), step);
 }
 
-/* Starts all stages but the last, and lists the tokens of them all. */
+/* Lists the first tokens, and starts all stages. */
 MK_DEVICE void fill_pipeline(const mk_gradient_tiling &t, const mk_square &s) {
     static_assert(RING == 2 * MK_THREADS);
     const int slots[] = {mk_slot_in_group(t, s.group, threadIdx.x),
@@ -68,7 +68,7 @@ MK_DEVICE void fill_pipeline(const mk_gradient_tiling &t, const mk_square &s) {
         *mk_table_entry(i * MK_THREADS + threadIdx.x) = mk_token_of_slot(t.tokens, slots[i]);
     __syncthreads();
 #pragma unroll 1
-    for (int i = 0; i < STAGES - 1; i++) {
+    for (int i = 0; i < STAGES; i++) {
         const uint32_t stage = FIRST + i * STAGE;
         copy_pieces(t.across, s.group, stage, i * MK_DEPTH, s.col);
         copy_pieces(t.down, s.group, stage + 2 * PANEL, i * MK_DEPTH, s.line);
@@ -82,32 +82,31 @@ MK_DEVICE void fill_pipeline(const mk_gradient_tiling &t, const mk_square &s) {
 template <int TYPE>
 MK_DEVICE void add_rows(const mk_gradient_tiling &t, const mk_square &s, float4 (&sums)[N][2 * N]) {
     uint4 across[2][N], down[2][N];
-    uint32_t stage = FIRST, vacant = LAST;
-    mk_await_copies<STAGES - 2>();
+    uint32_t stage = FIRST;
+    mk_await_copies<STAGES - 1>();
     load_step(across[0], down[0], stage, 0);
 #pragma unroll 1
     for (int row = 0; row < s.group.count; row += MK_DEPTH) {
-        const int ahead = row + (STAGES - 1) * MK_DEPTH, listed = ahead + MK_DEPTH + threadIdx.x,
+        const int ahead = row + STAGES * MK_DEPTH, listed = ahead + threadIdx.x,
                   slot = threadIdx.x < MK_DEPTH ? mk_slot_in_group(t, s.group, listed) : 0;
-        copy_units(t.across, s.group, vacant, ahead, s.col);
-        copy_units(t.down, s.group, vacant + 2 * PANEL, ahead, s.line);
 #pragma unroll
-        for (int step = 0; step < MK_STEPS; step++) {
-            if (step == MK_STEPS / 2 && row + MK_DEPTH / 2 >= s.group.count)
-                return mk_commit_copies();
-            if (step == MK_STEPS - 1) {
-                if (threadIdx.x < MK_DEPTH)
-                    *mk_table_entry((unsigned)listed % RING) = mk_token_of_slot(t.tokens, slot);
-                mk_commit_copies();
-                mk_await_copies<STAGES - 2>();
-                vacant = stage;
-                stage = stage == LAST ? FIRST : stage + STAGE;
-            }
-            load_step(across[~step & 1], down[~step & 1], stage, (step + 1) % MK_STEPS);
-            if (step == 0) copy_pieces(t.across, s.group, vacant, ahead, s.col);
-            if (step == 1) copy_pieces(t.down, s.group, vacant + 2 * PANEL, ahead, s.line);
+        for (int step = 0; step < MK_STEPS - 1; step++) {
+            if (step == MK_STEPS / 2 && row + MK_DEPTH / 2 >= s.group.count) return;
+            load_step(across[~step & 1], down[~step & 1], stage, step + 1);
             mk_multiply_fragments<TYPE>(sums, across[step & 1], down[step & 1]);
         }
+        if (threadIdx.x < MK_DEPTH)
+            *mk_table_entry((unsigned)listed % RING) = mk_token_of_slot(t.tokens, slot);
+        mk_await_copies<STAGES - 2>();
+        const uint32_t vacant = stage;
+        stage = stage == LAST ? FIRST : stage + STAGE;
+        load_step(across[0], down[0], stage, 0);
+        copy_pieces(t.across, s.group, vacant, ahead, s.col);
+        copy_pieces(t.down, s.group, vacant + 2 * PANEL, ahead, s.line);
+        mk_multiply_fragments<TYPE>(sums, across[1], down[1]);
+        copy_units(t.across, s.group, vacant, ahead, s.col);
+        copy_units(t.down, s.group, vacant + 2 * PANEL, ahead, s.line);
+        mk_commit_copies();
     }
 }
 
@@ -119,7 +118,7 @@ static __global__ void __launch_bounds__(MK_THREADS, 2)
     float4 sums[N][2 * N] = {};
     fill_pipeline(t, square);
     add_rows<TYPE>(t, square, sums);
-    mk_await_copies<0>(); /* of zeros, past the last row */
+    __syncthreads();
     const int warp = threadIdx.x / 32;
     mk_store_sums<MK_SQUARE, MK_FRAGMENT>(sums, warp / 2 * HALF, warp % 2 * HALF);
     mk_finish_square<TYPE>(t, square);
