@@ -77,16 +77,18 @@ def assert_near(name, got, exact, dtype):
     """Each element is within a few roundings of its own size, plus its row's and its tensor's.
 
     An element is a sum of rounded terms, so where they cancel its error is that of its neighbours.
-    Sums in float32 of thousands of terms add an error of their own, which only float32 shows.
+    A float32 sum of 2048 terms strays by about their square root in roundings, which only a
+    float32 result shows.
     """
     assert got.shape == exact.shape, name
     if not exact.numel():
         return
     got, exact = got.detach().double(), exact.detach()
-    rounding = 16 * torch.finfo(dtype).eps if dtype == torch.float32 else torch.finfo(dtype).eps
+    rounding = torch.finfo(dtype).eps * (48 if dtype == torch.float32 else 1)
     row = exact.square().mean(-1, keepdim=True).sqrt()
-    # A row that nothing contributes to must be exactly zero.
-    allowed = rounding * (2 * exact.abs() + 4 * row + 2 * row.square().mean().sqrt() * (row > 0))
+    live = row > 0  # a row that nothing contributes to must be exactly zero
+    usual = (row.square().sum() / live.sum().clamp(min=1)).sqrt()
+    allowed = rounding * (2 * exact.abs() + 4 * row + 2 * usual * live)
     wrong = ~((got - exact).abs() <= allowed)
     if wrong.any():
         place = tuple(wrong.nonzero()[0].tolist())
