@@ -6,12 +6,17 @@
 
 #include "cuda/launch.cuh"
 
+/* A file may ask for larger blocks before it includes this. */
+#ifndef MK_THREADS
+#define MK_THREADS 128
+#endif
+
 /* In one pass, each of a block's threads copies a piece. */
-enum { MK_THREADS = 128, MK_PIECE = 16, MK_PASS = MK_THREADS * MK_PIECE };
+enum { MK_PIECE = 16, MK_PASS = MK_THREADS * MK_PIECE };
 
 /* Places in shared memory are byte offsets from here. It begins with a table of row numbers. */
 extern __shared__ __align__(128) char mk_shared[];
-enum { MK_TABLE_BYTES = 1024, MK_MOST_SHARED_BYTES = 99 << 10 };
+enum { MK_TABLE_BYTES = 8 * MK_THREADS, MK_MOST_SHARED_BYTES = 99 << 10 };
 
 template <typename T> MK_DEVICE T *mk_shared_at(uint32_t offset) {
     return (T *)(mk_shared + offset);
@@ -23,16 +28,21 @@ MK_DEVICE uint32_t mk_shared_address(uint32_t offset) {
 
 enum { MK_NO_TABLE = -1 };
 
-/* A thread copies every 16th row, so in each 128 entries of the table those are neighbours. */
+/* A pass over lines of 128 bytes takes MK_PASS_ROWS rows. In each 128 entries of the table, the
+ * rows that one thread copies are neighbours. */
+enum { MK_PASS_ROWS = MK_PASS / 128, MK_OWN_ROWS = 128 / MK_PASS_ROWS };
+
 MK_DEVICE int *mk_table_entry(unsigned index) {
-    return mk_shared_at<int>(0) + (index / 128 * 128 + index % 16 * 8 + index % 128 / 16);
+    return mk_shared_at<int>(0) +
+           (index / 128 * 128 + index % MK_PASS_ROWS * MK_OWN_ROWS + index % 128 / MK_PASS_ROWS);
 }
 
 /* Puts the same piece of eight neighbouring lines in different banks. The banks repeat every 128
- * bytes, so bits 7 and up of the offset flip the piece's number, which is bits 4 and up. Longer
- * lines are only ever read along their length. */
+ * bytes, so the number of that span, or of the line if it is longer, flips the piece's number,
+ * which is bits 4 and up. Lines of 512 bytes are only ever read along their length. */
 MK_DEVICE uint32_t mk_swizzle(uint32_t offset, int pitch) {
-    return offset ^ (offset >> 3 & (pitch > 128 ? 0 : pitch - MK_PIECE));
+    if (pitch > 128) return pitch == 256 ? offset ^ (offset >> 4 & 0x70) : offset;
+    return offset ^ (offset >> 3 & (pitch - MK_PIECE));
 }
 
 /* Where a panel comes from, and how much of the operand is left there, which may be below 0. */
@@ -83,7 +93,7 @@ template <int PENDING> MK_DEVICE void mk_await_copies() {
 
 /* This thread's entries for four passes over lines of 128 bytes, from a multiple of 64 on. */
 MK_DEVICE void mk_read_table(int first, int *rows) {
-    const int4 four = *(const int4 *)(mk_table_entry(first) + threadIdx.x / 8 * 8);
+    const int4 four = *(const int4 *)(mk_table_entry(first) + threadIdx.x / 8 * MK_OWN_ROWS);
     memcpy(rows, &four, sizeof four);
 }
 
@@ -91,7 +101,7 @@ MK_DEVICE void mk_read_table(int first, int *rows) {
  * in the table, from entry `table` on. */
 template <int SIZE, int PITCH, bool STREAMS = false>
 MK_DEVICE void mk_copy_pieces(uint32_t target, const mk_panel &panel, int table, int unit) {
-    static_assert(SIZE % MK_PASS == 0 && PITCH <= 128, "the swizzle repeats in each pass");
+    static_assert(SIZE % MK_PASS == 0 && 8 * PITCH <= MK_PASS, "the swizzle repeats in each pass");
     constexpr int LINES = MK_PASS / PITCH;
     const unsigned line = threadIdx.x * MK_PIECE / PITCH, stride = (uint32_t)panel.stride;
     const int byte = threadIdx.x * MK_PIECE % PITCH,

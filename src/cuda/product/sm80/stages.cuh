@@ -7,15 +7,17 @@ enum { MK_ROW_PITCH = 2 * MK_DEPTH };
 
 template <bool SHORT> struct mk_tile_shape {
     /* Runs are cut, and products skipped, in steps of RUN_STEP rows. */
-    static constexpr int HALF = SHORT ? 32 : 64, ROWS = SHORT ? 16 : 128,
+    static constexpr int HALF = SHORT ? 32 : MK_THREADS / 2, ROWS = SHORT ? 16 : 128,
                          RUN_STEP = SHORT ? 16 : 32;
     /* On an H100 two blocks for long runs fit together, and one's epilogue hides behind the other's
      * products. Three for short runs do, and each alone has enough bytes on their way to draw its
      * share of the memory's bandwidth. */
-    static constexpr int BLOCKS = SHORT ? 3 : 2, BYTES = MK_TABLE_BYTES + ((SHORT ? 72 : 96) << 10);
+    static constexpr int BLOCKS = SHORT ? 3 : 256 / MK_THREADS,
+                         BYTES = MK_TABLE_BYTES + ((SHORT ? 72 : 96) << 10);
     /* Codes for short runs come in deeper stages, so that a stage is as many bytes. */
     static constexpr int DEPTH_OF_CODES = SHORT ? 2 * MK_DEPTH : MK_DEPTH;
-    static_assert(mk_sums_end(ROWS, 2 * HALF) <= BYTES && BYTES <= MK_MOST_SHARED_BYTES);
+    static constexpr int ROWS_OF_SUMS = mk_sums_end(ROWS, 2 * HALF) <= BYTES ? ROWS : ROWS / 2;
+    static_assert(mk_sums_end(ROWS_OF_SUMS, 2 * HALF) <= BYTES && BYTES <= MK_MOST_SHARED_BYTES);
     static_assert(ROWS >= MK_SHORTEST_RUN_LIMIT && ROWS <= MK_THREADS);
 };
 
@@ -26,7 +28,7 @@ template <bool SHORT, bool CODES, bool TRANSPOSED> struct mk_stages : mk_tile_sh
     static constexpr bool BY_OUTPUTS = TRANSPOSED, STREAMS = SHORT || CODES;
     static constexpr int DEPTH = CODES ? tile::DEPTH_OF_CODES : MK_DEPTH, SLICES = DEPTH / MK_DEPTH;
     /* No two warps decode the same codes. */
-    static constexpr int WARPS_ACROSS = SHORT || CODES ? 4 : 2,
+    static constexpr int WARPS_ACROSS = MK_THREADS / 32 / (SHORT || CODES ? 1 : 2),
                          WARP_OUTPUTS = 2 * tile::HALF / WARPS_ACROSS,
                          M = WARP_OUTPUTS / MK_FRAGMENT;
     static constexpr int WEIGHT_BYTES = CODES ? 1 : 2,
