@@ -62,6 +62,28 @@ static int launch_mode(const mk_call *call) {
     return __atomic_load_n(&launch_modes[call->device.index], __ATOMIC_ACQUIRE);
 }
 
+/* Raising a kernel's limit of shared memory costs a good part of a launch, so each thread remembers
+ * the latest that it raised. A slot is chosen by the kernel's address. */
+static thread_local struct {
+    const void *kernel;
+    int device;
+} raised[31];
+
+static cudaError_t launch_large(const mk_call *call, const cudaLaunchConfig_t &config,
+                                const void *kernel, int limit, void **parameters) {
+    auto &slot = raised[(uintptr_t)kernel % (sizeof raised / sizeof *raised)];
+    if (slot.kernel == kernel && slot.device == call->device.index) {
+        const cudaError_t error = cudaLaunchKernelExC(&config, kernel, parameters);
+        if (error != cudaErrorInvalidValue) return error;
+        cudaGetLastError(); /* a new context has the old limit */
+    }
+    if (const cudaError_t error =
+            cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit))
+        return error;
+    slot = {kernel, call->device.index};
+    return cudaLaunchKernelExC(&config, kernel, parameters);
+}
+
 void mk_launch_packed(mk_call *call, const void *kernel, mk_launch_shape shape, void **parameters) {
     mk_check_limit(call, "launch", "thread blocks", shape.blocks, 1, INT32_MAX);
     if (call->status) return;
@@ -76,12 +98,12 @@ void mk_launch_packed(mk_call *call, const void *kernel, mk_launch_shape shape, 
                                  attributes + !overlaps,       (unsigned)overlaps + shape.in_pairs};
     int previous = mk_enter_device(call);
     cudaError_t error = cudaSuccess;
-    if (shape.shared_bytes > DEFAULT_SHARED_BYTES)
-        error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                     shape.always_as_large ? (int)shape.shared_bytes
-                                                           : MOST_SHARED_BYTES);
+    const int limit = shape.always_as_large ? (int)shape.shared_bytes : MOST_SHARED_BYTES;
     nvtxRangePushA(call->operation);
-    if (!error && !call->status) error = cudaLaunchKernelExC(&config, kernel, parameters);
+    if (!call->status)
+        error = shape.shared_bytes > DEFAULT_SHARED_BYTES
+                    ? launch_large(call, config, kernel, limit, parameters)
+                    : cudaLaunchKernelExC(&config, kernel, parameters);
     nvtxRangePop();
     mk_succeeded(call, error, MOEKIT_ERROR_CUDA, "launching a kernel");
     mk_leave_device(call, previous);
