@@ -7,6 +7,7 @@ Real hidden states have outliers and real routes are uneven, which random inputs
 """
 
 import argparse
+import re
 import sys
 from pathlib import Path
 
@@ -14,8 +15,8 @@ import torch
 
 EXPERTS, TOKENS = 12, 1024
 TEXT = Path(__file__).parents[2] / "LICENSE"
-# Each result passes through up to four roundings to bfloat16, of 2^-9 each.
-TOLERANCE = 4 * 2**-9
+# Each result passes through up to four roundings to bfloat16, each by up to half its epsilon.
+TOLERANCE = 4 * torch.finfo(torch.bfloat16).eps / 2
 
 
 def save(name, file):
@@ -48,13 +49,20 @@ def plain(x, ids, weights, gate_up, down):
         gate, up = (x @ first.T).chunk(2, -1)
         share = (weights * (ids == expert)).sum(1, keepdim=True)
         y = y + share * ((torch.nn.functional.silu(gate) * up) @ second.T)
-    return y
+    return y.to(x.dtype)
 
 
 def results(function, ids, values, grad):
     leaves = [value.detach().requires_grad_() for value in values]
     y = function(leaves[0], ids, *leaves[1:])
     return [y, *torch.autograd.grad(y, leaves, grad.to(y.dtype))]
+
+
+def worst_row(got, expected):
+    """A row whose terms cancel is held to the typical row's size."""
+    sizes = expected.norm(dim=-1)
+    errors = (got - expected).norm(dim=-1) / sizes.clamp(min=sizes[sizes > 0].median())
+    return errors.nan_to_num(1).max()
 
 
 def check(file):
@@ -68,16 +76,15 @@ def check(file):
     with torch.profiler.profile() as profile:
         ours = results(moekit.expert_ffn, ids, saved.values(), grad)
     exact = results(plain, ids, [value.double() for value in saved.values()], grad)
+    stock = results(plain, ids, saved.values(), grad)
     print("rows of each expert:", ids[ids >= 0].bincount().tolist())
     kernels = {event.name for event in profile.events() if event.device_type.name == "CUDA"}
-    print("kernels:", sorted(name.removeprefix("void ").partition("(")[0] for name in kernels))
+    print("kernels:", sorted({re.sub(r"void |[<(].*", "", name) for name in kernels}))
     worst = 0
-    for name, got, expected in zip(names, ours, exact, strict=True):
-        # A row that cancels, or a slot's one number, is held to the typical row's size.
-        sizes = expected.norm(dim=-1)
-        errors = (got - expected).norm(dim=-1) / sizes.clamp(min=sizes[sizes > 0].median())
-        print(f"{name}: the worst row is {errors.max():.2%} off")
-        worst = max(worst, errors.nan_to_num(1).max())
+    for name, got, theirs, expected in zip(names, ours, stock, exact, strict=True):
+        error = worst_row(got, expected)
+        print(f"{name}: {error:.2%} off at worst; plain PyTorch {worst_row(theirs, expected):.2%}")
+        worst = max(worst, error)
     sys.exit(0 if worst <= TOLERANCE else f"expected at most {TOLERANCE:.2%}")
 
 

@@ -11,12 +11,12 @@ MK_INLINE bool mk_is_gated(const mk_product &p) {
 
 template <int TYPE, int LIMIT>
 MK_DEVICE void mk_store_tile(const mk_product &p, const mk_tile &tile, mk_pipeline<LIMIT> at,
-                             int &parity) {
-    const int col = 2 * MK_PANEL * tile.block;
+                             int &parity, int panels) {
+    const int col = panels * MK_PANEL * tile.block;
     MK_FOR_DEPOSITS(start, tile.count, at, parity)
     mk_store_results<TYPE, false>(at, mk_row(&p.target, tile.first + start) + 2 * col,
-                                  p.target.stride, tile.count - start, (int)p.target.cols - col,
-                                  false);
+                                  p.target.stride, tile.count - start,
+                                  min((int)p.target.cols - col, panels * MK_PANEL), false);
 }
 
 /* A thread makes one octet of the target, from two of results if it is gated. */

@@ -23,6 +23,7 @@ struct launch_args {
     int blocks;        /* of outputs, or pairs of them */
     int steps_of_part; /* stages for the inputs of `weights`; `more` may have as many again */
     int steps;
+    int panels; /* in a block: 2, or 1 and then the second multiplier's sums are dropped */
     uint64_t weight_policy;
 };
 
@@ -33,9 +34,9 @@ MK_INLINE constexpr int panel_bytes(mk_form form) {
 MK_INLINE bool has_halves(const mk_product &p) { return mk_is_gated(p) && !p.recipe.interleaved; }
 
 /* The first of a multiplier's outputs, counting the ups after the gates even if they lie apart. */
-MK_DEVICE int first_output(const mk_product &p, int block, int half) {
-    return has_halves(p) ? MK_PANEL * block + half * (int)p.target.cols
-                         : MK_PANEL * (2 * block + half);
+MK_DEVICE int first_output(const launch_args &a, int block, int half) {
+    return has_halves(a.p) ? MK_PANEL * block + half * (int)a.p.target.cols
+                           : MK_PANEL * (a.panels * block + half);
 }
 
 MK_DEVICE bool has_ups_apart(const mk_product &p) {
@@ -68,7 +69,7 @@ template <mk_form FORM, int LIMIT> struct tiles {
         const int block = own_tile(tile, at).block;
         return {a.steps,
                 tile.expert,
-                {first_output(a.p, block, 0), first_output(a.p, block, !apart)},
+                {first_output(a, block, 0), first_output(a, block, !apart)},
                 tile.first,
                 at.IS_NARROW || a.ring.gathers ? 0 : (tile.count + BOX_ROWS - 1) & -BOX_ROWS,
                 apart ? &a.more : &a.weights};
@@ -76,16 +77,17 @@ template <mk_form FORM, int LIMIT> struct tiles {
     __device__ void load(const copies &of, int step, int stage) const {
         const bool in_more = step >= a.steps_of_part;
         const int input = MK_DEPTH * (step - (in_more ? a.steps_of_part : 0));
-        mk_arrive_expecting(at.full(stage), 2 * panel_bytes(FORM) + of.lines * MK_LINE);
+        mk_arrive_expecting(at.full(stage), a.panels * panel_bytes(FORM) + of.lines * MK_LINE);
 #pragma unroll
         for (int half = 0; half < 2; half++)
-            mk_copy_box(at.stage(stage) + half * panel_bytes(FORM),
-                        in_more ? &a.more
-                        : half  ? of.second_map
-                                : &a.weights,
-                        FORM == MK_BY_OUTPUTS ? int3{of.outputs[half], input, of.expert}
-                                              : int3{input, of.outputs[half], of.expert},
-                        at.full(stage), a.weight_policy);
+            if (!at.IS_NARROW || half < a.panels)
+                mk_copy_box(at.stage(stage) + half * panel_bytes(FORM),
+                            in_more ? &a.more
+                            : half  ? of.second_map
+                                    : &a.weights,
+                            FORM == MK_BY_OUTPUTS ? int3{of.outputs[half], input, of.expert}
+                                                  : int3{input, of.outputs[half], of.expert},
+                            at.full(stage), a.weight_policy);
         const uint32_t rows = at.stage(stage) + 2 * panel_bytes(FORM);
         const int col = input + (in_more ? a.p.weights.inputs : 0);
         if (a.ring.paired) {
@@ -212,7 +214,7 @@ MK_DEVICE void multiply_codes(const launch_args &a, const mk_tile &tile, mk_pipe
                               mk_cursor &c, int half, float (&sums)[N / 2]) {
     const bool apart = has_ups_apart(a.p);
     const mk_weights &w = apart && half ? a.p.more : a.p.weights;
-    const int output = first_output(a.p, tile.block, apart ? 0 : half) + lane_output();
+    const int output = first_output(a, tile.block, apart ? 0 : half) + lane_output();
     const int64_t bands = (int64_t)tile.expert * ((w.outputs + MK_BLOCK - 1) / MK_BLOCK);
     mk_scales low = w.scales, high = w.scales;
     low.data = mk_scale_address(&w.scales, bands + min(output, w.outputs - 1) / MK_BLOCK, 0);
@@ -283,7 +285,7 @@ MK_DEVICE void multiply_tiles(const launch_args &a, mk_pipeline<LIMIT> at, int h
     mk_cursor c;
     MK_FOR_TILES(shared_tile, at) {
         const mk_tile tile = own_tile(shared_tile, at);
-        const int rows = tile.count, output = first_output(a.p, tile.block, half) + lane_output();
+        const int rows = tile.count, output = first_output(a, tile.block, half) + lane_output();
         float biases[2] = {}, factor = 1;
 #pragma unroll
         for (int i = 0; bias.data && i < 2; i++)
@@ -311,7 +313,7 @@ MK_DEVICE void finish_tiles(const launch_args &a, mk_pipeline<LIMIT> at) {
     MK_FOR_TILES(shared_tile, at) {
         const mk_tile tile = own_tile(shared_tile, at);
         if (a.p.epilogue == MK_STORE) {
-            mk_store_tile<TYPE>(a.p, tile, at, parity);
+            mk_store_tile<TYPE>(a.p, tile, at, parity, a.panels);
         } else if (a.p.epilogue == MK_ACTIVATE) {
             mk_activate_tile<TYPE>(a.p, a.schedule, tile, at, parity);
         } else if constexpr (FORM != MK_AS_CODES) {
@@ -394,15 +396,22 @@ template <int TYPE, mk_form FORM> static void launch(mk_call *call, const mk_pro
     /* Narrow blocks start sooner. Two fit on a multiprocessor, which pays while decoding codes
      * takes longer than the products. */
     const bool narrow =
-        p.groups->lone_rows ||
-        (FORM == MK_AS_CODES ? usual_rows <= 20 : p.groups->rows <= mk_tune("narrow", 32));
+        p.groups->lone_rows || (FORM == MK_AS_CODES ? usual_rows <= 20 : p.groups->rows <= 64);
     const int sharers = FORM == MK_AS_CODES && narrow ? 2 : 1,
               limit = narrow ? MK_NARROW : run_limit(usual_rows, WIDE);
+    const int multiprocessors = mk_device_facts(call).multiprocessors;
     launch_args a = {};
     a.p = p;
     a.schedule = mk_schedule_runs(call, p.groups, limit, RUN_STEP);
     a.blocks = (int)(has_halves(p) ? mk_ceil_div(p.target.cols, MK_PANEL)
                                    : mk_ceil_div(p.weights.outputs, 2 * MK_PANEL));
+    a.panels = 2;
+    /* Half of the multiprocessors cannot read as fast as memory delivers. */
+    if (narrow && p.epilogue == MK_STORE && FORM != MK_AS_CODES &&
+        2 * a.schedule.most_runs * a.blocks <= multiprocessors && mk_tune("single", 1)) {
+        a.panels = 1;
+        a.blocks = (int)mk_ceil_div(p.weights.outputs, MK_PANEL);
+    }
     a.steps_of_part = (int)mk_ceil_div(p.weights.inputs, MK_DEPTH);
     a.steps = a.steps_of_part * (p.more.data && p.epilogue == MK_STORE ? 2 : 1);
     /* L2 fetches 256 bytes at a time. If lines do not begin on those, two tiles share some. */
@@ -419,11 +428,7 @@ template <int TYPE, mk_form FORM> static void launch(mk_call *call, const mk_pro
 
     const int64_t most_tiles = a.schedule.most_runs * a.blocks;
     mk_check_tiles(call, most_tiles);
-    int64_t pickers =
-        mk_min(most_tiles, mk_device_facts(call).multiprocessors * sharers >> a.ring.paired);
-    /* A lone token's tiles are known, so every block can have as many. */
-    if (p.groups->lone_rows && sharers == 1)
-        pickers = mk_ceil_div(most_tiles, mk_ceil_div(most_tiles, pickers));
+    const int64_t pickers = mk_min(most_tiles, multiprocessors * sharers >> a.ring.paired);
     const mk_launch_shape shape =
         (narrow ? mk_fit_ring<MK_NARROW> : mk_fit_ring<WIDE>)(a.ring, pickers, sharers);
     mk_launch(call, narrow ? sm90_product<TYPE, FORM, MK_NARROW> : sm90_product<TYPE, FORM, WIDE>,
