@@ -96,6 +96,7 @@ void choose_threads(moekit_context *context, void *torch_parallel_for);
 void *allocate_scratch(size_t bytes);
 
 PyObject *run_from_python(PyObject *module, PyObject *const *values, Py_ssize_t count);
+PyObject *are_plain_from_python(PyObject *module, PyObject *const *values, Py_ssize_t count);
 PyObject *describe_from_python(PyObject *module, PyObject *values);
 PyObject *table_from_python(PyObject *module, PyObject *unused);
 PyObject *xla_handler_from_python(PyObject *module, PyObject *on_gpu);

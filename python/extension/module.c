@@ -42,6 +42,7 @@ static bool index_table(void) {
 
 static PyMethodDef methods[] = {
     {"run", (PyCFunction)(void (*)(void))run_from_python, METH_FASTCALL, NULL},
+    {"are_plain", (PyCFunction)(void (*)(void))are_plain_from_python, METH_FASTCALL, NULL},
     {"describe", describe_from_python, METH_VARARGS, NULL},
     {"table", table_from_python, METH_NOARGS, NULL},
     {"xla_handler", xla_handler_from_python, METH_O, NULL},

@@ -131,24 +131,48 @@ static PyObject *run(eager_call *e, PyObject *values, PyObject *out) {
     return outputs;
 }
 
+static bool begin(eager_call *e, PyObject *const *values, bool has_its_arguments) {
+    if (!has_its_arguments || !PyTuple_Check(values[0]) || PyTuple_Size(values[0]) != HOST_FIELDS)
+        return PyErr_Format(PyExc_TypeError, "expected a host, and then the call's arguments");
+    e->host = values[0];
+    e->first = e->allocator = NULL;
+    e->detour = NO_DETOUR;
+    e->owner_count = 0;
+    PyObject *stream = PyTuple_GetItem(e->host, HOST_STREAM);
+    e->context = (moekit_context){.size = sizeof e->context,
+                                  .stream = stream == Py_None ? NULL : PyLong_AsVoidPtr(stream)};
+    choose_threads(&e->context, PyLong_AsVoidPtr(PyTuple_GetItem(e->host, HOST_THREADS)));
+    return true;
+}
+
+static void end(eager_call *e) {
+    for (int i = 0; i < e->owner_count; i++) Py_DECREF(e->owners[i]);
+    e->owner_count = 0;
+}
+
 /* run(host, name, arguments, out) gives the tuple of outputs, or the number of a detour. */
 PyObject *run_from_python(PyObject *module, PyObject *const *values, Py_ssize_t count) {
     (void)module;
-    if (count != 4 || !PyTuple_Check(values[0]) || PyTuple_Size(values[0]) != HOST_FIELDS)
-        return PyErr_Format(PyExc_TypeError, "expected a host, a name, arguments and outputs");
-    const operation *row = find_operation(values[1]);
-    if (!row) return NULL;
     eager_call e;
+    const operation *row = begin(&e, values, count == 4) ? find_operation(values[1]) : NULL;
+    if (!row) return NULL;
     begin_call(&e.call, row);
-    e.host = values[0];
-    e.first = e.allocator = NULL;
-    e.detour = NO_DETOUR;
-    e.owner_count = 0;
-    PyObject *stream = PyTuple_GetItem(e.host, HOST_STREAM);
-    e.context = (moekit_context){.size = sizeof e.context,
-                                 .stream = stream == Py_None ? NULL : PyLong_AsVoidPtr(stream)};
-    choose_threads(&e.context, PyLong_AsVoidPtr(PyTuple_GetItem(e.host, HOST_THREADS)));
     PyObject *outputs = run(&e, values[2], values[3] == Py_None ? NULL : values[3]);
-    for (int i = 0; i < e.owner_count; i++) Py_DECREF(e.owners[i]);
+    end(&e);
     return e.detour ? PyLong_FromLong(e.detour) : outputs;
+}
+
+/* are_plain(host, *arrays) says whether all that are not None pass the gate as they are. */
+PyObject *are_plain_from_python(PyObject *module, PyObject *const *values, Py_ssize_t count) {
+    (void)module;
+    eager_call e;
+    if (!begin(&e, values, count >= 1)) return NULL;
+    bool are_plain = open_gate(&e);
+    for (Py_ssize_t i = 1; are_plain && i < count; i++) {
+        operand seen = {.label = "array"};
+        are_plain = values[i] == Py_None || admit(&e, values[i], &seen, false, false);
+        end(&e);
+    }
+    PyErr_Clear(); /* the call itself will say what is wrong, and by name */
+    return PyBool_FromLong(are_plain);
 }

@@ -11,6 +11,7 @@ def table() -> tuple[list[tuple[str, list[tuple[Any, ...]], bool]], list[str]]: 
 def run(
     host: tuple[Any, ...], name: str, arguments: tuple[Any, ...], out: tuple[Any, ...] | None, /
 ) -> Any: ...
+def are_plain(host: tuple[Any, ...], /, *arrays: Any) -> bool: ...
 def describe(
     name: str,
     arguments: tuple[Any, ...],

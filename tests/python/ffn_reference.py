@@ -74,9 +74,10 @@ def problem(device, tokens, hidden, width, dtype=torch.float32, gated=True, expe
 
 
 def assert_near(name, got, exact, dtype):
-    """Each element is within a few roundings of its own size, plus its row's and its tensor's.
+    """Each element is within a few roundings of its own size, its row's and its column's.
 
-    An element is a sum of rounded terms, so where they cancel its error is that of its neighbours.
+    An element is a sum of rounded terms, so where they cancel its error is that of its neighbours:
+    in a matrix's gradient, which is a sum of outer products, those in either direction.
     A float32 sum of 2048 terms strays by about their square root in roundings, which only a
     float32 result shows.
     """
@@ -88,7 +89,8 @@ def assert_near(name, got, exact, dtype):
     row = exact.square().mean(-1, keepdim=True).sqrt()
     live = row > 0  # a row that nothing contributes to must be exactly zero
     usual = (row.square().sum() / live.sum().clamp(min=1)).sqrt()
-    allowed = rounding * (2 * exact.abs() + 4 * row + 2 * usual * live)
+    column = exact.square().mean(-2, keepdim=True).sqrt()
+    allowed = rounding * (2 * exact.abs() + 4 * row + (4 * column + usual) * live)
     wrong = ~((got - exact).abs() <= allowed)
     if wrong.any():
         place = tuple(wrong.nonzero()[0].tolist())

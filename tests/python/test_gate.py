@@ -117,39 +117,31 @@ def assert_same(results, expected, note):
     assert all(map(torch.equal, map(bits, results), map(bits, expected))), note
 
 
-def in_a_group(call):
-    def run(**tensors):
-        device = next(t.device for t in tensors.values() if not t.is_meta)
-        with moekit.ExpertParallel(None, 4, 2, 16, 6, torch.float32, device=device) as ep:
-            return call(ep, **tensors)
-
-    return run
-
-
 def group_calls(device):
     plain = valid_calls(device)["expert_ffn"][1]
     x, ids, weights = plain["x"], plain["ids"], plain["weights"]
+    ep = moekit.ExpertParallel(None, 4, 2, 16, 6, torch.float32, device=device)
 
-    def there_and_back(ep, x, ids, weights):
+    def there_and_back(x, ids, weights):
         return [ep.combine(*ep.dispatch(x, ids), weights)]
 
-    def in_fp8(ep, codes, scales, ids):
+    def in_fp8(codes, scales, ids):
         return [ep.combine(*ep.dispatch((codes, scales), ids))]
 
-    def back(ep, rows, weights, grad_y, routes, sources):
+    def back(rows, weights, grad_y, routes, sources):
         handle = ep.restore(routes, sources)
         return [
             ep.combine(rows, handle, weights),
             *ep.combine_backward(grad_y, rows, handle, weights),
         ]
 
-    rows, handle = in_a_group(lambda ep, x: ep.dispatch(x, ids))(x=x)
+    rows, handle = ep.dispatch(x, ids)
     codes, scales = moekit.quantize(x)
     way_back = dict(rows=rows, weights=weights, grad_y=x, routes=ids, sources=handle.sources)
     return {
-        "dispatch": (in_a_group(there_and_back), dict(x=x, ids=ids, weights=weights)),
-        "dispatch FP8": (in_a_group(in_fp8), dict(codes=codes, scales=scales, ids=ids)),
-        "the way back": (in_a_group(back), way_back),
+        "dispatch": (there_and_back, dict(x=x, ids=ids, weights=weights)),
+        "dispatch FP8": (in_fp8, dict(codes=codes, scales=scales, ids=ids)),
+        "the way back": (back, way_back),
     }
 
 
@@ -227,9 +219,6 @@ def test_a_group_refuses_a_fake_tensor():
 @pytest.mark.parametrize("name", ["expert_ffn", "dispatch"])
 def test_gradients_flow_through_each_kind(device, kind, name):
     function, tensors = (valid_calls(device) | group_calls(device))[name]
-    if name == "dispatch":
-        ep = moekit.ExpertParallel(None, 4, 2, 16, 6, torch.float32, device=device)
-        function = lambda x, ids, weights: [ep.combine(*ep.dispatch(x, ids), weights)]  # noqa: E731
     expected = differentiate(lambda **given: function(**given)[0], tensors)
     for place in expected.keys() - {"y"}:
         leaf = USABLE[kind](tensors[place]).detach().requires_grad_()

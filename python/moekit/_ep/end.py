@@ -224,7 +224,7 @@ class End:
         borrow: bool,
         defer: bool,
     ) -> tuple[list[Array], Handle]:
-        kind, tokens = kind_of("x", x), shape_of("ids", ids)[:-1]
+        kind, tokens = kind_and_host("x", x)[0], shape_of("ids", ids)[:-1]
         borrowed = self._borrow(kind, x, scales, scale_format) if borrow else (None, None)
         options = scale_format, defer, *borrowed, self.rows, *self._handle_sizes
         counts, offsets, cumulative, invalid, route, sources, *rows = self._call(

@@ -52,7 +52,7 @@ class Dispatch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_rows: Tensor, grad_link: Tensor) -> tuple[Tensor | None, ...]:
-        grad_rows = materialize("the rows' gradient", grad_rows)
+        (grad_rows,) = materialize(["the rows' gradient"], grad_rows)
         grad_x = ctx.end.combine(grad_rows, None, ctx.handle, None, False, False)
         ctx.end.in_flight = ()
         return None, _first_order(grad_x.view(ctx.shape), grad_rows), None, None, None
@@ -78,7 +78,7 @@ class Combine(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         labels = "the result's gradient", "rows", "rows' scales", "weights"
-        grad_y, rows, scales, weights = map(materialize, labels, (grad_y, *ctx.saved_tensors))
+        grad_y, rows, scales, weights = materialize(labels, grad_y, *ctx.saved_tensors)
         if scales is not None:
             rows = dequantize(rows, scales, grad_y.dtype)
         grad_rows, grad_weights = ctx.end.combine_backward(

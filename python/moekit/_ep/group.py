@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from moekit._core import native
@@ -11,6 +12,7 @@ from moekit._core.kinds import is_torch
 from moekit._core.types import Array, Rows, ScaleFormat, split_rows
 from moekit._ep.end import End, Handle, Options, shape_of, with_shape
 from moekit._ep.engine import Engine, LocalEngine, MpiEngine
+from moekit._ops import lazy
 from moekit._ops.dispatch import materialize, needs_gradient
 from moekit._ops.rows import split_source
 
@@ -179,17 +181,17 @@ class ExpertParallel:
 
     def _for_autocast(self, rows: Array) -> Array:
         """Under autocast a tensor's float type is not the caller's choice, so any will do."""
-        if not is_torch(rows):
-            return rows
-        from moekit._torch.gate import convert_under_autocast
-
-        return convert_under_autocast(rows, self._end.dtype)
+        return (
+            lazy.torch_gate.convert_under_autocast(rows, self._end.dtype)
+            if is_torch(rows)
+            else rows
+        )
 
     def _dispatch(
         self, x: Rows, ids: Array, scale_format: ScaleFormat | None, borrow: bool, defer: bool
     ) -> tuple[Rows, Handle]:
         x, scales, count = split_source(x, scale_format)
-        x, scales, ids = map(materialize, ("x", "x's scales", "ids"), (x, scales, ids))
+        x, scales, ids = materialize(("x", "x's scales", "ids"), x, scales, ids)
         self._settle_on(x)
         if count == 1:
             x = self._for_autocast(x)
@@ -211,14 +213,14 @@ class ExpertParallel:
         rows, scales = split_rows("rows", rows)
         _check_handle(handle)
         labels = "rows", "rows' scales", "weights"
-        given, scales, weights = map(materialize, labels, (rows, scales, weights))
+        given, scales, weights = materialize(labels, rows, scales, weights)
         rows = given if scales is not None else self._for_autocast(given)
         y = self._send_home(rows, scales, handle, weights, sum_per_rank, defer)
         shape = (*handle._tokens, self._end.options.hidden)
         if not is_torch(y):  # for some libraries a new shape is a copy
             return lambda: with_shape(y, shape)
-        y, dtype = with_shape(y, shape), y.dtype if rows is given else given.dtype
-        return lambda: y.to(dtype)
+        y = with_shape(y, shape)
+        return (lambda: y) if rows is given else partial(y.to, given.dtype)
 
     def _send_home(
         self,
@@ -293,7 +295,7 @@ class ExpertParallel:
         """The gradients of `combine`'s rows and, in float32, of its weights if it had any."""
         _check_handle(handle)
         labels = "grad_y", "rows", "weights"
-        grad_y, rows, weights = map(materialize, labels, (grad_y, rows, weights))
+        grad_y, rows, weights = materialize(labels, grad_y, rows, weights)
         return self._done(
             self._end.combine_backward(grad_y, rows, shape_of("rows", rows), handle, weights)
         )
@@ -301,7 +303,7 @@ class ExpertParallel:
     def restore(self, ids: Array, sources: Array) -> Handle:
         """A handle for `combine`, from the `ids` of an earlier dispatch and the `sources` of its
         rows, in whatever order the rows are now. No row is sent."""
-        ids, sources = materialize("ids", ids), materialize("sources", sources)
+        ids, sources = materialize(("ids", "sources"), ids, sources)
         self._settle_on(ids)
         return self._done(self._end.restore(ids, sources))
 

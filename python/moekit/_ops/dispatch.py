@@ -6,8 +6,10 @@ Neither PyTorch nor JAX is imported until one of its arrays arrives.
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
+from moekit._core import native
 from moekit._core.execute import execute
 from moekit._core.host import Host
 from moekit._core.kinds import Kind, is_torch, kind_of
@@ -48,25 +50,25 @@ def _without_gradient(label: str, value: Any) -> Any:
     """A PyTorch tensor among another library's arrays, whose results cannot carry its gradient."""
     if needs_gradient(value):
         raise ValueError(f"{label}: needs a gradient, which only a call on PyTorch tensors gives")
-    return materialize(label, value)
+    return materialize([label], value)[0]
 
 
 def with_local_shape(label: str, value: Any) -> Any:
     """The gate, for a function that reads a shape before it runs an operation."""
     if not (is_torch(value) and (value.is_nested or hasattr(value, "placements"))):
         return value
-    from moekit._torch import gate
-
-    return gate.admit(label, value)
+    return lazy.torch_gate.admit(label, value)
 
 
-def materialize(label: str, value: Any) -> Any:
+def materialize(labels: Sequence[str], *values: Any) -> Sequence[Any]:
     """The gate, for a call that goes straight to the extension. Gradients flow through it."""
-    if not is_torch(value):
-        return value
-    from moekit._torch import gate
-
-    return gate.materialize(label, value)
+    if not any(map(is_torch, values)) or native.are_plain(lazy.torch_hosts.EAGER, *values):
+        return values
+    pairs = zip(labels, values, strict=True)
+    return [
+        lazy.torch_gate.materialize(label, value) if is_torch(value) else value
+        for label, value in pairs
+    ]
 
 
 def needs_gradient(*values: Any) -> bool:
@@ -80,12 +82,10 @@ def needs_gradient(*values: Any) -> bool:
 
 def kind_and_host(name: str, first: Array) -> tuple[Kind, Host]:
     """The host takes PyTorch tensors only once they are materialised."""
+    if is_torch(first):
+        return lazy.torch_hosts.KIND, lazy.torch_hosts.ADMITTED
     kind = kind_of(name, first)
-    if not is_torch(first):
-        return kind, kind.host(first)._replace(gate=True)
-    from moekit._torch.hosts import ADMITTED
-
-    return kind, ADMITTED
+    return kind, kind.host(first)._replace(gate=True)
 
 
 def expect_tuple(out: Any, count: int) -> Outputs:

@@ -11,13 +11,19 @@ STRUCTS: list[type] = []
 
 
 def __getattr__(name: str) -> Any:
+    found: Any
     if name == "run_on_torch":
-        from moekit._torch import run
+        from moekit._torch import run as found
+    elif name == "torch_hosts":
+        from moekit._torch import hosts as found
+    elif name == "torch_gate":
+        from moekit._torch import gate as found
     elif name == "run_on_jax":
-        from moekit._jax import register_structs, run
+        from moekit._jax import register_structs
+        from moekit._jax import run as found
 
         register_structs(STRUCTS)
     else:
         raise AttributeError(name)
-    globals()[name] = run
-    return run
+    globals()[name] = found
+    return found

@@ -82,9 +82,15 @@ HAS_MATRIX_UNITS = any(
 
 
 def parameter_of(module: Any, name: str) -> Any:
-    """As `getattr`, which for a module's parameter takes 1 to 2 us, three times a decoded token."""
+    """As `getattr`, which takes 1 to 2 us for each of the three that a decoded token needs."""
     found = getattr(module, "_parameters", {}).get(name)
     return getattr(module, name) if found is None else found
+
+
+def has_parameter(module: Any, name: str) -> bool:
+    """As `hasattr`, which takes longer still to say no."""
+    parameters = getattr(module, "_parameters", None)
+    return hasattr(module, name) if parameters is None else name in parameters
 
 
 _MOST_IMPL_BYTES = 26 * 8  # the limit that PyTorch asserts for a TensorImpl
@@ -101,8 +107,8 @@ def _offset_of(pairs: Sequence[tuple[int, int]], span: int) -> int:
 def recipe_for_peeking(elements: Sequence[str]) -> bytes | None:
     """How the extension reads a tensor without Python (`recipe` in extension/peek.c).
 
-    Without it, a call with `out=` takes 15 us in place of 12. The offsets are not assumed but sought, in
-    tensors whose keys PyTorch has told us, and None comes of anything unexpected.
+    Without it, a call with `out=` takes 15 us in place of 12. The offsets are sought, not assumed,
+    in tensors whose keys PyTorch has told us, and anything unexpected gives None.
     """
     names = "data_ptr", "dim", "sizes", "strides", "dtype", "device_index"
     getters = [_address(_c_function(f"aoti_torch_get_{name}")) for name in names]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from moekit._ops.routing import route
-from moekit._torch.shortcuts import parameter_of
+from moekit._torch.shortcuts import has_parameter, parameter_of
 
 Rule: TypeAlias = Callable[..., tuple[Tensor, dict[str, Any]]]
 """From a router, its tokens [T, H] and its other arguments, to logits and `route`'s options."""
@@ -25,7 +25,7 @@ def _float_logits(router: Any, x: Tensor) -> Tensor:
 
 
 def _softmax(router: Any, x: Tensor) -> tuple[Tensor, dict[str, Any]]:
-    bias = router.bias if "bias" in router._parameters else None
+    bias = router.bias if has_parameter(router, "bias") else None
     logits = linear(x, parameter_of(router, "weight"), bias)
     return logits, {"normalize": bool(getattr(router, "norm_topk_prob", True))}
 
