@@ -28,7 +28,7 @@ def expert_ffn(x, ids, weights, down, shared=0, expert_map=None, weights_on_inpu
     if expert_map is not None:
         slots = torch.where(slots < 0, -1, expert_map[slots])
     y, weights = tokens * 0, weights.reshape(slots.shape)
-    for e in range(len(down)):
+    for e in slots[slots >= 0].unique().tolist():
         token, slot = torch.where(slots == e)
         weight = weights[token, slot, None]
         before, after = (weight, 1) if weights_on_input else (1, weight)
