@@ -1,5 +1,5 @@
 # Each target does its own set-up: builds go to build/, and Python packages to .venv/.
-# CMAKE_ARGS reaches both the C and the Python build.
+# CMAKE_ARGS reaches both the C and the Python build. CUDAARCHS names the GPUs to compile for.
 
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
@@ -15,6 +15,11 @@ SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -
 override MODEL := $(value MODEL)
 override PROMPT := $(value PROMPT)
 export MODEL PROMPT
+
+# Each GPU architecture takes minutes to compile, so by default only this machine's is built.
+CUDAARCHS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),native)
+override CMAKE_ARGS := -DMOEKIT_CUDA=$(if $(CUDAARCHS),AUTO,OFF) $(CMAKE_ARGS)
+export CUDAARCHS CMAKE_ARGS
 
 # The system's CMake if it is recent enough, else one from PyPI.
 ifeq ($(shell cmake --version 2>/dev/null | grep -E 'version (3\.(2[4-9]|[3-9][0-9])|[4-9])'),)

@@ -9,7 +9,6 @@
 #include "cuda/product/decode.cuh"
 #include "cuda/product/loops.cuh"
 #include "cuda/product/sm90/finish.cuh"
-#include "cuda/product/tune.h"
 
 enum { RUN_STEP = 16, BOX_ROWS = 32, STEPS = MK_DEPTH / 16 };
 enum { WIDE_FOR_CODES = 128 }; /* they need two sets of sums */
@@ -408,7 +407,7 @@ template <int TYPE, mk_form FORM> static void launch(mk_call *call, const mk_pro
     a.panels = 2;
     /* Half of the multiprocessors cannot read as fast as memory delivers. */
     if (narrow && p.epilogue == MK_STORE && FORM != MK_AS_CODES &&
-        2 * a.schedule.most_runs * a.blocks <= multiprocessors && mk_tune("single", 1)) {
+        2 * a.schedule.most_runs * a.blocks <= multiprocessors) {
         a.panels = 1;
         a.blocks = (int)mk_ceil_div(p.weights.outputs, MK_PANEL);
     }
