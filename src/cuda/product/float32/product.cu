@@ -40,7 +40,7 @@ MK_DEVICE void copy_weights(const mk_product &p, const mk_tiling &t, uint32_t st
         const uint32_t target = stage + half * S::SIZE;
         const mk_panel panel = mk_weight_panel(p, t, half, by_outputs, size, position);
         if (t.weight_unit == MK_PIECE && size == 4 && !by_outputs) {
-            mk_copy_pieces<S::SIZE, PITCH, true>(target, panel, MK_NO_TABLE, MK_PIECE);
+            mk_copy_pieces<S::SIZE, PITCH, true>(target, panel, nullptr, MK_PIECE);
         } else {
             mk_copy_panel(target, S::HALF * DEPTH * size, (by_outputs ? S::HALF : DEPTH) * size,
                           panel, MK_NO_TABLE, t.weight_unit);
@@ -54,7 +54,9 @@ MK_DEVICE void copy_rows(const mk_product &p, const mk_tiling &t, const mk_tile 
 
     const mk_panel panel = mk_row_panel(p, t, tile, 4, position);
     if (position < t.end && t.row_unit == MK_PIECE) {
-        mk_copy_pieces<S::ROWS * PITCH, PITCH>(stage + 2 * S::SIZE, panel, 0, MK_PIECE);
+        int own[S::ROWS / MK_PASS_ROWS];
+        mk_read_table(0, own);
+        mk_copy_pieces<S::ROWS * PITCH, PITCH>(stage + 2 * S::SIZE, panel, own, MK_PIECE);
     } else if (position < t.end) {
         mk_copy_panel(stage + 2 * S::SIZE, tile.count * PITCH, PITCH, panel, 0, t.row_unit);
     }

@@ -98,7 +98,8 @@ MK_DEVICE void mk_multiply_codes(const mk_product &p, const mk_tiling &t, const 
     static_assert((int)MK_DEPTH == MK_SCALED_INPUTS && MK_BLOCK % S::DEPTH == 0 &&
                   S::WARP_OUTPUTS <= 32);
     const int first = mk_warp_output<S>(), own = first + threadIdx.x % S::WARP_OUTPUTS;
-    mk_fill_stages<S>(p, t, tile, S::STAGES - 1);
+    mk_own_rows<S> rows;
+    mk_fill_stages<S>(p, t, tile, rows, S::STAGES - 1);
     float4 sums[S::M][S::ROWS / 8] = {};
     uint32_t nans[S::M][2] = {}, stage = S::FIRST, vacant = S::LAST;
 
@@ -115,10 +116,11 @@ MK_DEVICE void mk_multiply_codes(const mk_product &p, const mk_tiling &t, const 
         }
         mk_await_copies<S::STAGES - 2>();
         mk_copy_weights<S, false>(p, t, vacant, ahead);
-        mk_copy_rows<S, false>(p, t, tile, vacant, ahead);
+        mk_copy_rows<S, false>(p, t, tile, rows, vacant, ahead);
         scale = mk_scale_at(p, t, S::HALF, own, position + S::DEPTH);
+        mk_read_table(0, rows); /* there are no registers to keep them in */
         mk_copy_weights<S, true>(p, t, vacant, ahead);
-        mk_copy_rows<S, true>(p, t, tile, vacant, ahead);
+        mk_copy_rows<S, true>(p, t, tile, rows, vacant, ahead);
         mk_commit_copies();
 #pragma unroll
         for (int slice = 0; slice < S::SLICES; slice++) {

@@ -74,7 +74,7 @@ MK_DEVICE void mk_copy_async(bool wanted, uint32_t target, const char *source, b
                    "n"(BYTES)                                                                      \
                  : "memory")
     if constexpr (BYTES < MK_PIECE) { /* only whole pieces can go past the L1 cache */
-        MK_COPY("ca.shared.global.L2::128B");
+        MK_COPY("ca.shared.global.L2::256B");
     } else if constexpr (STREAMS) {
         MK_COPY("cg.shared.global.L2::256B");
     } else {
@@ -91,16 +91,18 @@ template <int PENDING> MK_DEVICE void mk_await_copies() {
     __syncthreads();
 }
 
-/* This thread's entries for four passes over lines of 128 bytes, from a multiple of 64 on. */
-MK_DEVICE void mk_read_table(int first, int *rows) {
-    const int4 four = *(const int4 *)(mk_table_entry(first) + threadIdx.x / 8 * MK_OWN_ROWS);
-    memcpy(rows, &four, sizeof four);
+/* This thread's entries for PASSES passes over lines of 128 bytes, from entry `first` on. A read
+ * that follows a copy queues behind it, so main loops read all they need before their first copy.
+ */
+template <int PASSES> MK_DEVICE void mk_read_table(int first, int (&rows)[PASSES]) {
+    const int *own = mk_table_entry(first) + threadIdx.x / 8 * MK_OWN_ROWS;
+    memcpy(rows, __builtin_assume_aligned(own, 16), sizeof rows);
 }
 
-/* A panel of SIZE bytes, if its unit is a whole piece. Its lines' rows of the operand may be listed
- * in the table, from entry `table` on. */
+/* A panel of SIZE bytes, if its unit is a whole piece. `rows` is null, or has this thread's row of
+ * the operand for each pass. */
 template <int SIZE, int PITCH, bool STREAMS = false>
-MK_DEVICE void mk_copy_pieces(uint32_t target, const mk_panel &panel, int table, int unit) {
+MK_DEVICE void mk_copy_pieces(uint32_t target, const mk_panel &panel, const int *rows, int unit) {
     static_assert(SIZE % MK_PASS == 0 && 8 * PITCH <= MK_PASS, "the swizzle repeats in each pass");
     constexpr int LINES = MK_PASS / PITCH;
     const unsigned line = threadIdx.x * MK_PIECE / PITCH, stride = (uint32_t)panel.stride;
@@ -108,12 +110,11 @@ MK_DEVICE void mk_copy_pieces(uint32_t target, const mk_panel &panel, int table,
               lines = byte < panel.bytes ? panel.lines - line : 0;
     const char *column = panel.data + byte, *next = column + (uint64_t)line * stride;
     target += mk_swizzle(threadIdx.x * MK_PIECE, PITCH);
-    int rows[4];
+
 #pragma unroll
     for (int pass = 0; pass < SIZE / MK_PASS; pass++) {
-        if (table >= 0 && pass % 4 == 0) mk_read_table(table + pass * LINES, rows);
-        const char *source =
-            table >= 0 ? column + (uint64_t)(uint32_t)rows[pass % 4] * stride : next;
+
+        const char *source = rows ? column + (uint64_t)(uint32_t)rows[pass] * stride : next;
         mk_copy_async<MK_PIECE, STREAMS>(unit == MK_PIECE, target + pass * MK_PASS, source,
                                          pass * LINES < lines);
         next += (uint64_t)stride * LINES;
@@ -154,7 +155,7 @@ MK_DEVICE void mk_copy_units(uint32_t target, int size, int pitch, const mk_pane
     }
 }
 
-/* The same in any unit. */
+/* A panel in any unit. Its lines' rows may be listed in the table, from entry `table` on. */
 static __device__ __noinline__ void mk_copy_panel(uint32_t target, int size, int pitch,
                                                   mk_panel panel, int table, int unit) {
     if (unit == 16) {

@@ -15,14 +15,18 @@
 #include "cuda/product/sm80/values.cuh"
 #include "cuda/product/tune.h"
 
-/* One kernel has the main loops for all weights, as its epilogues take longest to compile. */
-template <int TYPE, bool SHORT>
+/* One kernel has several main loops, as its epilogues take longest to compile. But for long runs,
+ * the loops for codes would make those for values spill. */
+enum { VALUES = 1, CODES = 2 };
+
+template <int TYPE, bool SHORT, int LOOPS>
 static __global__ void __launch_bounds__(MK_THREADS, mk_tile_shape<SHORT>::BLOCKS)
     sm80_product(MK_PARAMETER mk_product p, MK_PARAMETER mk_tiling t) {
     constexpr int HALF = mk_tile_shape<SHORT>::HALF;
     const mk_tile tile = mk_start_tile(p, t, HALF);
     if (!tile.count) return;
-    const bool has_codes = p.weights.format == MK_FORMAT_FP8, by_outputs = p.weights.by_outputs;
+    const bool has_codes = LOOPS == CODES || (LOOPS & CODES && p.weights.format == MK_FORMAT_FP8),
+               by_outputs = p.weights.by_outputs;
     if (!has_codes && !by_outputs) {
         mk_multiply_values<TYPE, mk_stages<SHORT, false, false>>(p, t, tile);
     } else if (!has_codes) {
@@ -35,24 +39,30 @@ static __global__ void __launch_bounds__(MK_THREADS, mk_tile_shape<SHORT>::BLOCK
     mk_finish_tile<TYPE, 2 * HALF>(p, t, tile);
 }
 
-template <bool SHORT> static void launch(mk_call *call, const mk_product &p) {
+template <bool SHORT, int LOOPS> static void launch(mk_call *call, const mk_product &p) {
     using S = mk_tile_shape<SHORT>;
     const int depth = p.weights.format == MK_FORMAT_FP8 ? S::DEPTH_OF_CODES : MK_DEPTH;
     const mk_tiling t = mk_make_tiling(call, p, S::HALF, depth, S::ROWS, S::RUN_STEP);
     mk_launch(call,
-              p.source.matrix.type == MK_BF16 ? sm80_product<MK_BF16, SHORT>
-                                              : sm80_product<MK_F16, SHORT>,
+              p.source.matrix.type == MK_BF16 ? sm80_product<MK_BF16, SHORT, LOOPS>
+                                              : sm80_product<MK_F16, SHORT, LOOPS>,
               {t.schedule.most_runs * t.blocks, MK_THREADS, S::BYTES, true}, p, t);
 }
 
 /* Nothing hides a wide tile's start and its epilogue, so it must have much to do in between. */
 static bool suits_wide_tiles(const mk_product &p) {
-    return p.weights.format != MK_FORMAT_FP8 && p.weights.inputs >= mk_tune("winputs", 2048) &&
-           p.groups->rows >= (int64_t)mk_tune("wrows", 192) * p.groups->experts &&
-           !p.groups->lone_rows;
+    return p.weights.inputs >= mk_tune("winputs", 2048) &&
+           p.groups->rows >= (int64_t)mk_tune("wrows", 384) * p.groups->experts;
 }
 
 void mk_sm80_product(mk_call *call, const mk_product &p) {
-    if (mk_tune("wide", 1) && suits_wide_tiles(p)) return mk_sm80_wide_product(call, p);
-    (mk_has_short_runs(*p.groups) ? launch<true> : launch<false>)(call, p);
+    if (mk_has_short_runs(*p.groups)) {
+        launch<true, VALUES | CODES>(call, p);
+    } else if (p.weights.format == MK_FORMAT_FP8) {
+        launch<false, CODES>(call, p);
+    } else if (suits_wide_tiles(p)) {
+        mk_sm80_wide_product(call, p);
+    } else {
+        launch<false, VALUES>(call, p);
+    }
 }

@@ -9,6 +9,8 @@ template <bool SHORT> struct mk_tile_shape {
     /* Runs are cut, and products skipped, in steps of RUN_STEP rows. */
     static constexpr int HALF = SHORT ? 32 : MK_THREADS / 2, ROWS = SHORT ? 16 : 128,
                          RUN_STEP = SHORT ? 16 : 32;
+    /* Each length of run has its own loop, down to this. Wide tiles seldom get shorter ones. */
+    static constexpr int FEWEST_ROWS = MK_THREADS > 128 ? ROWS - RUN_STEP : RUN_STEP;
     /* On an H100 two blocks for long runs fit together, and one's epilogue hides behind the other's
      * products. Three for short runs do, and each alone has enough bytes on their way to draw its
      * share of the memory's bandwidth. */
@@ -25,7 +27,7 @@ template <bool SHORT> struct mk_tile_shape {
  * inputs. */
 template <bool SHORT, bool CODES, bool TRANSPOSED> struct mk_stages : mk_tile_shape<SHORT> {
     using tile = mk_tile_shape<SHORT>;
-    static constexpr bool BY_OUTPUTS = TRANSPOSED, STREAMS = SHORT || CODES;
+    static constexpr bool BY_OUTPUTS = TRANSPOSED, STREAMS = MK_THREADS == 128;
     static constexpr int DEPTH = CODES ? tile::DEPTH_OF_CODES : MK_DEPTH, SLICES = DEPTH / MK_DEPTH;
     /* No two warps decode the same codes. */
     static constexpr int WARPS_ACROSS = MK_THREADS / 32 / (SHORT || CODES ? 1 : 2),
@@ -38,8 +40,14 @@ template <bool SHORT, bool CODES, bool TRANSPOSED> struct mk_stages : mk_tile_sh
                          STAGE = 2 * HALF_BYTES + SLICES * SLICE_BYTES;
     static constexpr int FIRST = MK_TABLE_BYTES, STAGES = (tile::BYTES - FIRST) / STAGE,
                          LAST = FIRST + (STAGES - 1) * STAGE;
+    /* With only two stages, a stage's copies cannot wait to be spread over the steps. */
+    static constexpr bool REFILLS_AT_ONCE = STAGES == 2;
+    static constexpr int AHEAD = REFILLS_AT_ONCE ? STAGES : STAGES - 1;
     static_assert(STAGES >= 2);
 };
+
+/* The rows that a thread copies. */
+template <typename S> using mk_own_rows = int[S::ROWS / MK_PASS_ROWS];
 
 template <typename S> MK_DEVICE uint32_t mk_next_stage(uint32_t stage) {
     return stage == S::LAST ? S::FIRST : stage + S::STAGE;
@@ -54,13 +62,14 @@ template <typename S, bool WHOLE>
 MK_DEVICE void mk_copy_weights(const mk_product &p, const mk_tiling &t, uint32_t stage,
                                int position) {
     if (!WHOLE && !MK_UNLIKELY(t.weight_unit < MK_PIECE && position < t.end)) return;
+    const mk_panel panels[] = {mk_weight_panel(p, t, 0, S::BY_OUTPUTS, S::WEIGHT_BYTES, position),
+                               mk_weight_panel(p, t, 1, S::BY_OUTPUTS, S::WEIGHT_BYTES, position)};
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const uint32_t target = stage + half * S::HALF_BYTES;
-        const mk_panel panel =
-            mk_weight_panel(p, t, half, S::BY_OUTPUTS, S::WEIGHT_BYTES, position);
+        const mk_panel &panel = panels[half];
         if constexpr (WHOLE) {
-            mk_copy_pieces<S::HALF_BYTES, S::PITCH, S::STREAMS>(target, panel, MK_NO_TABLE,
+            mk_copy_pieces<S::HALF_BYTES, S::PITCH, S::STREAMS>(target, panel, nullptr,
                                                                 t.weight_unit);
         } else {
             mk_copy_panel(target, S::HALF_BYTES, S::PITCH, panel, MK_NO_TABLE, t.weight_unit);
@@ -70,14 +79,14 @@ MK_DEVICE void mk_copy_weights(const mk_product &p, const mk_tiling &t, uint32_t
 
 template <typename S, bool WHOLE, int ROWS = S::ROWS>
 MK_DEVICE void mk_copy_rows(const mk_product &p, const mk_tiling &t, const mk_tile &tile,
-                            uint32_t stage, int position) {
+                            const mk_own_rows<S> &own, uint32_t stage, int position) {
     if (!WHOLE && !MK_UNLIKELY(t.row_unit < MK_PIECE && position < t.end)) return;
 #pragma unroll
     for (int slice = 0; slice < S::SLICES; slice++) {
         const uint32_t target = stage + 2 * S::HALF_BYTES + slice * S::SLICE_BYTES;
         const mk_panel panel = mk_row_panel(p, t, tile, 2, position + slice * MK_DEPTH);
         if constexpr (WHOLE) {
-            mk_copy_pieces<ROWS * MK_ROW_PITCH, MK_ROW_PITCH>(target, panel, 0, t.row_unit);
+            mk_copy_pieces<ROWS * MK_ROW_PITCH, MK_ROW_PITCH>(target, panel, own, t.row_unit);
         } else {
             mk_copy_panel(target, ROWS * MK_ROW_PITCH, MK_ROW_PITCH, panel, 0, t.row_unit);
         }
@@ -87,17 +96,18 @@ MK_DEVICE void mk_copy_rows(const mk_product &p, const mk_tiling &t, const mk_ti
 /* Starts the first `count` stages. The weights go first, as they need not wait for the rows. */
 template <typename S>
 MK_DEVICE void mk_fill_stages(const mk_product &p, const mk_tiling &t, const mk_tile &tile,
-                              int count) {
+                              mk_own_rows<S> &own, int count) {
 #pragma unroll 1
     for (int i = 0; i < count; i++) {
         mk_copy_weights<S, true>(p, t, S::FIRST + i * S::STAGE, i * S::DEPTH);
         mk_copy_weights<S, false>(p, t, S::FIRST + i * S::STAGE, i * S::DEPTH);
     }
     mk_list_rows(p, t, tile);
+    mk_read_table(0, own);
 #pragma unroll 1
     for (int i = 0; i < count; i++) {
-        mk_copy_rows<S, true>(p, t, tile, S::FIRST + i * S::STAGE, i * S::DEPTH);
-        mk_copy_rows<S, false>(p, t, tile, S::FIRST + i * S::STAGE, i * S::DEPTH);
+        mk_copy_rows<S, true>(p, t, tile, own, S::FIRST + i * S::STAGE, i * S::DEPTH);
+        mk_copy_rows<S, false>(p, t, tile, own, S::FIRST + i * S::STAGE, i * S::DEPTH);
         mk_commit_copies();
     }
 }

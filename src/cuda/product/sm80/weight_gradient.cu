@@ -20,13 +20,12 @@ static_assert(mk_sums_end(MK_SQUARE, MK_SQUARE) <= SHARED_BYTES);
 
 /* An operand is copied by one of these two, as its unit is a whole piece or not. Columns past its
  * end reach only sums that nobody stores. */
-MK_DEVICE void copy_pieces(const mk_operand &operand, const mk_group &group, uint32_t target,
-                           int row, int col) {
+MK_DEVICE void copy_pieces(const mk_operand &operand, const mk_group &group, const int (&tokens)[4],
+                           uint32_t target, int row, int col) {
     const mk_matrix &m = operand.rows.matrix;
     const int line = row + threadIdx.x / 8, own = col + threadIdx.x % 8 * 8,
               length = operand.unit == MK_PIECE && row < group.count ? operand.length : 0;
-    int tokens[4];
-    mk_read_table((unsigned)row % RING, tokens);
+
     target += mk_swizzle(threadIdx.x * MK_PIECE, PITCH);
 #pragma unroll
     for (int pass = 0; pass < 4; pass++) {
@@ -70,8 +69,10 @@ MK_DEVICE void fill_pipeline(const mk_gradient_tiling &t, const mk_square &s) {
 #pragma unroll 1
     for (int i = 0; i < STAGES; i++) {
         const uint32_t stage = FIRST + i * STAGE;
-        copy_pieces(t.across, s.group, stage, i * MK_DEPTH, s.col);
-        copy_pieces(t.down, s.group, stage + 2 * PANEL, i * MK_DEPTH, s.line);
+        int tokens[4];
+        mk_read_table(i * MK_DEPTH, tokens);
+        copy_pieces(t.across, s.group, tokens, stage, i * MK_DEPTH, s.col);
+        copy_pieces(t.down, s.group, tokens, stage + 2 * PANEL, i * MK_DEPTH, s.line);
         copy_units(t.across, s.group, stage, i * MK_DEPTH, s.col);
         copy_units(t.down, s.group, stage + 2 * PANEL, i * MK_DEPTH, s.line);
         mk_commit_copies();
@@ -100,9 +101,11 @@ MK_DEVICE void add_rows(const mk_gradient_tiling &t, const mk_square &s, float4 
         mk_await_copies<STAGES - 2>();
         const uint32_t vacant = stage;
         stage = stage == LAST ? FIRST : stage + STAGE;
+        int tokens[4];
+        mk_read_table((unsigned)ahead % RING, tokens);
         load_step(across[0], down[0], stage, 0);
-        copy_pieces(t.across, s.group, vacant, ahead, s.col);
-        copy_pieces(t.down, s.group, vacant + 2 * PANEL, ahead, s.line);
+        copy_pieces(t.across, s.group, tokens, vacant, ahead, s.col);
+        copy_pieces(t.down, s.group, tokens, vacant + 2 * PANEL, ahead, s.line);
         mk_multiply_fragments<TYPE>(sums, across[1], down[1]);
         copy_units(t.across, s.group, vacant, ahead, s.col);
         copy_units(t.down, s.group, vacant + 2 * PANEL, ahead, s.line);
