@@ -52,7 +52,6 @@
     X(ffn_run_lengths, 24) \
     X(ffn_many_tiles, 12) \
     X(ffn_long_runs, 8) \
-    X(ffn_deep_runs, 6) \
     X(ffn_pieces, 36) \
     X(ffn_many_experts, 6) \
     X(ffn_non_finite, 24) \

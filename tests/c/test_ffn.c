@@ -128,17 +128,6 @@ void ffn_long_runs(int variation) {
     check_layer(p, variation);
 }
 
-/* Many rows an expert by many inputs, for which the kernel without wgmma has wide tiles. */
-void ffn_deep_runs(int variation) {
-    const int64_t many = on_gpu ? 2056 : 56;
-    problem p = {.experts = 1, .tidy = true};
-    p.inputs = variation % 2 ? many : 24;
-    p.outputs = variation % 2 ? 24 : many;
-    p.top_k = PICK(0, 1);
-    p.counts = (int64_t[]){on_gpu ? 385 + below(128) : 20};
-    check_layer(p, variation);
-}
-
 void ffn_pieces(int variation) {
     problem p = {.experts = PICK(1, 3, 9), .tidy = variation % 4 != 0, .in_pieces = true};
     p.inputs = (on_gpu ? PICK(16, 80) : 16) + !p.tidy;

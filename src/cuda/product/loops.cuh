@@ -12,7 +12,6 @@ void mk_sm90_weight_gradient(mk_call *call, const mk_weight_gradient &g);
 
 /* Any card, for any 16-bit rows. */
 void mk_sm80_product(mk_call *call, const mk_product &p);
-void mk_sm80_wide_product(mk_call *call, const mk_product &p); /* its choice for large batches */
 void mk_sm80_weight_gradient(mk_call *call, const mk_weight_gradient &g);
 
 /* Any card, for float32 rows. */

@@ -99,7 +99,7 @@ MK_DEVICE void mk_multiply_codes(const mk_product &p, const mk_tiling &t, const 
                   S::WARP_OUTPUTS <= 32);
     const int first = mk_warp_output<S>(), own = first + threadIdx.x % S::WARP_OUTPUTS;
     mk_own_rows<S> rows;
-    mk_fill_stages<S>(p, t, tile, rows, S::STAGES - 1);
+    mk_fill_stages<S>(p, t, tile, rows);
     float4 sums[S::M][S::ROWS / 8] = {};
     uint32_t nans[S::M][2] = {}, stage = S::FIRST, vacant = S::LAST;
 

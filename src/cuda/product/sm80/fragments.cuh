@@ -77,20 +77,17 @@ MK_DEVICE void mk_multiply_fragments(float4 (&sums)[M][2 * N], const uint4 (&lef
     }
 }
 
-/* A warp's sums, for the epilogue. Its right fragments were SPACING apart, and `count` of them
- * from number `first` on are stored. */
+/* A warp's sums, for the epilogue. Its right fragments were SPACING apart. */
 template <int COLS, int SPACING, int M, int HALVES>
-MK_DEVICE void mk_store_sums(const float4 (&sums)[M][HALVES], int first_line, int first_col,
-                             int first = 0, int count = HALVES / 2) {
+MK_DEVICE void mk_store_sums(const float4 (&sums)[M][HALVES], int first_line, int first_col) {
 #pragma unroll
     for (int j = 0; j < HALVES; j++) {
-        if (j / 2 < first || j / 2 >= first + count) continue;
 
 #pragma unroll
         for (int i = 0; i < M; i++) {
             float *at = mk_sum_at<COLS>(first_line + threadIdx.x % 4 * 2,
                                         first_col + i * MK_FRAGMENT + threadIdx.x % 32 / 4) +
-                        ((j / 2 - first) * SPACING + j % 2 * 8) * (COLS + 4);
+                        (j / 2 * SPACING + j % 2 * 8) * (COLS + 4);
             at[0] = sums[i][j].x;
             at[COLS + 4] = sums[i][j].y;
             at[8] = sums[i][j].z;

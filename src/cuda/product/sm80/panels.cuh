@@ -6,13 +6,8 @@
 
 #include "cuda/launch.cuh"
 
-/* A file may ask for larger blocks before it includes this. */
-#ifndef MK_THREADS
-#define MK_THREADS 128
-#endif
-
 /* In one pass, each of a block's threads copies a piece. */
-enum { MK_PIECE = 16, MK_PASS = MK_THREADS * MK_PIECE };
+enum { MK_THREADS = 128, MK_PIECE = 16, MK_PASS = MK_THREADS * MK_PIECE };
 
 /* Places in shared memory are byte offsets from here. It begins with a table of row numbers. */
 extern __shared__ __align__(128) char mk_shared[];
@@ -38,11 +33,10 @@ MK_DEVICE int *mk_table_entry(unsigned index) {
 }
 
 /* Puts the same piece of eight neighbouring lines in different banks. The banks repeat every 128
- * bytes, so the number of that span, or of the line if it is longer, flips the piece's number,
- * which is bits 4 and up. Lines of 512 bytes are only ever read along their length. */
+ * bytes, so bits 7 and up of the offset flip the piece's number, which is bits 4 and up. Longer
+ * lines are only ever read along their length. */
 MK_DEVICE uint32_t mk_swizzle(uint32_t offset, int pitch) {
-    if (pitch > 128) return pitch == 256 ? offset ^ (offset >> 4 & 0x70) : offset;
-    return offset ^ (offset >> 3 & (pitch - MK_PIECE));
+    return offset ^ (offset >> 3 & (pitch > 128 ? 0 : pitch - MK_PIECE));
 }
 
 /* Where a panel comes from, and how much of the operand is left there, which may be below 0. */
@@ -92,8 +86,7 @@ template <int PENDING> MK_DEVICE void mk_await_copies() {
 }
 
 /* This thread's entries for PASSES passes over lines of 128 bytes, from entry `first` on. A read
- * that follows a copy queues behind it, so main loops read all they need before their first copy.
- */
+ * queues behind the copies before it, so a main loop reads what it needs first. */
 template <int PASSES> MK_DEVICE void mk_read_table(int first, int (&rows)[PASSES]) {
     const int *own = mk_table_entry(first) + threadIdx.x / 8 * MK_OWN_ROWS;
     memcpy(rows, __builtin_assume_aligned(own, 16), sizeof rows);
@@ -103,17 +96,15 @@ template <int PASSES> MK_DEVICE void mk_read_table(int first, int (&rows)[PASSES
  * the operand for each pass. */
 template <int SIZE, int PITCH, bool STREAMS = false>
 MK_DEVICE void mk_copy_pieces(uint32_t target, const mk_panel &panel, const int *rows, int unit) {
-    static_assert(SIZE % MK_PASS == 0 && 8 * PITCH <= MK_PASS, "the swizzle repeats in each pass");
+    static_assert(SIZE % MK_PASS == 0 && PITCH <= 128, "the swizzle repeats in each pass");
     constexpr int LINES = MK_PASS / PITCH;
     const unsigned line = threadIdx.x * MK_PIECE / PITCH, stride = (uint32_t)panel.stride;
     const int byte = threadIdx.x * MK_PIECE % PITCH,
               lines = byte < panel.bytes ? panel.lines - line : 0;
     const char *column = panel.data + byte, *next = column + (uint64_t)line * stride;
     target += mk_swizzle(threadIdx.x * MK_PIECE, PITCH);
-
 #pragma unroll
     for (int pass = 0; pass < SIZE / MK_PASS; pass++) {
-
         const char *source = rows ? column + (uint64_t)(uint32_t)rows[pass] * stride : next;
         mk_copy_async<MK_PIECE, STREAMS>(unit == MK_PIECE, target + pass * MK_PASS, source,
                                          pass * LINES < lines);

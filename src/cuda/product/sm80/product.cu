@@ -9,11 +9,11 @@
  *     rows 16..31     warp 2    warp 3
  *     ... up to 128, as far as the run goes
  *
- * Every sum is one chain of instructions over the inputs in their order, whatever the tile. */
+ * That is for 16-bit weights; codes.cuh has the loop for FP8. Whatever the tile, a sum takes the
+ * same instructions over the inputs in their order. */
 #include "cuda/product/loops.cuh"
 #include "cuda/product/sm80/codes.cuh"
 #include "cuda/product/sm80/values.cuh"
-#include "cuda/product/tune.h"
 
 /* One kernel has several main loops, as its epilogues take longest to compile. But for long runs,
  * the loops for codes would make those for values spill. */
@@ -49,19 +49,11 @@ template <bool SHORT, int LOOPS> static void launch(mk_call *call, const mk_prod
               {t.schedule.most_runs * t.blocks, MK_THREADS, S::BYTES, true}, p, t);
 }
 
-/* Nothing hides a wide tile's start and its epilogue, so it must have much to do in between. */
-static bool suits_wide_tiles(const mk_product &p) {
-    return p.weights.inputs >= mk_tune("winputs", 2048) &&
-           p.groups->rows >= (int64_t)mk_tune("wrows", 384) * p.groups->experts;
-}
-
 void mk_sm80_product(mk_call *call, const mk_product &p) {
     if (mk_has_short_runs(*p.groups)) {
         launch<true, VALUES | CODES>(call, p);
     } else if (p.weights.format == MK_FORMAT_FP8) {
         launch<false, CODES>(call, p);
-    } else if (suits_wide_tiles(p)) {
-        mk_sm80_wide_product(call, p);
     } else {
         launch<false, VALUES>(call, p);
     }

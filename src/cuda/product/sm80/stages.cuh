@@ -7,19 +7,15 @@ enum { MK_ROW_PITCH = 2 * MK_DEPTH };
 
 template <bool SHORT> struct mk_tile_shape {
     /* Runs are cut, and products skipped, in steps of RUN_STEP rows. */
-    static constexpr int HALF = SHORT ? 32 : MK_THREADS / 2, ROWS = SHORT ? 16 : 128,
+    static constexpr int HALF = SHORT ? 32 : 64, ROWS = SHORT ? 16 : 128,
                          RUN_STEP = SHORT ? 16 : 32;
-    /* Each length of run has its own loop, down to this. Wide tiles seldom get shorter ones. */
-    static constexpr int FEWEST_ROWS = MK_THREADS > 128 ? ROWS - RUN_STEP : RUN_STEP;
     /* On an H100 two blocks for long runs fit together, and one's epilogue hides behind the other's
      * products. Three for short runs do, and each alone has enough bytes on their way to draw its
      * share of the memory's bandwidth. */
-    static constexpr int BLOCKS = SHORT ? 3 : 256 / MK_THREADS,
-                         BYTES = MK_TABLE_BYTES + ((SHORT ? 72 : 96) << 10);
+    static constexpr int BLOCKS = SHORT ? 3 : 2, BYTES = MK_TABLE_BYTES + ((SHORT ? 72 : 96) << 10);
     /* Codes for short runs come in deeper stages, so that a stage is as many bytes. */
     static constexpr int DEPTH_OF_CODES = SHORT ? 2 * MK_DEPTH : MK_DEPTH;
-    static constexpr int ROWS_OF_SUMS = mk_sums_end(ROWS, 2 * HALF) <= BYTES ? ROWS : ROWS / 2;
-    static_assert(mk_sums_end(ROWS_OF_SUMS, 2 * HALF) <= BYTES && BYTES <= MK_MOST_SHARED_BYTES);
+    static_assert(mk_sums_end(ROWS, 2 * HALF) <= BYTES && BYTES <= MK_MOST_SHARED_BYTES);
     static_assert(ROWS >= MK_SHORTEST_RUN_LIMIT && ROWS <= MK_THREADS);
 };
 
@@ -27,10 +23,10 @@ template <bool SHORT> struct mk_tile_shape {
  * inputs. */
 template <bool SHORT, bool CODES, bool TRANSPOSED> struct mk_stages : mk_tile_shape<SHORT> {
     using tile = mk_tile_shape<SHORT>;
-    static constexpr bool BY_OUTPUTS = TRANSPOSED, STREAMS = MK_THREADS == 128;
+    static constexpr bool BY_OUTPUTS = TRANSPOSED;
     static constexpr int DEPTH = CODES ? tile::DEPTH_OF_CODES : MK_DEPTH, SLICES = DEPTH / MK_DEPTH;
     /* No two warps decode the same codes. */
-    static constexpr int WARPS_ACROSS = MK_THREADS / 32 / (SHORT || CODES ? 1 : 2),
+    static constexpr int WARPS_ACROSS = SHORT || CODES ? 4 : 2,
                          WARP_OUTPUTS = 2 * tile::HALF / WARPS_ACROSS,
                          M = WARP_OUTPUTS / MK_FRAGMENT;
     static constexpr int WEIGHT_BYTES = CODES ? 1 : 2,
@@ -40,10 +36,7 @@ template <bool SHORT, bool CODES, bool TRANSPOSED> struct mk_stages : mk_tile_sh
                          STAGE = 2 * HALF_BYTES + SLICES * SLICE_BYTES;
     static constexpr int FIRST = MK_TABLE_BYTES, STAGES = (tile::BYTES - FIRST) / STAGE,
                          LAST = FIRST + (STAGES - 1) * STAGE;
-    /* With only two stages, a stage's copies cannot wait to be spread over the steps. */
-    static constexpr bool REFILLS_AT_ONCE = STAGES == 2;
-    static constexpr int AHEAD = REFILLS_AT_ONCE ? STAGES : STAGES - 1;
-    static_assert(STAGES >= 2);
+    static_assert(STAGES >= 3);
 };
 
 /* The rows that a thread copies. */
@@ -69,8 +62,7 @@ MK_DEVICE void mk_copy_weights(const mk_product &p, const mk_tiling &t, uint32_t
         const uint32_t target = stage + half * S::HALF_BYTES;
         const mk_panel &panel = panels[half];
         if constexpr (WHOLE) {
-            mk_copy_pieces<S::HALF_BYTES, S::PITCH, S::STREAMS>(target, panel, nullptr,
-                                                                t.weight_unit);
+            mk_copy_pieces<S::HALF_BYTES, S::PITCH, true>(target, panel, nullptr, t.weight_unit);
         } else {
             mk_copy_panel(target, S::HALF_BYTES, S::PITCH, panel, MK_NO_TABLE, t.weight_unit);
         }
@@ -93,19 +85,19 @@ MK_DEVICE void mk_copy_rows(const mk_product &p, const mk_tiling &t, const mk_ti
     }
 }
 
-/* Starts the first `count` stages. The weights go first, as they need not wait for the rows. */
+/* Starts all stages but the last. The weights go first, as they need not wait for the rows. */
 template <typename S>
 MK_DEVICE void mk_fill_stages(const mk_product &p, const mk_tiling &t, const mk_tile &tile,
-                              mk_own_rows<S> &own, int count) {
+                              mk_own_rows<S> &own) {
 #pragma unroll 1
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < S::STAGES - 1; i++) {
         mk_copy_weights<S, true>(p, t, S::FIRST + i * S::STAGE, i * S::DEPTH);
         mk_copy_weights<S, false>(p, t, S::FIRST + i * S::STAGE, i * S::DEPTH);
     }
     mk_list_rows(p, t, tile);
     mk_read_table(0, own);
 #pragma unroll 1
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < S::STAGES - 1; i++) {
         mk_copy_rows<S, true>(p, t, tile, own, S::FIRST + i * S::STAGE, i * S::DEPTH);
         mk_copy_rows<S, false>(p, t, tile, own, S::FIRST + i * S::STAGE, i * S::DEPTH);
         mk_commit_copies();

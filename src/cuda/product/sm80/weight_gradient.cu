@@ -13,7 +13,7 @@
 
 enum { HALF = MK_SQUARE / 2, PITCH = 2 * HALF, PANEL = MK_DEPTH * PITCH, N = HALF / MK_FRAGMENT };
 enum { STAGES = 3, STAGE = 4 * PANEL, FIRST = MK_TABLE_BYTES, LAST = FIRST + (STAGES - 1) * STAGE };
-/* The table is a ring of gathered rows' tokens, one stage ahead of the copies. */
+/* The table is a ring of the gathered rows' tokens. */
 enum { RING = (STAGES + 1) * MK_DEPTH, SHARED_BYTES = LAST + STAGE };
 static_assert(4 * RING <= MK_TABLE_BYTES && (int)SHARED_BYTES <= MK_MOST_SHARED_BYTES);
 static_assert(mk_sums_end(MK_SQUARE, MK_SQUARE) <= SHARED_BYTES);
@@ -25,7 +25,6 @@ MK_DEVICE void copy_pieces(const mk_operand &operand, const mk_group &group, con
     const mk_matrix &m = operand.rows.matrix;
     const int line = row + threadIdx.x / 8, own = col + threadIdx.x % 8 * 8,
               length = operand.unit == MK_PIECE && row < group.count ? operand.length : 0;
-
     target += mk_swizzle(threadIdx.x * MK_PIECE, PITCH);
 #pragma unroll
     for (int pass = 0; pass < 4; pass++) {
@@ -79,7 +78,8 @@ MK_DEVICE void fill_pipeline(const mk_gradient_tiling &t, const mk_square &s) {
     }
 }
 
-/* The pipeline is that of product.cu. */
+/* Fragments are loaded a step ahead, so the wait for the next stage comes before this one's last
+ * step, and this one is then filled again. */
 template <int TYPE>
 MK_DEVICE void add_rows(const mk_gradient_tiling &t, const mk_square &s, float4 (&sums)[N][2 * N]) {
     uint4 across[2][N], down[2][N];
