@@ -21,7 +21,7 @@ if(NOT moekit_has_cuda)
   return()
 endif()
 
-if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+if(NOT CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
   # Machine code for all that the toolkit knows, since an older driver cannot load its PTX.
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
   if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
