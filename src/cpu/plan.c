@@ -58,10 +58,22 @@ static void mark_padding(int32_t *slots, int32_t begin, int32_t end) {
     for (int32_t row = begin; row < end; row++) slots[row] = -1;
 }
 
-/* Leaves in the table how many slots of each expert come before each part. */
-static void lay_out(const sorter *s) {
+/* These two leave in the table how many slots of each expert come before each part, and return the
+ * end of the last expert's rows. The first is for one part whose slots all get rows, side by side,
+ * where the general loop would be most of a decoded token's time. */
+static int32_t lay_out_tightly(const sorter *s) {
+    const mk_plan_args args = *s->args;
+    int32_t *counts = counters(s, 0), offset = 0;
+    memcpy(args.counts, counts, (size_t)args.experts * sizeof *counts);
+    for (int32_t expert = 0; expert < args.experts; offset += counts[expert++])
+        args.offsets[expert] = offset;
+    memset(counts, 0, (size_t)args.experts * sizeof *counts);
+    return offset;
+}
+
+static int32_t lay_out_with_limits(const sorter *s) {
     const mk_plan_args *args = s->args;
-    int32_t offset = 0, invalid = 0;
+    int32_t offset = 0;
     for (int32_t expert = 0; expert < args->experts; expert++) {
         int32_t total = 0;
         for (int64_t part = 0; part < s->parts; part++) {
@@ -76,8 +88,17 @@ static void lay_out(const sorter *s) {
         mark_padding(args->slots, offset + kept, (int32_t)mk_min(end, args->row_count));
         offset = end;
     }
-    args->offsets[args->experts] = offset;
-    mark_padding(args->slots, offset, args->row_count);
+    return offset;
+}
+
+static void lay_out(const sorter *s) {
+    const mk_plan_args *args = s->args;
+    const bool tight =
+        s->parts == 1 && args->align == 1 && !args->fixed && args->capacity >= args->slot_count;
+    const int32_t end = tight ? lay_out_tightly(s) : lay_out_with_limits(s);
+    args->offsets[args->experts] = end;
+    mark_padding(args->slots, end, args->row_count);
+    int32_t invalid = 0;
     for (int64_t part = 0; part < s->parts; part++) invalid += counters(s, part)[MK_INVALID_EXPERT];
     if (args->invalid) *args->invalid = invalid;
 }
