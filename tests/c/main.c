@@ -167,7 +167,7 @@ int main(int argc, char **argv) {
     FOR(index, LENGTH(LIST)) {
         if (argc > 1 && !strstr(LIST[index].name, argv[1])) continue;
         const int all = LIST[index].variations;
-        for (int variation = 0; variation < (all < 20 ? all : all / sample); variation++) {
+        for (int variation = 0; variation < (all < 6 ? all : ceil_div(all, sample)); variation++) {
             if (argc > 3 && variation != strtol(argv[3], NULL, 10)) continue;
             uint64_t first_digest = 0;
             FOR(b, count) {
