@@ -110,6 +110,9 @@ struct mk_product {
     const int32_t *kept_rows;
     mk_matrix slot_weights, activated, dots; /* each optional; [T, k], [rows, I] and float32 */
     bool batch_invariant;
+    /* The product may round its source to 8 bits, in blocks of one row, if the weights are
+     * quantised. With `batch_invariant`, whether it does must not depend on the rows. */
+    bool quantize_tokens;
 };
 
 /* gradient[e] = the sum over e's rows r of of_outputs[r] (outer product) of_inputs[r], in float32,

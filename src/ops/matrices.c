@@ -6,7 +6,7 @@
 static mk_format format_of(mk_type type) {
     const mk_type code = type == MK_U8 ? MK_E4M3 : type;
     int format = 0;
-    while (format < MK_FORMAT_COUNT - 1 && mk_traits((mk_format)format).code != code) format++;
+    while (format < MK_FORMAT_FP8 && mk_traits((mk_format)format).code != code) format++;
     return (mk_format)format;
 }
 
@@ -52,7 +52,9 @@ void mk_check_weight_scales(mk_call *call, const char *name, const moekit_tensor
     const int64_t rows = w->scales_by_outputs ? w->inputs : w->outputs,
                   cols = w->scales_by_outputs ? w->outputs : w->inputs;
     w->scales = mk_check_scales(call, name, scales, traits.scale_types,
-                                w->experts * mk_ceil_div(rows, traits.block_outputs), cols);
+                                w->experts * mk_ceil_div(rows, MK_BLOCK), cols);
+    w->scales_stride = mk_ceil_div(rows, MK_BLOCK) * w->scales.row_stride;
+    w->group_shift = __builtin_ctz(MK_BLOCK);
 }
 
 mk_weights mk_check_weight_gradient(mk_call *call, const char *name, const moekit_tensor *tensor,

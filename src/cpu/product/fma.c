@@ -113,7 +113,7 @@ MK_INLINE void dot_tile(mk_format format, int count, const task *t, int output, 
         MK_UNROLL for (int i = 0; i < FEW; i++) {
             steps[i] = weights[i] + col * mk_size(traits.code);
             prefetch(steps[i], ahead);
-            if (traits.scale_types && col % traits.block_inputs == 0)
+            if (traits.scale_types && col % traits.block_length == 0)
                 scales[i] = mk_weight_scale(format, w, expert, first + outputs[i], (int32_t)col);
         }
         add_step(format, count, t, steps, scales, rows, col, sums);
@@ -139,7 +139,7 @@ MK_INLINE void scales_of_step(mk_format format, const task *t, int output, int32
     const mk_panel *p = &t->panel;
     const int32_t first = p->first_output + output,
                   last = (int32_t)mk_min(first + STEP, p->weights->outputs) - 1,
-                  block = mk_traits(format).block_outputs;
+                  block = mk_traits(format).block_lines;
     const float early = mk_weight_scale(format, p->weights, p->expert, first, input);
     scales[0] = scales[1] = vf_set(early);
     if (first / block == last / block) return;
@@ -227,12 +227,27 @@ MK_INLINE void multiply_by_outputs(mk_format format, const task *t) {
     }
 }
 
+static void multiply_by_elements(const task *t) {
+    const mk_panel *p = &t->panel;
+    const mk_weights *w = p->weights;
+    for (int output = 0; output < p->outputs; output++) {
+        for (int row = 0; row < p->rows; row++) sums_row(t, row)[output] = 0;
+        for (int32_t input = 0; input < w->inputs; input++) {
+            const float weight =
+                mk_weight_at(w->format, w, p->expert, p->first_output + output, input);
+            for (int row = 0; row < p->rows; row++)
+                sums_row(t, row)[output] += weight * packed_row(t, row)[input];
+        }
+    }
+}
+
 static void multiply(const mk_panel *panel) {
     const mk_weights *w = panel->weights;
     const task t = {*panel, w->data + panel->expert * w->expert_stride,
                     mk_packed_row_bytes(w->inputs), (vu)vi_set(~0xffff)};
+    if (mk_has_groups(w->format)) multiply_by_elements(&t);
 #define MULTIPLY_IN(name, ...)                                                                     \
-    if (w->format == (name))                                                                       \
+    if (w->format == (name) && !mk_has_groups(name))                                               \
         w->by_outputs ? multiply_by_outputs(name, &t) : multiply_by_inputs(name, &t);
     MK_FORMATS(MULTIPLY_IN)
 }
