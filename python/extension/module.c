@@ -1,6 +1,8 @@
 /* moekit._native. */
 #include "binding.h"
 
+#include "../../src/cpu/lead.h"
+
 static PyObject *layout_error, *rows_by_name;
 
 PyObject *raise_status(moekit_status status) {
@@ -40,12 +42,20 @@ static bool index_table(void) {
     return rows_by_name;
 }
 
+static PyObject *cpu_leading_rows(PyObject *module, PyObject *given) {
+    (void)module;
+    int bits = 0, quantized = 0;
+    if (!PyArg_ParseTuple(given, "ip", &bits, &quantized)) return NULL;
+    return PyLong_FromLong(mk_cpu_leading_rows(bits, quantized));
+}
+
 static PyMethodDef methods[] = {
     {"run", (PyCFunction)(void (*)(void))run_from_python, METH_FASTCALL, NULL},
     {"are_plain", (PyCFunction)(void (*)(void))are_plain_from_python, METH_FASTCALL, NULL},
     {"describe", describe_from_python, METH_VARARGS, NULL},
     {"table", table_from_python, METH_NOARGS, NULL},
     {"xla_handler", xla_handler_from_python, METH_O, NULL},
+    {"cpu_leading_rows", cpu_leading_rows, METH_VARARGS, NULL},
     {0}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "moekit._native", .m_size = -1,

@@ -74,12 +74,6 @@ def _address(function: Any) -> int:
 # PyTorch's own threads. Where its OpenMP is not ours, a second pool would spin beside them.
 PARALLEL_FOR = _address(_c_function("torch_parallel_for"))
 
-# With AMX or AVX-512 BF16, PyTorch's 16-bit products overtake ours from a few rows an expert.
-HAS_MATRIX_UNITS = any(
-    (_find(f"cpu.{name}") or bool)()
-    for name in ("_is_amx_tile_supported", "_is_avx512_bf16_supported")
-)
-
 
 def parameter_of(module: Any, name: str) -> Any:
     """As `getattr`, which takes 1 to 2 us for each of the three that a decoded token needs."""

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from moekit._core import native
-from moekit._torch.shortcuts import HAS_MATRIX_UNITS
 
-# Rows an expert, up to which a CPU's time is that of reading the weights.
-_FEW_ROWS = 2
+# Asked once, since torch.compile cannot trace into the extension.
+_LEADING_ROWS = {
+    (size, quantized): native.cpu_leading_rows(8 * size, quantized)
+    for size in (2, 4)
+    for quantized in (False, True)
+}
 
 
 def own_products_win(x: Tensor, ids: Tensor, down: Tensor) -> bool:
-    if x.is_cuda:
-        return True
-    if not x.is_cpu or native.CPU_VARIANT == "portable":
-        return False
-    is_fp8 = down.element_size() == 1
-    vendor_is_fast = x.dtype == torch.float32 or HAS_MATRIX_UNITS or native.CPU_VARIANT == "neon"
-    few = _FEW_ROWS * down.shape[0] * (8 if is_fp8 else 1)
-    return not (vendor_is_fast or is_fp8) or ids.numel() <= few
+    """`down` is the experts' second matrices, or their codes."""
+    if not x.is_cpu:
+        return x.is_cuda
+    rows = _LEADING_ROWS.get((x.element_size(), down.element_size() == 1), 0)
+    # A comparison with a traced size would add a guard, so it is made only where it matters.
+    return rows > 0 and (rows == 2**31 - 1 or ids.numel() <= rows * down.shape[0])

@@ -1,5 +1,6 @@
 /* The steps around the products that need no vectors. */
 #include "cpu/cpu.h"
+#include "cpu/kernels.h"
 #include "cpu/product/microkernel.h"
 
 size_t mk_cpu_scratch_size(const mk_scratch_sizes *sizes) {

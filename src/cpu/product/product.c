@@ -8,18 +8,18 @@
 /* Short runs of weights whose outputs are contiguous take the widest tiles: reading is all their
  * work, and memory gives long stretches fastest. */
 enum { BATCH_RUNS = 512, USUAL_TILE = 128, SHORT_RUN = MK_RUN_ROWS * USUAL_TILE / MK_WIDEST_TILE };
-/* A cache line between rows of sums keeps them out of each other's cache sets. */
-enum { SUMS_GAP = 16, SUMS = MK_RUN_ROWS * (2 * USUAL_TILE + SUMS_GAP) };
+/* An odd number of cache lines between rows of sums keeps them out of each other's cache sets. */
+enum { SUMS_GAP = MK_PANEL_SLACK + 16, SUMS = MK_RUN_ROWS * (2 * USUAL_TILE + SUMS_GAP) };
 _Static_assert(MK_PANEL_STEP % MK_DOT_COLUMNS == 0, "a tile holds whole parts of the dots");
 
 typedef struct {
     int32_t expert, first, count;
     int32_t rows_before; /* in the batch */
+    const mk_microkernel *microkernel;
 } run;
 
 typedef struct {
     const mk_product *product;
-    const mk_microkernel *microkernel;
     int64_t packed_row;  /* bytes for one matrix's inputs */
     int32_t input_parts; /* 2 if `more` holds further inputs */
     bool has_ups;
@@ -43,7 +43,7 @@ static void pack_runs(int64_t begin, int64_t end, void *argument) {
             for (int32_t i = 0; i < r->count; i++)
                 rows[i] = mk_source_row(p->groups, &p->source, r->first + i) +
                           part * mk_size(type) * p->weights.inputs;
-            b->microkernel->pack(&p->weights, type, rows, r->count, packed_run(b, r, part));
+            r->microkernel->pack(&p->weights, type, rows, r->count, packed_run(b, r, part));
         }
     }
 }
@@ -59,7 +59,7 @@ static void multiply_tile(const batch *b, const run *r, const mk_tile *tile) {
                       .packed = packed_run(b, r, 0),
                       .sums = tile->sums,
                       .sums_stride = tile->stride};
-    b->microkernel->multiply(&panel);
+    r->microkernel->multiply(&panel);
     if (p->more.data) {
         panel.weights = &p->more;
         panel.packed = packed_run(b, r, b->input_parts - 1);
@@ -69,7 +69,7 @@ static void multiply_tile(const batch *b, const run *r, const mk_tile *tile) {
         return;
     }
     panel.sums += tile->second;
-    b->microkernel->multiply(&panel);
+    r->microkernel->multiply(&panel);
 }
 
 static void run_tiles(int64_t begin, int64_t end, void *argument) {
@@ -109,10 +109,15 @@ static void run_batch(mk_call *call, batch *b) {
     b->run_count = b->rows = b->longest_run = 0;
 }
 
+static const mk_microkernel *choose_microkernel(const mk_product *product, int32_t rows) {
+    const mk_microkernel *const *candidate = mk_cpu_microkernels();
+    while (!(*candidate)->takes(product, rows)) candidate++;
+    return *candidate;
+}
+
 void MK_SIMD(mk_cpu_product)(mk_call *call, const mk_product *product) {
     batch b; /* not cleared as a whole, for the sake of a single token */
     b.product = product;
-    b.microkernel = &MK_SIMD(mk_fma_microkernel);
     b.packed_row = mk_packed_row_bytes(product->weights.inputs);
     b.input_parts = product->epilogue == MK_STORE && product->more.data ? 2 : 1;
     b.has_ups = product->epilogue == MK_ACTIVATE && product->recipe.gated;
@@ -121,11 +126,13 @@ void MK_SIMD(mk_cpu_product)(mk_call *call, const mk_product *product) {
     for (int32_t expert = 0; expert < product->groups->experts; expert++) {
         const mk_group group = mk_group_of(product->groups, expert);
         if (!group.count) continue;
-        const int32_t length = mk_run_length(group.count, MK_RUN_ROWS, b.microkernel->row_step);
+        const mk_microkernel *microkernel = choose_microkernel(product, group.count);
+        const int32_t length = mk_run_length(group.count, MK_RUN_ROWS, microkernel->row_step);
         for (int64_t done = 0; done < group.count; done += length) {
             const int32_t count = (int32_t)mk_min(group.count - done, length);
             if (b.run_count == BATCH_RUNS || b.rows + count > MK_BATCH_ROWS) run_batch(call, &b);
-            b.runs[b.run_count++] = (run){expert, group.first + (int32_t)done, count, b.rows};
+            b.runs[b.run_count++] =
+                (run){expert, group.first + (int32_t)done, count, b.rows, microkernel};
             b.rows += count;
             b.longest_run = (int32_t)mk_max(b.longest_run, count);
         }
