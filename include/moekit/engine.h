@@ -38,6 +38,9 @@ typedef struct moekit_engine {
     /* Frees the state. Unless `together`, it must not wait for other ranks: they may be gone. */
     void (*close)(void *state, int32_t together);
     int64_t closes_together; /* non-zero: `close` is collective when it can be */
+    /* Optional. Called about every millisecond while a CPU rank waits for a mapped one, so that the
+     * engine's library can make progress. A complaint ends the wait, and the group with it. */
+    const char *(*poll)(void *state);
 } moekit_engine;
 
 /* Collective. Takes over the engine, and closes it if this fails. Options that are wrong on any

@@ -10,7 +10,8 @@
  * Errors. A rank that refuses its arguments tells the others, so the call fails on all of them and
  * the group stays usable. Two refusals send nothing, and the rank may simply call again:
  * MOEKIT_ERROR_LAYOUT, and a call out of turn (before moekit_ep_wait, or while rows are borrowed).
- * After MOEKIT_ERROR_TIMEOUT, _ENGINE or _CUDA a group can only be closed.
+ * After MOEKIT_ERROR_TIMEOUT, _ENGINE or _CUDA a group can only be closed. A CPU rank that waits
+ * for a mapped one in that state, or for one that has closed, gets MOEKIT_ERROR_TIMEOUT at once.
  *
  * GPU ranks that map each other's windows never wait on the host, and their calls can be captured
  * in a CUDA graph. There a call that fails because of another rank returns MOEKIT_OK and delivers
@@ -126,6 +127,10 @@ MOEKIT_API moekit_status moekit_ep_combine_backward(
  * memory must stay as it is until this returns. */
 MOEKIT_API moekit_status moekit_ep_wait(moekit_ep *ep, const moekit_context *context);
 
+/* Stands in for a call that this rank cannot make, after a failure of the caller's own. Whichever
+ * call the other ranks make fails, naming this rank, and the group stays usable. */
+MOEKIT_API moekit_status moekit_ep_refuse(moekit_ep *ep, const moekit_context *context);
+
 /* Waits for the context's stream and reports what went wrong on it. Not collective. */
 MOEKIT_API moekit_status moekit_ep_check(moekit_ep *ep, const moekit_context *context);
 
@@ -149,7 +154,7 @@ enum {
 /* A part of this rank's window, or null for an unknown `which`. When all ranks dispatch into ROWS
  * or CODES, each row is written once, straight to its place. The experts may then write to OUTPUT
  * or over ROWS, and combine reads either where it lies. The loan ends with that handle's combine,
- * which must be the group's next call. */
+ * which must be the group's next call. If that fails, it may be tried again or given up. */
 MOEKIT_API const moekit_tensor *moekit_ep_buffer(const moekit_ep *ep, int32_t which);
 
 #endif

@@ -4,6 +4,7 @@
 #include "moekit/engine.h"
 
 typedef struct {
+    group_end end; /* first, as Python holds its address */
     PyObject *object;
     int ranks;
     char complaint[256];
@@ -18,11 +19,15 @@ static const char *note_complaint(bridge *b, PyObject *reason) {
     return b->complaint;
 }
 
-/* Ends a callback: drops its result and the GIL, and turns an exception into a complaint. */
+/* Ends a callback: drops its result and the GIL, and turns an exception into a complaint. The
+ * engine keeps the exception, for the caller to raise in place of the error that C makes of it. */
 static const char *leave(bridge *b, PyObject *result, PyGILState_STATE gil) {
     PyObject *kind = NULL, *reason = NULL, *traceback = NULL;
     PyErr_Fetch(&kind, &reason, &traceback);
-    const char *complaint = kind ? note_complaint(b, reason ? reason : kind) : NULL;
+    if (kind) PyErr_NormalizeException(&kind, &reason, &traceback);
+    if (traceback) PyException_SetTraceback(reason, traceback);
+    if (kind) PyObject_SetAttrString(b->object, "raised", reason);
+    const char *complaint = kind ? note_complaint(b, reason) : NULL;
     Py_XDECREF(kind);
     Py_XDECREF(reason);
     Py_XDECREF(traceback);
@@ -71,9 +76,17 @@ static const char *finish(void *state, double seconds, int32_t *late) {
     bridge *b = state;
     PyGILState_STATE gil = PyGILState_Ensure();
     PyObject *result = PyObject_CallMethod(b->object, "finish", "d", seconds), *reason = NULL;
-    if (result && result != Py_None && PyArg_ParseTuple(result, "iO", late, &reason))
-        PyErr_SetObject(PyExc_TimeoutError, reason);
-    return leave(b, result, gil);
+    const bool is_late =
+        result && result != Py_None && PyArg_ParseTuple(result, "iO", late, &reason);
+    const char *lateness = is_late ? note_complaint(b, reason) : NULL,
+               *complaint = leave(b, result, gil);
+    return is_late ? lateness : complaint;
+}
+
+static const char *poll_engine(void *state) {
+    bridge *b = state;
+    PyGILState_STATE gil = PyGILState_Ensure();
+    return leave(b, PyObject_CallMethod(b->object, "poll", NULL), gil);
 }
 
 static void close_engine(void *state, int32_t together) {
@@ -128,7 +141,8 @@ static PyObject *ep_create(PyObject *module, PyObject *given) {
                             .open = open_windows,
                             .start = start,
                             .finish = finish,
-                            .close = close_engine};
+                            .close = close_engine,
+                            .poll = poll_engine};
     PyObject *values = NULL, *object = NULL;
     settings s;
     if (!PyArg_ParseTuple(given, "O!iiiiO", &PyTuple_Type, &values, &engine.rank, &engine.ranks,
@@ -143,7 +157,16 @@ static PyObject *ep_create(PyObject *module, PyObject *given) {
     PyThreadState *released = PyEval_SaveThread();
     moekit_status status = moekit_ep_create(&engine, &s.options, &ep);
     PyEval_RestoreThread(released);
-    return status ? raise_status(status) : PyLong_FromVoidPtr(ep);
+    if (status) return raise_status(status);
+    b->end.ep = ep;
+    return PyLong_FromVoidPtr(&b->end);
+}
+
+/* Returns the turns that an end has taken, and whether it can only be closed. */
+static PyObject *ep_turns(PyObject *module, PyObject *address) {
+    (void)module;
+    const group_end *end = PyLong_AsVoidPtr(address);
+    return end ? Py_BuildValue("LN", end->turns, PyBool_FromLong(end->is_broken)) : NULL;
 }
 
 /* Returns a buffer's address, shape and row stride. */
@@ -152,7 +175,7 @@ static PyObject *ep_buffer(PyObject *module, PyObject *given) {
     unsigned long long ep = 0;
     int which = 0;
     if (!PyArg_ParseTuple(given, "Ki", &ep, &which)) return NULL;
-    const moekit_tensor *t = moekit_ep_buffer((moekit_ep *)(uintptr_t)ep, which);
+    const moekit_tensor *t = moekit_ep_buffer(((group_end *)(uintptr_t)ep)->ep, which);
     if (!t) return PyErr_Format(PyExc_ValueError, "expected a buffer's number, got %d", which);
     return Py_BuildValue("N(LL)L", PyLong_FromVoidPtr(t->data), t->shape[0], t->shape[1],
                          t->strides[0]);
@@ -160,5 +183,6 @@ static PyObject *ep_buffer(PyObject *module, PyObject *given) {
 
 PyMethodDef group_methods[] = {{"ep_measure", ep_measure, METH_VARARGS, NULL},
                                {"ep_create", ep_create, METH_VARARGS, NULL},
+                               {"ep_turns", ep_turns, METH_O, NULL},
                                {"ep_buffer", ep_buffer, METH_VARARGS, NULL},
                                {0}};

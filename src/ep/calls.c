@@ -1,71 +1,9 @@
-/* The collective calls: whose turn it is, their arguments, and what a failure does to the group. */
+/* Dispatch, combine and their kin: from their arguments to a round. */
 #include <inttypes.h>
 
 #include "ep/group.h"
 
 enum { HANDLE_INPUT = MK_TYPE(MK_I32) | MK_CONTIGUOUS, HANDLE_OUTPUT = HANDLE_INPUT | MK_OUTPUT };
-
-static bool enter(mk_call *call, moekit_ep *ep) {
-    if (!ep) mk_fail(call, MOEKIT_ERROR_VALUE, "ep: expected a group, got null");
-    if (!ep || call->status) return false;
-    call->device = ep->engine.device;
-    call->first_tensor = "the group's windows";
-    if (ep->failure)
-        mk_fail(call, ep->failure, "the group can only be closed, after this error: %s",
-                ep->failure_message);
-    return !call->status;
-}
-
-/* Each rank would learn of a fault on the GPU at a different call, so they cannot stay in step. */
-static bool enter_after_earlier_work(mk_call *call, moekit_ep *ep) {
-    if (!enter(call, ep)) return false;
-    mk_report_fault(call, ep);
-    if (call->status) mk_break_group(call, ep);
-    return !call->status;
-}
-
-static bool take_turn(mk_call *call, moekit_ep *ep, mk_kind kind) {
-    if (!enter_after_earlier_work(call, ep)) return false;
-    if (ep->deferred)
-        mk_fail(call, MOEKIT_ERROR_VALUE, "%s: expected a wait for the %s that was started",
-                mk_kind_name(kind), mk_kind_name(ep->round.header.kind));
-    if (ep->loan && kind != MK_COMBINE)
-        mk_fail(call, MOEKIT_ERROR_VALUE, "%s: expected the combine of the rows that are borrowed",
-                mk_kind_name(kind));
-    if (ep->sends_messages && ep->runner->refuse_capture) ep->runner->refuse_capture(call);
-    if (call->status) return false;
-    ep->round = (mk_round){.group = ep->shape.group,
-                           .header = {.kind = (int32_t)kind},
-                           .stride = ep->shape.hidden * mk_size(ep->shape.type)};
-    ep->in = ep->out = (mk_ep_rows){0};
-    return true;
-}
-
-static moekit_status leave(const mk_call *call, moekit_ep *ep) {
-    if (call->status >= MOEKIT_ERROR_NO_GPU) mk_break_group(call, ep);
-    return call->status;
-}
-
-/* Tells the other ranks, who would otherwise wait for this one. */
-static moekit_status refuse(const mk_call *call, moekit_ep *ep) {
-    if (call->status == MOEKIT_ERROR_LAYOUT) return call->status;
-    mk_call telling = *call;
-    telling.status = MOEKIT_OK;
-    mk_header header = ep->round.header;
-    if (!header.refusal) header.refusal = MK_BAD_ARGUMENTS;
-    mk_announce(&telling, ep, header);
-    return leave(telling.status ? &telling : call, ep);
-}
-
-static moekit_status run(mk_call *call, moekit_ep *ep, bool defer) {
-    mk_start_round(call, ep);
-    if (defer) {
-        ep->deferred = mk_flush(call, ep);
-    } else {
-        mk_finish_round(call, ep);
-    }
-    return leave(call, ep);
-}
 
 static void check_tokens(mk_call *call, moekit_ep *ep, const char *name, int64_t tokens) {
     mk_round *r = &ep->round;
@@ -158,7 +96,7 @@ moekit_status moekit_ep_dispatch(moekit_ep *ep, const moekit_tensor *x, const mo
                                  const moekit_context *context) {
     mk_call call;
     mk_begin(&call, context);
-    if (!take_turn(&call, ep, MK_DISPATCH)) return call.status;
+    if (!mk_take_turn(&call, ep, MK_DISPATCH)) return call.status;
     mk_round *r = &ep->round;
     moekit_ep_dispatch_options o;
     mk_read_struct(&call, "options", options, &o, sizeof o);
@@ -174,10 +112,19 @@ moekit_status moekit_ep_dispatch(moekit_ep *ep, const moekit_tensor *x, const mo
     travel_as(ep, &ep->out);
     const bool borrows = lies_in(ep, &ep->out, r->group.at.rows);
     keep_out_of_window(&call, ep, borrows ? tensors_in(&ep->out) : 0);
-    if (call.status) return refuse(&call, ep);
+    if (call.status) return mk_refuse(&call, ep);
     r->header.form |= borrows ? MK_BORROWED : 0;
-    if (run(&call, ep, o.defer) == MOEKIT_OK && borrows) ep->loan = r->route;
+    if (mk_run_round(&call, ep, o.defer) == MOEKIT_OK && borrows) ep->loan = r->route;
     return call.status;
+}
+
+/* Sources can be judged only after the round, each rank's by itself. */
+static void share_verdict(mk_call *call, moekit_ep *ep) {
+    if (!call->status) {
+        mk_announce(call, ep, (mk_header){.kind = MK_RESTORE});
+    } else if (call->status == MOEKIT_ERROR_VALUE) {
+        call->status = mk_refuse(call, ep);
+    }
 }
 
 moekit_status moekit_ep_restore(moekit_ep *ep, const moekit_tensor *ids,
@@ -185,15 +132,19 @@ moekit_status moekit_ep_restore(moekit_ep *ep, const moekit_tensor *ids,
                                 const moekit_context *context) {
     mk_call call;
     mk_begin(&call, context);
-    if (!take_turn(&call, ep, MK_RESTORE)) return call.status;
+    if (!mk_take_turn(&call, ep, MK_RESTORE)) return call.status;
     check_ids(&call, ep, ids);
     check_handle(&call, ep, handle);
     mk_matrix given = mk_check_matrix(&call, "sources", sources, HANDLE_INPUT, MK_ANY, 3);
     keep_out_of_window(&call, ep, 0);
-    if (call.status) return refuse(&call, ep);
+    if (call.status) return mk_refuse(&call, ep);
     ep->round.sources = (int32_t *)given.data;
     ep->round.row_count = (int32_t)mk_min(given.rows, ep->shape.group.max_rows);
-    return run(&call, ep, false);
+    mk_start_round(&call, ep);
+    if (!mk_flush(&call, ep)) return mk_leave(&call, ep);
+    mk_finish_round(&call, ep);
+    if (mk_on_cpu(ep)) share_verdict(&call, ep);
+    return mk_leave(&call, ep);
 }
 
 static void check_weights(mk_call *call, moekit_ep *ep, const moekit_tensor *weights) {
@@ -208,11 +159,12 @@ moekit_status moekit_ep_combine(moekit_ep *ep, const moekit_tensor *rows,
                                 const moekit_context *context) {
     mk_call call;
     mk_begin(&call, context);
-    if (!take_turn(&call, ep, MK_COMBINE)) return call.status;
+    if (!mk_take_turn(&call, ep, MK_COMBINE)) return call.status;
     mk_round *r = &ep->round;
     moekit_ep_combine_options o;
     mk_read_struct(&call, "options", options, &o, sizeof o);
     check_handle(&call, ep, handle);
+    if (ep->loan_may_lapse && !call.status && ep->loan != r->route) ep->loan = NULL;
     if (!call.status && ep->loan && ep->loan != r->route) {
         mk_fail(&call, MOEKIT_ERROR_VALUE, "handle: expected the one whose rows are borrowed");
         return call.status;
@@ -228,10 +180,10 @@ moekit_status moekit_ep_combine(moekit_ep *ep, const moekit_tensor *rows,
     const bool lent = ep->loan && (lies_in(ep, &ep->in, r->group.at.rows) ||
                                    lies_in(ep, &ep->in, r->group.at.output));
     keep_out_of_window(&call, ep, lent ? tensors_in(&ep->in) : 0);
-    if (call.status) return refuse(&call, ep);
+    if (call.status) return mk_refuse(&call, ep);
     r->header.form |= o.sum_per_rank ? MK_SUMMED : 0;
     r->row_count = (int32_t)mk_min(ep->in.values.rows, r->group.max_rows);
-    if (run(&call, ep, o.defer) == MOEKIT_OK) ep->loan = NULL;
+    if (mk_run_round(&call, ep, o.defer) == MOEKIT_OK) ep->loan = NULL;
     return call.status;
 }
 
@@ -243,7 +195,7 @@ moekit_status moekit_ep_combine_backward(moekit_ep *ep, const moekit_tensor *gra
                                          const moekit_context *context) {
     mk_call call;
     mk_begin(&call, context);
-    if (!take_turn(&call, ep, MK_BACKWARD)) return call.status;
+    if (!mk_take_turn(&call, ep, MK_BACKWARD)) return call.status;
     mk_round *r = &ep->round;
     if (ep->shape.type == MK_I32)
         mk_fail(&call, MOEKIT_ERROR_DTYPE, "grad_y: int32 rows have no gradient");
@@ -260,28 +212,10 @@ moekit_status moekit_ep_combine_backward(moekit_ep *ep, const moekit_tensor *gra
                             MK_TYPE(MK_F32) | MK_OUTPUT | MK_CONTIGUOUS, r->tokens, r->group.top_k);
     }
     keep_out_of_window(&call, ep, 0);
-    if (call.status) return refuse(&call, ep);
+    if (call.status) return mk_refuse(&call, ep);
     r->header.form |= weights ? MK_WEIGHTED : 0;
     r->row_count = (int32_t)mk_min(ep->out.values.rows, r->group.max_rows);
-    if (run(&call, ep, false) == MOEKIT_OK && weights) mk_differentiate(&call, ep, results, dots);
-    return leave(&call, ep);
-}
-
-moekit_status moekit_ep_wait(moekit_ep *ep, const moekit_context *context) {
-    mk_call call;
-    mk_begin(&call, context);
-    if (!enter(&call, ep) || !ep->deferred) return call.status;
-    mk_finish_round(&call, ep);
-    return leave(&call, ep);
-}
-
-moekit_status moekit_ep_check(moekit_ep *ep, const moekit_context *context) {
-    mk_call call;
-    mk_begin(&call, context);
-    if (!enter(&call, ep)) return call.status;
-    call.status = moekit_synchronize(call.device, context);
-    /* A dispatch that was abandoned has lent nothing. */
-    if (ep->shape.group.fault->code && ep->shape.group.fault->kind == MK_DISPATCH) ep->loan = NULL;
-    mk_report_fault(&call, ep);
-    return leave(&call, ep);
+    if (mk_run_round(&call, ep, false) == MOEKIT_OK && weights)
+        mk_differentiate(&call, ep, results, dots);
+    return mk_leave(&call, ep);
 }

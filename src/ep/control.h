@@ -8,6 +8,9 @@
  *     ...     write to the other windows (dispatch) or read from them (combine)
  *     DONE    signalled by all; a dispatch also waits for it, as it means "rows delivered"
  *
+ * A call may take several such rounds. A rank that refuses takes part in the first alone, so once a
+ * round is abandoned the rest are skipped, also where a GPU has them queued already.
+ *
  * One crew runs this: a CPU thread, or the threads of one GPU block. The including file defines
  * MK_STEP, MK_EACH(i, count), mk_crew_barrier, mk_is_leader, mk_store_least, mk_release,
  * mk_publish_fault and mk_await_flag.
@@ -71,8 +74,7 @@ MK_STEP bool mk_await(const mk_round *r, uint64_t value) {
     const mk_ep_group *g = &r->group;
     int64_t deadline = 0;
     MK_EACH(peer, g->ranks) {
-        uint64_t *flag = mk_flag(g, g->window, peer);
-        if (g->peers[peer] && !mk_await_flag(flag, value, g->timeout_ns, &deadline))
+        if (g->peers[peer] && !mk_await_flag(g, peer, value, &deadline))
             mk_object(g, MK_LATE, peer, (int64_t)(value % MK_PHASES));
     }
     return mk_carry_on(r);
@@ -104,7 +106,7 @@ MK_STEP void mk_inspect_handle(const mk_round *r) {
 
 MK_STEP bool mk_begin_round(const mk_round *r) {
     const mk_ep_group *g = &r->group;
-    if (g->control->broken) return false;
+    if (g->control->broken || (r->continues && g->control->abandoned)) return false;
     uint64_t last_done = g->control->calls ? mk_flag_value(g, MK_DONE) : 0;
     mk_crew_barrier();
     if (mk_is_leader()) {

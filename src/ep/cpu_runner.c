@@ -31,15 +31,31 @@ static int64_t nanoseconds(void) {
     return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
+static uint64_t acquire(const uint64_t *word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
+
+/* A rank that closes in good order marks only its own window, as the others' may be gone. That one
+ * is safe to read once this rank has written a header to it. */
+static bool has_left(const mk_ep_group *g, int64_t peer, uint64_t awaited) {
+    return acquire(mk_flag(g, g->window, peer) + 1) ||
+           (awaited % MK_PHASES == MK_OPENED && acquire(mk_flag(g, g->peers[peer], peer) + 1));
+}
+
 /* Spins for a rank that is about to arrive, yields to one that needs this core, and then sleeps. */
-MK_STEP bool mk_await_flag(const uint64_t *flag, uint64_t value, int64_t timeout,
-                           int64_t *deadline) {
-    enum { SPIN_NS = 3000, YIELD_NS = 20000000, NAP_NS = 100000 };
-    while (__atomic_load_n(flag, __ATOMIC_ACQUIRE) < value) {
+MK_STEP bool mk_await_flag(const mk_ep_group *g, int64_t peer, uint64_t value, int64_t *deadline) {
+    enum { SPIN_NS = 3000, POLL_NS = 1000000, YIELD_NS = 20000000, NAP_NS = 100000 };
+    const uint64_t *flag = mk_flag(g, g->window, peer);
+    mk_watch *watch = g->watch;
+    for (int64_t polled = 0; acquire(flag) < value;) {
+        if (watch->complaint || watch->peer_has_left) return false;
         int64_t now = nanoseconds();
-        if (!*deadline) *deadline = now + timeout;
-        if (now > *deadline) return __atomic_load_n(flag, __ATOMIC_ACQUIRE) >= value;
-        int64_t waited = now - (*deadline - timeout);
+        if (!*deadline) *deadline = now + g->timeout_ns;
+        if (now > *deadline) return acquire(flag) >= value;
+        int64_t waited = now - (*deadline - g->timeout_ns);
+        if (waited > polled + POLL_NS) {
+            polled = waited;
+            watch->peer_has_left = has_left(g, peer, value) && acquire(flag) < value;
+            if (watch->poll && (watch->complaint = watch->poll(watch->state))) return false;
+        }
         if (waited > YIELD_NS) {
             nanosleep(&(struct timespec){0, NAP_NS}, NULL);
         } else if (waited > SPIN_NS) {

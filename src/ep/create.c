@@ -96,6 +96,8 @@ static moekit_ep *allocate_end(mk_call *call, const moekit_engine *engine, const
                           .transfers =
                               calloc(ranks * MOEKIT_TRANSFERS_A_PEER, sizeof *ep->transfers)};
         ep->engine.device = call->device;
+        ep->watch = (mk_watch){.poll = engine->poll, .state = engine->state};
+        ep->shape.group.watch = &ep->watch;
         ep->shape.group.fault = runner->allocate_fault(call);
         if (ep->shape.group.fault) *ep->shape.group.fault = (mk_fault){0};
     }
@@ -212,6 +214,7 @@ moekit_status moekit_ep_close(moekit_ep *ep, const moekit_context *context) {
     bool together = ep->engine.closes_together && !ep->failure;
     if (!ep->failure && ep->deferred) mk_finish_round(&call, ep);
     if (together) mk_announce(&call, ep, (mk_header){.kind = MK_CLOSE});
+    mk_mark_as_left(ep, ep->engine.rank);
     if (!ep->engine.closes_together && !ep->failure) mk_await_readers(&call, ep);
     /* Kernels that are still queued use the window. */
     moekit_status waited = moekit_synchronize(call.device, context);

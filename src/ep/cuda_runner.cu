@@ -34,13 +34,14 @@ MK_STEP void mk_publish_fault(mk_fault *target, mk_fault fault) {
     shared_by_all<int32_t>(target->code).store(fault.code, cuda::memory_order_release);
 }
 
-MK_STEP bool mk_await_flag(uint64_t *flag, uint64_t value, int64_t timeout, int64_t *deadline) {
+MK_STEP bool mk_await_flag(const mk_ep_group *g, int peer, uint64_t value, int64_t *deadline) {
+    uint64_t *flag = mk_flag(g, g->window, peer);
     for (bool late = false;
          shared_by_all<uint64_t>(*flag).load(cuda::memory_order_acquire) < value;) {
         if (late) return false;
         int64_t now;
         asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-        if (!*deadline) *deadline = now + timeout;
+        if (!*deadline) *deadline = now + g->timeout_ns;
         late = now > *deadline;
     }
     return true;

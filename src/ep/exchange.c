@@ -3,12 +3,10 @@
 
 #include "ep/group.h"
 
-static bool on_cpu(const moekit_ep *ep) { return ep->engine.device.type == MOEKIT_CPU; }
-
 bool mk_flush(mk_call *call, moekit_ep *ep) {
     if (ep->due) ep->runner->act(call, &ep->round, ep->due);
     ep->due = 0;
-    if (on_cpu(ep)) mk_report_fault(call, ep);
+    if (mk_on_cpu(ep)) mk_report_fault(call, ep);
     return !call->status;
 }
 
@@ -48,7 +46,7 @@ void mk_start_transfers(mk_call *call, moekit_ep *ep) {
     const mk_ep_group *g = &ep->shape.group;
     if (!ep->sends_messages) return;
     /* NCCL cannot tell which peer is late, so each sends its flag after its messages. */
-    for (int peer = 0; !on_cpu(ep) && peer < g->ranks; peer++) {
+    for (int peer = 0; !mk_on_cpu(ep) && peer < g->ranks; peer++) {
         if (!ep->windows[peer])
             add_transfer(ep, peer, &g->control->stamp, sizeof(uint64_t),
                          mk_flag(g, g->window, peer), sizeof(uint64_t));

@@ -9,6 +9,7 @@ const char *mk_kind_name(int kind) {
                                         [MK_COMBINE] = "combine",
                                         [MK_BACKWARD] = "combine_backward",
                                         [MK_RETURN_DOTS] = "combine_backward",
+                                        [MK_REFUSE] = "refuse",
                                         [MK_CLOSE] = "close"};
     return mk_within(kind, MK_CLOSE + 1) ? NAMES[kind] : "an unknown call";
 }
@@ -28,6 +29,13 @@ static void describe(mk_call *call, const mk_ep_group *g, mk_fault f) {
     const moekit_status wrong = MOEKIT_ERROR_VALUE;
     switch (f.code) {
     case MK_LATE:
+        if (g->watch->complaint)
+            mk_fail(call, MOEKIT_ERROR_ENGINE, "%s: waiting for rank %d: %s", name, f.rank,
+                    g->watch->complaint);
+        if (g->watch->peer_has_left)
+            mk_fail(call, MOEKIT_ERROR_TIMEOUT,
+                    "%s: rank %d waited for rank %d, which has left the group", name, g->rank,
+                    f.rank);
         mk_fail(call, MOEKIT_ERROR_TIMEOUT, "%s: rank %d waited %g s for rank %d to %s", name,
                 g->rank, (double)g->timeout_ns * 1e-9, f.rank, AWAITED[f.value]);
         break;
@@ -79,8 +87,15 @@ void mk_report_fault(mk_call *call, moekit_ep *ep) {
     fault->code = MK_NO_FAULT;
 }
 
+void mk_mark_as_left(const moekit_ep *ep, int peer) {
+    const mk_ep_group *g = &ep->shape.group;
+    if (mk_on_cpu(ep) && ep->windows[peer])
+        __atomic_store_n(mk_flag(g, ep->windows[peer], g->rank) + 1, 1, __ATOMIC_RELEASE);
+}
+
 void mk_break_group(const mk_call *call, moekit_ep *ep) {
     if (ep->failure) return;
+    for (int peer = 0; peer < ep->engine.ranks; peer++) mk_mark_as_left(ep, peer);
     ep->failure = call->status;
     snprintf(ep->failure_message, sizeof ep->failure_message, "%s", moekit_last_error());
 }

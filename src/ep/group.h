@@ -29,6 +29,7 @@ struct moekit_ep {
     moekit_engine engine;
     mk_shape shape;
     const mk_runner *runner;
+    mk_watch watch;
     bool sends_messages;
     char **windows;             /* [P] */
     mk_traffic *traffic;        /* [P, MK_MEASURES]: the current handle's, if messages are sent */
@@ -44,9 +45,12 @@ struct moekit_ep {
     bool deferred;
 
     const int32_t *loan;   /* the route of the dispatch that borrowed the buffers */
+    bool loan_may_lapse;   /* its combine has failed */
     moekit_status failure; /* once set, the group can only be closed */
     char failure_message[200];
 };
+
+static inline bool mk_on_cpu(const moekit_ep *ep) { return ep->engine.device.type == MOEKIT_CPU; }
 
 /* shape.c */
 mk_shape mk_check_shape(mk_call *call, const moekit_ep_options *options, int64_t rank,
@@ -58,6 +62,16 @@ void mk_write_placement(const mk_shape *shape);
 
 /* create.c. Makes `device` the call's; null if the call has failed. */
 const mk_runner *mk_find_runner(mk_call *call, moekit_device device);
+
+/* turns.c: how a call begins and ends. */
+bool mk_enter(mk_call *call, moekit_ep *ep);
+/* False if the call ends here, without a word to the other ranks. Else it must run or refuse. */
+bool mk_take_turn(mk_call *call, moekit_ep *ep, mk_kind kind);
+void mk_reset_round(moekit_ep *ep, mk_kind kind);
+/* Tells the other ranks, who would otherwise wait for this one. */
+moekit_status mk_refuse(const mk_call *call, moekit_ep *ep);
+moekit_status mk_run_round(mk_call *call, moekit_ep *ep, bool defer);
+moekit_status mk_leave(const mk_call *call, moekit_ep *ep);
 
 /* exchange.c: the parts of a round. */
 void mk_act(mk_call *call, moekit_ep *ep, unsigned actions);
@@ -77,6 +91,8 @@ void mk_finish_transfers(mk_call *call, moekit_ep *ep);
 const char *mk_kind_name(int kind);
 /* Turns the recorded fault, if any, into the call's error, and forgets it. */
 void mk_report_fault(mk_call *call, moekit_ep *ep);
+/* Tells a mapped CPU rank, which may be this one, not to wait for this rank any more. */
+void mk_mark_as_left(const moekit_ep *ep, int peer);
 void mk_break_group(const mk_call *call, moekit_ep *ep);
 
 /* rounds.c: whole rounds, from ep->round, ep->in and ep->out. */

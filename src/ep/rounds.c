@@ -237,6 +237,7 @@ void mk_differentiate(mk_call *call, moekit_ep *ep, mk_matrix rows, mk_matrix gr
     const mk_kernels *kernels = kernels_for(call, ep, &rows);
     if (kernels && count) kernels->combine_backward(call, &args);
     r->header = (mk_header){.kind = MK_RETURN_DOTS};
+    r->continues = true;
     r->stride = sizeof(float);
     r->weights = (mk_matrix){0};
     ep->in = (mk_ep_rows){.values = dots};

@@ -4,11 +4,20 @@
 
 #include "core/kernels.h"
 
-/* A rank's flag is 4 * (calls begun) + the last phase it has finished, and never goes back. */
+/* A rank's flag is 4 * (calls begun) + the last phase it has finished, and never goes back.
+ * On the CPU, the word after it is set once that rank has left the group. */
 enum { MK_OPENED, MK_WEIGHTS_SENT, MK_SUMS_READY, MK_DONE, MK_PHASES };
 enum { MK_FLAG_BYTES = 64 };
 
-typedef enum { MK_DISPATCH, MK_RESTORE, MK_COMBINE, MK_BACKWARD, MK_RETURN_DOTS, MK_CLOSE } mk_kind;
+typedef enum {
+    MK_DISPATCH,
+    MK_RESTORE,
+    MK_COMBINE,
+    MK_BACKWARD,
+    MK_RETURN_DOTS,
+    MK_REFUSE,
+    MK_CLOSE
+} mk_kind;
 
 /* What all ranks of a call must agree on, besides its kind and handle. */
 enum { MK_BORROWED = 1, MK_SUMMED = 2, MK_WEIGHTED = 4, MK_FP8 = 8, MK_SCALE_TYPE = 16 };
@@ -80,6 +89,14 @@ typedef struct {
     mk_extents live; /* zeros once the call is abandoned */
 } mk_control;
 
+/* What ends a CPU rank's wait before its deadline. */
+typedef struct {
+    const char *(*poll)(void *state); /* the engine's */
+    void *state;
+    const char *complaint;
+    bool peer_has_left;
+} mk_watch;
+
 /* Bytes from a window's start, the same on every rank. */
 typedef struct {
     int64_t flags, headers, tags;
@@ -95,6 +112,7 @@ typedef struct {
     char *window;
     mk_shared_parts at;
     mk_fault *fault;
+    mk_watch *watch;
     /* The rest points into the window, but only this rank uses it. */
     mk_control *control;
     char **peers;                       /* [P]: null for those reached by message */
@@ -115,6 +133,7 @@ typedef struct {
 typedef struct {
     mk_ep_group group;
     mk_header header;
+    bool continues; /* a later round of one call, which is skipped if an earlier was abandoned */
     int32_t tokens;
     int32_t row_count; /* of the caller's rows or sources */
     int64_t stride;    /* of this call's rows in a window */

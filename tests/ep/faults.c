@@ -159,6 +159,43 @@ static void refused_combines(layer *l) {
     round_trip(l);
 }
 
+static void refusals_of_the_caller(layer *l) {
+    tester *t = l->t;
+    const moekit_tensor *borrowed = moekit_ep_buffer(l->ep, MOEKIT_EP_ROWS);
+    SUCCEEDS(t, dispatch_to(l, borrowed, false));
+    if (is_odd(t)) {
+        SUCCEEDS(t, moekit_ep_refuse(l->ep, &t->context));
+    } else {
+        FAILS(t, combine_from(l, borrowed, &l->h, false), MOEKIT_ERROR_VALUE, "rank %d refused");
+    }
+    round_trip(l);
+
+    /* The call has two rounds, and the odd rank is in the first alone. */
+    const matrix *weights = make(t, F32, TOKENS, 1, false);
+    FAILS(t,
+          checked(l, moekit_ep_combine_backward(
+                         l->ep, given(l->x), given(l->rows), &l->h.tensors, given(weights),
+                         given(make(t, F32, l->sizes.rows, HIDDEN, false)),
+                         is_odd(t) ? NULL : given(make(t, F32, TOKENS, 1, false)), &t->context)),
+          MOEKIT_ERROR_VALUE, is_odd(t) ? "grad_weights: expected a tensor" : "rank %d refused");
+    round_trip(l);
+    if (t->device.type != MOEKIT_CPU) return;
+
+    t->context.size -= is_odd(t);
+    FAILS(t, dispatch(l), MOEKIT_ERROR_VALUE, is_odd(t) ? "context.size" : "rank %d refused");
+    t->context.size += is_odd(t);
+    round_trip(l);
+
+    handle rebuilt = make_handle(t, &l->sizes);
+    rebuilt.tensors.sources = NULL;
+    ints(l->h.sources, 2)[1] -= is_odd(t);
+    FAILS(
+        t,
+        moekit_ep_restore(l->ep, given(l->ids), given(l->h.sources), &rebuilt.tensors, &t->context),
+        MOEKIT_ERROR_VALUE, is_odd(t) ? "token 2, slot 0" : "rank %d refused");
+    round_trip(l);
+}
+
 /* Only the odd rank tries these, so anything that it sent would put it out of step. */
 static void calls_out_of_turn(layer *l) {
     tester *t = l->t;
@@ -188,6 +225,7 @@ void refusals(tester *t) {
     layer l = make_layer(t, 20);
     refused_dispatches(&l);
     refused_combines(&l);
+    refusals_of_the_caller(&l);
     calls_out_of_turn(&l);
     SUCCEEDS(t, moekit_ep_close(l.ep, &t->context));
 }
@@ -222,7 +260,8 @@ void missing_rank(tester *t) {
         SUCCEEDS(t, moekit_ep_close(idle.ep, &t->context));
         pthread_exit(NULL);
     }
-    FAILS(t, combine(&l), MOEKIT_ERROR_TIMEOUT, "rank %d");
+    const bool is_told = t->one_creator && t->device.type == MOEKIT_CPU;
+    FAILS(t, combine(&l), MOEKIT_ERROR_TIMEOUT, is_told ? "rank %d, which has left" : "rank %d");
     check_broken_and_close(&l);
     /* This group has not noticed, and must not wait for ever to close. */
     const moekit_status status = moekit_ep_close(idle.ep, &t->context);

@@ -3,7 +3,9 @@
  * Every rank makes CALLS calls, with no barrier between them. Their kinds are any, and any call may
  * be abandoned after the headers. Each buffer holds the number of the call that last wrote it; a
  * reader must find its own call's, which fails if it comes too early or the next writer too soon.
- * -DBUG=n leaves out one wait, to show that each is needed and that the model can tell. */
+ * With -DLEAVES=1, rank 0 may leave the group in any wait, and no other rank may wait for ever.
+ * -DBUG=n leaves out one wait (1 to 5), the mark of a rank that leaves (6) or the skipping of an
+ * abandoned call's later rounds (7), to show that each is needed and that the model can tell. */
 #define OPENED 0
 #define WEIGHTS_SENT 1
 #define SUMS_READY 2
@@ -15,22 +17,29 @@ mtype kinds[CALLS + 1];
 
 byte flags[RANKS * RANKS], headers[RANKS * RANKS], tags[RANKS * RANKS], inbox[RANKS * RANKS];
 byte rows[RANKS * RANKS], output[RANKS];
+bool left[RANKS];
 
 inline signal(phase) {
-    for (peer : 0 .. RANKS - 1) { flags[AT(peer, me)] = 4 * call + phase }
+    for (peer : 0 .. RANKS - 1) { flags[AT(peer, me)] = 4 * round + phase }
 }
 
 inline await(value, number) {
-    for (peer : 0 .. RANKS - 1) { BUG == number || flags[AT(me, peer)] >= value }
+    for (peer : 0 .. RANKS - 1) {
+        if
+        :: BUG == number || flags[AT(me, peer)] >= value
+        :: flags[AT(me, peer)] < value && (left[peer] || (LEAVES && me == 0)) -> goto leave
+        fi
+    }
 }
 
 #define write_to_all(buffer) for (peer : 0 .. RANKS - 1) { buffer[AT(peer, me)] = call }
 #define read_from_all(buffer) for (peer : 0 .. RANKS - 1) { assert(buffer[AT(me, peer)] == call) }
 
 proctype rank(byte me) {
-    byte call, peer;
+    byte call, round, peer;
     for (call : 1 .. CALLS) {
-        await((call > 1 -> 4 * (call - 1) + DONE : 0), 1);
+        await((round > 0 -> 4 * round + DONE : 0), 1);
+        round++;
         /* A combine packs its rows, unless the experts have written them in place. */
         if
         :: kinds[call] == combine && kinds[call - 1] != borrow -> output[me] = call
@@ -38,22 +47,34 @@ proctype rank(byte me) {
         fi;
         write_to_all(headers);
         signal(OPENED);
-        await(4 * call + OPENED, 2);
+        await(4 * round + OPENED, 2);
         read_from_all(headers);
         if
-        :: kinds[call] == abandon -> signal(DONE)
+        :: kinds[call] == abandon ->
+            signal(DONE);
+            /* Rank 0 has refused. The others may have the call's second round queued. */
+            if
+            :: BUG == 7 && me > 0 ->
+                await(4 * round + DONE, 1);
+                round++;
+                write_to_all(headers);
+                signal(OPENED);
+                await(4 * round + OPENED, 2);
+                signal(DONE)
+            :: else
+            fi
         :: kinds[call] == dispatch ->
             write_to_all(tags);
             write_to_all(inbox);
             signal(DONE);
-            await(4 * call + DONE, 3);
+            await(4 * round + DONE, 3);
             read_from_all(tags);
             read_from_all(inbox)
         :: kinds[call] == borrow ->
             write_to_all(tags);
             write_to_all(rows);
             signal(DONE);
-            await(4 * call + DONE, 3);
+            await(4 * round + DONE, 3);
             read_from_all(tags);
             /* The experts, outside any call. */
             read_from_all(rows);
@@ -64,7 +85,7 @@ proctype rank(byte me) {
         :: kinds[call] == summed ->
             write_to_all(tags);
             signal(WEIGHTS_SENT);
-            await(4 * call + WEIGHTS_SENT, 4);
+            await(4 * round + WEIGHTS_SENT, 4);
             read_from_all(tags);
             /* The sums go to whichever buffer the experts' results are not in. */
             if
@@ -72,13 +93,18 @@ proctype rank(byte me) {
             :: else -> output[me] = call
             fi;
             signal(SUMS_READY);
-            await(4 * call + SUMS_READY, 5);
+            await(4 * round + SUMS_READY, 5);
             for (peer : 0 .. RANKS - 1) {
                 assert((kinds[call - 1] == borrow -> rows[AT(peer, me)] : output[peer]) == call)
             };
             signal(DONE)
         fi
-    }
+    };
+    goto finished;
+leave:
+    left[me] = BUG != 6;
+finished:
+    skip
 }
 
 init {

@@ -9,7 +9,9 @@ import faulthandler
 import os
 import sys
 import time
+from functools import partial
 
+import ep_failures
 import pytest
 import torch
 
@@ -125,8 +127,8 @@ CASES = [
 ]
 
 
-def run_process(groups, rank, ranks, device, engines):
-    """`groups()` gives a fresh group, as a deadline that passes may break one."""
+def run_process(groups, barrier, rank, ranks, device, engines):
+    """`groups()` gives a fresh group, as a deadline that passes breaks one of NCCL's."""
 
     def make_for(group, window_ranks):
         return lambda **options: moekit.ExpertParallel(group, **options, window_ranks=window_ranks)
@@ -134,11 +136,19 @@ def run_process(groups, rank, ranks, device, engines):
     x, ids = torch.ones(1, HIDDEN, device=device), torch.zeros(1, TOP_K, device=device).int()
     is_last, doomed = rank == ranks - 1, []
     for window_ranks, name in engines.items():
-        make = make_for(groups(), window_ranks)
+        group = groups()
+        make = make_for(group, window_ranks)
         with pytest.raises(ValueError, match="hidden: expected the same on every rank"):
             make(**SIZES | {"hidden": HIDDEN + is_last}, dtype=torch.float32)
         for case in CASES:
             case(make, device)
+        if device == "cpu" and window_ranks != 2:
+            for case in ep_failures.IN_STEP:
+                case(make)
+            for case in ep_failures.OF_PROCESSES[bool(window_ranks) * 2 :]:
+                case(make, partial(barrier, group))
+        if hasattr(group, "Iallreduce"):
+            ep_failures.mpi_makes_progress_during_a_wait(make, group)
         for _ in range(2):
             doomed.append(
                 make_for(groups(), window_ranks)(
@@ -180,7 +190,12 @@ def main(backend, device="cpu", rank=0, ranks=0, store=""):
 
         rank = COMM_WORLD.Get_rank()
         run_process(
-            lambda: COMM_WORLD, rank, COMM_WORLD.Get_size(), "cpu", cpu_engines("mpi", rank)
+            lambda: COMM_WORLD,
+            type(COMM_WORLD).Barrier,
+            rank,
+            COMM_WORLD.Get_size(),
+            "cpu",
+            cpu_engines("mpi", rank),
         )
     rank, ranks, dist = int(rank), int(ranks), torch.distributed
     engines = cpu_engines("gloo", rank)
@@ -188,7 +203,7 @@ def main(backend, device="cpu", rank=0, ranks=0, store=""):
         torch.cuda.set_device(rank % torch.cuda.device_count())
         engines = {None: "symmetric memory"} if backend == "gloo" else {1: "nccl"}
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=ranks)
-    run_process(dist.new_group, rank, ranks, device, engines)
+    run_process(dist.new_group, dist.barrier, rank, ranks, device, engines)
 
 
 if __name__ == "__main__":

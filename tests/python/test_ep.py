@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import itertools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from ep_cases import CASES, EXPERTS, HIDDEN, SIZES, TOP_K
+from ep_failures import IN_STEP
 
 import moekit
 from moekit import ExpertParallel
@@ -23,18 +25,30 @@ def test_one_rank(device, case):
     case(partial(ExpertParallel, None), device)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
-@pytest.mark.parametrize("ranks", [2, 8])
-def test_threads(case, ranks):
+def run_on_threads(case, ranks, *arguments):
     groups = {}
 
     def rank(index):
-        def make(**options):
-            return groups.setdefault(0, ExpertParallel.local(ranks, **options, timeout=20))[index]
+        numbers = itertools.count()
 
-        case(make, "cpu")
+        def make(**options):
+            ends = ExpertParallel.local(ranks, **options, timeout=20)
+            return groups.setdefault(next(numbers), ends)[index]
+
+        case(make, *arguments)
 
     on_threads(rank, range(ranks))
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_threads(case, ranks):
+    run_on_threads(case, ranks, "cpu")
+
+
+@pytest.mark.parametrize("case", IN_STEP, ids=lambda case: case.__name__)
+def test_failures_on_threads(case):
+    run_on_threads(case, 2)
 
 
 def test_order_of_rows_and_a_restored_handle():

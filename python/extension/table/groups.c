@@ -15,7 +15,12 @@ static const char *const GROUP_TYPES[] = {"", "float32", "float16", "bfloat16", 
 #define ON_A_STREAM PARAMETERS(TENSOR("window", x, .flags = OPTIONAL), GROUP)
 // clang-format on
 
-static moekit_ep *group_of(const arguments *a) { return (moekit_ep *)(intptr_t)a->group; }
+moekit_status count_turn(const arguments *a, moekit_status status) {
+    group_end *end = (group_end *)(intptr_t)a->group;
+    end->turns += status != MOEKIT_ERROR_LAYOUT;
+    end->is_broken |= status >= MOEKIT_ERROR_NO_GPU;
+    return status;
+}
 
 /* All of a handle but its sources. */
 static void add_handle(call *c, arguments *a) {
@@ -35,12 +40,12 @@ static void dispatch_outputs(call *c, arguments *a) {
 
 static moekit_status dispatch(arguments *a, const moekit_context *context) {
     a->dispatch.power_of_two = is_power_of_two(a);
-    return moekit_ep_dispatch(group_of(a), a->x, a->ids, &a->dispatch, &a->handle, a->rows,
-                              context);
+    return count_turn(a, moekit_ep_dispatch(group_of(a), a->x, a->ids, &a->dispatch, &a->handle,
+                                            a->rows, context));
 }
 
 static moekit_status restore(arguments *a, const moekit_context *context) {
-    return moekit_ep_restore(group_of(a), a->ids, a->sources, &a->handle, context);
+    return count_turn(a, moekit_ep_restore(group_of(a), a->ids, a->sources, &a->handle, context));
 }
 
 static void combine_outputs(call *c, arguments *a) {
@@ -48,8 +53,8 @@ static void combine_outputs(call *c, arguments *a) {
 }
 
 static moekit_status combine(arguments *a, const moekit_context *context) {
-    return moekit_ep_combine(group_of(a), a->rows, &a->handle, a->weights, &a->ep_combine, a->y,
-                             context);
+    return count_turn(a, moekit_ep_combine(group_of(a), a->rows, &a->handle, a->weights,
+                                           &a->ep_combine, a->y, context));
 }
 
 static void combine_backward_outputs(call *c, arguments *a) {
@@ -59,16 +64,21 @@ static void combine_backward_outputs(call *c, arguments *a) {
 }
 
 static moekit_status combine_backward(arguments *a, const moekit_context *context) {
-    return moekit_ep_combine_backward(group_of(a), a->grad_y, a->rows, &a->handle, a->weights,
-                                      a->grad_rows, a->grad_weights, context);
+    return count_turn(a, moekit_ep_combine_backward(group_of(a), a->grad_y, a->rows, &a->handle,
+                                                    a->weights, a->grad_rows, a->grad_weights,
+                                                    context));
 }
 
 static moekit_status finish(arguments *a, const moekit_context *context) {
-    return moekit_ep_wait(group_of(a), context);
+    return count_turn(a, moekit_ep_wait(group_of(a), context));
+}
+
+static moekit_status refuse(arguments *a, const moekit_context *context) {
+    return count_turn(a, moekit_ep_refuse(group_of(a), context));
 }
 
 static moekit_status check(arguments *a, const moekit_context *context) {
-    return moekit_ep_check(group_of(a), context);
+    return count_turn(a, moekit_ep_check(group_of(a), context));
 }
 
 static moekit_status close_group(arguments *a, const moekit_context *context) {
@@ -112,6 +122,7 @@ const operation GROUP_OPERATIONS[] = {
         GROUP),
      combine_backward_outputs, .run = combine_backward, .collective = true},
     {"ep_wait", ON_A_STREAM, .run = finish, .collective = true},
+    {"ep_refuse", ON_A_STREAM, .run = refuse, .collective = true},
     {"ep_check", ON_A_STREAM, .run = check, .collective = true},
     {"ep_close", ON_A_STREAM, .run = close_group, .collective = true},
     {0}};

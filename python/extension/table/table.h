@@ -246,6 +246,19 @@ int64_t leading_size(const moekit_tensor *tensor);
 
 /* ---- What several rows share */
 
+/* What the address in `group` points to. C tells the other ranks of what it refuses, so Python must
+ * tell them of a failure only if `turns` has not moved. */
+typedef struct {
+    moekit_ep *ep;
+    int64_t turns;
+    bool is_broken;
+} group_end;
+
+static inline moekit_ep *group_of(const arguments *a) {
+    return ((group_end *)(intptr_t)a->group)->ep;
+}
+moekit_status count_turn(const arguments *a, moekit_status status);
+
 enum { BLOCK = 128 };
 enum { NO_SCALES, SCALES_FLOAT32, SCALES_FLOAT32_POW2, SCALES_UE8M0, SCALES_UE8M0_PACKED };
 extern const char *const SCORES[], *const SCALE_FORMATS[], *const ACTIVATIONS[];

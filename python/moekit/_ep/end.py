@@ -1,15 +1,15 @@
-"""One rank's end of a group in C: its options, its calls on any kind of array, and its buffers."""
+"""One rank's end of a group in C: its turns, its calls on any kind of array, and its buffers."""
 
 from __future__ import annotations
 
-import array
+import contextlib
 import math
-import operator
 import sys
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from moekit._core import native
 from moekit._core.host import ROW_MAJOR, Host
@@ -17,84 +17,15 @@ from moekit._core.kinds import Kind, NumpyKind, kind_of
 from moekit._core.table import Outputs
 from moekit._core.types import Array, Shape, count_rows, dtype_name
 from moekit._ep.engine import Engine
+from moekit._ep.options import Options
 from moekit._ops.dispatch import kind_and_host
 
-_DTYPES = {"float32": (2, 32), "float16": (2, 16), "bfloat16": (4, 16), "int32": (0, 32)}
+Result = TypeVar("Result")
+
 _ROWS, _OUTPUT, _CODES = range(3)
 _SCALES = {"float32": 3, "uint8": 4, "float8_e8m0fnu": 4, "int32": 5}
 _SCALE_TYPES = {"ue8m0": "uint8", "ue8m0_packed": "int32"}
 _NOWHERE = Host(0, None, False, lambda *wanted: None, True)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    num_experts: int
-    top_k: int
-    hidden: int
-    max_tokens: int
-    dtype: Any
-    timeout: float = 300.0
-    align: int = 1
-    max_rows: int | None = None
-    placement: Sequence[Sequence[int]] | None = None
-    max_sms: int | None = None
-    window_ranks: int | None = None
-
-    def count(self, name: str) -> int:
-        """An option for which C's 0 is spelled None."""
-        value = getattr(self, name)
-        if value is not None and not hasattr(value, "__index__"):
-            raise TypeError(f"{name}: expected an integer, got {value!r}")
-        if value == 0 and name in ("align", "max_rows", "max_sms", "window_ranks"):
-            raise ValueError(f"{name}: expected at least 1, got 0")
-        return 0 if value is None else operator.index(value)
-
-    def table(self, ranks: int) -> list[list[int]]:
-        """Each rank's experts."""
-        if self.placement is None:
-            each, spare = divmod(self.num_experts, ranks)
-            starts = [rank * each + min(rank, spare) for rank in range(ranks + 1)]
-            return [list(range(starts[rank], starts[rank + 1])) for rank in range(ranks)]
-        if len(self.placement) != ranks:
-            raise ValueError(
-                f"placement: expected a list for each of {ranks} ranks, got {len(self.placement)}"
-            )
-        return [
-            [operator.index(expert) for expert in experts if expert != -1]
-            for experts in self.placement
-        ]
-
-    def for_c(self, ranks: int) -> tuple[Any, ...]:
-        if dtype_name(self.dtype) not in _DTYPES:
-            raise TypeError(
-                f"dtype: expected float32, float16, bfloat16 or int32, got {self.dtype}; "
-                "FP8 rows fit a group of any float type"
-            )
-        if not self.timeout > 0:
-            raise ValueError(f"timeout: expected a positive number, got {self.timeout}")
-        cells = None
-        if self.placement is not None:
-            table = self.table(ranks)
-            width = max(1, *map(len, table))
-            cells = array.array(
-                "q", [e for row in table for e in row + [-1] * (width - len(row))]
-            ).tobytes()
-        counts = (
-            "num_experts",
-            "top_k",
-            "hidden",
-            "max_tokens",
-            "max_rows",
-            "align",
-            "window_ranks",
-        )
-        return (
-            *map(self.count, counts),
-            self.timeout,
-            *_DTYPES[str(dtype_name(self.dtype))],
-            self.count("max_sms"),
-            cells,
-        )
 
 
 @dataclass(eq=False)
@@ -154,9 +85,13 @@ class End:
     def __init__(self, engine: Engine, options: Options) -> None:
         settings, place = options.for_c(engine.ranks), (engine.rank, engine.ranks)
         self.engine, self.options, self.dtype = engine, options, str(dtype_name(options.dtype))
-        self._address = native.ep_create(
-            settings, *place, 1 if engine.gpu is None else 2, engine.gpu or 0, engine
-        )
+        self._lock, self._holder, self._has_left = threading.Lock(), 0, False
+        try:
+            self._address = native.ep_create(
+                settings, *place, 1 if engine.gpu is None else 2, engine.gpu or 0, engine
+            )
+        except Exception as error:
+            raise engine.meeting.failure or engine.raised or error from None
         self._closer = weakref.finalize(self, _forget, self._address, engine)
         self._closer.atexit = False
         _, self.rows, local_experts, route_length = native.ep_measure(settings, *place)
@@ -171,10 +106,60 @@ class End:
             raise ValueError("the group is closed")
         return self._address
 
+    @property
+    def is_usable(self) -> bool:
+        return self._closer.alive and not self._has_left
+
     def close(self) -> None:
-        if self._closer.detach():
-            anchor, self._anchor, self._views = self._anchor, None, {}
-            _close(self._address, self.engine, self._host, anchor)
+        """A call that is waiting ends with an error first."""
+        self.engine.is_closing = True
+        if self._holder == threading.get_ident():  # in a signal handler: the call will close
+            return
+        with self._lock:
+            self.engine.is_closing = False
+            if self._closer.detach():
+                anchor, self._anchor, self._views = self._anchor, None, {}
+                try:
+                    _close(self._address, self.engine, self._host, anchor)
+                except RuntimeError as error:
+                    raise self.engine.raised or error from None
+
+    def alone(self, body: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Result:
+        """Runs `body` with the end to itself. All that reaches C must go through this."""
+        if not self._lock.acquire(blocking=False):
+            raise RuntimeError("the group is in another call; it takes one thread at a time")
+        try:
+            self._holder = threading.get_ident()
+            return body(*arguments, **keywords)
+        except BaseException:
+            raised, self.engine.raised = self.engine.raised, None
+            if self.is_usable and native.ep_turns(self._address)[1]:
+                self._has_left = True
+                with contextlib.suppress(Exception):  # the others still have their deadlines
+                    self.engine.meeting.leave()
+            if raised is None:
+                raise
+            raise raised from None
+        finally:
+            self._holder = 0
+            self._lock.release()
+            if self.engine.is_closing:
+                self.close()
+
+    def in_turn(self, body: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Result:
+        """Runs a collective call. If it fails before C has seen it, the others' calls fail too."""
+        result: Result = self.alone(self._run_or_refuse, body, arguments, keywords)
+        return result
+
+    def _run_or_refuse(self, body: Callable[..., Result], arguments: Any, keywords: Any) -> Result:
+        before = native.ep_turns(self.address)
+        try:
+            return body(*arguments, **keywords)
+        except BaseException:
+            if native.ep_turns(self._address) == before:
+                with contextlib.suppress(Exception):  # a group that this breaks says so next time
+                    self.on_stream("ep_refuse")
+            raise
 
     def on_stream(self, name: str) -> None:
         """Runs a call that has no arrays where the latest one with arrays ran."""

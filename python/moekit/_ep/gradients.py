@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,10 @@ from moekit._ops.fp8 import dequantize
 def _route_only(handle: Handle) -> Handle:
     """Without the link, which would tie the graph into a cycle."""
     return replace(handle, sources=None, _link=None)
+
+
+def in_turn(backward: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda ctx, *grads: ctx.end.in_turn(backward, ctx, *grads)
 
 
 class _FirstOrder(torch.autograd.Function):
@@ -51,6 +56,7 @@ class Dispatch(torch.autograd.Function):
         return rows, x.new_empty(0)
 
     @staticmethod
+    @in_turn
     def backward(ctx: Any, grad_rows: Tensor, grad_link: Tensor) -> tuple[Tensor | None, ...]:
         (grad_rows,) = materialize(["the rows' gradient"], grad_rows)
         grad_x = ctx.end.combine(grad_rows, None, ctx.handle, None, False, False)
@@ -76,6 +82,7 @@ class Combine(torch.autograd.Function):
         return end.combine(rows, scales, handle, weights, sum_per_rank, defer)  # type: ignore[no-any-return]
 
     @staticmethod
+    @in_turn
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         labels = "the result's gradient", "rows", "rows' scales", "weights"
         grad_y, rows, scales, weights = materialize(labels, grad_y, *ctx.saved_tensors)

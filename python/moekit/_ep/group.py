@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, Generic, TypeVar
+from functools import partial, wraps
+from typing import Any, Generic, TypeVar, cast
 
 from moekit._core import native
 from moekit._core.kinds import is_torch
 from moekit._core.types import Array, Rows, ScaleFormat, split_rows
-from moekit._ep.end import End, Handle, Options, shape_of, with_shape
-from moekit._ep.engine import Engine, LocalEngine, MpiEngine
+from moekit._ep.creation import create_end, end_for, gpu_of
+from moekit._ep.end import End, Handle, shape_of, with_shape
+from moekit._ep.engine import LocalEngine
+from moekit._ep.options import Options
 from moekit._ops import lazy
 from moekit._ops.dispatch import materialize, needs_gradient
 from moekit._ops.rows import split_source
 
 Result = TypeVar("Result")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Pending(Generic[Result]):
@@ -28,44 +30,22 @@ class Pending(Generic[Result]):
 
     def wait(self) -> Result:
         if self._end is not None:
-            self._end.on_stream("ep_wait")
+            self._end.alone(self._end.on_stream, "ep_wait")
             self._end.in_flight, self._end = (), None
             self._result = self._finish()
         return self._result
 
 
-def _gpu_of(device: Any) -> int | None:
-    kind, _, index = (
-        ("cuda", "", str(device)) if isinstance(device, int) else str(device).partition(":")
-    )
-    if kind not in ("cpu", "cuda"):
-        raise ValueError(f"device: expected the CPU or a CUDA device, got {device!r}")
-    if kind == "cpu" or index:
-        return None if kind == "cpu" else int(index)
-    import torch
+def _collective(method: Method) -> Method:
+    """Whatever goes wrong in the method, even in binding its arguments, reaches all ranks."""
 
-    return torch.cuda.current_device()
+    @wraps(method)
+    def call(self: ExpertParallel, /, *arguments: Any, **keywords: Any) -> Any:
+        if self._may_move:
+            self._settle_on(arguments[0] if arguments else keywords.get("x", keywords.get("ids")))
+        return self._end.in_turn(method, self, *arguments, **keywords)
 
-
-def _engine_for(group: Any, device: Any, window_ranks: int) -> Engine:
-    gpu = None if device is None else _gpu_of(device)
-    if group is None:
-        return LocalEngine(0, [gpu], [])
-    if hasattr(group, "Dup"):
-        if gpu is not None:
-            raise ValueError("group: GPUs need a torch.distributed group, not an MPI communicator")
-        return MpiEngine(group, window_ranks)
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is None or not isinstance(group, distributed.ProcessGroup):
-        raise TypeError(
-            f"group: expected a torch.distributed group, an mpi4py communicator or None, "
-            f"got {type(group).__name__}"
-        )
-    from moekit._ep import torch_engines
-
-    gpu = torch_engines.default_gpu(group) if device is None else gpu
-    engine = torch_engines.GlooEngine if gpu is None else torch_engines.CudaEngine
-    return engine(group, gpu, window_ranks)
+    return cast(Method, call)
 
 
 def _check_handle(handle: Handle) -> None:
@@ -117,8 +97,8 @@ class ExpertParallel:
             max_sms=max_sms,
             window_ranks=window_ranks,
         )
-        self._group, self._may_move = group, device is None
-        self._end = End(_engine_for(group, device, options.count("window_ranks")), options)
+        self._group, self._may_move = group, device is None and not hasattr(group, "Dup")
+        self._end = create_end(group, device, options)
 
     @classmethod
     def local(cls, ranks: int, *, device: Any = "cpu", **options: Any) -> list[ExpertParallel]:
@@ -128,7 +108,7 @@ class ExpertParallel:
         """
         cls.window_bytes(ranks, **options)
         gpus = [
-            _gpu_of(each)
+            gpu_of(each)
             for each in (device if isinstance(device, (list, tuple)) else [device] * ranks)
         ]
         if len(gpus) != ranks or len({gpu is None for gpu in gpus}) != 1:
@@ -167,17 +147,12 @@ class ExpertParallel:
         memory" or "nccl"; or two of them, joined by " + "."""
         return self._end.engine.name
 
-    def _settle_on(self, first: Array) -> None:
-        if not self._may_move or not hasattr(first, "__dlpack_device__"):
-            return
-        kind, index = first.__dlpack_device__()
-        gpu, end = int(index) if kind == 2 else None, self._end
-        if gpu != end.engine.gpu and end.address:
-            device = "cpu" if gpu is None else gpu
-            engine = _engine_for(self._group, device, end.options.count("window_ranks"))
-            self._end = End(engine, end.options)
-            end.close()
-        self._may_move = False
+    def _settle_on(self, first: Any) -> None:
+        before = self._end
+        suited = before.alone(lambda: before.address and end_for(first, self._group, before))
+        self._end, self._may_move = suited or before, not suited
+        if self._end is not before:
+            before.close()
 
     def _for_autocast(self, rows: Array) -> Array:
         """Under autocast a tensor's float type is not the caller's choice, so any will do."""
@@ -192,7 +167,6 @@ class ExpertParallel:
     ) -> tuple[Rows, Handle]:
         x, scales, count = split_source(x, scale_format)
         x, scales, ids = materialize(("x", "x's scales", "ids"), x, scales, ids)
-        self._settle_on(x)
         if count == 1:
             x = self._for_autocast(x)
         if count == 2 or not needs_gradient(x):
@@ -245,6 +219,7 @@ class ExpertParallel:
         self._end.in_flight = ()
         return result
 
+    @_collective
     def dispatch(
         self, x: Rows, ids: Array, *, scale_format: ScaleFormat | None = None, borrow: bool = False
     ) -> tuple[Rows, Handle]:
@@ -256,6 +231,7 @@ class ExpertParallel:
         """
         return self._done(self._dispatch(x, ids, scale_format, borrow, False))
 
+    @_collective
     def start_dispatch(
         self, x: Rows, ids: Array, *, scale_format: ScaleFormat | None = None, borrow: bool = False
     ) -> Pending[tuple[Rows, Handle]]:
@@ -263,6 +239,7 @@ class ExpertParallel:
         started = self._dispatch(x, ids, scale_format, borrow, True)
         return Pending(self._end, lambda: started)
 
+    @_collective
     def combine(
         self,
         rows: Rows,
@@ -278,6 +255,7 @@ class ExpertParallel:
         """
         return self._done(self._combine(rows, handle, weights, sum_per_rank, False)())
 
+    @_collective
     def start_combine(
         self,
         rows: Rows,
@@ -289,6 +267,7 @@ class ExpertParallel:
         """Returns once this rank's rows are on their way."""
         return Pending(self._end, self._combine(rows, handle, weights, sum_per_rank, True))
 
+    @_collective
     def combine_backward(
         self, grad_y: Array, rows: Array, handle: Handle, weights: Array | None = None
     ) -> tuple[Array, Array | None]:
@@ -300,19 +279,26 @@ class ExpertParallel:
             self._end.combine_backward(grad_y, rows, shape_of("rows", rows), handle, weights)
         )
 
+    @_collective
     def restore(self, ids: Array, sources: Array) -> Handle:
         """A handle for `combine`, from the `ids` of an earlier dispatch and the `sources` of its
         rows, in whatever order the rows are now. No row is sent."""
         ids, sources = materialize(("ids", "sources"), ids, sources)
-        self._settle_on(ids)
         return self._done(self._end.restore(ids, sources))
+
+    @_collective
+    def refuse(self) -> None:
+        """Stands in for a call that this rank cannot make, as when its own experts have failed.
+        Whichever call the other ranks make raises ValueError, and the group stays usable."""
+        self._end.on_stream("ep_refuse")
 
     def check(self) -> None:
         """Waits for the stream, and raises any error that a GPU kernel has met. Not collective."""
-        self._end.on_stream("ep_check")
+        self._end.alone(self._end.on_stream, "ep_check")
 
     def close(self) -> None:
-        """Frees the window. It needs no call from the other ranks, so it works after any error."""
+        """Frees the window. It needs no call from the other ranks, so it works after any error.
+        From another thread, it first ends a call that is waiting."""
         self._end.close()
 
     def __enter__(self) -> ExpertParallel:

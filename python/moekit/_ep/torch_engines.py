@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import socket
+import threading
 import time
 from datetime import timedelta
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -12,54 +17,98 @@ import torch.distributed as dist
 
 from moekit._ep.engine import STRANDED, Engine, Late, Message
 from moekit._ep.gpu_windows import allocate_window
+from moekit._ep.meeting import StoreMeeting
 
-_TAG = 0x6D6B  # keeps our messages apart from the program's own
+_FIRST_TAG = 0x6D6B0000  # keeps our messages apart from the program's own
+
+
+def _has_nccl(group: Any) -> bool:
+    """`get_backend` says "undefined" of a group that was left to choose."""
+    return "nccl" in dist.get_backend_config(group)
 
 
 def default_gpu(group: Any) -> int | None:
-    return torch.cuda.current_device() if "nccl" in dist.get_backend(group) else None
+    return torch.cuda.current_device() if _has_nccl(group) and torch.cuda.is_available() else None
 
 
 class _GroupEngine(Engine):
-    def __init__(self, group: Any, gpu: int | None, window_ranks: int) -> None:
-        super().__init__(dist.get_rank(group), dist.get_world_size(group), gpu, window_ranks)
-        self.group = group
+    def __init__(
+        self, group: Any, meeting: StoreMeeting, gpu: int | None, window_ranks: int
+    ) -> None:
+        super().__init__(meeting, gpu, window_ranks)
+        self.group, self.tag = group, _FIRST_TAG + meeting.number
         self.works: list[Any] = []
 
-    def gather(self, value: Any) -> list[Any]:
-        values: list[Any] = [None] * self.ranks
-        dist.all_gather_object(values, value, self.group)
-        return values
 
-    def strand(self, peer: int, reason: object) -> Late:
-        STRANDED.append((self.window, self.works))
-        return peer, str(reason)
+class _Waiter(threading.Thread):
+    """Gloo's messages cannot be polled, a wait for one is deaf to signals, and a wait that times
+    out closes the process group's connections. So this thread waits, without a limit."""
+
+    def __init__(self) -> None:
+        super().__init__(name="moekit-gloo", daemon=True)
+        self.jobs: SimpleQueue[list[Any] | None] = SimpleQueue()
+        self.done = threading.Lock()  # released after each job
+        self.done.acquire()
+        self.peer = 0
+        self.late: Late = None
+        self.start()
+
+    def run(self) -> None:
+        for works in iter(self.jobs.get, None):
+            for self.peer, work in works:
+                try:
+                    if isinstance(work, RuntimeError):
+                        raise work
+                    work.wait(timedelta(days=3650))
+                except RuntimeError as error:
+                    self.late = self.late or (self.peer, str(error).rpartition("] ")[2])
+            self.done.release()
+
+    def wake(self, group: Any) -> None:
+        """Ends a wait by closing the connections. Waking while Python exits would abort it."""
+        if self.is_alive():
+            with contextlib.suppress(RuntimeError):
+                never = group.recv([torch.empty(1)], self.peer, _FIRST_TAG - 1)
+                never.wait(timedelta(milliseconds=1))
+            self.join(1)
 
 
 class GlooEngine(_GroupEngine):
     messages_name = "gloo"
+    waiter: _Waiter | None = None
 
     def start(self, messages: list[Message]) -> None:
         window = torch.frombuffer(self.window, dtype=torch.uint8)
-        self.works = []
         for m in messages:
             post = self.group.send if m.sends else self.group.recv
             try:
-                self.works.append((m.peer, post([window[m.where]], m.peer, _TAG)))
+                self.works.append((m.peer, post([window[m.where]], m.peer, self.tag)))
             except RuntimeError as error:  # the other peers must still get their messages
                 self.works.append((m.peer, error))
 
     def finish(self, seconds: float) -> Late:
-        deadline, late = time.monotonic() + seconds, None
-        for peer, work in self.works:
-            try:
-                if isinstance(work, RuntimeError):
-                    raise work
-                work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.002)))
-            except RuntimeError as error:
-                late = late or self.strand(peer, str(error).rpartition("] ")[2])
+        waiter = self.waiter = self.waiter or _Waiter()
+        waiter.peer, waiter.late = self.works[0][0], None
+        waiter.jobs.put(self.works)
+        is_done = partial(waiter.done.acquire, timeout=0.05)
+        late: Late = (waiter.peer, "")
+        try:
+            late = self.wait_for(lambda: waiter.peer, is_done, time.monotonic() + seconds)
+        finally:
+            if late:
+                waiter.jobs.put(None)
+                atexit.register(waiter.wake, self.group)
+        if late := waiter.late or late:
+            return late
         self.works = []
-        return late
+        return None
+
+    def close(self) -> None:
+        if self.works:
+            STRANDED.append((self.window, self.works))
+        if self.waiter is not None:
+            self.waiter.jobs.put(None)
+        super().close()
 
 
 class CudaEngine(_GroupEngine):
@@ -67,9 +116,9 @@ class CudaEngine(_GroupEngine):
     stranded = False
     mapping: Any = None
 
-    def gather(self, value: Any) -> list[Any]:
-        with torch.cuda.device(self.gpu):
-            return super().gather(value)
+    def strand(self, peer: int, reason: object) -> Late:
+        STRANDED.append((self.window, self.works))
+        return peer, str(reason)
 
     def _all_can_map(self) -> bool:
         uuids = [
@@ -88,10 +137,21 @@ class CudaEngine(_GroupEngine):
     def _map_symmetric(self, size: int) -> list[Any] | str:
         """The windows, or why there are none."""
         import torch.distributed._symmetric_memory as symmetric
+        from torch._C._distributed_c10d import _SymmetricMemory
 
         windows, reason = [], ""
         try:
-            mine = symmetric.empty(size, dtype=torch.uint8, device=torch.device(f"cuda:{self.gpu}"))
+            # `symmetric.empty` takes blocks from a pool. It never frees them, and a rank that still
+            # holds an old window would be given another block than the other ranks are.
+            mine = _SymmetricMemory.empty_strided_p2p(
+                (size,), (1,), torch.uint8, torch.device(f"cuda:{self.gpu}")
+            )
+        except RuntimeError as error:
+            reason = str(error) or "symmetric memory failed"
+        reason = max(self.gather(reason))
+        if reason:  # the rendezvous would wait for that rank
+            return str(reason)
+        try:
             self.mapping = symmetric.rendezvous(mine, self.group)
             windows = [
                 mine if peer == self.rank else self.mapping.get_buffer(peer, (size,), torch.uint8)
@@ -112,13 +172,14 @@ class CudaEngine(_GroupEngine):
         )
         if not isinstance(windows, str):
             return windows
-        if "nccl" not in dist.get_backend(self.group):
+        if not _has_nccl(self.group):
             raise RuntimeError(f"these GPUs need an NCCL group: {windows}")
         self.windows = [
             allocate_window(self.gpu, size) if peer == self.rank else None
             for peer in range(self.ranks)
         ]
         self.watcher = torch.cuda.Stream(self.gpu)
+        self.gather(None)  # all have their windows
         # Connects every pair now, as connecting has no deadline.
         peers = [peer for peer in range(self.ranks) if peer != self.rank]
         self.start(
@@ -155,6 +216,7 @@ class CudaEngine(_GroupEngine):
                 for work in self.works:
                     work.wait()
             while not self.watcher.query():
+                self.poll()
                 if time.monotonic() > deadline:
                     return self.strand(-1, "no answer")
             for work in self.works:

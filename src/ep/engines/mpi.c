@@ -1,8 +1,11 @@
 #include "moekit/mpi.h"
 
+#include <sched.h>
+
 #include "engines.h"
 
 enum { MOST_BYTES = 1 << 30 }; /* MPI counts are ints */
+enum { DEFAULT_SECONDS = 300 };
 
 typedef struct {
     MPI_Comm comm, node;
@@ -11,6 +14,7 @@ typedef struct {
     MPI_Request *requests;
     int *peers; /* of the requests */
     int request_count;
+    double timeout;
     char complaint[MPI_MAX_ERROR_STRING];
 } engine;
 
@@ -20,10 +24,38 @@ static const char *explain(engine *e, int error) {
     return error ? e->complaint : NULL;
 }
 
+/* MPI cannot cancel a collective, so after a failure its buffers must never be freed. */
+static const char *await_all_ranks(engine *e, int error, MPI_Request *request) {
+    const double deadline = mk_seconds() + e->timeout;
+    for (int done = 0; !error && !done; sched_yield()) {
+        error = MPI_Test(request, &done, MPI_STATUS_IGNORE);
+        if (!done && mk_seconds() > deadline) return "a rank did not arrive in time";
+    }
+    return explain(e, error);
+}
+
+// NOLINTBEGIN(clang-analyzer-unix.Malloc,clang-analyzer-optin.mpi*): see await_all_ranks
 static const char *gather(void *state, const void *mine, void *all, size_t bytes) {
     engine *e = state;
-    return explain(e,
-                   MPI_Allgather(mine, (int)bytes, MPI_BYTE, all, (int)bytes, MPI_BYTE, e->comm));
+    char *parts = malloc(bytes * (size_t)e->ranks);
+    if (!parts) return "out of memory";
+    memcpy(parts + bytes * (size_t)e->rank, mine, bytes);
+    MPI_Request request;
+    const int error =
+        MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, parts, (int)bytes, MPI_BYTE, e->comm, &request);
+    const char *complaint = await_all_ranks(e, error, &request);
+    if (complaint) return complaint;
+    memcpy(all, parts, bytes * (size_t)e->ranks);
+    free(parts);
+    return NULL;
+}
+// NOLINTEND(clang-analyzer-unix.Malloc,clang-analyzer-optin.mpi*)
+
+/* The rank that this one waits for may itself be waiting for one of the program's messages. */
+static const char *make_progress(void *state) {
+    engine *e = state;
+    int found = 0;
+    return explain(e, MPI_Iprobe(MPI_ANY_SOURCE, 1, e->comm, &found, MPI_STATUS_IGNORE));
 }
 
 static int allocate_shared(engine *e, size_t bytes) {
@@ -126,10 +158,13 @@ moekit_status moekit_ep_create_mpi(MPI_Comm comm, const moekit_ep_options *optio
     if (!started || ended) return mk_cannot_create("MPI is not initialised");
     if (comm == MPI_COMM_NULL) return mk_cannot_create("the communicator is MPI_COMM_NULL");
     engine *e = calloc(1, sizeof *e);
-    if (!e || MPI_Comm_dup(comm, &e->comm)) {
-        free(e);
-        return mk_cannot_create("the communicator could not be duplicated");
-    }
+    if (!e) return mk_cannot_create("out of memory");
+    const bool has_timeout =
+        options && options->size > offsetof(moekit_ep_options, timeout) && options->timeout > 0;
+    e->timeout = has_timeout ? options->timeout : DEFAULT_SECONDS;
+    MPI_Request request;
+    const char *complaint = await_all_ranks(e, MPI_Comm_idup(comm, &e->comm, &request), &request);
+    if (complaint) return mk_cannot_create(complaint); // NOLINT(clang-analyzer-unix.Malloc)
     e->node = MPI_COMM_NULL;
     e->window = MPI_WIN_NULL;
     MPI_Comm_set_errhandler(e->comm, MPI_ERRORS_RETURN);
@@ -148,6 +183,7 @@ moekit_status moekit_ep_create_mpi(MPI_Comm comm, const moekit_ep_options *optio
                                      .start = start,
                                      .finish = finish,
                                      .close = close_engine,
-                                     .closes_together = true};
+                                     .closes_together = true,
+                                     .poll = make_progress};
     return moekit_ep_create(&functions, options, ep);
 }
