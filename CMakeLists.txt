@@ -38,7 +38,8 @@ function(moekit_part name)
 endfunction()
 
 file(GLOB host_sources CONFIGURE_DEPENDS src/core/*.c src/ops/*.c src/ep/*.c)
-set(plain_cpu_sources dense.c gates.c parallel.c plan.c product/groups.c product/tables.c variants.c)
+set(plain_cpu_sources dense.c gates.c parallel.c plan.c product/groups.c product/tables.c variants.c
+  weights.c)
 list(TRANSFORM plain_cpu_sources PREPEND ${PROJECT_SOURCE_DIR}/src/cpu/)
 moekit_part(moekit_host ${host_sources} ${plain_cpu_sources})
 if(OpenMP_C_FOUND)

@@ -1,5 +1,6 @@
 /* The experts themselves: a whole layer from tokens and their routes, or from grouped rows.
- * grouped.h describes offsets, the matrices' types and layouts, and `batch_invariant`. */
+ * grouped.h describes offsets, the matrices' types and layouts, `batch_invariant`,
+ * `quantize_tokens` and `row_scales`. */
 #ifndef MOEKIT_FFN_H
 #define MOEKIT_FFN_H
 
@@ -11,8 +12,7 @@ typedef struct moekit_ffn_options {
     size_t size;
     const moekit_activate_options *activation;     /* without weights or scales; null is SwiGLU */
     const moekit_tensor *gate_up_bias, *down_bias; /* float [E, N] and [E, H] */
-    /* The matrix is FP8, with one float32 or UE8M0 scale for each 128 x 128 tile: for gate_up,
-     * [E, ceil(N / 128), ceil(H / 128)], or with those two swapped if `transposed`. */
+    /* Each is short for a quantization, below, with these FP8 scales alone. */
     const moekit_tensor *gate_up_scales, *down_scales;
     const moekit_tensor *shared; /* [T, H], of x's type: what each token's sum starts from */
     /* [T * k, N] of x's type: the activation's input, which a forward pass writes and a backward
@@ -20,13 +20,17 @@ typedef struct moekit_ffn_options {
     const moekit_tensor *preactivation;
     int64_t transposed; /* non-zero: gate_up is [E, H, N] and down is [E, I, H] */
     /* The ups as a tensor of their own, with their scales if FP8. Then gate_up holds the gates
-     * alone, and the two have one shape, type and contiguous dimension. Not for `interleaved`. */
+     * alone, and the two have one shape, format and contiguous dimension. Not for `interleaved`. */
     const moekit_tensor *up, *up_scales;
     /* int32 or int64 [G]: ids name G experts, of which id g is this call's expert expert_map[g], or
      * is left out if that is -1. */
     const moekit_tensor *expert_map;
     int32_t weights_on_input; /* non-zero: a slot's weight multiplies its token, not its result */
     int32_t batch_invariant;
+    /* For each matrix that is codes. They describe it as it is stored, if `transposed` too. */
+    const moekit_quantization *gate_up_quantization, *up_quantization, *down_quantization;
+    const moekit_tensor *row_scales; /* only with grouped rows */
+    int64_t quantize_tokens;
 } moekit_ffn_options;
 
 /* The outputs of a backward pass. Each may be null, and is then not computed. */
@@ -34,7 +38,7 @@ typedef struct moekit_ffn_gradients {
     size_t size;
     const moekit_tensor *x;       /* like x, or like the rows */
     const moekit_tensor *weights; /* float32 [T, k]; 0 for a slot without an expert */
-    /* Like their matrices, which must not be FP8. An expert without rows gets zeros. */
+    /* Like their matrices, which must not be codes. An expert without rows gets zeros. */
     const moekit_tensor *gate_up, *up, *down;
     const moekit_tensor *gate_up_bias, *down_bias; /* float32 [E, N] and [E, H] */
 } moekit_ffn_gradients;

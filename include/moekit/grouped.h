@@ -5,8 +5,13 @@
  * Offsets that are negative or that fall are an error on the CPU. The GPU cannot refuse without a
  * wait: there they give unspecified values, but touch no other memory.
  *
- * Matrices have the rows' type, or any float type if the rows are float32, or are FP8. Either of
- * their last two dimensions may be the contiguous one.
+ * Matrices have the rows' type, or any float type if the rows are float32, and either of their last
+ * two dimensions may be the contiguous one. Or they are the codes of weights.h, and the result is
+ * that of the decoded weights. With `quantize_tokens`, a forward product over codes may round its
+ * rows to 8 bits, in blocks; no back end does so yet.
+ *
+ * With `row_scales`, the rows are FP8 as in fp8.h. They stand for what moekit_dequantize gives in
+ * the type of `out` or `grad_out`, and are decoded a piece at a time.
  *
  * Products accumulate in float32 and are rounded once to the rows' type. Their bits repeat from run
  * to run, but may differ between back ends. With `batch_invariant`, a row's result has the same
@@ -15,18 +20,19 @@
 #ifndef MOEKIT_GROUPED_H
 #define MOEKIT_GROUPED_H
 
-#include "moekit/core.h"
+#include "moekit/weights.h"
 
 typedef enum moekit_direction { MOEKIT_FORWARD = 0, MOEKIT_BACKWARD = 1 } moekit_direction;
 
 typedef struct moekit_grouped_mm_options {
     size_t size;
-    const moekit_tensor *bias; /* float [E, N] */
-    /* The matrices are FP8, with one float32 or UE8M0 scale for each 128 x 128 tile:
-     * [E, ceil(N / 128), ceil(K / 128)], or with those two swapped if `transposed`. */
-    const moekit_tensor *scales;
-    int32_t transposed; /* non-zero: the matrices are [E, K, N] */
+    const moekit_tensor *bias;   /* float [E, N] */
+    const moekit_tensor *scales; /* short for a quantization with these FP8 scales alone */
+    int32_t transposed;          /* non-zero: the matrices are [E, K, N] */
     int32_t batch_invariant;
+    const moekit_quantization *quantization; /* of the matrices as stored, if `transposed` too */
+    const moekit_tensor *row_scales;
+    int64_t quantize_tokens;
 } moekit_grouped_mm_options;
 
 /* Workspace bytes for a call with these arguments, of which only devices, types and shapes are
@@ -47,8 +53,9 @@ MOEKIT_API moekit_status moekit_grouped_mm(const moekit_tensor *rows, const moek
                                            const moekit_grouped_mm_options *options,
                                            const moekit_tensor *out, const moekit_context *context);
 
-/* grad_out: like out. Each gradient may be null.  grad_rows: like rows.  grad_bias: float32 [E, N].
- * grad_matrices: like matrices, which must not be FP8; an expert without rows gets zeros. */
+/* grad_out: like out. Each gradient may be null.  grad_rows: [R, K], of its type.  grad_bias:
+ * float32 [E, N]. grad_matrices: like matrices, which must not be codes; an expert without rows
+ * gets zeros. */
 MOEKIT_API moekit_status moekit_grouped_mm_backward(
     const moekit_tensor *grad_out, const moekit_tensor *rows, const moekit_tensor *matrices,
     const moekit_tensor *offsets, const moekit_grouped_mm_options *options,

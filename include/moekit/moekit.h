@@ -13,5 +13,6 @@
 #include "moekit/plan.h"
 #include "moekit/route.h"
 #include "moekit/rows.h"
+#include "moekit/weights.h"
 
 #endif

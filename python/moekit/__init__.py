@@ -23,6 +23,7 @@ from moekit._ops.ffn import expert_ffn, experts, grouped_mm
 from moekit._ops.fp8 import dequantize, quantize
 from moekit._ops.routing import Plan, plan, route, route_backward
 from moekit._ops.rows import combine, combine_backward, permute, route_permute
+from moekit._ops.weights import QuantizedWeights, quantize_weights
 from moekit._transformers.api import patch, record, replay, unpatch
 
 if hasattr(getattr(sys.modules.get("torch"), "Tensor", None), "__dlpack_c_exchange_api__"):
@@ -34,6 +35,7 @@ __all__ = [
     "Handle",
     "Pending",
     "Plan",
+    "QuantizedWeights",
     "activate",
     "activate_backward",
     "balance_bias",
@@ -50,6 +52,7 @@ __all__ = [
     "permute",
     "plan",
     "quantize",
+    "quantize_weights",
     "random_routing",
     "record",
     "replay",

@@ -19,7 +19,7 @@ typedef struct {
     uintptr_t in_place; /* row 0's address, if another such argument may be the very same tensor */
 } mk_span;
 
-enum { MK_MAX_SPANS = 24 };
+enum { MK_MAX_SPANS = 32 };
 
 typedef struct {
     moekit_status status;
@@ -76,7 +76,8 @@ int32_t *mk_check_ints(mk_call *call, const char *name, const moekit_tensor *ten
 mk_scales mk_check_scales(mk_call *call, const char *name, const moekit_tensor *tensor,
                           unsigned spec, int64_t rows, int64_t cols);
 
-/* A tensor of three dimensions, of which one of the last two is contiguous. Strides are bytes. */
+/* A tensor of three dimensions, of which one of the last two is contiguous: with MK_CONTIGUOUS, the
+ * last. Strides are bytes. */
 typedef struct {
     char *data;
     mk_type type;

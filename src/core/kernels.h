@@ -262,6 +262,7 @@ typedef struct {
 typedef struct mk_groups mk_groups;
 typedef struct mk_product mk_product;
 typedef struct mk_weight_gradient mk_weight_gradient;
+typedef struct mk_weight_cast_args mk_weight_cast_args;
 typedef struct mk_map_ids_args mk_map_ids_args;
 typedef struct mk_gather_args mk_gather_args;
 typedef struct mk_clear_args mk_clear_args;
@@ -281,6 +282,8 @@ typedef struct {
     void (*combine_backward)(mk_call *, const mk_combine_backward_args *);
     void (*quantize)(mk_call *, const mk_cast_args *);
     void (*dequantize)(mk_call *, const mk_cast_args *);
+    void (*quantize_weights)(mk_call *, const mk_weight_cast_args *);
+    void (*dequantize_weights)(mk_call *, const mk_weight_cast_args *);
     void (*activate)(mk_call *, const mk_activate_args *);
     void (*activate_backward)(mk_call *, const mk_activate_args *);
     void (*count)(mk_call *, const mk_count_args *);

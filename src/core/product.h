@@ -156,6 +156,12 @@ struct mk_gather_args {
     mk_matrix tokens, slot_weights, target;
 };
 
+/* For both directions. The values are floats with inputs contiguous, and neither is transposed.
+ * Only formats with groups are quantised this way. */
+struct mk_weight_cast_args {
+    mk_weights values, codes;
+};
+
 /* Zeros for the rows before offsets[0] and from offsets[E] on. The target has all pieces' rows. */
 struct mk_clear_args {
     mk_matrix offsets, target;

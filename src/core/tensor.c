@@ -314,6 +314,8 @@ mk_stack mk_check_stack(mk_call *call, const char *name, const moekit_tensor *te
     }
     if (call->status) return (mk_stack){0};
     if (dense == 0 || call->shapes_only) return s;
+    if ((spec & MK_CONTIGUOUS) && s.strides[2] != size)
+        refuse_strides(call, name, tensor, "a contiguous last dimension");
     if (s.strides[1] != size && s.strides[2] != size)
         refuse_strides(call, name, tensor, "one of the last two dimensions to be contiguous");
     if ((spec & MK_OUTPUT) && !elements_apart(&s))

@@ -35,6 +35,8 @@ void mk_cpu_to_dense(mk_call *call, const mk_dense_args *args);
 void mk_cpu_from_dense(mk_call *call, const mk_dense_args *args);
 void mk_cpu_pack_row_map(mk_call *call, const mk_pack_args *args);
 void mk_cpu_plan_chunks(mk_call *call, const mk_chunk_args *args);
+void mk_cpu_quantize_weights(mk_call *call, const mk_weight_cast_args *args);
+void mk_cpu_dequantize_weights(mk_call *call, const mk_weight_cast_args *args);
 void mk_cpu_count(mk_call *call, const mk_count_args *args);
 void mk_cpu_balance_bias(mk_call *call, const mk_balance_bias_args *args);
 void mk_cpu_random_routing(mk_call *call, const mk_random_routing_args *args);

@@ -14,6 +14,8 @@ void mk_cuda_combine(mk_call *call, const mk_combine_args *args);
 void mk_cuda_combine_backward(mk_call *call, const mk_combine_backward_args *args);
 void mk_cuda_quantize(mk_call *call, const mk_cast_args *args);
 void mk_cuda_dequantize(mk_call *call, const mk_cast_args *args);
+void mk_cuda_quantize_weights(mk_call *call, const mk_weight_cast_args *args);
+void mk_cuda_dequantize_weights(mk_call *call, const mk_weight_cast_args *args);
 void mk_cuda_activate(mk_call *call, const mk_activate_args *args);
 void mk_cuda_activate_backward(mk_call *call, const mk_activate_args *args);
 void mk_cuda_count(mk_call *call, const mk_count_args *args);

@@ -19,4 +19,12 @@ MK_INLINE float mk_from_e2m1(uint32_t code) {
                         (magnitude < 2 ? magnitude * half : (magnitude << 22) + half));
 }
 
+/* Saturates. A tie goes to the even code, which is why > and >= take turns. */
+MK_INLINE uint32_t mk_to_e2m1(float value) {
+    const float a = fabsf(value);
+    return mk_bits(value) >> 31 << 3 |
+           (uint32_t)((a > 0.25F) + (a >= 0.75F) + (a > 1.25F) + (a >= 1.75F) + (a > 2.5F) +
+                      (a >= 3.5F) + (a > 5));
+}
+
 #endif

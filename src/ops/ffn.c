@@ -25,13 +25,15 @@ static void run_experts(const forward *f, mk_groups *piece, mk_rows source, mk_m
                                                .target = activated,
                                                .preactivation = preactivation,
                                                .kept_rows = kept_rows,
-                                               .batch_invariant = layer->options.batch_invariant});
+                                               .batch_invariant = layer->options.batch_invariant,
+                                               .quantize_tokens = layer->options.quantize_tokens});
     f->kernels->product(f->call, &(mk_product){.groups = piece,
                                                .source = mk_dense(activated),
                                                .weights = layer->down,
                                                .bias = layer->down_bias,
                                                .target = target,
-                                               .batch_invariant = layer->options.batch_invariant});
+                                               .batch_invariant = layer->options.batch_invariant,
+                                               .quantize_tokens = layer->options.quantize_tokens});
 }
 
 static void clear_unused(const forward *f, mk_matrix offsets, mk_matrix target) {
@@ -119,7 +121,8 @@ moekit_status moekit_experts(const moekit_tensor *rows, const moekit_tensor *off
     forward f;
     f.call = &call;
     const mk_layer *layer = &f.layer;
-    mk_check_grouped_layer(&call, &f.layer, rows, offsets, gate_up, down, options, MOEKIT_FORWARD);
+    mk_check_grouped_layer(&call, &f.layer, rows, offsets, gate_up, down, options, out,
+                           MOEKIT_FORWARD);
     f.y = mk_check_matrix(&call, "out", out, MK_TYPE(layer->x.type) | MK_IN_PLACE | MK_OUTPUT,
                           layer->rows, layer->x.cols);
     f.workspace = mk_take_layer_workspace(&call, layer, MOEKIT_FORWARD);
@@ -130,9 +133,11 @@ moekit_status moekit_experts(const moekit_tensor *rows, const moekit_tensor *off
     clear_unused(&f, layer->offsets, f.y);
     for (int64_t first = 0; first < layer->rows && !call.status; first += f.workspace.piece_rows) {
         mk_groups piece = mk_piece(&f.workspace, layer->offsets, layer->rows, first);
-        run_experts(&f, &piece, mk_dense(mk_rows_of_piece(layer->x, &piece)),
-                    mk_rows_of_piece(layer->preactivation, &piece), NULL,
-                    mk_rows_of_piece(f.y, &piece));
+        const mk_matrix buffer =
+            mk_buffer(&f.workspace, MK_RESULTS, piece.rows, layer->x.cols, layer->x.type);
+        run_experts(
+            &f, &piece, mk_grouped_rows(&call, f.kernels, layer->x, &layer->coded, &piece, buffer),
+            mk_rows_of_piece(layer->preactivation, &piece), NULL, mk_rows_of_piece(f.y, &piece));
     }
     return call.status;
 }

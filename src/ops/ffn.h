@@ -9,6 +9,7 @@ typedef struct {
     mk_matrix x;                        /* tokens, or grouped rows */
     mk_matrix ids, weights, expert_map; /* with tokens */
     mk_matrix offsets;                  /* with grouped rows */
+    mk_coded_rows coded;                /* with grouped rows in FP8, for which x has no data */
     mk_weights gate_up, up, down;
     mk_matrix gate_up_bias, down_bias, preactivation;
     mk_activation recipe;
@@ -24,10 +25,11 @@ void mk_check_routed_layer(mk_call *call, mk_layer *layer, const moekit_tensor *
                            const moekit_tensor *ids, const moekit_tensor *weights,
                            const moekit_tensor *gate_up, const moekit_tensor *down,
                            const moekit_ffn_options *options, moekit_direction direction);
+/* The results are `out` or `grad_out`. */
 void mk_check_grouped_layer(mk_call *call, mk_layer *layer, const moekit_tensor *rows,
                             const moekit_tensor *offsets, const moekit_tensor *gate_up,
                             const moekit_tensor *down, const moekit_ffn_options *options,
-                            moekit_direction direction);
+                            const moekit_tensor *results, moekit_direction direction);
 mk_workspace mk_take_layer_workspace(mk_call *call, const mk_layer *layer,
                                      moekit_direction direction);
 

@@ -7,23 +7,36 @@ static void refuse_option(mk_call *call, const char *name, bool given, const cha
     if (given) mk_fail(call, MOEKIT_ERROR_VALUE, "%s: expected none %s, got one", name, reason);
 }
 
-static void check_up(mk_call *call, mk_layer *layer) {
+static const mk_matrix_names GATE_UP = MK_MATRIX_NAMES("gate_up", "gate_up's "),
+                             UP = MK_MATRIX_NAMES("up", "up's "),
+                             DOWN = MK_MATRIX_NAMES("down", "down's ");
+
+static void check_up(mk_call *call, mk_layer *layer, const mk_quantization *of_gate) {
     const moekit_ffn_options *o = &layer->options;
-    const mk_weights *gate = &layer->gate_up;
+    const mk_weights *gate = &layer->gate_up, *up = &layer->up;
+    const mk_quantization q = mk_read_quantization(call, &UP, o->up_quantization, o->up_scales);
+    refuse_option(call, "up's scales", q.given.scales && !o->up, "without up");
+    if (!o->up) return;
     refuse_option(call, "up", !layer->recipe.gated, "with an ungated activation");
     refuse_option(call, "up", layer->recipe.interleaved, "with an interleaved gate_up");
-    refuse_option(call, "up's scales", o->up_scales && !o->gate_up_scales, "as gate_up has none");
-    layer->up = mk_check_weights(call, "up", o->up, mk_traits(gate->format).code, o->gate_up_scales,
-                                 o->transposed);
-    if (layer->up.format != gate->format)
+    refuse_option(call, "up's scales", q.given.scales && !of_gate->given.scales,
+                  "as gate_up has none");
+    if (of_gate->given.scales && !q.given.scales)
+        mk_fail(call, MOEKIT_ERROR_VALUE, "up's scales: expected a tensor, got null");
+    if (!q.given.scales)
         mk_check_dtype(call, "up", o->up->dtype, MK_TYPE(mk_traits(gate->format).code));
-    mk_check_weights_shape(call, "up", &layer->up, o->transposed, gate->experts, gate->outputs,
+    if (q.given.format != of_gate->given.format)
+        mk_fail(call, MOEKIT_ERROR_VALUE, "up: expected gate_up's format, got another");
+    layer->up = mk_check_weights(call, o->up, layer->x.type, &q, o->transposed);
+    mk_check_weights_shape(call, "up", up, o->transposed, gate->experts, gate->outputs,
                            gate->inputs);
-    if (layer->up.by_outputs != gate->by_outputs)
+    mk_check_quantization(call, &q, &layer->up, NULL);
+    if (up->format != gate->format || up->group_shift != gate->group_shift)
+        mk_fail(call, MOEKIT_ERROR_VALUE, "up's scales: expected gate_up's blocks, got others");
+    if (up->by_outputs != gate->by_outputs)
         mk_fail(call, MOEKIT_ERROR_LAYOUT,
                 "up: expected dimension %d to be contiguous, as in gate_up, got the other",
                 gate->by_outputs == (o->transposed != 0) ? 2 : 1);
-    mk_check_weight_scales(call, "up's scales", o->up_scales, &layer->up);
 }
 
 static void check_experts(mk_call *call, mk_layer *layer, const moekit_tensor *gate_up,
@@ -35,19 +48,22 @@ static void check_experts(mk_call *call, mk_layer *layer, const moekit_tensor *g
         mk_fail(call, MOEKIT_ERROR_VALUE, "activation: expected no weights or scales");
     layer->recipe = mk_check_activation(call, &activation);
     const mk_type type = layer->x.type;
-    layer->gate_up =
-        mk_check_weights(call, "gate_up", gate_up, type, o->gate_up_scales, o->transposed);
-    layer->down = mk_check_weights(call, "down", down, type, o->down_scales, o->transposed);
+    const mk_quantization first = mk_read_quantization(call, &GATE_UP, o->gate_up_quantization,
+                                                       o->gate_up_scales),
+                          second = mk_read_quantization(call, &DOWN, o->down_quantization,
+                                                        o->down_scales);
+    layer->gate_up = mk_check_weights(call, gate_up, type, &first, o->transposed);
+    layer->down = mk_check_weights(call, down, type, &second, o->transposed);
     const int64_t experts = layer->gate_up.experts, hidden = layer->x.cols,
                   width = layer->down.inputs;
     layer->outputs = layer->recipe.gated ? 2 * width : width;
     mk_check_weights_shape(call, "down", &layer->down, o->transposed, experts, hidden, width);
     mk_check_weights_shape(call, "gate_up", &layer->gate_up, o->transposed, experts,
                            o->up ? width : layer->outputs, hidden);
-    mk_check_weight_scales(call, "gate_up's scales", o->gate_up_scales, &layer->gate_up);
-    mk_check_weight_scales(call, "down's scales", o->down_scales, &layer->down);
-    refuse_option(call, "up's scales", o->up_scales && !o->up, "without up");
-    if (o->up) check_up(call, layer);
+    const bool ups_follow = layer->recipe.gated && !layer->recipe.interleaved && !o->up;
+    mk_check_quantization(call, &first, &layer->gate_up, ups_follow ? &layer->up : NULL);
+    mk_check_quantization(call, &second, &layer->down, NULL);
+    check_up(call, layer, &first);
     layer->gate_up_bias = mk_check_matrix(call, "gate_up_bias", o->gate_up_bias,
                                           MK_FLOATS | MK_OPTIONAL, experts, layer->outputs);
     layer->down_bias =
@@ -84,6 +100,7 @@ static void begin_layer(mk_call *call, mk_layer *layer, const moekit_ffn_options
 
 static void check_tokens(mk_call *call, mk_layer *layer, const moekit_tensor *x,
                          const moekit_tensor *ids) {
+    refuse_option(call, "row_scales", layer->options.row_scales, "with tokens");
     layer->x = mk_check_matrix(call, "x", x, MK_FLOATS | MK_IN_PLACE, MK_ANY, MK_ANY);
     layer->ids = mk_check_matrix(call, "ids", ids, MK_INTS, layer->x.rows, MK_ANY);
     mk_check_slots(call, "ids", layer->x.rows, layer->ids.cols);
@@ -98,7 +115,7 @@ static void check_rows(mk_call *call, mk_layer *layer, const moekit_tensor *rows
     if (o->weights_on_input)
         mk_fail(call, MOEKIT_ERROR_VALUE, "weights_on_input: expected 0 with grouped rows, got %d",
                 o->weights_on_input);
-    layer->x = mk_check_grouped_rows(call, rows, MK_IN_PLACE);
+    layer->x = mk_check_grouped_rows(call, rows, MK_IN_PLACE, o->row_scales, &layer->coded);
     layer->rows = layer->x.rows;
 }
 
@@ -120,8 +137,10 @@ void mk_check_routed_layer(mk_call *call, mk_layer *layer, const moekit_tensor *
 void mk_check_grouped_layer(mk_call *call, mk_layer *layer, const moekit_tensor *rows,
                             const moekit_tensor *offsets, const moekit_tensor *gate_up,
                             const moekit_tensor *down, const moekit_ffn_options *options,
-                            moekit_direction direction) {
+                            const moekit_tensor *results, moekit_direction direction) {
     begin_layer(call, layer, options);
+    layer->coded.results = results;
+    layer->coded.name = direction == MOEKIT_FORWARD ? "out" : "grad_out";
     check_rows(call, layer, rows);
     check_experts(call, layer, gate_up, down);
     check_preactivation(call, layer, direction);
@@ -130,8 +149,9 @@ void mk_check_grouped_layer(mk_call *call, mk_layer *layer, const moekit_tensor 
 
 static mk_needs needs_of(moekit_device device, const mk_layer *layer, moekit_direction direction) {
     const int64_t size = mk_size(layer->x.type), hidden = layer->x.cols, width = layer->down.inputs;
-    /* Grouped rows have their results, and their gradients, in the caller's tensors. */
-    const int64_t token_bytes = layer->top_k ? hidden * size : 0;
+    /* Grouped rows have their results, and their gradients, in the caller's tensors, so they need
+     * this buffer only to be decoded into. */
+    const int64_t token_bytes = layer->top_k || layer->coded.given ? hidden * size : 0;
     mk_needs needs = {.device = device,
                       .backward = direction == MOEKIT_BACKWARD,
                       .experts = layer->down.experts,

@@ -61,6 +61,13 @@ static mk_rows rows_like_x(const backward *b, const mk_groups *piece, mk_matrix 
         &(mk_gather_args){piece, mk_plan_rows(&b->plan), m, weights, transient(b, piece)}, outputs);
 }
 
+static mk_rows rows_of_x(const backward *b, const mk_groups *piece, int64_t outputs) {
+    const mk_layer *layer = &b->layer;
+    if (layer->top_k) return rows_like_x(b, piece, layer->x, b->input_weights, outputs);
+    return mk_grouped_rows(b->call, b->kernels, layer->x, &layer->coded, piece,
+                           transient(b, piece));
+}
+
 static mk_matrix grad_preactivation(const backward *b, const mk_groups *piece) {
     return mk_buffer(&b->workspace, MK_GRAD_PREACTIVATION, piece->rows, b->layer.outputs,
                      b->layer.x.type);
@@ -109,8 +116,7 @@ static void to_gate_up(const backward *b, mk_groups *piece) {
     const layer_gradients *g = &b->grad;
     const mk_matrix incoming = grad_preactivation(b, piece);
     const int64_t outputs = (int64_t)layer->gate_up.outputs * (!!g->gate_up.data + !!g->up.data);
-    const mk_rows inputs =
-        outputs ? rows_like_x(b, piece, layer->x, b->input_weights, outputs) : (mk_rows){0};
+    const mk_rows inputs = outputs ? rows_of_x(b, piece, outputs) : (mk_rows){0};
     mk_matrix part = incoming;
     part.cols = layer->gate_up.outputs;
     if (g->gate_up.data)
@@ -229,7 +235,8 @@ moekit_status moekit_experts_backward(const moekit_tensor *grad_out, const moeki
     mk_call call;
     mk_begin(&call, context);
     backward b = {.call = &call};
-    mk_check_grouped_layer(&call, &b.layer, rows, offsets, gate_up, down, options, MOEKIT_BACKWARD);
+    mk_check_grouped_layer(&call, &b.layer, rows, offsets, gate_up, down, options, grad_out,
+                           MOEKIT_BACKWARD);
     if (!prepare(&b, "grad_out", grad_out, gradients)) return call.status;
 
     if (b.grad.x.data) b.kernels->clear_unused(&call, &(mk_clear_args){b.layer.offsets, b.grad.x});

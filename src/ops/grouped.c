@@ -1,26 +1,33 @@
 /* One product over grouped rows, forward and backward. */
 #include "ops/grouped.h"
 
+static const mk_matrix_names NAMES = MK_MATRIX_NAMES("matrices", "");
+
 typedef struct {
     moekit_grouped_mm_options options;
     mk_matrix rows, bias;
-    mk_weights weights;
+    mk_coded_rows coded;
+    mk_weights weights, second_half; /* the latter is optional */
+    int64_t outputs;
 } operands;
 
 static operands check_operands(mk_call *call, const moekit_tensor *rows,
                                const moekit_tensor *matrices,
-                               const moekit_grouped_mm_options *options) {
-    operands o;
+                               const moekit_grouped_mm_options *options, const char *name,
+                               const moekit_tensor *results) {
+    operands o = {.coded = {.results = results, .name = name}};
     mk_read_struct(call, "options", options, &o.options, sizeof o.options);
     const bool transposed = o.options.transposed;
-    o.rows = mk_check_grouped_rows(call, rows, 0);
-    o.weights =
-        mk_check_weights(call, "matrices", matrices, o.rows.type, o.options.scales, transposed);
-    mk_check_weights_shape(call, "matrices", &o.weights, transposed, o.weights.experts,
-                           o.weights.outputs, o.rows.cols);
-    mk_check_weight_scales(call, "scales", o.options.scales, &o.weights);
+    const mk_quantization q =
+        mk_read_quantization(call, &NAMES, o.options.quantization, o.options.scales);
+    o.rows = mk_check_grouped_rows(call, rows, 0, o.options.row_scales, &o.coded);
+    o.weights = mk_check_weights(call, matrices, o.rows.type, &q, transposed);
+    o.outputs = o.weights.outputs;
+    mk_check_weights_shape(call, "matrices", &o.weights, transposed, o.weights.experts, o.outputs,
+                           o.rows.cols);
+    mk_check_quantization(call, &q, &o.weights, &o.second_half);
     o.bias = mk_check_matrix(call, "bias", o.options.bias, MK_FLOATS | MK_OPTIONAL,
-                             o.weights.experts, o.weights.outputs);
+                             o.weights.experts, o.outputs);
     return o;
 }
 
@@ -29,7 +36,14 @@ static mk_needs needs_of(const mk_call *call, const operands *o, bool backward) 
                       .backward = backward,
                       .experts = o->weights.experts,
                       .rows = o->rows.rows,
-                      .longest_row = mk_max(o->weights.outputs, o->weights.inputs)};
+                      .longest_row = mk_max(o->outputs, o->weights.inputs),
+                      .row_bytes = {o->coded.given ? mk_row_bytes(&o->rows) : 0}};
+}
+
+static mk_rows rows_of(mk_call *call, const mk_kernels *kernels, const operands *o,
+                       const mk_workspace *workspace, const mk_groups *piece) {
+    return mk_grouped_rows(call, kernels, o->rows, &o->coded, piece,
+                           mk_buffer(workspace, 0, piece->rows, o->rows.cols, o->rows.type));
 }
 
 size_t moekit_grouped_mm_workspace_size(const moekit_tensor *rows, const moekit_tensor *matrices,
@@ -39,7 +53,7 @@ size_t moekit_grouped_mm_workspace_size(const moekit_tensor *rows, const moekit_
     mk_begin(&call, NULL);
     call.shapes_only = true;
     mk_check_range(&call, "direction", direction, MOEKIT_FORWARD, MOEKIT_BACKWARD);
-    const operands o = check_operands(&call, rows, matrices, options);
+    const operands o = check_operands(&call, rows, matrices, options, NULL, NULL);
     const mk_needs needs = needs_of(&call, &o, direction == MOEKIT_BACKWARD);
     return call.status ? 0 : mk_workspace_size(&needs, budget);
 }
@@ -50,11 +64,11 @@ moekit_status moekit_grouped_mm(const moekit_tensor *rows, const moekit_tensor *
                                 const moekit_context *context) {
     mk_call call;
     mk_begin(&call, context);
-    const operands o = check_operands(&call, rows, matrices, options);
+    const operands o = check_operands(&call, rows, matrices, options, "out", out);
     const int64_t all_rows = o.rows.rows;
     const mk_matrix bounds = mk_check_offsets(&call, offsets, o.weights.experts),
                     target = mk_check_matrix(&call, "out", out, MK_TYPE(o.rows.type) | MK_OUTPUT,
-                                             all_rows, o.weights.outputs);
+                                             all_rows, o.outputs);
     const mk_needs needs = needs_of(&call, &o, false);
     const mk_workspace workspace = mk_take_workspace(&call, &needs);
     const mk_kernels *kernels = mk_backend(&call);
@@ -63,12 +77,17 @@ moekit_status moekit_grouped_mm(const moekit_tensor *rows, const moekit_tensor *
     kernels->clear_unused(&call, &(mk_clear_args){bounds, target});
     for (int64_t first = 0; first < all_rows && !call.status; first += workspace.piece_rows) {
         mk_groups piece = mk_piece(&workspace, bounds, all_rows, first);
-        kernels->product(&call, &(mk_product){.groups = &piece,
-                                              .source = mk_dense(mk_rows_of_piece(o.rows, &piece)),
-                                              .weights = o.weights,
-                                              .bias = o.bias,
-                                              .target = mk_rows_of_piece(target, &piece),
-                                              .batch_invariant = o.options.batch_invariant});
+        const mk_rows source = rows_of(&call, kernels, &o, &workspace, &piece);
+        const int64_t width = o.weights.outputs;
+        for (int64_t col = 0; col < o.outputs; col += width)
+            kernels->product(&call, &(mk_product){.groups = &piece,
+                                                  .source = source,
+                                                  .weights = col ? o.second_half : o.weights,
+                                                  .bias = mk_some_columns(o.bias, col, width),
+                                                  .target = mk_some_columns(
+                                                      mk_rows_of_piece(target, &piece), col, width),
+                                                  .batch_invariant = o.options.batch_invariant,
+                                                  .quantize_tokens = o.options.quantize_tokens});
     }
     return call.status;
 }
@@ -81,18 +100,18 @@ moekit_grouped_mm_backward(const moekit_tensor *grad_out, const moekit_tensor *r
                            const moekit_context *context) {
     mk_call call;
     mk_begin(&call, context);
-    const operands o = check_operands(&call, rows, matrices, options);
+    const operands o = check_operands(&call, rows, matrices, options, "grad_out", grad_out);
     const int64_t all_rows = o.rows.rows;
     const unsigned type = MK_TYPE(o.rows.type);
     const mk_matrix bounds = mk_check_offsets(&call, offsets, o.weights.experts);
     const mk_matrix incoming =
-        mk_check_matrix(&call, "grad_out", grad_out, type, all_rows, o.weights.outputs);
+        mk_check_matrix(&call, "grad_out", grad_out, type, all_rows, o.outputs);
     const mk_matrix for_rows = mk_check_matrix(
         &call, "grad_rows", grad_rows, type | MK_OUTPUT | MK_OPTIONAL, all_rows, o.rows.cols);
     const mk_weights for_weights = mk_check_weight_gradient(&call, "grad_matrices", grad_matrices,
                                                             &o.weights, o.options.transposed);
     const mk_matrix for_bias =
-        mk_check_bias_gradient(&call, "grad_bias", grad_bias, o.weights.experts, o.weights.outputs);
+        mk_check_bias_gradient(&call, "grad_bias", grad_bias, o.weights.experts, o.outputs);
     const mk_needs needs = needs_of(&call, &o, true);
     const mk_workspace workspace = mk_take_workspace(&call, &needs);
     const mk_kernels *kernels = mk_backend(&call);
@@ -105,16 +124,19 @@ moekit_grouped_mm_backward(const moekit_tensor *grad_out, const moekit_tensor *r
         mk_groups piece = mk_piece(&workspace, bounds, all_rows, first);
         const mk_rows source = mk_dense(mk_rows_of_piece(incoming, &piece));
         if (for_rows.data)
-            kernels->product(&call, &(mk_product){.groups = &piece,
-                                                  .source = source,
-                                                  .weights = mk_transposed(o.weights),
-                                                  .target = mk_rows_of_piece(for_rows, &piece),
-                                                  .batch_invariant = o.options.batch_invariant});
+            kernels->product(&call,
+                             &(mk_product){.groups = &piece,
+                                           .source = source,
+                                           .weights = mk_transposed(o.weights),
+                                           .more = o.second_half.data ? mk_transposed(o.second_half)
+                                                                      : o.second_half,
+                                           .target = mk_rows_of_piece(for_rows, &piece),
+                                           .batch_invariant = o.options.batch_invariant});
         if (for_weights.data)
             kernels->weight_gradient(
-                &call,
-                &(mk_weight_gradient){&piece, source, mk_dense(mk_rows_of_piece(o.rows, &piece)),
-                                      for_weights});
+                &call, &(mk_weight_gradient){&piece, source,
+                                             rows_of(&call, kernels, &o, &workspace, &piece),
+                                             for_weights});
         if (for_bias.data)
             kernels->bias_gradient(
                 &call,

@@ -6,21 +6,65 @@
 
 enum { MK_MOST_COLUMNS = 1 << 24 };
 
+/* quantization.c */
+
+/* What messages call some matrices, and the things that go with them. */
+typedef struct {
+    const char *matrices, *quantization, *format, *scales, *global_scales, *zero_points;
+} mk_matrix_names;
+
+#define MK_MATRIX_NAMES(name, owner)                                                               \
+    {                                                                                              \
+        name, owner "quantization", owner "format", owner "scales", owner "global scales",         \
+            owner "zero points"                                                                    \
+    }
+
+typedef struct {
+    moekit_quantization given; /* without scales if the matrices are floats */
+    const mk_matrix_names *names;
+    unsigned use; /* flags for the check of each tensor */
+} mk_quantization;
+
+/* From either of the options that can give it. */
+mk_quantization mk_read_quantization(mk_call *call, const mk_matrix_names *names,
+                                     const moekit_quantization *given, const moekit_tensor *scales);
+/* Completes checked weights. If they are in halves they become the first, or are refused where
+ * `second_half` is null. */
+void mk_check_quantization(mk_call *call, const mk_quantization *q, mk_weights *w,
+                           mk_weights *second_half);
+
 /* matrices.c */
 
-/* Experts' matrices for rows of this type. They are codes if `scaled`. */
-mk_weights mk_check_weights(mk_call *call, const char *name, const moekit_tensor *tensor,
-                            mk_type rows, bool scaled, bool transposed);
+mk_weights mk_check_float_matrices(mk_call *call, const char *name, const moekit_tensor *tensor,
+                                   unsigned spec);
+/* Experts' matrices for rows of this type. */
+mk_weights mk_check_weights(mk_call *call, const moekit_tensor *tensor, mk_type rows,
+                            const mk_quantization *q, bool transposed);
 void mk_check_weights_shape(mk_call *call, const char *name, const mk_weights *w, bool transposed,
                             int64_t experts, int64_t outputs, int64_t inputs);
-void mk_check_weight_scales(mk_call *call, const char *name, const moekit_tensor *scales,
-                            mk_weights *w);
 /* These two outputs are optional, and all zeros when absent. */
 mk_weights mk_check_weight_gradient(mk_call *call, const char *name, const moekit_tensor *tensor,
                                     const mk_weights *like, bool transposed);
 mk_matrix mk_check_bias_gradient(mk_call *call, const char *name, const moekit_tensor *tensor,
                                  int64_t experts, int64_t outputs);
-mk_matrix mk_check_grouped_rows(mk_call *call, const moekit_tensor *rows, unsigned spec);
+
+/* grouped_rows.c */
+
+/* Rows that come in FP8. They take the type of the call's `results`, or in a query the widest. */
+typedef struct {
+    const moekit_tensor *results;
+    const char *name; /* of the results */
+    bool given;
+    mk_matrix codes;
+    mk_scales scales;
+} mk_coded_rows;
+
+/* With scales it completes `coded`, and returns a matrix without data. */
+mk_matrix mk_check_grouped_rows(mk_call *call, const moekit_tensor *rows, unsigned spec,
+                                const moekit_tensor *scales, mk_coded_rows *coded);
+/* A piece's rows as floats. Coded ones are decoded into the buffer. */
+mk_rows mk_grouped_rows(mk_call *call, const mk_kernels *kernels, mk_matrix rows,
+                        const mk_coded_rows *coded, const mk_groups *piece, mk_matrix buffer);
 mk_matrix mk_check_offsets(mk_call *call, const moekit_tensor *offsets, int64_t experts);
 
 /* workspace.c */
@@ -65,6 +109,11 @@ MK_INLINE mk_groups mk_piece(const mk_workspace *workspace, mk_matrix offsets, i
 MK_INLINE mk_matrix mk_some_rows(mk_matrix m, int64_t first, int64_t count) {
     if (!m.data) return m;
     return (mk_matrix){mk_row(&m, first), count, m.cols, m.stride, m.type};
+}
+
+MK_INLINE mk_matrix mk_some_columns(mk_matrix m, int64_t first, int64_t count) {
+    if (!m.data) return m;
+    return (mk_matrix){m.data + first * mk_size(m.type), m.rows, count, m.stride, m.type};
 }
 
 MK_INLINE mk_matrix mk_rows_of_piece(mk_matrix m, const mk_groups *piece) {

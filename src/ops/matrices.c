@@ -1,25 +1,31 @@
-/* Checks of experts' matrices, of their gradients and of the offsets that group their rows. */
+/* Checks of experts' matrices and of their gradients. */
 #include <inttypes.h>
 
 #include "ops/grouped.h"
 
-static mk_format format_of(mk_type type) {
-    const mk_type code = type == MK_U8 ? MK_E4M3 : type;
-    int format = 0;
-    while (format < MK_FORMAT_FP8 && mk_traits((mk_format)format).code != code) format++;
-    return (mk_format)format;
+/* Of a tensor of this type, which is codes if the quantization has scales. */
+static mk_format format_of(mk_type type, const moekit_quantization *quantization) {
+    static const mk_format QUANTIZED[] = {[MOEKIT_FP8] = MK_FORMAT_FP8,
+                                          [MOEKIT_MXFP4] = MK_FORMAT_MXFP4,
+                                          [MOEKIT_NVFP4] = MK_FORMAT_NVFP4,
+                                          [MOEKIT_INT4] = MK_FORMAT_INT4};
+    if (quantization && quantization->scales) return QUANTIZED[quantization->format];
+    return type == MK_BF16 ? MK_FORMAT_BF16 : type == MK_F16 ? MK_FORMAT_F16 : MK_FORMAT_F32;
 }
 
 static mk_weights check_stack(mk_call *call, const char *name, const moekit_tensor *tensor,
-                              unsigned spec, bool transposed) {
-    const mk_stack s = mk_check_stack(call, name, tensor, spec);
+                              unsigned spec, const moekit_quantization *quantization,
+                              bool transposed) {
+    mk_stack s = mk_check_stack(call, name, tensor, spec);
+    const mk_format format = format_of(s.type, quantization);
+    if (mk_traits(format).bits == 4) s.shape[2] *= 2;
     const int out = transposed ? 2 : 1, in = 3 - out;
     mk_check_limit(call, name, "experts", s.shape[0], 1, MOEKIT_MAX_EXPERTS);
     mk_check_limit(call, name, "outputs", s.shape[out], 1, MK_MOST_COLUMNS);
     mk_check_limit(call, name, "inputs", s.shape[in], 1, MK_MOST_COLUMNS);
     if (call->status) return (mk_weights){0};
     return (mk_weights){.data = s.data,
-                        .format = format_of(s.type),
+                        .format = format,
                         .experts = (int32_t)s.shape[0],
                         .outputs = (int32_t)s.shape[out],
                         .inputs = (int32_t)s.shape[in],
@@ -30,10 +36,18 @@ static mk_weights check_stack(mk_call *call, const char *name, const moekit_tens
                         .scales_by_outputs = transposed};
 }
 
-mk_weights mk_check_weights(mk_call *call, const char *name, const moekit_tensor *tensor,
-                            mk_type rows, bool scaled, bool transposed) {
-    const unsigned plain = rows == MK_F32 ? MK_FLOATS : MK_TYPE(rows);
-    return check_stack(call, name, tensor, scaled ? MK_CODES : plain, transposed);
+mk_weights mk_check_float_matrices(mk_call *call, const char *name, const moekit_tensor *tensor,
+                                   unsigned spec) {
+    return check_stack(call, name, tensor, spec, NULL, false);
+}
+
+mk_weights mk_check_weights(mk_call *call, const moekit_tensor *tensor, mk_type rows,
+                            const mk_quantization *q, bool transposed) {
+    const unsigned plain = rows == MK_F32 ? MK_FLOATS : MK_TYPE(rows),
+                   codes =
+                       q->given.format == MOEKIT_FP8 ? MK_CODES : MK_TYPE(MK_U8) | MK_CONTIGUOUS;
+    return check_stack(call, q->names->matrices, tensor, (q->given.scales ? codes : plain) | q->use,
+                       &q->given, transposed);
 }
 
 void mk_check_weights_shape(mk_call *call, const char *name, const mk_weights *w, bool transposed,
@@ -45,18 +59,6 @@ void mk_check_weights_shape(mk_call *call, const char *name, const mk_weights *w
             transposed ? w->inputs : w->outputs, transposed ? w->outputs : w->inputs);
 }
 
-void mk_check_weight_scales(mk_call *call, const char *name, const moekit_tensor *scales,
-                            mk_weights *w) {
-    const mk_format_traits traits = mk_traits(w->format);
-    if (!traits.scale_types) return;
-    const int64_t rows = w->scales_by_outputs ? w->inputs : w->outputs,
-                  cols = w->scales_by_outputs ? w->outputs : w->inputs;
-    w->scales = mk_check_scales(call, name, scales, traits.scale_types,
-                                w->experts * mk_ceil_div(rows, MK_BLOCK), cols);
-    w->scales_stride = mk_ceil_div(rows, MK_BLOCK) * w->scales.row_stride;
-    w->group_shift = __builtin_ctz(MK_BLOCK);
-}
-
 mk_weights mk_check_weight_gradient(mk_call *call, const char *name, const moekit_tensor *tensor,
                                     const mk_weights *like, bool transposed) {
     if (!tensor) return (mk_weights){0};
@@ -65,7 +67,7 @@ mk_weights mk_check_weight_gradient(mk_call *call, const char *name, const moeki
         mk_fail(call, MOEKIT_ERROR_VALUE,
                 "%s: expected null, as quantised matrices have no gradient, got a tensor", name);
     const mk_weights gradient =
-        check_stack(call, name, tensor, MK_TYPE(traits.code) | MK_OUTPUT, transposed);
+        check_stack(call, name, tensor, MK_TYPE(traits.code) | MK_OUTPUT, NULL, transposed);
     mk_check_weights_shape(call, name, &gradient, transposed, like->experts, like->outputs,
                            like->inputs);
     return gradient;
@@ -75,24 +77,4 @@ mk_matrix mk_check_bias_gradient(mk_call *call, const char *name, const moekit_t
                                  int64_t experts, int64_t outputs) {
     return mk_check_matrix(call, name, tensor, MK_TYPE(MK_F32) | MK_OUTPUT | MK_OPTIONAL, experts,
                            outputs);
-}
-
-mk_matrix mk_check_grouped_rows(mk_call *call, const moekit_tensor *rows, unsigned spec) {
-    const mk_matrix m = mk_check_matrix(call, "rows", rows, MK_FLOATS | spec, MK_ANY, MK_ANY);
-    mk_check_limit(call, "rows", "rows", m.rows, 0, MOEKIT_MAX_ROWS);
-    return m;
-}
-
-mk_matrix mk_check_offsets(mk_call *call, const moekit_tensor *offsets, int64_t experts) {
-    const mk_matrix m = mk_check_vector(call, "offsets", offsets, MK_INTS, experts + 1);
-    if (call->device.type != MOEKIT_CPU) return m;
-    for (int64_t i = 0, least = 0; i <= experts && !call->status; i++) {
-        const int64_t offset = mk_get_int(&m, 0, i);
-        if (offset < least)
-            mk_fail(call, MOEKIT_ERROR_VALUE,
-                    "offsets: expected at least %" PRId64 " at index %" PRId64 ", got %" PRId64,
-                    least, i, offset);
-        least = offset;
-    }
-    return m;
 }

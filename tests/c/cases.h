@@ -29,6 +29,10 @@
     X(quantize_every_16_bit_value, 2) \
     X(dequantize_every_code, 3) \
     X(fp8_small_examples, 1) \
+    X(quantize_weights_random, 72) \
+    X(dequantize_weights_random, 48) \
+    X(dequantize_weights_every_code, 2) \
+    X(weights_refusals, 1) \
     X(activate_random, 160) \
     X(activate_backward_random, 120) \
     X(losses_random, 80) \
@@ -44,7 +48,8 @@
     X(grouped_run_lengths, 24) \
     X(grouped_many_tiles, 12) \
     X(grouped_pieces, 12) \
-    X(grouped_batch_invariant, 12) \
+    X(grouped_quantized, 72) \
+    X(grouped_batch_invariant, 18) \
     X(ffn_awkward_sizes, 96) \
     X(ffn_whole_packs, 72) \
     X(ffn_one_token, 36) \
@@ -53,6 +58,8 @@
     X(ffn_many_tiles, 12) \
     X(ffn_long_runs, 8) \
     X(ffn_pieces, 36) \
+    X(ffn_quantized, 72) \
+    X(ffn_quantized_batch_invariant, 6) \
     X(ffn_many_experts, 6) \
     X(ffn_non_finite, 24) \
     X(ffn_empty, 12) \

@@ -8,12 +8,13 @@ style begin_problem(const problem *p, int variation) {
     static const char *const TYPES[] = {"float32", "float16", "bfloat16"}, *const LAYOUTS[] = {
                                                                                "tight", "padded",
                                                                                "shifted", "ragged"};
-    style s;
+    style s = {.coding = p->coding};
     s.element = p->tidy ? (type)PICK(BF16, BF16, F16) : any_float();
     s.arrangement = p->tidy ? (layout)PICK(TIGHT, PADDED) : any_layout();
     s.transposed = chance(3);
     s.turned = chance(6);
     s.coded = chance(4) && (!p->tidy || (p->inputs % 16 == 0 && p->outputs % 16 == 0));
+    if (p->coding) s.coded = s.turned = false;
     describe("%s, %s, E %d, sizes %d and %d, k %d%s%s%s%s%s", TYPES[s.element],
              LAYOUTS[s.arrangement], (int)p->experts, (int)p->inputs, (int)p->outputs,
              (int)p->top_k, s.transposed ? ", transposed" : "", s.turned ? ", turned" : "",
@@ -32,10 +33,12 @@ void expect_kernels(const problem *p, const style *s, bool backward, bool has_ro
     if (!on_gpu || !has_rows) return;
     const bool hopper = mk_cuda_has_wgmma() && !mk_cuda_avoids_wgmma,
                tuned = p->tidy && !(s->coded && (backward || s->transposed || s->turned));
-    const unsigned allowed = s->element == F32 ? MK_RAN_FLOAT32
-                             : !hopper         ? MK_RAN_SM80
-                             : tuned           ? MK_RAN_SM90
-                                               : MK_RAN_SM90 | MK_RAN_SM80;
+    const unsigned allowed = p->coding >= AS_MXFP4 ? MK_RAN_GENERAL
+                             : p->coding           ? ~0U
+                             : s->element == F32   ? MK_RAN_FLOAT32
+                             : !hopper             ? MK_RAN_SM80
+                             : tuned               ? MK_RAN_SM90
+                                                   : MK_RAN_SM90 | MK_RAN_SM80;
     if (!ran || (ran & ~allowed))
         fail(__FILE__, __LINE__, "%s: expected the kernels %u, got %u",
              backward ? "backward" : "forward", allowed, ran);
@@ -86,9 +89,17 @@ static bool lies_by_input(const matrices *m) { return m->transposed != m->turned
 
 matrices random_matrices(const style *s, type element, int64_t experts, int64_t outputs,
                          int64_t inputs) {
-    matrices m = {NULL, NULL, outputs, inputs, s->transposed, s->turned};
+    matrices m = {NULL, NULL, outputs, inputs, s->transposed, s->turned, NULL};
     const int64_t rows = lies_by_input(&m) ? inputs : outputs, cols = inputs + outputs - rows;
     const double spread = 1 / sqrt((double)inputs);
+    if (s->coding) {
+        m.coded = new_coded(s->coding, s->may_halve && !s->transposed, experts, rows, cols,
+                            s->arrangement, false);
+        fill_coded(m.coded, spread);
+        m.values = m.coded->codes;
+        m.scales = m.coded->scales;
+        return m;
+    }
     m.values = as_stack(
         coarse_noise(element, experts * rows, cols, s->arrangement, element == E4M3 ? 32 : spread),
         experts);
@@ -101,6 +112,29 @@ matrices random_matrices(const style *s, type element, int64_t experts, int64_t 
             set(m.scales, i, j, m.scales->type == U8 ? 127 + ilogb(scale) : scale);
         }
     return m;
+}
+
+matrices matrices_like(const style *s, const matrices *m) {
+    matrices like;
+    do {
+        like = random_matrices(s, m->values->type, m->values->shape[0], m->outputs, m->inputs);
+    } while (like.coded && m->coded &&
+             (like.coded->group != m->coded->group || like.scales->type != m->scales->type));
+    return like;
+}
+
+const moekit_tensor *scales_alone(const matrices *m) { return m->coded ? NULL : tensor(m->scales); }
+
+const moekit_quantization *quantization_of(const matrices *m) {
+    return m->coded ? &m->coded->quantization : NULL;
+}
+
+fp8 code_rows(array **rows) {
+    const fp8 q = quantized(*rows);
+    *rows = output((*rows)->type, q.codes->rows, q.codes->cols, TIGHT);
+    RUN(moekit_dequantize(tensor(q.codes), tensor(q.scales), NULL, tensor(*rows), &context));
+    describe(", FP8 rows");
+    return q;
 }
 
 matrices moved_matrices(const matrices *m, layout arrangement) {
@@ -154,6 +188,12 @@ void decode_expert(const matrices *m, int64_t expert, double *by_output, double 
     double scale = 1;
     FOR(out, m->outputs)
         FOR(in, m->inputs) {
+            if (m->coded) {
+                by_output[out * m->inputs + in] = by_input[in * all_outputs + out] =
+                    m->transposed ? weight_of(m->coded, expert, in, out)
+                                  : weight_of(m->coded, expert, out, in);
+                continue;
+            }
             if (in % 128 == 0) scale = scale_of(m, expert, out, in);
             by_output[out * m->inputs + in] = by_input[in * all_outputs + out] =
                 scale * (lies_by_input(m) ? get(m->values, expert * m->inputs + in, out)

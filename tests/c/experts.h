@@ -33,11 +33,36 @@ double rounding_in_pieces(type element, int64_t rows);
 void expect_line(const array *a, int64_t row, int64_t col, bool downwards, estimates e,
                  const char *name, const char *file, int line);
 
+/* codes.c: quantised matrices, as they are stored. */
+typedef enum { AS_TILES = 1, AS_FP8_GROUPS, AS_FP8_MATRIX, AS_MXFP4, AS_NVFP4, AS_INT4 } coding;
+enum { CODINGS = AS_INT4 };
+
+typedef struct {
+    coding how;
+    array *codes, *scales, *global_scales, *zero_points;
+    int64_t lines, length, block_lines, group, halves;
+    moekit_quantization quantization;
+} coded;
+
+/* All that the coding leaves open is drawn at random. */
+coded *new_coded(coding how, bool may_halve, int64_t experts, int64_t lines, int64_t length,
+                 layout arrangement, bool is_output);
+void fill_coded(const coded *c, double spread);
+/* The row of the scales. */
+int64_t band_of(const coded *c, int64_t expert, int64_t line);
+double block_scale_of(const coded *c, int64_t expert, int64_t line, int64_t index);
+double global_scale_of(const coded *c, int64_t expert, int64_t line);
+/* These two are less the zero point. */
+double value_of_nibble(const coded *c, int64_t expert, int64_t line, int64_t index, int nibble);
+double code_value_of(const coded *c, int64_t expert, int64_t line, int64_t index);
+double weight_of(const coded *c, int64_t expert, int64_t line, int64_t index);
+
 /* experts.c: random problems. */
 typedef struct {
     array *values, *scales;
     int64_t outputs, inputs;
     bool transposed, turned; /* by the option, and by strides */
+    const coded *coded;      /* if a quantization describes them */
 } matrices;
 
 /* What a case asks for. All else is drawn at random. */
@@ -48,6 +73,7 @@ typedef struct {
     bool tidy;                        /* 16-bit types, and everything a multiple of 16 bytes */
     bool exact_fit;                   /* no more slots than the rows need */
     bool in_pieces, invariant, non_finite;
+    coding coding; /* of the weights; if 0, they are floats or now and then FP8 tiles */
 } problem;
 
 /* What all of a problem's tensors have in common. */
@@ -55,6 +81,8 @@ typedef struct {
     type element;
     layout arrangement;
     bool transposed, turned, coded;
+    coding coding;
+    bool may_halve;
 } style;
 
 /* Every third variation keeps a Hopper off its own kernels. */
@@ -70,8 +98,13 @@ void poison_row(array *a, int64_t row);
 matrices random_matrices(const style *s, type element, int64_t experts, int64_t outputs,
                          int64_t inputs);
 type weights_type(const style *s);
+/* Gates' ups, in their form. */
+matrices matrices_like(const style *s, const matrices *m);
+/* The two ways to say that matrices are codes. At most one is not null. */
+const moekit_tensor *scales_alone(const matrices *m);
+const moekit_quantization *quantization_of(const matrices *m);
 matrices moved_matrices(const matrices *m, layout arrangement);
-/* Absent if the matrices are absent or FP8. */
+/* Absent if the matrices are absent or codes. */
 matrices gradient_of(const matrices *m, layout arrangement);
 const moekit_tensor *as_given(const matrices *m);
 array *random_bias(const problem *p, int64_t outputs);
@@ -82,6 +115,9 @@ void decode_expert(const matrices *m, int64_t expert, double *by_output, double 
 void expect_gradient(const matrices *m, int64_t expert, estimates e, bool by_input,
                      int64_t first_output, const char *name);
 void expect_same_bits(const array *a, const array *b, const char *name);
+
+/* Quantises rows, and replaces them with what the codes stand for. */
+fp8 code_rows(array **rows);
 
 /* Of just this size, 16-byte aligned, and full of NaN or of large numbers. */
 void give_awkward_workspace(size_t bytes);
@@ -98,6 +134,7 @@ typedef struct {
     matrices gate_up, up, down;
     array *gate_up_bias, *down_bias;
     array *x, *grad_y, *offsets;
+    fp8 coded_x; /* optional: given in place of grouped rows x */
     array *ids, *weights, *shared, *expert_map;
     bool weights_on_input;
     int64_t rows, outputs;

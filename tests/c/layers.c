@@ -67,8 +67,10 @@ static void draw_experts(layer *l, int variation) {
     l->outputs = is_gated(a) ? 2 * p->outputs : p->outputs;
     style s = l->style;
     const type first = weights_type(&s);
+    s.may_halve = is_gated(a) && !a->interleaved && !apart;
     l->gate_up = random_matrices(&s, first, p->experts, apart ? p->outputs : l->outputs, p->inputs);
-    if (apart) l->up = random_matrices(&s, first, p->experts, p->outputs, p->inputs);
+    s.may_halve = false;
+    if (apart) l->up = matrices_like(&s, &l->gate_up);
     s.coded &= !chance(4);
     l->down = random_matrices(&s, weights_type(&s), p->experts, p->inputs, p->outputs);
     l->gate_up_bias = random_bias(p, l->outputs);
@@ -112,6 +114,7 @@ layer random_layer(const problem *p, int variation) {
         poison_row(l.x, token);
         poison_row(l.grad_y, token);
     }
+    if (p->coding && !l.ids && chance(2)) l.coded_x = code_rows(&l.x);
     return l;
 }
 
@@ -120,25 +123,31 @@ static moekit_ffn_options options_of(const layer *l, const array *preactivation)
                                 .activation = &l->activation,
                                 .gate_up_bias = tensor(l->gate_up_bias),
                                 .down_bias = tensor(l->down_bias),
-                                .gate_up_scales = tensor(l->gate_up.scales),
-                                .down_scales = tensor(l->down.scales),
+                                .gate_up_scales = scales_alone(&l->gate_up),
+                                .down_scales = scales_alone(&l->down),
                                 .shared = tensor(l->shared),
                                 .preactivation = tensor(preactivation),
                                 .transposed = l->style.transposed,
                                 .up = as_given(&l->up),
-                                .up_scales = tensor(l->up.scales),
+                                .up_scales = scales_alone(&l->up),
                                 .expert_map = tensor(l->expert_map),
                                 .weights_on_input = l->weights_on_input,
-                                .batch_invariant = l->problem.invariant};
+                                .batch_invariant = l->problem.invariant,
+                                .gate_up_quantization = quantization_of(&l->gate_up),
+                                .up_quantization = quantization_of(&l->up),
+                                .down_quantization = quantization_of(&l->down),
+                                .row_scales = tensor(l->coded_x.scales)};
 }
+
+static const array *given_x(const layer *l) { return l->coded_x.codes ? l->coded_x.codes : l->x; }
 
 static void give_layer_workspace(const layer *l, const moekit_ffn_options *options,
                                  moekit_direction direction, unsigned how) {
     const moekit_tensor *gate_up = as_given(&l->gate_up), *down = as_given(&l->down);
-    size_t size = moekit_ffn_workspace_size(tensor(l->x), tensor(l->ids), gate_up, down, options,
-                                            direction, SIZE_MAX);
+    size_t size = moekit_ffn_workspace_size(tensor(given_x(l)), tensor(l->ids), gate_up, down,
+                                            options, direction, SIZE_MAX);
     if (how & IN_PIECES)
-        size = moekit_ffn_workspace_size(tensor(l->x), tensor(l->ids), gate_up, down, options,
+        size = moekit_ffn_workspace_size(tensor(given_x(l)), tensor(l->ids), gate_up, down, options,
                                          direction, chance(2) ? 0 : size / 2);
     give_awkward_workspace(size);
     describe("; %s %u", direction == MOEKIT_FORWARD ? "forward" : "backward", how);
@@ -155,11 +164,11 @@ static moekit_status forward(const layer *l, const array *x, const moekit_ffn_op
 
 layer_outputs run_forward(const layer *l, unsigned how) {
     const style *s = &l->style;
-    const array *x = l->x;
+    const array *x = given_x(l);
     layer_outputs out = {0};
     if (how & KEEPING) out.preactivation = output(s->element, l->rows, l->outputs, s->arrangement);
     moekit_ffn_options options = options_of(l, out.preactivation);
-    if (!(how & IN_PLACE)) {
+    if (!(how & IN_PLACE) || l->coded_x.codes) {
         out.y = output(s->element, x->rows, x->cols, s->arrangement);
     } else if (l->shared && chance(2)) {
         out.y = copy_rows(l->shared, 0, x->rows, s->arrangement);
@@ -189,11 +198,12 @@ static moekit_status backward(const layer *l, const moekit_ffn_options *options,
                                             .down = as_given(&g->down),
                                             .gate_up_bias = tensor(g->gate_up_bias),
                                             .down_bias = tensor(g->down_bias)};
-    return l->ids ? moekit_expert_ffn_backward(tensor(l->grad_y), tensor(l->x), tensor(l->ids),
-                                               tensor(l->weights), gate_up, down, options,
-                                               &gradients, &context)
-                  : moekit_experts_backward(tensor(l->grad_y), tensor(l->x), tensor(l->offsets),
-                                            gate_up, down, options, &gradients, &context);
+    return l->ids
+               ? moekit_expert_ffn_backward(tensor(l->grad_y), tensor(l->x), tensor(l->ids),
+                                            tensor(l->weights), gate_up, down, options, &gradients,
+                                            &context)
+               : moekit_experts_backward(tensor(l->grad_y), tensor(given_x(l)), tensor(l->offsets),
+                                         gate_up, down, options, &gradients, &context);
 }
 
 layer_gradients run_backward(const layer *l, const array *preactivation, unsigned how) {

@@ -138,6 +138,18 @@ void ffn_pieces(int variation) {
     check_layer(p, variation);
 }
 
+void ffn_quantized(int variation) {
+    problem p = {.experts = PICK(1, 3),
+                 .coding = (coding)(AS_TILES + variation % CODINGS),
+                 .in_pieces = chance(8)};
+    const bool any_size = p.coding < AS_MXFP4;
+    p.inputs = p.in_pieces ? 32 : PICK(32, 64, 96, any_size ? 130 : 160);
+    p.outputs = p.in_pieces ? 32 : PICK(32, 64, any_size ? 49 : 96, 192);
+    p.top_k = any_top_k();
+    p.counts = random_counts(p.experts, p.in_pieces ? 300 : PICK(1, 2, 9, on_gpu ? 150 : 20));
+    check_layer(p, variation);
+}
+
 void ffn_many_experts(int variation) {
     problem p = {.experts = variation < 3 ? 1025 : MOEKIT_MAX_EXPERTS, .tidy = true};
     p.inputs = p.outputs = 8;
@@ -184,8 +196,8 @@ void ffn_float16_range(int variation) {
         .problem = p,
         .style = {.element = F16},
         .activation = {.size = sizeof l.activation},
-        .gate_up = {as_stack(filled(F16, 32, 32, 0.125), 1), NULL, 32, 32, false, false},
-        .down = {as_stack(filled(F16, 32, 16, 0.5), 1), NULL, 32, 16, false, false},
+        .gate_up = {as_stack(filled(F16, 32, 32, 0.125), 1), NULL, 32, 32, false, false, NULL},
+        .down = {as_stack(filled(F16, 32, 16, 0.5), 1), NULL, 32, 16, false, false, NULL},
         .x = filled(F16, tokens, 32, 1.0 / 32),
         .grad_y = filled(F16, tokens, 32, 8192),
         .ids = filled(I32, tokens, 1, 0),
@@ -218,13 +230,7 @@ static layer part_of_batch(const layer *l, int64_t first, int64_t tokens, layout
     return part;
 }
 
-void ffn_batch_invariant(int variation) {
-    static const int64_t TOKENS[] = {16384, 40, 300, 2100};
-    const int64_t tokens = on_gpu || variation < 4 ? TOKENS[variation % 4] : PICK(40, 600);
-    problem p = {.experts = 4, .top_k = 2, .exact_fit = true, .invariant = true};
-    p.tidy = variation % 5 != 4;
-    p.inputs = tokens <= 300 ? (on_gpu ? 528 : 80) : on_gpu ? 80 : 16;
-    p.outputs = tokens <= 300 ? (on_gpu ? 272 : 48) : on_gpu ? 80 : 8;
+static void check_invariance(problem p, int64_t tokens, int variation) {
     p.counts = scratch(p.experts, sizeof *p.counts);
     FOR(slot, tokens * p.top_k) p.counts[PICK(0, 0, 0, 1, 1, 2, 3)]++;
     const layer l = random_layer(&p, variation);
@@ -240,4 +246,25 @@ void ffn_batch_invariant(int variation) {
         if (PARTS[i] == 9) check_forward(&part, &alone, 1);
         expect_same_bits(alone.y, copy_rows(y, first, PARTS[i], TIGHT), "y of a smaller batch");
     }
+}
+
+void ffn_batch_invariant(int variation) {
+    static const int64_t TOKENS[] = {16384, 40, 300, 2100};
+    const int64_t tokens = on_gpu || variation < 4 ? TOKENS[variation % 4] : PICK(40, 600);
+    problem p = {.experts = 4, .top_k = 2, .exact_fit = true, .invariant = true};
+    p.tidy = variation % 5 != 4;
+    p.inputs = tokens <= 300 ? (on_gpu ? 528 : 80) : on_gpu ? 80 : 16;
+    p.outputs = tokens <= 300 ? (on_gpu ? 272 : 48) : on_gpu ? 80 : 8;
+    check_invariance(p, tokens, variation);
+}
+
+void ffn_quantized_batch_invariant(int variation) {
+    const problem p = {.experts = 4,
+                       .inputs = 96,
+                       .outputs = 32,
+                       .top_k = 2,
+                       .exact_fit = true,
+                       .invariant = true,
+                       .coding = (coding)(AS_TILES + variation % CODINGS)};
+    check_invariance(p, on_gpu ? 1100 : 150, variation);
 }

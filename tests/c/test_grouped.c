@@ -7,6 +7,7 @@ typedef struct {
     style style;
     matrices matrices;
     array *rows, *grad_out, *offsets, *bias;
+    fp8 coded_rows; /* optional: given in place of the rows */
 } product;
 
 typedef struct {
@@ -16,6 +17,7 @@ typedef struct {
 
 static product random_product(const problem *p, int variation) {
     product m = {.problem = *p, .style = begin_problem(p, variation)};
+    m.style.may_halve = true;
     const style *s = &m.style;
     int64_t rows;
     m.offsets = offsets_of(p, &rows);
@@ -30,15 +32,24 @@ static product random_product(const problem *p, int variation) {
         poison_row(m.rows, row);
         poison_row(m.grad_out, row);
     }
+    if (p->coding && chance(3)) m.coded_rows = code_rows(&m.rows);
     return m;
+}
+
+static const moekit_tensor *given_rows(const product *m) {
+    return tensor(m->coded_rows.codes ? m->coded_rows.codes : m->rows);
 }
 
 static moekit_grouped_mm_options prepare(const product *m, moekit_direction direction,
                                          unsigned how) {
-    const moekit_grouped_mm_options options = {sizeof options, tensor(m->bias),
-                                               tensor(m->matrices.scales), m->style.transposed,
-                                               m->problem.invariant};
-    give_awkward_workspace(moekit_grouped_mm_workspace_size(tensor(m->rows), as_given(&m->matrices),
+    const moekit_grouped_mm_options options = {.size = sizeof options,
+                                               .bias = tensor(m->bias),
+                                               .scales = scales_alone(&m->matrices),
+                                               .transposed = m->style.transposed,
+                                               .batch_invariant = m->problem.invariant,
+                                               .quantization = quantization_of(&m->matrices),
+                                               .row_scales = tensor(m->coded_rows.scales)};
+    give_awkward_workspace(moekit_grouped_mm_workspace_size(given_rows(m), as_given(&m->matrices),
                                                             &options, direction,
                                                             how & IN_PIECES ? 0 : SIZE_MAX));
     describe("; %s %u", direction == MOEKIT_FORWARD ? "forward" : "backward", how);
@@ -48,7 +59,7 @@ static moekit_grouped_mm_options prepare(const product *m, moekit_direction dire
 static array *multiply(const product *m, unsigned how) {
     array *out = output(m->rows->type, m->rows->rows, m->problem.outputs, m->style.arrangement);
     const moekit_grouped_mm_options options = prepare(m, MOEKIT_FORWARD, how);
-    RUN(moekit_grouped_mm(tensor(m->rows), as_given(&m->matrices), tensor(m->offsets), &options,
+    RUN(moekit_grouped_mm(given_rows(m), as_given(&m->matrices), tensor(m->offsets), &options,
                           tensor(out), &context));
     expect_kernels(&m->problem, &m->style, false, out->rows > 0);
     return out;
@@ -63,7 +74,7 @@ static results run_both(const product *m, unsigned how) {
     if (wanted & 4) r.grad_bias = output(F32, m->problem.experts, m->problem.outputs, arrangement);
     const moekit_grouped_mm_options options = prepare(m, MOEKIT_BACKWARD, how);
     RUN_CAPTURED(moekit_grouped_mm_backward(
-        tensor(m->grad_out), tensor(m->rows), as_given(&m->matrices), tensor(m->offsets), &options,
+        tensor(m->grad_out), given_rows(m), as_given(&m->matrices), tensor(m->offsets), &options,
         tensor(r.grad_rows), as_given(&r.grad_matrices), tensor(r.grad_bias), &context));
     expect_kernels(&m->problem, &m->style, true, m->rows->rows > 0 && r.grad_rows);
     return r;
@@ -175,10 +186,22 @@ void grouped_pieces(int variation) {
     check_product(p, variation);
 }
 
+void grouped_quantized(int variation) {
+    problem p = {.experts = PICK(1, 3),
+                 .coding = (coding)(AS_TILES + variation % CODINGS),
+                 .in_pieces = chance(8)};
+    const bool any_size = p.coding < AS_MXFP4;
+    p.inputs = p.in_pieces ? 32 : PICK(32, 96, 256, any_size ? 7 : 64, any_size ? 261 : 160);
+    p.outputs = p.in_pieces ? 32 : PICK(32, 128, any_size ? 5 : 96, any_size ? 130 : 160);
+    p.counts = random_counts(p.experts, p.in_pieces ? 400 : PICK(1, 2, 9, on_gpu ? 200 : 60));
+    check_product(p, variation);
+}
+
 void grouped_batch_invariant(int variation) {
     problem p = {.experts = 2, .tidy = variation % 4 != 3, .exact_fit = true, .invariant = true};
-    p.inputs = on_gpu ? 592 : 80;
-    p.outputs = 144;
+    p.coding = variation < 12 ? 0 : (coding)(AS_TILES + variation % CODINGS);
+    p.inputs = p.coding ? 96 : on_gpu ? 592 : 80;
+    p.outputs = p.coding ? 160 : 144;
     p.counts = (int64_t[]){on_gpu ? 3000 : 110, 30};
     const product m = random_product(&p, variation);
     const array *out = multiply(&m, 0);
@@ -186,6 +209,7 @@ void grouped_batch_invariant(int variation) {
     FOR(i, LENGTH(PARTS)) {
         const int64_t first = below(p.counts[0] - PARTS[i]);
         product part = m;
+        part.coded_rows = (fp8){0};
         part.style.arrangement = (layout)((i + variation) % 4);
         part.problem.tidy &= part.style.arrangement <= PADDED;
         part.rows = copy_rows(m.rows, first, PARTS[i], part.style.arrangement);

@@ -4,24 +4,53 @@
 typedef struct {
     type element;
     bool transposed;
+    int64_t format; /* of a quantization, or -1 to go without one */
 } form;
 
 static form any_form(void) {
+    if (below(3) == 0) {
+        const int64_t format = below(4);
+        if (below(8)) H = 32 * (1 + H % 3);
+        return (form){format == MOEKIT_FP8 ? E4M3 : U8, below(4) == 0, format};
+    }
     const type element = below(3) == 0 ? E4M3 : F == F32 ? (type)below(3) : F;
-    return (form){element, below(2)};
+    return (form){element, below(2), -1};
+}
+
+static int64_t any_width(form f, int64_t bound) {
+    return f.element == U8 && below(8) ? 32 : 1 + below(bound);
 }
 
 static const moekit_tensor *matrices(form f, int64_t outputs, int64_t inputs) {
-    return stack(f.element, E, f.transposed ? inputs : outputs, f.transposed ? outputs : inputs);
+    return stack(f.element, E, f.transposed ? inputs : outputs,
+                 (f.transposed ? outputs : inputs) / (f.element == U8 ? 2 : 1));
 }
 
 static const moekit_tensor *scales_of(form f, int64_t outputs, int64_t inputs) {
-    if (f.element != E4M3) return NULL;
+    if (f.element != E4M3 || (f.format >= 0 && below(64))) return NULL;
     return scales(E * blocks(f.transposed ? inputs : outputs), f.transposed ? outputs : inputs);
 }
 
+static const moekit_quantization *quantization(moekit_quantization *q, form f, int64_t outputs,
+                                               int64_t inputs) {
+    if (f.format < 0) return NULL;
+    const int64_t lines = f.transposed ? inputs : outputs, length = inputs + outputs - lines;
+    const bool is_fp8 = f.format == MOEKIT_FP8, is_int4 = f.format == MOEKIT_INT4,
+               is_nvfp4 = f.format == MOEKIT_NVFP4;
+    const int64_t bands = is_fp8 && below(2) ? 1 + below(2) : lines,
+                  groups = is_nvfp4                          ? length / 16
+                           : (is_fp8 || is_int4) && below(2) ? 1
+                                                             : length / 32;
+    const type element = is_nvfp4 ? E4M3 : is_int4 || (is_fp8 && below(2)) ? (type)below(3) : U8;
+    *q = *OPTIONS(moekit_quantization, number(f.format), stack(element, E, bands, groups),
+                  is_nvfp4 || !below(64) ? MAYBE(matrix(F32, E, 1 + !below(3))) : NULL,
+                  is_int4 || !below(64) ? MAYBE(stack(U8, E, bands, groups)) : NULL);
+    return q;
+}
+
 static const moekit_tensor *gradient(form f, int64_t outputs, int64_t inputs) {
-    return below(8) < (f.element == E4M3 ? 1 : 6) ? matrices(f, outputs, inputs) : NULL;
+    return below(8) < (f.element == E4M3 || f.element == U8 ? 1 : 6) ? matrices(f, outputs, inputs)
+                                                                     : NULL;
 }
 
 static size_t budget(void) { return below(2) ? SIZE_MAX : (size_t)number(below(256) << 8); }
@@ -40,16 +69,21 @@ moekit_status layer(void) {
     const bool routed = below(3), backward = below(2), gated = a.activation < MOEKIT_RELU2,
                apart = below(8) < (gated && !a.interleaved ? 4 : 1),
                of_tokens = routed || !below(16);
-    const int64_t width = 1 + below(T > 256 ? 4 : 20), outputs = gated ? 2 * width : width,
+    const int64_t width = any_width(f, T > 256 ? 4 : 20), outputs = gated ? 2 * width : width,
                   first = apart ? width : outputs, rows = routed ? T * K : T;
+    const bool coded_rows = !below(routed ? 64 : 3);
+    moekit_quantization q[3];
     const moekit_ffn_options o = *OPTIONS(
         moekit_ffn_options, &a, MAYBE(matrix(F, E, outputs)), MAYBE(matrix(F32, E, H)),
         scales_of(f, first, H), scales_of(f, H, width), of_tokens ? MAYBE(matrix(F, T, H)) : NULL,
         backward || below(2) ? matrix(F, rows, outputs) : NULL, f.transposed,
         apart ? matrices(f, width, H) : NULL, apart ? scales_of(f, width, H) : NULL,
         of_tokens ? MAYBE(indices(1, E + below(3), E, true)) : NULL, of_tokens ? CHOICE(2) : 0,
-        CHOICE(2));
-    const moekit_tensor *x = matrix(F, T, H), *ids = routed ? indices(T, K, E, true) : NULL,
+        CHOICE(2), quantization(&q[0], f, first, H),
+        apart ? quantization(&q[1], f, width, H) : NULL, quantization(&q[2], f, H, width),
+        coded_rows ? scales(T, H) : NULL, CHOICE(2));
+    const moekit_tensor *x = matrix(coded_rows ? E4M3 : F, T, H),
+                        *ids = routed ? indices(T, K, E, true) : NULL,
                         *bounds = routed ? NULL : offsets(E, T),
                         *weights = MAYBE(matrix(F32, T, K)), *gate_up = matrices(f, first, H),
                         *down = matrices(f, H, width), *y = below(4) ? matrix(F, T, H) : x;
@@ -77,11 +111,14 @@ moekit_status grouped_mm(void) {
     stretch_batch();
     const form f = any_form();
     const bool backward = below(2);
-    const int64_t outputs = below(T > 256 ? 10 : 140);
+    const int64_t outputs = below(16) ? any_width(f, T > 256 ? 10 : 140) : 0;
+    const bool coded_rows = !below(4);
+    moekit_quantization q;
     const moekit_grouped_mm_options o =
         *OPTIONS(moekit_grouped_mm_options, MAYBE(matrix(F, E, outputs)), scales_of(f, outputs, H),
-                 f.transposed, CHOICE(2));
-    const moekit_tensor *rows = matrix(F, T, H), *w = matrices(f, outputs, H),
+                 f.transposed, CHOICE(2), quantization(&q, f, outputs, H),
+                 coded_rows ? scales(T, H) : NULL, CHOICE(2));
+    const moekit_tensor *rows = matrix(coded_rows ? E4M3 : F, T, H), *w = matrices(f, outputs, H),
                         *bounds = offsets(E, T), *out = matrix(F, T, outputs);
     const size_t bytes =
         moekit_grouped_mm_workspace_size(rows, w, &o, (moekit_direction)number(backward), budget());
@@ -89,4 +126,15 @@ moekit_status grouped_mm(void) {
     return moekit_grouped_mm_backward(out, rows, w, bounds, &o, MAYBE(matrix(F, T, H)),
                                       gradient(f, outputs, H), MAYBE(matrix(F32, E, outputs)),
                                       context_with(bytes));
+}
+
+moekit_status cast_weights(void) {
+    const int64_t format = below(4), lines = below(12);
+    const form f = {format == MOEKIT_FP8 ? E4M3 : U8, false, format};
+    if (below(4)) H = H / 32 * 32;
+    moekit_quantization made;
+    const moekit_quantization *q = quantization(&made, f, lines, H);
+    const moekit_tensor *values = stack(F, E, lines, H), *codes = matrices(f, lines, H);
+    return below(2) ? moekit_quantize_weights(values, codes, q, context_with(0))
+                    : moekit_dequantize_weights(codes, q, values, context_with(0));
 }

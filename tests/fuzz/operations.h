@@ -18,5 +18,6 @@ moekit_activate_options activation(void);
 /* experts.c */
 moekit_status layer(void);
 moekit_status grouped_mm(void);
+moekit_status cast_weights(void);
 
 #endif

@@ -297,7 +297,7 @@ def test_refusals():
             "ids: expected ids from -1 to 2",
             dict(gate_up=gate_up[:2], down=down[:2], ids=given["ids"] * 0 + 3),
         ),
-        (ValueError, "down's scales: expected shape", dict(down=moekit.quantize(down))),
+        (ValueError, "down's scales: expected shape", dict(down=(moekit.quantize(down)[0], down))),
         (ValueError, "up: expected shape", dict(gate_up=gate_up[:, :10], up=gate_up)),
     ]:
         with pytest.raises(error, match=words):

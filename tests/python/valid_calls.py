@@ -7,11 +7,14 @@ import torch
 import moekit
 
 PLAN_FIELDS = ("counts", "offsets", "rows", "slots", "invalid")
+INT4_FIELDS = ("codes", "scales", "zero_points")
 
 
 def flatten(result):
     if isinstance(result, moekit.Plan):
         result = [getattr(result, field) for field in PLAN_FIELDS]
+    if isinstance(result, moekit.QuantizedWeights):
+        result = [result.codes, result.scales, result.global_scales, result.zero_points]
     if isinstance(result, (tuple, list)):
         return [tensor for part in result for tensor in flatten(part)]
     return [] if result is None else [result]
@@ -23,6 +26,9 @@ def _call(function, options, **tensors):
     for name in {name.partition("__")[0] for name in tensors.keys() - arguments.keys()}:
         if name == "plan":
             arguments[name] = moekit.Plan(*(tensors.get(f"plan__{field}") for field in PLAN_FIELDS))
+        elif f"{name}__zero_points" in tensors:
+            parts = {part: tensors[f"{name}__{part}"] for part in INT4_FIELDS}
+            arguments[name] = moekit.QuantizedWeights("int4", **parts)
         else:
             arguments[name] = tensors[f"{name}__codes"], tensors[f"{name}__scales"]
     return flatten(function(**arguments, **options))
@@ -31,6 +37,11 @@ def _call(function, options, **tensors):
 def _fp8(name, tensor, block_rows=1):
     codes, scales = moekit.quantize(tensor, block_rows=block_rows)
     return {f"{name}__codes": codes, f"{name}__scales": scales}
+
+
+def _int4(name, tensor):
+    weights = moekit.quantize_weights(tensor, "int4", 16, zero_points=True)
+    return {f"{name}__{part}": getattr(weights, part) for part in INT4_FIELDS}
 
 
 def valid_calls(device):
@@ -79,6 +90,11 @@ def valid_calls(device):
             {},
             dict(_fp8("matrices", stacks["up"], 128), rows=rows, offsets=offsets),
         ),
+        "grouped_mm INT4": (
+            {},
+            dict(_fp8("rows", rows), **_int4("matrices", stacks["up"]), offsets=offsets),
+        ),
+        "quantize_weights": (dict(format="nvfp4"), dict(matrix=stacks["up"])),
         "experts": ({}, dict(rows=rows, offsets=offsets, **stacks, **biases)),
         "expert_ffn": ({}, slots | stacks | biases),
         "expert_ffn FP8": ({}, slots | fp8_stacks | biases),

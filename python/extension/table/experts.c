@@ -13,7 +13,7 @@ enum { OPERAND = DIFFERENTIABLE | AUTOCAST };
     TENSOR("rows", rows, .flags = OPERAND), \
     TENSOR("matrices", matrices, .flags = OPERAND | STACK), \
     TENSOR("offsets", offsets), \
-    TENSOR("matrices_scales", product.scales, .flags = OPTIONAL, .label = "matrices' scales"), \
+    TENSOR("matrices_scales", quantization.scales, .flags = OPTIONAL, .label = "matrices' scales"), \
     TENSOR("bias", product.bias, .flags = OPTIONAL | OPERAND), \
     FLAG("transposed", product.transposed), \
     FLAG("batch_invariant", product.batch_invariant)
@@ -25,19 +25,35 @@ enum { OPERAND = DIFFERENTIABLE | AUTOCAST };
 #define EXPERTS \
     TENSOR("gate_up", gate_up, .flags = OPERAND | STACK), \
     TENSOR("down", down, .flags = OPERAND | STACK), \
-    TENSOR("gate_up_scales", ffn.gate_up_scales, .flags = OPTIONAL, .label = "gate_up's scales"), \
-    TENSOR("down_scales", ffn.down_scales, .flags = OPTIONAL, .label = "down's scales"), \
+    TENSOR("gate_up_scales", quantization.scales, .flags = OPTIONAL, .label = "gate_up's scales"), \
+    TENSOR("down_scales", of_down.scales, .flags = OPTIONAL, .label = "down's scales"), \
     TENSOR("gate_up_bias", ffn.gate_up_bias, .flags = OPTIONAL | OPERAND), \
     TENSOR("down_bias", ffn.down_bias, .flags = OPTIONAL | OPERAND)
 #define FORM FLAG("transposed", ffn.transposed), ACTIVATION_OPTIONS
 #define KEEPS FLAG("keeps_preactivation", keeps_preactivation)
 #define UPS \
     TENSOR("up", ffn.up, .flags = LATER | OPTIONAL | OPERAND | STACK), \
-    TENSOR("up_scales", ffn.up_scales, .flags = LATER | OPTIONAL, .label = "up's scales")
+    TENSOR("up_scales", of_up.scales, .flags = LATER | OPTIONAL, .label = "up's scales")
 #define INVARIANCE FLAG("batch_invariant", ffn.batch_invariant, .flags = LATER)
 #define SLOT_OPTIONS \
     TENSOR("expert_map", ffn.expert_map, .flags = LATER | OPTIONAL), \
     FLAG("weights_on_input", ffn.weights_on_input, .flags = LATER)
+// NOLINTBEGIN(bugprone-macro-parentheses): `field` and `options` name members
+#define FORMAT_OF(name, owner, field) \
+    CHOICE(name "_format", field.format, .flags = LATER | OPTIONAL, .choices = WEIGHT_FORMATS), \
+    TENSOR(name "_global_scales", field.global_scales, .flags = LATER | OPTIONAL, \
+           .label = owner " global scales"), \
+    TENSOR(name "_zero_points", field.zero_points, .flags = LATER | OPTIONAL, \
+           .label = owner " zero points")
+#define PRODUCT_FORMAT FORMAT_OF("matrices", "matrices'", quantization)
+#define EXPERT_FORMATS \
+    FORMAT_OF("gate_up", "gate_up's", quantization), \
+    FORMAT_OF("down", "down's", of_down), \
+    FORMAT_OF("up", "up's", of_up)
+#define ROW_SCALES TENSOR("row_scales", scales, .flags = LATER | OPTIONAL, .label = "rows' scales")
+#define RESULT_TYPE DTYPE("dtype", dtype, .flags = LATER | OPTIONAL, .choices = FLOATS)
+#define ROUNDING(options) FLAG("quantize_tokens", options.quantize_tokens, .flags = LATER)
+// NOLINTEND(bugprone-macro-parentheses)
 /* A backward operation has an output for each of its `needs_` flags that is set, in their order. */
 #define NEEDS_OF_EXPERTS \
     FLAG("needs_gate_up", needs.gate_up), \
@@ -47,15 +63,30 @@ enum { OPERAND = DIFFERENTIABLE | AUTOCAST };
     FLAG("needs_down_bias", needs.down_bias)
 // clang-format on
 
-static bool is_stack(call *c, const moekit_tensor *matrices) {
-    if (matrices->ndim != 3)
-        complain(c, "%s: expected three dimensions, got %d", ((const operand *)matrices)->label,
-                 matrices->ndim);
-    return matrices->ndim == 3;
+static size outputs_of(call *c, const arguments *a, const moekit_tensor *matrices,
+                       bool transposed) {
+    if (!is_stack(c, matrices)) return exactly(0);
+    return transposed ? weights_in_row(c, matrices, &a->quantization) : dimension(c, matrices, 1);
 }
 
-static size outputs_of(call *c, const moekit_tensor *matrices, bool transposed) {
-    return is_stack(c, matrices) ? dimension(c, matrices, transposed ? 2 : 1) : exactly(0);
+/* FP8 rows take the type that is asked for, or else that of matrices which are floats. */
+static element result_type(call *c, const arguments *a, const moekit_tensor *rows,
+                           const moekit_tensor *matrices) {
+    if (a->scales) return a->dtype || a->quantization.scales ? decoded(a) : element_of(matrices);
+    if (a->dtype && (element)a->dtype != element_of(rows))
+        complain(c, "dtype: expected None or the rows' own, as they are not FP8, got %s",
+                 FLOATS[a->dtype]);
+    return element_of(rows);
+}
+
+static const moekit_quantization *if_given(const moekit_quantization *q) {
+    return q->scales || q->format || q->global_scales || q->zero_points ? q : NULL;
+}
+
+static const moekit_grouped_mm_options *product_options(arguments *a) {
+    a->product.quantization = if_given(&a->quantization);
+    a->product.row_scales = a->scales;
+    return &a->product;
 }
 
 static bool is_turned(const moekit_tensor *t) {
@@ -71,45 +102,48 @@ static void add_sums(call *c, const moekit_tensor **field, const moekit_tensor *
 }
 
 static void product_outputs(call *c, arguments *a) {
-    const size outputs = outputs_of(c, a->matrices, a->product.transposed);
-    add_output(c, &a->y, then(leading(c, a->rows, 1), outputs), element_of(a->rows));
+    const size outputs = outputs_of(c, a, a->matrices, a->product.transposed);
+    add_output(c, &a->y, then(leading(c, a->rows, 1), outputs),
+               result_type(c, a, a->rows, a->matrices));
 }
 
 static size_t product_workspace(arguments *a) {
-    return moekit_grouped_mm_workspace_size(a->rows, a->matrices, &a->product,
+    return moekit_grouped_mm_workspace_size(a->rows, a->matrices, product_options(a),
                                             a->grad_y ? MOEKIT_BACKWARD : MOEKIT_FORWARD,
                                             WORKSPACE_BUDGET);
 }
 
 static moekit_status product(arguments *a, const moekit_context *context) {
-    return moekit_grouped_mm(a->rows, a->matrices, a->offsets, &a->product, a->y, context);
+    return moekit_grouped_mm(a->rows, a->matrices, a->offsets, product_options(a), a->y, context);
 }
 
 static void product_backward_outputs(call *c, arguments *a) {
-    if (a->needs.x) add_like(c, &a->grad_rows, a->rows);
+    if (a->needs.x) add_output(c, &a->grad_rows, like(a->rows), element_of(a->grad_y));
     if (a->needs.matrices) add_stack(c, &a->grad_matrices, a->matrices, is_turned(a->matrices));
     if (a->needs.bias) add_sums(c, &a->grad_bias, a->product.bias);
 }
 
 static moekit_status product_backward(arguments *a, const moekit_context *context) {
-    return moekit_grouped_mm_backward(a->grad_y, a->rows, a->matrices, a->offsets, &a->product,
-                                      a->grad_rows, a->grad_matrices, a->grad_bias, context);
+    return moekit_grouped_mm_backward(a->grad_y, a->rows, a->matrices, a->offsets,
+                                      product_options(a), a->grad_rows, a->grad_matrices,
+                                      a->grad_bias, context);
 }
 
 static void ffn_outputs(call *c, arguments *a) {
-    add_like(c, &a->y, a->x);
+    const element type = result_type(c, a, a->x, a->gate_up);
+    add_output(c, &a->y, like(a->x), type);
     if (!a->keeps_preactivation) return;
     const size rows = count_of(c, a->ids ? like(a->ids) : leading(c, a->x, 1)),
-               outputs = outputs_of(c, a->gate_up, a->ffn.transposed);
+               outputs = outputs_of(c, a, a->gate_up, a->ffn.transposed);
     add_output(c, &a->ffn.preactivation,
-               matrix(rows, a->ffn.up ? plus(c, outputs, outputs) : outputs), element_of(a->x));
+               matrix(rows, a->ffn.up ? plus(c, outputs, outputs) : outputs), type);
 }
 
 static void ffn_backward_outputs(call *c, arguments *a) {
     moekit_ffn_gradients *grads = &a->gradients;
     /* C takes gates and ups in one layout, so a pair that differs is copied to the usual one. */
     const bool turned = is_turned(a->gate_up) && (!a->ffn.up || is_turned(a->ffn.up));
-    if (a->needs.x) add_like(c, &grads->x, a->x);
+    if (a->needs.x) add_output(c, &grads->x, like(a->x), element_of(a->grad_y));
     if (a->needs.weights) add_sums(c, &grads->weights, a->ids);
     if (a->needs.gate_up) add_stack(c, &grads->gate_up, a->gate_up, turned);
     if (a->needs.up && a->ffn.up) add_stack(c, &grads->up, a->ffn.up, turned);
@@ -120,6 +154,10 @@ static void ffn_backward_outputs(call *c, arguments *a) {
 
 static const moekit_ffn_options *ffn_options(arguments *a) {
     a->ffn.activation = &a->activate;
+    a->ffn.gate_up_quantization = if_given(&a->quantization);
+    a->ffn.up_quantization = if_given(&a->of_up);
+    a->ffn.down_quantization = if_given(&a->of_down);
+    a->ffn.row_scales = a->scales;
     return &a->ffn;
 }
 
@@ -150,31 +188,35 @@ static moekit_status experts_backward(arguments *a, const moekit_context *contex
 
 // clang-format off
 const operation EXPERT_OPERATIONS[] = {
-    {"grouped_mm", PARAMETERS(PRODUCT_INPUTS), product_outputs, .run = product, product_workspace},
+    {"grouped_mm", PARAMETERS(
+        PRODUCT_INPUTS, PRODUCT_FORMAT, ROW_SCALES, RESULT_TYPE, ROUNDING(product)),
+     product_outputs, .run = product, product_workspace},
     {"grouped_mm_backward", PARAMETERS(
         GRAD_Y,
         FLAG("needs_rows", needs.x),
         FLAG("needs_matrices", needs.matrices),
         FLAG("needs_bias", needs.bias),
-        PRODUCT_INPUTS),
+        PRODUCT_INPUTS, PRODUCT_FORMAT, ROW_SCALES),
      product_backward_outputs, .run = product_backward, product_workspace},
     {"expert_ffn", PARAMETERS(
         SLOTS, EXPERTS,
         TENSOR("shared", ffn.shared, .flags = OPTIONAL | OPERAND),
-        FORM, KEEPS, UPS, SLOT_OPTIONS, INVARIANCE),
+        FORM, KEEPS, UPS, SLOT_OPTIONS, INVARIANCE, EXPERT_FORMATS, ROUNDING(ffn)),
      ffn_outputs, .run = expert_ffn, ffn_workspace},
     {"expert_ffn_backward", PARAMETERS(
         GRAD_Y, PREACTIVATION,
         FLAG("needs_x", needs.x),
         FLAG("needs_weights", needs.weights),
-        NEEDS_OF_EXPERTS, SLOTS, EXPERTS, FORM, UPS, SLOT_OPTIONS, INVARIANCE),
+        NEEDS_OF_EXPERTS, SLOTS, EXPERTS, FORM, UPS, SLOT_OPTIONS, INVARIANCE, EXPERT_FORMATS),
      ffn_backward_outputs, .run = expert_ffn_backward, ffn_workspace},
-    {"experts", PARAMETERS(GROUPED_ROWS, EXPERTS, FORM, KEEPS, UPS, INVARIANCE),
+    {"experts", PARAMETERS(
+        GROUPED_ROWS, EXPERTS, FORM, KEEPS, UPS, INVARIANCE,
+        EXPERT_FORMATS, ROW_SCALES, RESULT_TYPE, ROUNDING(ffn)),
      ffn_outputs, .run = experts, ffn_workspace},
     {"experts_backward", PARAMETERS(
         GRAD_Y, PREACTIVATION,
         FLAG("needs_rows", needs.x),
-        NEEDS_OF_EXPERTS, GROUPED_ROWS, EXPERTS, FORM, UPS, INVARIANCE),
+        NEEDS_OF_EXPERTS, GROUPED_ROWS, EXPERTS, FORM, UPS, INVARIANCE, EXPERT_FORMATS, ROW_SCALES),
      ffn_backward_outputs, .run = experts_backward, ffn_workspace},
     {0}};
 // clang-format on

@@ -30,9 +30,13 @@ element element_of(const moekit_tensor *tensor) {
 }
 
 const operation *operation_at(int index) {
-    static const operation *const PARTS[] = {TOKEN_OPERATIONS,   EXPERT_OPERATIONS,
-                                             BALANCE_OPERATIONS, COMPAT_OPERATIONS,
-                                             GROUP_OPERATIONS,   NULL};
+    static const operation *const PARTS[] = {TOKEN_OPERATIONS,
+                                             EXPERT_OPERATIONS,
+                                             BALANCE_OPERATIONS,
+                                             COMPAT_OPERATIONS,
+                                             GROUP_OPERATIONS,
+                                             WEIGHT_OPERATIONS,
+                                             NULL};
     for (int part = 0; PARTS[part]; part++) {
         for (const operation *row = PARTS[part]; row->name; row++) {
             if (index-- == 0) return row;
@@ -45,9 +49,10 @@ const operation *operation_at(int index) {
 
 void begin_call(call *c, const operation *row) {
     static const arguments DEFAULTS = {
-        SIZED(route),    SIZED(planning), SIZED(plan),    SIZED(permute),  SIZED(combine),
-        SIZED(quantize), SIZED(activate), SIZED(product), SIZED(ffn),      SIZED(gradients),
-        SIZED(loss),     SIZED(drop),     SIZED(handle),  SIZED(dispatch), SIZED(ep_combine)};
+        SIZED(route),        SIZED(planning), SIZED(plan),    SIZED(permute),  SIZED(combine),
+        SIZED(quantize),     SIZED(activate), SIZED(product), SIZED(ffn),      SIZED(gradients),
+        SIZED(loss),         SIZED(drop),     SIZED(handle),  SIZED(dispatch), SIZED(ep_combine),
+        SIZED(quantization), SIZED(of_up),    SIZED(of_down)};
     c->operation = row;
     c->arguments = DEFAULTS;
     c->operand_count = c->output_count = c->symbol_count = 0;

@@ -21,9 +21,9 @@ typedef struct {
         *sizes, *order, *sources, *result;
     const moekit_tensor *grad_y, *grad_x, *grad_weights, *grad_rows, *grad_matrices, *grad_bias;
     int64_t top_k, num_experts, capacity, block, row_count, hidden, group, local_experts, ranks,
-        route_length;
+        route_length, weight_group;
     int32_t normalize, group_score, scale_format, column_major, dtype, mask_dtype, per_sequence,
-        keeps_preactivation, transpose_scales;
+        keeps_preactivation, transpose_scales, whole, has_zero_points;
     struct {
         int32_t x, weights, gate_up, up, down, gate_up_bias, down_bias, matrices, bias;
     } needs;
@@ -35,6 +35,7 @@ typedef struct {
     moekit_combine_options combine;
     moekit_quantize_options quantize;
     moekit_activate_options activate;
+    moekit_quantization quantization, of_up, of_down; /* the first is gate_up's too */
     moekit_grouped_mm_options product;
     moekit_ffn_options ffn;
     moekit_ffn_gradients gradients;
@@ -188,8 +189,8 @@ struct operation {
 };
 
 /* Each ends with a null name. */
-extern const operation TOKEN_OPERATIONS[], EXPERT_OPERATIONS[], BALANCE_OPERATIONS[],
-    COMPAT_OPERATIONS[], GROUP_OPERATIONS[];
+extern const operation TOKEN_OPERATIONS[], EXPERT_OPERATIONS[], WEIGHT_OPERATIONS[],
+    BALANCE_OPERATIONS[], COMPAT_OPERATIONS[], GROUP_OPERATIONS[];
 /* Null past the last. */
 const operation *operation_at(int index);
 
@@ -261,8 +262,10 @@ moekit_status count_turn(const arguments *a, moekit_status status);
 
 enum { BLOCK = 128 };
 enum { NO_SCALES, SCALES_FLOAT32, SCALES_FLOAT32_POW2, SCALES_UE8M0, SCALES_UE8M0_PACKED };
-extern const char *const SCORES[], *const SCALE_FORMATS[], *const ACTIVATIONS[];
+extern const char *const SCORES[],
+    *const SCALE_FORMATS[], *const ACTIVATIONS[], *const FLOATS[], *const WEIGHT_FORMATS[];
 
+static inline element decoded(const arguments *a) { return a->dtype ? (element)a->dtype : DECODED; }
 static inline bool is_power_of_two(const arguments *a) { return a->scale_format > SCALES_FLOAT32; }
 static inline bool is_gated(const arguments *a) { return a->activate.activation < MOEKIT_RELU2; }
 
@@ -271,6 +274,11 @@ static inline bool is_gated(const arguments *a) { return a->activate.activation 
         FLAG("interleaved", activate.interleaved),                                                 \
         NONZERO("limit", activate.limit, .flags = OPTIONAL), NONZERO("alpha", activate.alpha),     \
         REAL("up_offset", activate.up_offset)
+
+/* Complains unless it has three dimensions. */
+bool is_stack(call *c, const moekit_tensor *matrices);
+/* In the last dimension, which may hold two in a byte. */
+size weights_in_row(call *c, const moekit_tensor *matrices, const moekit_quantization *q);
 
 /* The five tensors of a plan for `slots` [..., k]. */
 void add_plan(call *c, shape slots, size experts, size rows);

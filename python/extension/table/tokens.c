@@ -6,7 +6,7 @@ const char *const SCALE_FORMATS[] = {"", "float32", "float32_pow2", "ue8m0", "ue
 const char *const ACTIVATIONS[] = {"swiglu", "geglu", "geglu_tanh", "relu2", "relu",
                                    "silu",   "gelu",  "gelu_tanh",  NULL};
 /* In the order of `element`. */
-static const char *const FLOATS[] = {"", "float32", "float16", "bfloat16", NULL};
+const char *const FLOATS[] = {"", "float32", "float16", "bfloat16", NULL};
 
 // clang-format off
 #define WEIGHTING_OPTIONS \
@@ -56,8 +56,6 @@ static void add_new_scales(call *c, const moekit_tensor **field, shape rows, siz
     add_scales(c, field, then(rows, divided_up(c, columns, exactly(packed ? 4 * BLOCK : BLOCK))),
                packed ? INT32 : unpacked);
 }
-
-static element decoded(const arguments *a) { return a->dtype ? (element)a->dtype : DECODED; }
 
 static shape slots_of(call *c, const arguments *a) {
     return then(leading(c, a->logits, 1), within(NUMBER(c, a->top_k), MOEKIT_MAX_TOP_K));

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from moekit._core.table import OPERATIONS, Arguments, Operation, Outputs
-from moekit._core.types import Array, dtype_name
+from moekit._core.types import Array
 
 ByName: TypeAlias = dict[str, Any]
 Grads: TypeAlias = Sequence[Array | None]
@@ -22,7 +22,6 @@ class Backward(NamedTuple):
     saved: ByName
     """What the rule kept, and the arguments that are not arrays."""
     needs: Collection[str]
-    on_gpu: bool
 
     def call(self, name: str, **arguments: Any) -> Outputs:
         """Runs an operation, with the saved values for the arguments that are not given."""
@@ -92,18 +91,7 @@ def _to_dense(b: Backward, grads: Grads) -> ByName:
     return {"values": b.call("from_dense", dense=grads[0])[0]}
 
 
-def _decode(b: Backward, grad_y: Array, names: Sequence[str]) -> ByName:
-    """Backward reads matrices transposed, and for FP8 ones only the CPU has a tuned kernel."""
-    decoded: ByName = {}
-    for name in names if b.on_gpu else ():
-        if (scales := b.saved[f"{name}_scales"]) is not None:
-            arguments = (b.saved[name], scales, 128, dtype_name(grad_y.dtype))
-            decoded |= {name: b.run("dequantize", arguments)[0], f"{name}_scales": None}
-    return decoded
-
-
-def _products(name: str, read_for: dict[str, set[str]]) -> Rule:
-    """`read_for` says which matrices the backward pass reads for which gradients."""
+def _products(name: str) -> Rule:
     forward, backward = OPERATIONS[name], OPERATIONS[f"{name}_backward"]
     kept = [forward.names[place] for place in forward.tensors if forward.names[place] != "shared"]
     gradients = [n.removeprefix("needs_") for n in backward.names if n.startswith("needs_")]
@@ -120,21 +108,11 @@ def _products(name: str, read_for: dict[str, set[str]]) -> Rule:
         arguments: ByName = {f"needs_{name}": name in needs for name in gradients}
         if has_activation and b.saved["preactivation"] is None:  # traced without gradients
             arguments["preactivation"] = b.call(name, shared=None, keeps_preactivation=True)[1]
-        if b.saved.get("weights_on_input") and "weights" in needs:
-            read = list(read_for)
-        else:
-            read = [matrices for matrices, users in read_for.items() if users.intersection(needs)]
-        found = b.call(backward.name, grad_y=grad_y, **arguments, **_decode(b, grad_y, read))
+        found = b.call(backward.name, grad_y=grad_y, **arguments)
         return dict(zip(needs, found, strict=True)) | {"shared": grad_y}
 
     return Rule(keep, differentiate)
 
-
-_READ_BY_EXPERTS = {
-    "gate_up": {"x", "rows"},
-    "up": {"x", "rows"},
-    "down": {"x", "rows", "weights", "gate_up", "up", "gate_up_bias"},
-}
 
 RULES = {
     "route": Rule(_keep_route, _route),
@@ -144,9 +122,9 @@ RULES = {
     "activate": Rule(_arguments("x", "weights"), _activate),
     "loss": Rule(_arguments("logits", "counts", "mask"), _loss),
     "to_dense": Rule(_arguments("ids"), _to_dense),
-    "grouped_mm": _products("grouped_mm", {"matrices": {"rows"}}),
-    "experts": _products("experts", _READ_BY_EXPERTS),
-    "expert_ffn": _products("expert_ffn", _READ_BY_EXPERTS),
+    "grouped_mm": _products("grouped_mm"),
+    "experts": _products("experts"),
+    "expert_ffn": _products("expert_ffn"),
 }
 
 

@@ -87,7 +87,7 @@ def _with_gradient(operation: Operation, options: dict[str, Any]) -> Callable[..
         grads = [None if isinstance(grad, SymbolicZero) else grad for grad in cotangents]
         found = {}
         if any(grad is not None for grad in grads):
-            state = Backward(run, options | kept, needs, jax.default_backend() != "cpu")
+            state = Backward(run, options | kept, needs)
             found = RULES[operation.name].backward(state, grads)
         for name, (shape, dtype) in needs.items():
             if found.get(name) is not None:

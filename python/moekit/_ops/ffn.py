@@ -2,39 +2,58 @@
 
 from __future__ import annotations
 
-from moekit._core.types import Array, Rows, split_rows
+from typing import Any
+
+from moekit._core.types import Array, Rows, dtype_name, split_rows
 from moekit._ops.activation import Activation
 from moekit._ops.dispatch import run
+from moekit._ops.weights import Matrices, split_matrices
 
 
 def grouped_mm(
-    rows: Array,
-    matrices: Rows,
+    rows: Rows,
+    matrices: Matrices,
     offsets: Array,
     *,
     bias: Array | None = None,
     transposed: bool = False,
     batch_invariant: bool = False,
     out: Array | None = None,
+    quantize_tokens: bool = False,
+    dtype: Any = None,
 ) -> Array:
     """Each expert's `rows` [R, K] times its matrix in `matrices` [E, N, K], plus `bias` [E, N].
 
     `offsets` [E + 1] are a plan's or a handle's. Rows of no expert are not read, and give zeros.
-    The matrices, `transposed` ([E, K, N]) and `batch_invariant` are as in `expert_ffn`.
+    The matrices, `transposed` ([E, K, N]), `batch_invariant` and `quantize_tokens` are as in
+    `expert_ffn`, and FP8 rows and `dtype` as in `experts`.
     """
-    matrices, scales = split_rows("matrices", matrices)
-    arguments = (rows, matrices, offsets, scales, bias, transposed, batch_invariant)
+    rows, row_scales = split_rows("rows", rows)
+    matrices, scales, of_matrices = split_matrices("matrices", matrices)
+    arguments = (
+        rows,
+        matrices,
+        offsets,
+        scales,
+        bias,
+        transposed,
+        batch_invariant,
+        *of_matrices,
+        row_scales,
+        dtype_name(dtype),
+        quantize_tokens,
+    )
     return run("grouped_mm", arguments, None if out is None else (out,))[0]
 
 
 def experts(
-    rows: Array,
+    rows: Rows,
     offsets: Array,
-    gate_up: Rows,
-    down: Rows,
+    gate_up: Matrices,
+    down: Matrices,
     activation: Activation = "swiglu",
     *,
-    up: Rows | None = None,
+    up: Matrices | None = None,
     gate_up_bias: Array | None = None,
     down_bias: Array | None = None,
     transposed: bool = False,
@@ -44,15 +63,21 @@ def experts(
     up_offset: float = 0.0,
     batch_invariant: bool = False,
     out: Array | None = None,
+    quantize_tokens: bool = False,
+    dtype: Any = None,
 ) -> Array:
     """Runs `rows` [R, H], as from `permute` or `dispatch`, through their experts.
 
     `offsets` [E + 1] are a plan's or a handle's. Rows of no expert are not read, and give zeros.
     The other arguments are `expert_ffn`'s, and `out` may be `rows`.
+
+    FP8 rows, the pair (codes, scales), count as decoded to `dtype`, which the result has too. By
+    default that is gate_up's or, if it is quantised, bfloat16 (float32 in NumPy).
     """
-    gate_up, gate_up_scales = split_rows("gate_up", gate_up)
-    down, down_scales = split_rows("down", down)
-    up, up_scales = split_rows("up", up)
+    rows, row_scales = split_rows("rows", rows)
+    gate_up, gate_up_scales, of_gate_up = split_matrices("gate_up", gate_up)
+    down, down_scales, of_down = split_matrices("down", down)
+    up, up_scales, of_up = split_matrices("up", up)
     arguments = (
         rows,
         offsets,
@@ -72,6 +97,12 @@ def experts(
         up,
         up_scales,
         batch_invariant,
+        *of_gate_up,
+        *of_down,
+        *of_up,
+        row_scales,
+        dtype_name(dtype),
+        quantize_tokens,
     )
     return run("experts", arguments, None if out is None else (out,))[0]
 
@@ -80,8 +111,8 @@ def expert_ffn(
     x: Array,
     ids: Array,
     weights: Array | None,
-    gate_up: Rows,
-    down: Rows,
+    gate_up: Matrices,
+    down: Matrices,
     activation: Activation = "swiglu",
     *,
     gate_up_bias: Array | None = None,
@@ -93,25 +124,28 @@ def expert_ffn(
     alpha: float = 1.0,
     up_offset: float = 0.0,
     out: Array | None = None,
-    up: Rows | None = None,
+    up: Matrices | None = None,
     expert_map: Array | None = None,
     weights_on_input: bool = False,
     batch_invariant: bool = False,
+    quantize_tokens: bool = False,
 ) -> Array:
     """Runs each token of `x` [..., H] through its experts `ids` [..., k], and sums with `weights`.
 
     `gate_up` is [E, 2I, H] and `down` is [E, H, I]; if `transposed`, [E, H, 2I] and [E, I, H]. They
-    have the dtype of `x`, or any float type if that is float32, or are FP8 as (codes, scales) with
-    a scale for each 128 x 128 tile. Given `up`, `gate_up` holds the gates alone. The activation and
-    its options are `activate`'s. Each token's sum starts from `shared` [..., H]. `out` may be `x`.
+    have the dtype of `x`, or any float type if that is float32, or are `QuantizedWeights`, for
+    which FP8's may be written (codes, scales). Given `up`, `gate_up` holds the gates alone. The
+    activation and its options are `activate`'s. Each token's sum starts from `shared` [..., H].
+    `out` may be `x`.
 
     With `expert_map` [G], ids name G experts, of which id g is expert `expert_map[g]` here, or is
     left out if that is -1. With `weights_on_input`, a weight multiplies its token, not its result.
     With `batch_invariant`, a token's result has the same bits alone and among any others.
+    `quantize_tokens` allows products with quantised weights to round their inputs to 8 bits.
     """
-    gate_up, gate_up_scales = split_rows("gate_up", gate_up)
-    down, down_scales = split_rows("down", down)
-    up, up_scales = split_rows("up", up)
+    gate_up, gate_up_scales, of_gate_up = split_matrices("gate_up", gate_up)
+    down, down_scales, of_down = split_matrices("down", down)
+    up, up_scales, of_up = split_matrices("up", up)
     arguments = (
         x,
         ids,
@@ -135,5 +169,9 @@ def expert_ffn(
         expert_map,
         weights_on_input,
         batch_invariant,
+        *of_gate_up,
+        *of_down,
+        *of_up,
+        quantize_tokens,
     )
     return run("expert_ffn", arguments, None if out is None else (out,))[0]

@@ -7,7 +7,7 @@ in the caller would cost every call 0.4 us.
 from typing import Any
 
 STRUCTS: list[type] = []
-"""The dataclasses of arrays that operations return."""
+"""The dataclasses of arrays that operations take and return."""
 
 
 def __getattr__(name: str) -> Any:

@@ -46,7 +46,7 @@ def setup_context(operation: Operation, ctx: Any, inputs: Arguments, output: Out
     rule = RULES.get(operation.name)
     kept = rule.keep(arguments, output) if rule else {}
     ctx.save_for_backward(*kept.values())
-    ctx.kept_names, ctx.on_gpu, ctx.shapes = tuple(kept), inputs[0].is_cuda, {}
+    ctx.kept_names, ctx.shapes = tuple(kept), {}
     for place in operation.tensors:
         name, tensor = operation.names[place], inputs[place]
         if tensor is not None:
@@ -68,7 +68,7 @@ def backward(
     if operation.name not in RULES:
         raise missing_derivative(operation.name)
     saved = ctx.options | dict(zip(ctx.kept_names, ctx.saved_tensors, strict=True))
-    found = RULES[operation.name].backward(Backward(run, saved, ctx.shapes, ctx.on_gpu), grads)
+    found = RULES[operation.name].backward(Backward(run, saved, ctx.shapes), grads)
     for name, shape in ctx.shapes.items():
         if (grad := found.get(name)) is not None:
             # An argument may have had other leading dimensions than the plan's.

@@ -47,12 +47,27 @@ bool mk_cuda_gathers_ahead(const mk_call *call, const mk_groups *groups, const m
                                   COPY_OUTPUTS * groups->all_rows;
 }
 
+/* The tuned loops load floats, and FP8 tiles whose rows of scales follow on from expert to expert.
+ */
+static bool has_tuned_loader(const mk_weights &w) {
+    if (w.format != MK_FORMAT_FP8) return !mk_traits(w.format).scale_types;
+    const int64_t bands = mk_ceil_div(w.scales_by_outputs ? w.inputs : w.outputs, MK_BLOCK);
+    return w.scales_stride == bands * w.scales.row_stride;
+}
+
+static bool is_tuned(const mk_product &p) {
+    return has_tuned_loader(p.weights) && has_tuned_loader(p.more);
+}
+
+static bool is_tuned(const mk_weight_gradient &) { return true; }
+
 template <typename Work> static unsigned choose(mk_call *call, const Work &work, mk_type type) {
     if (unknown_choice)
         mk_fail(call, MOEKIT_ERROR_VALUE, "MOEKIT_GPU: expected sm80 or nothing, got \"%s\"",
                 unknown_choice);
     if (call->status) return 0;
-    const unsigned kernel = type == MK_F32                           ? MK_RAN_FLOAT32
+    const unsigned kernel = !is_tuned(work)                          ? MK_RAN_GENERAL
+                            : type == MK_F32                         ? MK_RAN_FLOAT32
                             : has_wgmma(call) && mk_sm90_takes(work) ? MK_RAN_SM90
                                                                      : MK_RAN_SM80;
     kernels_run |= kernel;
@@ -65,6 +80,7 @@ void mk_cuda_product(mk_call *call, const mk_product *p) {
     case MK_RAN_SM90: return mk_sm90_product(call, *p);
     case MK_RAN_SM80: return mk_sm80_product(call, *p);
     case MK_RAN_FLOAT32: return mk_float32_product(call, *p);
+    case MK_RAN_GENERAL: return mk_general_product(call, *p);
     }
 }
 

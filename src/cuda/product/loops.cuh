@@ -17,3 +17,6 @@ void mk_sm80_weight_gradient(mk_call *call, const mk_weight_gradient &g);
 /* Any card, for float32 rows. */
 void mk_float32_product(mk_call *call, const mk_product &p);
 void mk_float32_weight_gradient(mk_call *call, const mk_weight_gradient &g);
+
+/* Any card, any rows and any weights, slowly. */
+void mk_general_product(mk_call *call, const mk_product &p);

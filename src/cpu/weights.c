@@ -1,0 +1,67 @@
+/* Whole matrices to and from their codes. */
+#include "cpu/kernels.h"
+
+#include "core/encoding.h"
+
+static mk_type type_of_values(const mk_weight_cast_args *args) {
+    return mk_traits(args->values.format).code;
+}
+
+MK_INLINE int32_t largest_of(mk_type type, const mk_weights *values, int64_t expert) {
+    int32_t largest = 0;
+    for (int32_t line = 0; line < values->outputs; line++) {
+        const char *row = mk_line_of(values, expert, line);
+        for (int32_t i = 0; i < values->inputs; i++)
+            largest = mk_larger_magnitude(largest, mk_load_float(type, row, i));
+    }
+    return largest;
+}
+
+static void scale_matrices(int64_t begin, int64_t end, void *argument) {
+    const mk_weight_cast_args *args = argument;
+    for (int64_t expert = begin; expert < end; expert++)
+        mk_set_matrix_scale(
+            &args->codes, expert,
+            MK_BY_FLOAT_TYPE(largest_of, type_of_values(args), &args->values, expert));
+}
+
+static void encode_lines(int64_t begin, int64_t end, void *argument) {
+    const mk_weight_cast_args args = *(const mk_weight_cast_args *)argument;
+    const int32_t lines = args.codes.outputs;
+    for (int64_t line = begin; line < end; line++) {
+        for (int32_t group = 0; group < args.codes.scales.blocks; group++)
+            MK_BY_FLOAT_TYPE(mk_encode_group, type_of_values(&args), &args, line / lines,
+                             (int32_t)(line % lines), group);
+    }
+}
+
+void mk_cpu_quantize_weights(mk_call *call, const mk_weight_cast_args *args) {
+    const mk_weights *w = &args->codes;
+    if (mk_has_matrix_scale(w))
+        mk_parallel(call, w->experts, (int64_t)w->outputs * w->inputs / 2, scale_matrices, args);
+    mk_parallel(call, (int64_t)w->experts * w->outputs, 3 * (int64_t)w->inputs, encode_lines, args);
+}
+
+MK_INLINE void decode_line(mk_format format, const mk_weight_cast_args *args, int64_t expert,
+                           int32_t line) {
+    const mk_type type = type_of_values(args);
+    char *row = (char *)mk_line_of(&args->values, expert, line);
+    for (int32_t i = 0; i < args->codes.inputs; i++)
+        mk_store_float(type, row, i, mk_weight_at(format, &args->codes, expert, line, i));
+}
+
+static void decode_lines(int64_t begin, int64_t end, void *argument) {
+    const mk_weight_cast_args args = *(const mk_weight_cast_args *)argument;
+    const int32_t lines = args.codes.outputs;
+    for (int64_t line = begin; line < end; line++) {
+#define DECODE_AS(name, ...)                                                                       \
+    if (mk_traits(name).scale_types && args.codes.format == (name))                                \
+        decode_line(name, &args, line / lines, (int32_t)(line % lines));
+        MK_FORMATS(DECODE_AS)
+    }
+}
+
+void mk_cpu_dequantize_weights(mk_call *call, const mk_weight_cast_args *args) {
+    const mk_weights *w = &args->codes;
+    mk_parallel(call, (int64_t)w->experts * w->outputs, 3 * (int64_t)w->inputs, decode_lines, args);
+}
