@@ -38,8 +38,8 @@ function(moekit_part name)
 endfunction()
 
 file(GLOB host_sources CONFIGURE_DEPENDS src/core/*.c src/ops/*.c src/ep/*.c)
-set(plain_cpu_sources dense.c gates.c parallel.c plan.c product/groups.c product/tables.c variants.c
-  weights.c)
+set(plain_cpu_sources dense.c gates.c parallel.c plan.c processor.c product/codes/table.c
+  product/groups.c variants.c weights.c)
 list(TRANSFORM plain_cpu_sources PREPEND ${PROJECT_SOURCE_DIR}/src/cpu/)
 moekit_part(moekit_host ${host_sources} ${plain_cpu_sources})
 if(OpenMP_C_FOUND)
@@ -49,20 +49,7 @@ else()
   message(STATUS "moekit: no OpenMP, so CPU calls use one thread unless given a parallel_for")
 endif()
 
-file(GLOB simd_sources CONFIGURE_DEPENDS src/cpu/*.c src/cpu/product/*.c)
-list(REMOVE_ITEM simd_sources ${plain_cpu_sources})
-moekit_part(moekit_portable ${simd_sources})
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  moekit_part(moekit_avx2 ${simd_sources})
-  target_compile_options(moekit_avx2 PRIVATE -DMK_BUILD_AVX2 -mavx2 -mfma -mf16c)
-  moekit_part(moekit_avx512 ${simd_sources})
-  target_compile_options(moekit_avx512 PRIVATE
-    -DMK_BUILD_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  moekit_part(moekit_neon ${simd_sources})
-  target_compile_options(moekit_neon PRIVATE -DMK_BUILD_NEON)
-endif()
-
+include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
 
 add_library(moekit SHARED ${moekit_objects})

@@ -99,7 +99,7 @@ SANITIZERS := address,undefined
 # Needs Debian's gcc-aarch64-linux-gnu and qemu-user, or their like.
 test-neon: $(NEEDS_CMAKE)
 	$(call build,neon,moekit_tests,--toolchain cmake/aarch64.cmake $(CPU_ONLY))
-	SAMPLE=$(SAMPLE) REQUIRE=neon qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/c/moekit_tests
+	SAMPLE=$(SAMPLE) REQUIRE=neon,neondot qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/c/moekit_tests
 
 test-cuda-sanitizer: $(NEEDS_CMAKE)
 	$(call build,c,moekit_tests)

@@ -106,9 +106,10 @@ MOEKIT_API const char *moekit_last_error(void);
 /* The library's MOEKIT_VERSION, which may be later than the header's. */
 MOEKIT_API const char *moekit_version(void);
 
-/* The CPU kernels in use: "avx512", "avx2", "neon" or "portable". The environment variable
+/* The CPU kernels in use: "avx512", "avx2", "neon" or "portable", or one that adds products for the
+ * experts to those: "amx", "avx512bf16", "avx512vnni" or "neondot". The environment variable
  * MOEKIT_CPU, read once, picks one; if this machine cannot run it, CPU operations are refused and
- * this returns null. */
+ * this returns null. Choosing "amx" asks Linux to let the process use AMX. */
 MOEKIT_API const char *moekit_cpu_variant(void);
 
 /* Waits until the context's stream on `device` is idle. It also tells whether a GPU is usable,

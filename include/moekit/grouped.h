@@ -8,7 +8,7 @@
  * Matrices have the rows' type, or any float type if the rows are float32, and either of their last
  * two dimensions may be the contiguous one. Or they are the codes of weights.h, and the result is
  * that of the decoded weights. With `quantize_tokens`, a forward product over codes may round its
- * rows to 8 bits, in blocks; no back end does so yet.
+ * rows to 8 bits, in blocks; today only the CPU does, for 4-bit codes.
  *
  * With `row_scales`, the rows are FP8 as in fp8.h. They stand for what moekit_dequantize gives in
  * the type of `out` or `grad_out`, and are decoded a piece at a time.

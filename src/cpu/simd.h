@@ -17,7 +17,7 @@
 #define MK_UNROLL _Pragma("GCC unroll 16")
 
 /* Pins a vector in a register here, where the compiler's own order of work would spill. */
-#if defined(__x86_64__) && MK_LANES > 1
+#if defined(__AVX512F__) || (defined(__AVX2__) && MK_LANES == 8)
 #define MK_IN_REGISTER(x) __asm__ volatile("" : "+v"(x))
 #else
 #define MK_IN_REGISTER(x) (void)0

@@ -49,6 +49,9 @@
     X(grouped_many_tiles, 12) \
     X(grouped_pieces, 12) \
     X(grouped_quantized, 72) \
+    X(grouped_long_lines, 14) \
+    X(grouped_rounded_tokens, 40) \
+    X(grouped_every_code, 12) \
     X(grouped_batch_invariant, 18) \
     X(ffn_awkward_sizes, 96) \
     X(ffn_whole_packs, 72) \

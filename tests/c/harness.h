@@ -48,6 +48,12 @@ double round_to(type element, double value);
 /* The relative error of one rounding. */
 double unit_error(type element);
 
+/* variants.c. A null name is the best real one. */
+bool use_variant(const char *name);
+bool is_emulated(const char *name);
+/* Whether the variant has products of bfloat16 pairs for long runs, and of integers. */
+extern bool has_tiles, rounds_tokens;
+
 extern bool on_gpu;
 extern moekit_context context;
 array *give_workspace(size_t bytes);

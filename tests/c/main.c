@@ -8,8 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cpu/cpu.h"
-
 #include "cases.h"
 
 #define ENTRY(name, variations) {#name, name, variations},
@@ -19,8 +17,13 @@ static const struct {
     int variations;
 } LIST[] = {CASES(ENTRY)};
 
-/* "split" is the best CPU variant under a parallel_for that cuts work oddly. */
-static const char *const BACK_ENDS[] = {"portable", "avx2", "avx512", "neon", "split", "cuda"};
+/* "split" is the best CPU variant under a parallel_for that cuts work oddly. Those after "cuda"
+ * differ only in the experts' microkernels. */
+static const char *const BACK_ENDS[] = {
+    "portable",    "avx2",       "avx512", "neon",    "split",           "cuda",
+    "avx512vnni",  "avx512bf16", "amx",    "neondot", "emulated-avx512", "emulated-avx512bf16",
+    "emulated-amx"};
+enum { FIRST_OF_MICROKERNELS = 6 };
 
 enum { PASSED, FAILED, SKIPPED };
 
@@ -107,7 +110,14 @@ static bool enter(const char *back_end) {
     on_gpu = strcmp(back_end, "cuda") == 0;
     context.parallel_for = strcmp(back_end, "split") == 0 ? split_backwards : NULL;
     if (on_gpu) return moekit_synchronize((moekit_device){MOEKIT_CUDA, 0}, NULL) == MOEKIT_OK;
-    return mk_cpu_use(context.parallel_for ? NULL : back_end);
+    return use_variant(context.parallel_for ? NULL : back_end);
+}
+
+/* Emulation is slow, so it takes a third of the layers, unless it is asked for by name. */
+static bool concerns(int64_t back_end, const char *name, int variation, bool named) {
+    if (back_end < FIRST_OF_MICROKERNELS || strncmp(name, "grouped_", 8) == 0) return true;
+    return strncmp(name, "ffn_", 4) == 0 &&
+           (named || !is_emulated(BACK_ENDS[back_end]) || (variation / 2 + back_end) % 3 == 0);
 }
 
 static int run_variation(int64_t index, int variation, const uint64_t *earlier_digest) {
@@ -132,7 +142,7 @@ static bool has_required_back_ends(void) {
         snprintf(name, sizeof name, "%.*s", (int)length, names);
         if (!enter(name)) {
             printf("FAILED: the back end \"%s\" is required, but %s\n", name,
-                   on_gpu ? moekit_last_error() : "this processor lacks it");
+                   on_gpu ? moekit_last_error() : "this processor or build lacks it");
             return false;
         }
         names += length + (names[length] == ',');
@@ -150,7 +160,7 @@ static bool gpu_is_lost(void) {
 int main(int argc, char **argv) {
     setvbuf(stdout, NULL, _IOLBF, BUFSIZ);
     if (!has_required_back_ends()) return 1;
-    const char *back_ends[LENGTH(BACK_ENDS)];
+    int64_t back_ends[LENGTH(BACK_ENDS)];
     const char *given = getenv("SAMPLE");
     const long sample = given ? strtol(given, NULL, 10) : 1;
     if (sample < 1) return 2;
@@ -158,11 +168,12 @@ int main(int argc, char **argv) {
     FOR(b, LENGTH(BACK_ENDS)) {
         if (argc > 2 && strcmp(argv[2], BACK_ENDS[b]) != 0) continue;
         bool present = enter(BACK_ENDS[b]);
-        if (present) back_ends[count++] = BACK_ENDS[b];
-        printf("%-9s %s\n", BACK_ENDS[b],
-               present  ? "runs"
-               : on_gpu ? moekit_last_error()
-                        : "skipped: not this processor's");
+        if (present) back_ends[count++] = b;
+        printf("%-20s %s\n", BACK_ENDS[b],
+               present                     ? "runs"
+               : on_gpu                    ? moekit_last_error()
+               : is_emulated(BACK_ENDS[b]) ? "skipped: needs AVX2, and SIMDe at build time"
+                                           : "skipped: not this processor's");
     }
     FOR(index, LENGTH(LIST)) {
         if (argc > 1 && !strstr(LIST[index].name, argv[1])) continue;
@@ -171,9 +182,10 @@ int main(int argc, char **argv) {
             if (argc > 3 && variation != strtol(argv[3], NULL, 10)) continue;
             uint64_t first_digest = 0;
             FOR(b, count) {
+                if (!concerns(back_ends[b], LIST[index].name, variation, argc > 2)) continue;
                 snprintf(place, sizeof place, "%s, variation %d, on %s", LIST[index].name,
-                         variation, back_ends[b]);
-                enter(back_ends[b]);
+                         variation, BACK_ENDS[back_ends[b]]);
+                enter(BACK_ENDS[back_ends[b]]);
                 const int outcome = run_variation(index, variation, b ? &first_digest : NULL);
                 totals[outcome]++;
                 if (outcome == FAILED && gpu_is_lost()) return 1;

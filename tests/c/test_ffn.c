@@ -29,7 +29,7 @@ static void check_layer(problem p, int variation) {
     outputs[2] = run_forward(&l, KEEPING | CAPTURED);
     use_one_thread(false);
     check_forward(&l, outputs, 3);
-    const bool invariant = p.invariant || !on_gpu;
+    const bool invariant = p.invariant || !(on_gpu || has_tiles);
     if (invariant) expect_same_bits(outputs[1].y, outputs[2].y, "y without a preactivation");
     if (invariant || !pieces) {
         expect_same_bits(outputs[0].y, outputs[2].y, "repeated y");

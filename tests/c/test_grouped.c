@@ -135,7 +135,7 @@ static void check_product(problem p, int variation) {
     runs[1] = run_both(&m, SOME_GRADIENTS);
     use_one_thread(false);
     check_results(&m, runs, 2);
-    if (!p.in_pieces || p.invariant || !on_gpu)
+    if (!p.in_pieces || p.invariant || !(on_gpu || has_tiles))
         expect_same_bits(runs[0].out, runs[1].out, "repeated out");
 }
 
@@ -194,6 +194,15 @@ void grouped_quantized(int variation) {
     p.inputs = p.in_pieces ? 32 : PICK(32, 96, 256, any_size ? 7 : 64, any_size ? 261 : 160);
     p.outputs = p.in_pieces ? 32 : PICK(32, 128, any_size ? 5 : 96, any_size ? 130 : 160);
     p.counts = random_counts(p.experts, p.in_pieces ? 400 : PICK(1, 2, 9, on_gpu ? 200 : 60));
+    check_product(p, variation);
+}
+
+/* The CPU reads scales 4096 weights at a time, and decodes for long runs in smaller patches. */
+void grouped_long_lines(int variation) {
+    problem p = {.experts = 3, .tidy = true, .coding = (coding)(variation % (CODINGS + 1))};
+    p.inputs = variation <= CODINGS ? 4096 + 64 : 32;
+    p.outputs = variation <= CODINGS ? 32 : 1024 + 96;
+    p.counts = (int64_t[]){1, 2, 13};
     check_product(p, variation);
 }
 

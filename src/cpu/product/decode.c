@@ -1,33 +1,48 @@
 #include "cpu/product/decode.h"
 #include "cpu/product/microkernel.h"
 
-MK_INLINE void decode_line(mk_format format, const mk_lines *l, int64_t line, int64_t first,
-                           int64_t end, vf *target) {
-    mk_step_scales scales = {0};
-    const int64_t whole_end = mk_min(end, l->length - MK_STEP + 1);
-    int64_t at = first;
-    for (; at < whole_end; at += MK_STEP, target += MK_STEP_VECTORS) {
-        if (at == first || mk_begins_group(format, l, at))
-            mk_read_scales(format, l, line, at, true, &scales);
-        vf step[MK_STEP_VECTORS];
-        mk_decode_step(format, mk_codes_at(format, l, line, at), &scales, step);
-        MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) target[v] = step[v];
+enum { LINES_AT_ONCE = 8 };
+
+MK_INLINE void decode_step(mk_format format, const char *codes, const mk_line_scales *scales,
+                           mk_step_groups groups, vf *restrict target) {
+    mk_step step;
+    mk_unpack_step(format, codes, scales, groups, &step);
+    MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) target[v] =
+        vf_decode(format, codes, &step, scales, groups, v);
+}
+
+MK_INLINE void decode_lines(mk_format format, mk_lines l, mk_patch p, const mk_line_scales *scales,
+                            vf *target, int64_t stride) {
+    const int64_t end = mk_min(p.first + p.count, l.length);
+    for (int64_t at = p.first; at < end; at += MK_STEP, target += MK_STEP_VECTORS) {
+        const mk_step_groups groups = mk_groups_at(format, &l, p.first, at);
+        const char *codes = mk_codes_at(format, &l, p.first_line, at);
+        int64_t codes_stride = l.stride;
+        char copies[LINES_AT_ONCE][MK_STEP * sizeof(float)];
+        if (at + MK_STEP > l.length) {
+            for (int64_t i = 0; i < p.lines; i++) {
+                memset(copies[i], 0, (size_t)mk_code_bytes(format, MK_STEP));
+                memcpy(copies[i], codes + i * l.stride,
+                       (size_t)mk_code_bytes(format, l.length - at));
+            }
+            codes = (const char *)copies;
+            codes_stride = sizeof *copies;
+        }
+        for (int64_t i = 0; i < p.lines; i++)
+            decode_step(format, codes + i * codes_stride, scales + i, groups, target + i * stride);
     }
-    if (at >= end) return;
-    _Alignas(64) char copy[MK_STEP * sizeof(float)];
-    memset(copy, 0, (size_t)mk_code_bytes(format, MK_STEP));
-    memcpy(copy, mk_codes_at(format, l, line, at), (size_t)mk_code_bytes(format, l->length - at));
-    mk_read_scales(format, l, line, at, false, &scales);
-    mk_decode_step(format, copy, &scales, target);
 }
 
 void MK_SIMD(mk_decode)(const mk_lines *l, mk_patch patch, vf *target, int64_t stride) {
-    const mk_lines lines = *l; /* which no store can change */
-    const int64_t end = mk_min(patch.first + patch.count, lines.length);
+    mk_line_scales scales[LINES_AT_ONCE];
+    for (int64_t done = 0; done < patch.lines; done += LINES_AT_ONCE) {
+        const mk_patch part = {patch.first_line + done, mk_min(patch.lines - done, LINES_AT_ONCE),
+                               patch.first, patch.count};
+        MK_SIMD(mk_read_scales)(l, &part, scales);
 #define DECODE(name, ...)                                                                          \
-    for (int64_t i = 0; lines.format == (name) && i < patch.lines; i++)                            \
-        decode_line(name, &lines, patch.first_line + i, patch.first, end, target + i * stride);
-    MK_FORMATS(DECODE)
+    if (l->format == (name)) decode_lines(name, *l, part, scales, target + done * stride, stride);
+        MK_FORMATS(DECODE)
+    }
 }
 
 MK_INLINE void widen_row(mk_type type, const char *row, int64_t inputs, bool splits_pairs,

@@ -4,6 +4,7 @@
 #define MK_CPU_PRODUCT_DECODE_H
 
 #include "cpu/kernels.h"
+#include "cpu/product/fetch.h"
 
 #if defined(MK_BUILD_AVX512)
 #include "cpu/product/codes/avx512.h"
@@ -65,93 +66,87 @@ MK_INLINE int32_t mk_group_shift(mk_format format, const mk_lines *l) {
     return length ? __builtin_ctz((unsigned)length) : l->group_shift;
 }
 
-/* A load from these takes no vector instruction, where arithmetic would take several. */
-extern const uint32_t mk_e8m0_bits[256];
-extern const float mk_e4m3_values[256];
-
-MK_INLINE float mk_scale_at(mk_format format, const mk_lines *l, int64_t line, int64_t at) {
-    const int64_t group = at >> mk_group_shift(format, l);
-    if (format == MK_FORMAT_FP8) {
-        const int64_t band = (int64_t)((uint64_t)line / MK_BLOCK);
-        return l->crosses_scales ? mk_get_scale(&l->scales, group, band)
-                                 : mk_get_scale(&l->scales, band, group);
-    }
-    const char *row = l->scales.data + line * l->scales.row_stride;
-    const mk_type type = l->scales.type;
-    if (format == MK_FORMAT_NVFP4) return mk_e4m3_values[(uint8_t)row[group]];
-    if (format != MK_FORMAT_MXFP4) {
-        if (type == MK_BF16) return mk_load_float(MK_BF16, row, group);
-        if (type == MK_F32) return mk_load_float(MK_F32, row, group);
-        if (type == MK_F16) return mk_load_float(MK_F16, row, group);
-    }
-    return mk_from_bits(mk_e8m0_bits[(uint8_t)row[group]]);
-}
-
-MK_INLINE int32_t mk_zero_point_at(const mk_lines *l, int64_t line, int64_t at) {
-    if (!l->zero_points) return MK_INT4_ZERO;
-    return l->zero_points[line * l->zero_points_stride + (at >> l->group_shift)];
-}
-
-/* Of a step's first and second MK_LEAST_GROUP weights. */
-typedef struct {
-    vf scales[2];
-    vi zero_points[2];
-} mk_step_scales;
-
-MK_INLINE bool mk_begins_group(mk_format format, const mk_lines *l, int64_t at) {
-    const int32_t length = mk_traits(format).block_length;
-    if (!mk_traits(format).scale_types) return false;
-    return (length && length <= MK_STEP) || !(at & ((1 << mk_group_shift(format, l)) - 1));
-}
-
-/* They hold until the next step that begins a group. */
-MK_INLINE void mk_read_scales(mk_format format, const mk_lines *l, int64_t line, int64_t at,
-                              bool is_whole, mk_step_scales *s) {
-    if (!mk_traits(format).scale_types) return;
-    const int64_t later = at + MK_LEAST_GROUP;
-    const bool has_two = MK_STEP > 1 << mk_group_shift(format, l) && MK_STEP > MK_LEAST_GROUP &&
-                         (is_whole || later < l->length);
-    s->scales[0] = s->scales[1] = vf_set(mk_scale_at(format, l, line, at));
-    if (format == MK_FORMAT_INT4)
-        s->zero_points[0] = s->zero_points[1] = vi_set(mk_zero_point_at(l, line, at));
-    if (!has_two) return;
-    s->scales[1] = vf_set(mk_scale_at(format, l, line, later));
-    if (format == MK_FORMAT_INT4) s->zero_points[1] = vi_set(mk_zero_point_at(l, line, later));
-#if MK_LANES == MK_LEAST_GROUP
-    /* The step is one pair, so its groups are the halves of each vector. */
-    const vi is_later = {0, 0, 0, 0, 0, 0, 0, 0, -1, -1, -1, -1, -1, -1, -1, -1};
-    s->scales[0] = vf_select(is_later, s->scales[1], s->scales[0]);
-    if (format == MK_FORMAT_INT4)
-        s->zero_points[0] = vi_select(is_later, s->zero_points[1], s->zero_points[0]);
-#endif
-}
-
-MK_INLINE void mk_decode_step(mk_format format, const char *codes, const mk_step_scales *s,
-                              vf step[MK_STEP_VECTORS]) {
-    if (format == MK_FORMAT_FP8 || format == MK_FORMAT_FP8_GROUPS) vf_decode_e4m3(codes, step);
-    if (format == MK_FORMAT_MXFP4 || format == MK_FORMAT_NVFP4) vf_decode_e2m1(codes, step);
-    MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v += 2) {
-        const int group = v * MK_LANES / MK_LEAST_GROUP;
-        if (format == MK_FORMAT_F32 || format == MK_FORMAT_F16 || format == MK_FORMAT_BF16) {
-            vf_load_pair(mk_traits(format).code, codes, v * MK_LANES, step + v);
-            continue;
-        }
-        if (format == MK_FORMAT_INT4) {
-            const vu bytes = vu_load_u8(codes + v / 2 * MK_LANES);
-            step[v] = vf_from_ints((vi)(bytes & 15) - s->zero_points[group]);
-            step[v + 1] = vf_from_ints((vi)(bytes >> 4) - s->zero_points[group]);
-        }
-        step[v] *= s->scales[group];
-        step[v + 1] *= s->scales[group];
-    }
-}
-
 /* Some weights of some lines. */
 typedef struct {
     int64_t first_line, lines, first, count;
 } mk_patch;
 
-/* Writes whole steps, with `stride` vectors from line to line. Past a line's end, codes are 0. */
+/* The scales of a line of a patch, from that of its first weight on. */
+enum { MK_MOST_GROUPS = 256, MK_LONGEST_PATCH = MK_MOST_GROUPS * MK_LEAST_GROUP };
+typedef struct {
+    float scales[MK_MOST_GROUPS + MK_LANES], zero_points[MK_MOST_GROUPS + MK_LANES];
+} mk_line_scales;
+
+/* Fills one element of `target` for each line, or nothing if the format has no scales. */
+void MK_SIMD(mk_read_scales)(const mk_lines *l, const mk_patch *patch, mk_line_scales *target);
+
+/* Where a line's scales have the groups of a step's first and second MK_LEAST_GROUP weights. */
+typedef struct {
+    int64_t of_half[2];
+} mk_step_groups;
+
+MK_INLINE mk_step_groups mk_groups_at(mk_format format, const mk_lines *l, int64_t first,
+                                      int64_t at) {
+    const int32_t shift = mk_group_shift(format, l);
+    const int64_t early = (at >> shift) - (first >> shift);
+    const bool has_two = 1 << shift < MK_STEP && MK_STEP > MK_LEAST_GROUP;
+    return (mk_step_groups){{early, early + has_two}};
+}
+
+MK_INLINE vf vf_of_groups(const float *values, mk_step_groups groups, int v) {
+#if MK_LANES == 16
+    /* The step is one pair, so its groups are the halves of each vector. */
+    const vi is_later = {0, 0, 0, 0, 0, 0, 0, 0, -1, -1, -1, -1, -1, -1, -1, -1};
+    const vf early = vf_set(values[groups.of_half[0]]);
+    (void)v;
+    if (groups.of_half[1] == groups.of_half[0]) return early;
+    return vf_select(is_later, vf_set(values[groups.of_half[1]]), early);
+#else
+    return vf_set(values[groups.of_half[v / 2 * MK_PAIR / MK_LEAST_GROUP]]);
+#endif
+}
+
+/* An unpacked step. A format uses one member at most. */
+typedef struct {
+    mk_e4m3_part e4m3[2];
+    mk_e2m1_part e2m1[2];
+} mk_step;
+
+MK_INLINE bool mk_is_e4m3(mk_format format) {
+    return format == MK_FORMAT_FP8 || format == MK_FORMAT_FP8_GROUPS;
+}
+
+MK_INLINE void mk_unpack_step(mk_format format, const char *codes, const mk_line_scales *line,
+                              mk_step_groups groups, mk_step *step) {
+    if (mk_is_e4m3(format)) mk_unpack_e4m3(codes, step->e4m3);
+    if (format == MK_FORMAT_MXFP4)
+        mk_unpack_e2m1(codes, line->scales[groups.of_half[0]], step->e2m1);
+    if (format == MK_FORMAT_NVFP4) mk_unpack_e2m1(codes, 1, step->e2m1);
+}
+
+/* Vector v of the step that was unpacked from these codes. */
+MK_INLINE vf vf_decode(mk_format format, const char *codes, const mk_step *step,
+                       const mk_line_scales *line, mk_step_groups groups, int v) {
+    if (format == MK_FORMAT_MXFP4) return vf_from_e2m1(step->e2m1, v);
+    vf value;
+    if (mk_is_e4m3(format)) {
+        value = vf_from_e4m3(step->e4m3, v);
+    } else if (format == MK_FORMAT_NVFP4) {
+        value = vf_from_e2m1(step->e2m1, v);
+    } else if (format == MK_FORMAT_INT4) {
+        const vu bytes = vu_load_u8(codes + v / 2 * MK_LANES);
+        value = vf_from_ints((vi)(v % 2 ? bytes >> 4 : bytes & 15)) -
+                vf_of_groups(line->zero_points, groups, v);
+    } else {
+        vf pair[2];
+        vf_load_pair(mk_traits(format).code, codes, v / 2 * MK_PAIR, pair);
+        return pair[v % 2];
+    }
+    return value * vf_of_groups(line->scales, groups, v);
+}
+
+/* Writes whole steps, with `stride` vectors from line to line. Past a line's end, codes are 0. A
+ * patch is at most MK_LONGEST_PATCH long. */
 void MK_SIMD(mk_decode)(const mk_lines *l, mk_patch patch, vf *target, int64_t stride);
 
 /* Rows as float32 in whole steps, filled up with zeros, and if wanted as even and odd inputs. */
@@ -160,10 +155,5 @@ void MK_SIMD(mk_widen_rows)(mk_type type, const char *const *rows, int32_t count
 
 /* Turns sums in a step's order into a row of results. `skipped` sums come before the first. */
 void MK_SIMD(mk_finish_sums)(const mk_lines *l, float *sums, int64_t skipped, int64_t count);
-
-/* Into L2. The address may be past the end of the weights. */
-MK_INLINE void mk_prefetch(const char *address, int64_t ahead) {
-    __builtin_prefetch((const char *)((uintptr_t)address + (uintptr_t)ahead), 0, 2);
-}
 
 #endif

@@ -1,7 +1,7 @@
 /* The microkernel of fused multiply-adds for weights whose inputs are contiguous. Each sum is a
  * vector of partial sums along the inputs, and its lanes are added at the end.
  *
- *     short runs   STREAMS outputs by up to SHORT_RUN rows, decoded in registers
+ *     short runs   STREAMS outputs by PASS_ROWS rows at a time, decoded in registers
  *     long runs    BAND outputs by CHUNK inputs are decoded into L1, once for all the rows, and
  *                  multiplied in register tiles of TILE_OUTPUTS by TILE_ROWS
  *
@@ -14,7 +14,7 @@ enum { TILE_OUTPUTS = 3, TILE_ROWS = 4 };
 #else
 enum { TILE_OUTPUTS = 4, TILE_ROWS = 6 };
 #endif
-enum { STREAMS = 4, SHORT_RUN = 2, BAND = 2 * TILE_OUTPUTS, CHUNK = 512 };
+enum { STREAMS = 4, PASS_ROWS = 2, MOST_PASSES = 4, BAND = 2 * TILE_OUTPUTS, CHUNK = 512 };
 enum { CHUNK_VECTORS = CHUNK / MK_LANES };
 _Static_assert(MK_RUN_ROWS % TILE_ROWS == 0, "a run cut in whole steps is within the limit");
 
@@ -32,58 +32,112 @@ MK_INLINE const vf *packed_row(const mk_panel *p, int64_t row) {
     return (const vf *)(p->packed + row * mk_packed_row_bytes(p->weights->inputs));
 }
 
-MK_INLINE void add_step(int count, const vf *weights, const vf *const *rows, int64_t vector,
-                        vf *sums) {
-    MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) {
-        MK_UNROLL for (int r = 0; r < count; r++) {
-            sums[r] = vf_fma(weights[v], rows[r][vector + v], sums[r]);
-            MK_IN_REGISTER(sums[r]);
+/* How many cache lines the streams take in a step, if that is no more than one each. */
+MK_INLINE int stretches(mk_format format) {
+    return (int)mk_clamp(STREAMS * mk_code_bytes(format, MK_STEP) / 64, 1, STREAMS);
+}
+
+/* The outputs that a short run is multiplied with, and what is fetched meanwhile. */
+typedef struct {
+    mk_line_scales scales[STREAMS];
+    vf sums[MOST_PASSES * PASS_ROWS][STREAMS];
+    mk_patch patch;
+    mk_fetcher fetcher;
+} streams;
+
+/* Takes the whole steps of the patch. Spare streams repeat its last line. The streams take turns
+ * vector by vector, since a step's chain of dependent instructions would fill the scheduler. */
+MK_INLINE void add_streams(mk_format format, int count, const mk_panel *p, mk_lines l, streams *s,
+                           int row) {
+    const int64_t first = s->patch.first, end = first + s->patch.count;
+    const int together = mk_traits(format).bits == 4 ? 2 : STREAMS; /* as registers allow */
+    const char *lines[STREAMS];
+    const vf *rows[PASS_ROWS];
+    vf sums[PASS_ROWS][STREAMS];
+    mk_fetcher fetcher = s->fetcher;
+    MK_UNROLL for (int i = 0; i < STREAMS; i++) {
+        lines[i] = mk_codes_at(format, &l, s->patch.first_line + mk_min(i, s->patch.lines - 1), 0);
+        MK_UNROLL for (int r = 0; r < count; r++) sums[r][i] = s->sums[row + r][i];
+    }
+    MK_UNROLL for (int r = 0; r < count; r++) rows[r] = packed_row(p, row + r);
+    for (int64_t at = first; at + MK_STEP <= end; at += MK_STEP) {
+        const mk_step_groups groups = mk_groups_at(format, &l, first, at);
+        const int64_t offset = mk_code_bytes(format, at);
+        mk_step steps[STREAMS];
+        /* Memory gives several stretches at once faster than one. */
+        MK_UNROLL for (int i = 1; i < stretches(format); i++)
+            mk_prefetch((const char *)fetcher.next, i * (STREAMS / stretches(format)) * l.stride);
+        mk_fetch_next(&fetcher);
+        MK_UNROLL for (int some = 0; some < STREAMS; some += together) {
+            MK_UNROLL for (int i = some; i < some + together; i++)
+                mk_unpack_step(format, lines[i] + offset, &s->scales[i], groups, &steps[i]);
+            MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) {
+                MK_UNROLL for (int i = some; i < some + together; i++) {
+                    const vf weights =
+                        vf_decode(format, lines[i] + offset, &steps[i], &s->scales[i], groups, v);
+                    MK_UNROLL for (int r = 0; r < count; r++) {
+                        const vf *x = (const vf *)((const float *)rows[r] + at);
+                        sums[r][i] = vf_fma(weights, x[v], sums[r][i]);
+                        MK_IN_REGISTER(sums[r][i]);
+                    }
+                }
+            }
+        }
+    }
+    s->fetcher = fetcher;
+    MK_UNROLL for (int i = 0; i < STREAMS; i++) {
+        MK_UNROLL for (int r = 0; r < count; r++) s->sums[row + r][i] = sums[r][i];
+    }
+}
+
+static void add_patch(const mk_panel *p, const mk_lines *l, streams *s) {
+    MK_SIMD(mk_read_scales)(l, &s->patch, s->scales);
+    for (int64_t i = s->patch.lines; i < STREAMS; i++) s->scales[i] = s->scales[0];
+    for (int row = 0; row < p->rows; row += PASS_ROWS) {
+#define ADD(name, ...)                                                                             \
+    if (l->format == (name))                                                                       \
+        row + 1 < p->rows ? add_streams(name, 2, p, *l, s, row)                                    \
+                          : add_streams(name, 1, p, *l, s, row);
+        MK_FORMATS(ADD)
+    }
+}
+
+static void add_last_step(const mk_panel *p, const mk_lines *l, streams *s) {
+    const int64_t first = l->length - l->length % MK_STEP;
+    vf weights[STREAMS][MK_STEP_VECTORS];
+    const mk_patch last = {s->patch.first_line, s->patch.lines, first, MK_STEP};
+    MK_SIMD(mk_decode)(l, last, weights[0], MK_STEP_VECTORS);
+    for (int row = 0; row < p->rows; row++) {
+        const vf *x = packed_row(p, row) + first / MK_LANES;
+        for (int64_t i = 0; i < last.lines; i++) {
+            for (int v = 0; v < MK_STEP_VECTORS; v++)
+                s->sums[row][i] = vf_fma(weights[i][v], x[v], s->sums[row][i]);
         }
     }
 }
 
-/* Spare streams repeat the last output. */
-MK_INLINE void stream_outputs(mk_format format, int count, const mk_panel *p, const mk_lines *l,
-                              int64_t output, int64_t ahead) {
-    const vf *rows[SHORT_RUN];
-    int64_t lines[STREAMS], at = 0, vector = 0;
-    mk_step_scales scales[STREAMS];
-    vf sums[STREAMS][SHORT_RUN], step[MK_STEP_VECTORS];
-    MK_UNROLL for (int r = 0; r < count; r++) rows[r] = packed_row(p, r);
-    MK_UNROLL for (int i = 0; i < STREAMS; i++) {
-        lines[i] = p->first_output + mk_min(output + i, p->outputs - 1);
-        scales[i] = (mk_step_scales){0};
-        MK_UNROLL for (int r = 0; r < count; r++) sums[i][r] = vf_set(0);
-    }
-    for (; at + MK_STEP <= l->length; at += MK_STEP, vector += MK_STEP_VECTORS) {
-        MK_UNROLL for (int i = 0; i < STREAMS; i++) {
-            const char *codes = mk_codes_at(format, l, lines[i], at);
-            mk_prefetch(codes, ahead);
-            if (mk_begins_group(format, l, at))
-                mk_read_scales(format, l, lines[i], at, true, &scales[i]);
-            mk_decode_step(format, codes, &scales[i], step);
-            add_step(count, step, rows, vector, sums[i]);
-        }
-    }
-    MK_UNROLL for (int i = 0; i < STREAMS; i++) {
-        if (at < l->length) {
-            const mk_lines copy = *l;
-            vf last[MK_STEP_VECTORS];
-            MK_SIMD(mk_decode)(&copy, (mk_patch){lines[i], 1, at, MK_STEP}, last, 0);
-            add_step(count, last, rows, vector, sums[i]);
-        }
-        MK_UNROLL for (int r = 0; r < count; r++) mk_sums_row(p, r)[lines[i] - p->first_output] =
-            vf_sum_lanes(sums[i][r]) * l->factor;
-    }
-}
-
-MK_INLINE void multiply_short_run(mk_format format, const mk_panel *p, mk_lines lines) {
-    const int64_t ahead = mk_lines_ahead(lines.stride, STREAMS) * lines.stride;
+static void multiply_short_run(const mk_panel *p, const mk_lines *l) {
+    streams s;
+    const int64_t ahead = mk_lines_ahead(l->stride, STREAMS),
+                  steps = l->length / MK_STEP * mk_ceil_div(p->rows, PASS_ROWS);
+    s.fetcher = mk_fetcher_of(STREAMS / stretches(l->format) * l->stride, steps);
     for (int64_t output = 0; output < p->outputs; output += STREAMS) {
-        if (p->rows == 1) {
-            stream_outputs(format, 1, p, &lines, output, ahead);
-        } else {
-            stream_outputs(format, 2, p, &lines, output, ahead);
+        const int64_t first_line = p->first_output + output,
+                      lines = mk_min(p->outputs - output, STREAMS);
+        s.patch = (mk_patch){.first_line = first_line, .lines = lines};
+        mk_fetch_from(&s.fetcher, l->codes, (first_line + ahead) * l->stride);
+        for (int row = 0; row < p->rows; row++) {
+            MK_UNROLL for (int i = 0; i < STREAMS; i++) s.sums[row][i] = vf_set(0);
+        }
+        for (int64_t first = 0; first < l->length; first += MK_LONGEST_PATCH) {
+            s.patch.first = first;
+            s.patch.count = mk_min(l->length - first, MK_LONGEST_PATCH);
+            add_patch(p, l, &s);
+        }
+        if (l->length % MK_STEP) add_last_step(p, l, &s);
+        for (int row = 0; row < p->rows; row++) {
+            for (int64_t i = 0; i < lines; i++)
+                mk_sums_row(p, row)[output + i] = vf_sum_lanes(s.sums[row][i]) * l->factor;
         }
     }
 }
@@ -91,9 +145,7 @@ MK_INLINE void multiply_short_run(mk_format format, const mk_panel *p, mk_lines 
 typedef struct {
     vf weights[BAND][CHUNK_VECTORS], sums[MK_RUN_ROWS][BAND];
     int64_t first_vector, vectors; /* the chunk */
-    /* The next band is fetched at an even pace, during all of this one's products. */
-    const char *next;
-    int64_t fetched, pace;
+    mk_fetcher fetcher;
 } band;
 
 MK_INLINE void add_tile(int count, const mk_panel *p, band *b, int output, int row) {
@@ -103,10 +155,9 @@ MK_INLINE void add_tile(int count, const mk_panel *p, band *b, int output, int r
         rows[r] = packed_row(p, row + r) + b->first_vector;
         MK_UNROLL for (int i = 0; i < TILE_OUTPUTS; i++) sums[r][i] = b->sums[row + r][output + i];
     }
-    const char *next = b->next;
-    int64_t fetched = b->fetched;
-    for (int64_t pair = 0, end = b->vectors, pace = b->pace; pair < end; pair += 2) {
-        mk_prefetch(next, (fetched += pace) >> 8);
+    mk_fetcher fetcher = b->fetcher;
+    for (int64_t pair = 0, end = b->vectors; pair < end; pair += 2) {
+        mk_fetch_next(&fetcher);
         MK_UNROLL for (int v = 0; v < 2; v++) {
             MK_UNROLL for (int i = 0; i < TILE_OUTPUTS; i++) weights[i] =
                 b->weights[output + i][pair + v];
@@ -120,7 +171,7 @@ MK_INLINE void add_tile(int count, const mk_panel *p, band *b, int output, int r
             }
         }
     }
-    b->fetched = fetched;
+    b->fetcher = fetcher;
     MK_UNROLL for (int r = 0; r < count; r++) {
         MK_UNROLL for (int i = 0; i < TILE_OUTPUTS; i++) b->sums[row + r][output + i] = sums[r][i];
     }
@@ -139,13 +190,12 @@ static void multiply_long_run(const mk_panel *p, const mk_lines *l) {
     const int64_t length = mk_round_up(l->length, MK_STEP),
                   turns =
                       length / MK_PAIR * (BAND / TILE_OUTPUTS) * mk_ceil_div(p->rows, TILE_ROWS);
-    b.pace = mk_ceil_div(BAND * l->stride * 256, turns);
+    b.fetcher = mk_fetcher_of(BAND * l->stride, turns);
     for (int64_t output = 0; output < p->outputs; output += BAND) {
         const int64_t first_line = p->first_output + output,
                       outputs = mk_min(p->outputs - output, BAND);
         memset(b.sums, 0, (size_t)p->rows * sizeof *b.sums);
-        b.next = l->codes;
-        b.fetched = (first_line + BAND) * l->stride * 256;
+        mk_fetch_from(&b.fetcher, l->codes, (first_line + BAND) * l->stride);
         for (int64_t i = outputs; i % TILE_OUTPUTS; i++) memset(b.weights[i], 0, sizeof *b.weights);
         for (int64_t first = 0; first < length; first += CHUNK) {
             const mk_patch chunk = {first_line, outputs, first, mk_min(length - first, CHUNK)};
@@ -163,13 +213,12 @@ static void multiply_long_run(const mk_panel *p, const mk_lines *l) {
 
 static void multiply(const mk_panel *panel) {
     const mk_lines lines = mk_lines_of(panel->weights, panel->expert);
-    if (panel->rows > SHORT_RUN) {
+    /* Plain floats cost less to widen again for each pass than to store. */
+    if (panel->rows <= PASS_ROWS * (mk_traits(lines.format).scale_types ? 1 : MOST_PASSES)) {
+        multiply_short_run(panel, &lines);
+    } else {
         multiply_long_run(panel, &lines);
-        return;
     }
-#define MULTIPLY(name, ...)                                                                        \
-    if (lines.format == (name)) multiply_short_run(name, panel, lines);
-    MK_FORMATS(MULTIPLY)
 }
 
-const mk_microkernel MK_SIMD(mk_fma_dots) = {TILE_ROWS, takes, pack, multiply};
+const mk_microkernel MK_SIMD(mk_fma_dots) = {TILE_ROWS, takes, pack, multiply, NULL};

@@ -1,7 +1,7 @@
 /* The microkernel of fused multiply-adds for weights whose outputs are contiguous. Lanes are
  * outputs, and each sum takes its inputs in order, as outer products.
  *
- *     short runs   a step of outputs by STREAMS inputs by up to SHORT_RUN rows, decoded in
+ *     short runs   a step of outputs by STREAMS inputs by PASS_ROWS rows, decoded in
  * registers long runs    WIDTH outputs by DEPTH inputs are decoded into L1, once for all the rows,
  * and multiplied in register tiles of TILE_VECTORS by TILE_ROWS
  *
@@ -10,12 +10,14 @@
 #include "cpu/product/microkernel.h"
 
 enum { TILE_VECTORS = MK_LANES == 4 ? 4 : 2, TILE_ROWS = 6, TILE_WIDTH = TILE_VECTORS * MK_LANES };
-enum { STREAMS = 8, SHORT_RUN = 2, WIDTH = 64, DEPTH = 64 };
+enum { STREAMS = 8, PASS_ROWS = 2, MOST_PASSES = 4, WIDTH = 64, DEPTH = 64 };
 _Static_assert(MK_STEP % TILE_WIDTH == 0 && MK_STEP <= MK_PANEL_SLACK, "tiles fit the sums");
-_Static_assert(MK_BLOCK % STREAMS == 0, "the streams are in one tile of FP8");
 
 typedef struct {
-    const mk_panel *panel;
+    const char *packed;
+    float *sums;
+    int64_t packed_stride, sums_stride;
+    int32_t rows;
     int64_t inputs, first, count; /* the last two are outputs */
 } task;
 
@@ -30,55 +32,64 @@ static void pack(const mk_weights *w, mk_type type, const char *const *rows, int
 }
 
 MK_INLINE const float *packed_row(const task *t, int64_t row) {
-    return (const float *)(t->panel->packed + row * mk_packed_row_bytes(t->inputs));
+    return (const float *)(t->packed + row * t->packed_stride);
 }
 
 MK_INLINE vf *sums_at(const task *t, int64_t row, int64_t output) {
-    return (vf *)(mk_sums_row(t->panel, row) + output);
+    return (vf *)(t->sums + row * t->sums_stride + output);
 }
 
-/* Takes whole steps only, of STREAMS inputs from `input` on. */
-MK_INLINE void stream_inputs(mk_format format, int count, const task *t, const mk_lines *l,
-                             int64_t input, int64_t ahead) {
-    const float *rows[SHORT_RUN];
-    vf *targets[SHORT_RUN], sums[SHORT_RUN][MK_STEP_VECTORS], step[MK_STEP_VECTORS];
-    mk_step_scales scales = {0};
-    const int64_t depth = mk_min(t->inputs - input, STREAMS), first = t->first;
+/* The inputs that a short run is multiplied with. */
+typedef struct {
+    mk_line_scales scales[STREAMS];
+    mk_patch patch; /* of whole steps */
+    int64_t ahead;  /* bytes */
+} streams;
+
+MK_INLINE void add_step(mk_format format, int count, const task *t, const mk_lines *l,
+                        const streams *s, int64_t at, int row) {
+    const mk_step_groups groups = mk_groups_at(format, l, s->patch.first, at);
+    const char *codes = mk_codes_at(format, l, s->patch.first_line, at);
+    const float *rows[PASS_ROWS];
+    vf *targets[PASS_ROWS], sums[PASS_ROWS][MK_STEP_VECTORS];
     MK_UNROLL for (int r = 0; r < count; r++) {
-        rows[r] = packed_row(t, r) + input;
-        targets[r] = sums_at(t, r, 0);
+        rows[r] = packed_row(t, row + r) + s->patch.first_line;
+        targets[r] = sums_at(t, row + r, at - t->first);
+        MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) sums[r][v] = targets[r][v];
     }
-    for (int64_t at = first, end = first + t->count; at < end; at += MK_STEP) {
-        MK_UNROLL for (int r = 0; r < count; r++) {
-            MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) sums[r][v] = targets[r][v];
+    for (int64_t i = 0; i < s->patch.lines; i++, codes += l->stride) {
+        mk_step step;
+        mk_prefetch(codes, s->ahead);
+        mk_unpack_step(format, codes, &s->scales[i], groups, &step);
+        MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) {
+            const vf weights = vf_decode(format, codes, &step, &s->scales[i], groups, v);
+            MK_UNROLL for (int r = 0; r < count; r++) sums[r][v] =
+                vf_fma(weights, vf_set(rows[r][i]), sums[r][v]);
         }
-        if (!mk_has_groups(format) && (at == first || mk_begins_group(format, l, at)))
-            mk_read_scales(format, l, input, at, true, &scales);
-        const char *codes = mk_codes_at(format, l, input, at);
-        for (int64_t i = 0; i < depth; i++, codes += l->stride) {
-            mk_prefetch(codes, ahead);
-            if (mk_has_groups(format)) mk_read_scales(format, l, input + i, at, true, &scales);
-            mk_decode_step(format, codes, &scales, step);
-            MK_UNROLL for (int r = 0; r < count; r++) {
-                MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) sums[r][v] =
-                    vf_fma(step[v], vf_set(rows[r][i]), sums[r][v]);
-            }
-        }
-        MK_UNROLL for (int r = 0; r < count; r++) {
-            MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) targets[r][v] = sums[r][v];
-            targets[r] += MK_STEP_VECTORS;
-        }
+    }
+    MK_UNROLL for (int r = 0; r < count; r++) {
+        MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) targets[r][v] = sums[r][v];
     }
 }
 
-MK_INLINE void multiply_short_run(mk_format format, const task *t, mk_lines lines) {
-    const int64_t ahead = mk_lines_ahead(mk_code_bytes(format, t->count), STREAMS) * lines.stride;
+MK_INLINE void add_streams(mk_format format, task t, mk_lines l, const streams *s) {
+    const int rows = t.rows;
+    for (int64_t at = s->patch.first, end = at + s->patch.count; at < end; at += MK_STEP) {
+        int row = 0;
+        for (; row + PASS_ROWS <= rows; row += PASS_ROWS) add_step(format, 2, &t, &l, s, at, row);
+        if (row < rows) add_step(format, 1, &t, &l, s, at, row);
+    }
+}
+
+static void multiply_short_run(const task *t, const mk_lines *l, int64_t count) {
+    streams s;
+    s.ahead = mk_lines_ahead(mk_code_bytes(l->format, count), STREAMS) * l->stride;
     for (int64_t input = 0; input < t->inputs; input += STREAMS) {
-        if (t->panel->rows == 1) {
-            stream_inputs(format, 1, t, &lines, input, ahead);
-        } else {
-            stream_inputs(format, 2, t, &lines, input, ahead);
-        }
+        s.patch = (mk_patch){input, mk_min(t->inputs - input, STREAMS), t->first, count};
+        MK_SIMD(mk_read_scales)(l, &s.patch, s.scales);
+#define ADD(name, ...)                                                                             \
+    if (l->format == (name)) add_streams(name, *t, *l, &s);
+        MK_FORMATS(ADD)
     }
 }
 
@@ -118,8 +129,8 @@ static void add_block(const task *t, const mk_lines *l, block *b) {
     const int64_t bytes = mk_code_bytes(l->format, b->patch.count);
     int64_t fetched = 0;
     b->codes = mk_codes_at(l->format, l, b->patch.first_line, b->patch.first);
-    for (int row = 0, count; row < t->panel->rows; row += count) {
-        count = mk_next_tile(t->panel->rows - row, TILE_ROWS);
+    for (int row = 0, count; row < t->rows; row += count) {
+        count = mk_next_tile(t->rows - row, TILE_ROWS);
         for (int64_t output = 0; output < b->patch.count; output += TILE_WIDTH, fetched += 64) {
             const bool fetches = fetched < bytes + 64;
             b->ahead = fetches ? DEPTH * l->stride + mk_min(fetched, bytes - 1) : 0;
@@ -146,19 +157,24 @@ static void multiply_long_run(const task *t, const mk_lines *l, int64_t first) {
 static void multiply(const mk_panel *panel) {
     const mk_lines lines = mk_lines_of(panel->weights, panel->expert);
     const int64_t skipped = panel->first_output % MK_STEP;
-    const task all = {panel, panel->weights->inputs, panel->first_output - skipped,
-                      mk_round_up(skipped + panel->outputs, MK_STEP)};
-    for (int row = 0; row < panel->rows; row++)
-        memset(mk_sums_row(panel, row), 0, (size_t)all.count * sizeof(float));
-    task streamed = all;
-    if (all.first + all.count > lines.length) streamed.count -= MK_STEP;
-    if (panel->rows > SHORT_RUN) streamed.count = 0;
-#define MULTIPLY(name, ...)                                                                        \
-    if (streamed.count && lines.format == (name)) multiply_short_run(name, &streamed, lines);
-    MK_FORMATS(MULTIPLY)
-    multiply_long_run(&all, &lines, all.first + streamed.count);
+    const task t = {.packed = panel->packed,
+                    .sums = panel->sums,
+                    .packed_stride = mk_packed_row_bytes(panel->weights->inputs),
+                    .sums_stride = panel->sums_stride,
+                    .rows = panel->rows,
+                    .inputs = panel->weights->inputs,
+                    .first = panel->first_output - skipped,
+                    .count = mk_round_up(skipped + panel->outputs, MK_STEP)};
+    for (int row = 0; row < t.rows; row++)
+        memset(sums_at(&t, row, 0), 0, (size_t)t.count * sizeof(float));
+    /* Plain floats cost less to widen again for each pass than to store. */
+    int64_t streamed = 0;
+    if (t.rows <= PASS_ROWS * (mk_traits(lines.format).scale_types ? 1 : MOST_PASSES))
+        streamed = t.first + t.count > lines.length ? t.count - MK_STEP : t.count;
+    if (streamed) multiply_short_run(&t, &lines, streamed);
+    multiply_long_run(&t, &lines, t.first + streamed);
     for (int row = 0; row < panel->rows; row++)
         MK_SIMD(mk_finish_sums)(&lines, mk_sums_row(panel, row), skipped, panel->outputs);
 }
 
-const mk_microkernel MK_SIMD(mk_fma_outer) = {TILE_ROWS, takes, pack, multiply};
+const mk_microkernel MK_SIMD(mk_fma_outer) = {TILE_ROWS, takes, pack, multiply, NULL};

@@ -7,7 +7,7 @@ size_t mk_cpu_scratch_size(const mk_scratch_sizes *sizes) {
     /* A row for gate and up apart is packed as two halves. */
     const int64_t row = mk_max(mk_packed_row_bytes(sizes->longest_row),
                                2 * mk_packed_row_bytes(sizes->longest_row / 2));
-    return (size_t)(mk_min(sizes->rows, MK_BATCH_ROWS) * row);
+    return (size_t)(sizes->rows ? (mk_min(sizes->rows, MK_BATCH_ROWS) + MK_SPARE_ROWS) * row : 0);
 }
 
 static void map_tokens(int64_t begin, int64_t end, void *argument) {

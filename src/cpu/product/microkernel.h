@@ -9,7 +9,7 @@
 enum { MK_RUN_ROWS = 48, MK_BATCH_ROWS = 1024 };
 
 /* Panels are a multiple of MK_PANEL_STEP outputs wide, but for the matrix's last. */
-enum { MK_PANEL_STEP = 64, MK_PANEL_SLACK = 32 };
+enum { MK_PANEL_STEP = 64, MK_PANEL_SLACK = 32, MK_PANEL_ROW_STEP = 16 };
 
 /* Room for a packed row: float32 in an odd number of 128-byte steps, so that rows read side by side
  * do not compete for cache sets. */
@@ -17,12 +17,16 @@ MK_INLINE int64_t mk_packed_row_bytes(int64_t inputs) {
     return (mk_ceil_div(inputs, 32) | 1) * 128;
 }
 
+/* Tiles read up to 15 rows of bfloat16 past a run, so the scratch goes on for this many. */
+enum { MK_SPARE_ROWS = 7 };
+
 typedef struct {
     const mk_weights *weights;
     int32_t expert, first_output, outputs, rows;
     const char *packed;
     /* The result, [rows, outputs], with rows aligned to 64 bytes. They may be written up to a
-     * multiple of MK_PANEL_STEP, and MK_PANEL_SLACK further. */
+     * multiple of MK_PANEL_STEP, and MK_PANEL_SLACK further, and so may the rows up to a multiple
+     * of MK_PANEL_ROW_STEP. */
     float *sums;
     int64_t sums_stride; /* floats */
 } mk_panel;
@@ -30,6 +34,16 @@ typedef struct {
 MK_INLINE float *mk_sums_row(const mk_panel *p, int64_t row) {
     return p->sums + row * p->sums_stride;
 }
+
+/* A tile of a weight gradient: the sum over a group's rows of the outer products of two sides. */
+enum { MK_GRADIENT_LINES = 96, MK_GRADIENT_COLUMNS = 128 };
+typedef struct {
+    const mk_groups *groups;
+    mk_group group;
+    const mk_rows *of_lines, *of_columns;
+    int64_t first_line, lines, first_col, cols;
+    float (*sums)[MK_GRADIENT_COLUMNS];
+} mk_outer_products;
 
 /* A row's sums must not depend on the other rows, nor on how outputs are cut into panels. */
 typedef struct {
@@ -41,10 +55,15 @@ typedef struct {
     void (*pack)(const mk_weights *weights, mk_type type, const char *const *rows, int32_t count,
                  char *packed);
     void (*multiply)(const mk_panel *panel);
+    /* Optional. False if it leaves this tile to fused multiply-adds. */
+    bool (*sum_outer_products)(const mk_outer_products *products);
 } mk_microkernel;
 
-/* The variant's list, best first. One of them takes any product. */
+/* The variant's list, best first and ended by null. One of them takes any product. */
 const mk_microkernel *const *mk_cpu_microkernels(void);
+
+/* While the tests set this, it stands in for that list. */
+extern const mk_microkernel *const *mk_cpu_emulated_microkernels;
 
 /* Rows are covered by register tiles of the full height, and then of 4, 3, 2 or 1. */
 MK_INLINE int mk_next_tile(int rows, int height) {
@@ -58,11 +77,5 @@ MK_INLINE int mk_next_tile(int rows, int height) {
      : (count) == 3                 ? function(3, __VA_ARGS__)                                     \
      : (count) == 2                 ? function(2, __VA_ARGS__)                                     \
                                     : function(1, __VA_ARGS__))
-
-/* How many lines ahead to fetch, in whole groups, when this many bytes of each are read. 4 KiB
- * cover the memory's latency. */
-MK_INLINE int64_t mk_lines_ahead(int64_t bytes, int64_t group) {
-    return mk_ceil_div(4096, mk_max(bytes, 1) * group) * group;
-}
 
 #endif

@@ -7,9 +7,10 @@
 
 /* Short runs of weights whose outputs are contiguous take the widest tiles: reading is all their
  * work, and memory gives long stretches fastest. */
-enum { BATCH_RUNS = 512, USUAL_TILE = 128, SHORT_RUN = MK_RUN_ROWS * USUAL_TILE / MK_WIDEST_TILE };
+enum { BATCH_RUNS = 512, USUAL_TILE = 128, SHORT_RUN = MK_PANEL_ROW_STEP };
 /* An odd number of cache lines between rows of sums keeps them out of each other's cache sets. */
-enum { SUMS_GAP = MK_PANEL_SLACK + 16, SUMS = MK_RUN_ROWS * (2 * USUAL_TILE + SUMS_GAP) };
+enum { SUMS_GAP = MK_PANEL_SLACK + 16, SUMS = SHORT_RUN * (2 * MK_WIDEST_TILE + SUMS_GAP) };
+_Static_assert(SUMS >= MK_RUN_ROWS * (2 * USUAL_TILE + SUMS_GAP), "long runs fit too");
 _Static_assert(MK_PANEL_STEP % MK_DOT_COLUMNS == 0, "a tile holds whole parts of the dots");
 
 typedef struct {

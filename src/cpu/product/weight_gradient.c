@@ -4,8 +4,9 @@
  * lines by VECTORS vectors. */
 #include "cpu/kernels.h"
 #include "cpu/product/groups.h"
+#include "cpu/product/microkernel.h"
 
-enum { LINES = 96, COLUMNS = 128, DEPTH = 48, FEW = 6 };
+enum { LINES = MK_GRADIENT_LINES, COLUMNS = MK_GRADIENT_COLUMNS, DEPTH = 48, FEW = 6 };
 #ifdef MK_BUILD_AVX2
 enum { VECTORS = 2 };
 #else
@@ -84,6 +85,16 @@ static void sum_rows(const job *j, tile *t, mk_group group) {
     }
 }
 
+static bool sum_by_microkernel(const job *j, tile *t, mk_group group) {
+    const mk_outer_products products = {j->groups,     group,         j->of_lines,
+                                        j->of_columns, t->first_line, t->lines,
+                                        t->first_col,  t->cols,       t->sums};
+    for (const mk_microkernel *const *m = mk_cpu_microkernels(); *m; m++) {
+        if ((*m)->sum_outer_products && (*m)->sum_outer_products(&products)) return true;
+    }
+    return false;
+}
+
 MK_INLINE void store_tile(mk_type type, const job *j, const tile *t, int64_t expert, bool adds) {
     const int64_t cols = t->cols;
     for (int64_t line = 0; line < t->lines; line++) {
@@ -108,7 +119,7 @@ static void run_tiles(int64_t begin, int64_t end, void *argument) {
         t.first_col = index % j->tiles_across * COLUMNS;
         t.lines = mk_min(j->first_expert.rows - t.first_line, LINES);
         t.cols = mk_min(j->first_expert.cols - t.first_col, COLUMNS);
-        sum_rows(j, &t, group);
+        if (!sum_by_microkernel(j, &t, group)) sum_rows(j, &t, group);
         MK_BY_FLOAT_TYPE(store_tile, j->first_expert.type, j, &t, expert, group.update == MK_ADD);
     }
 }

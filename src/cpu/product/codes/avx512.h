@@ -4,19 +4,17 @@
 
 #include "cpu/product/codes/x86.h"
 
-#define MK_STEP 32
-
-MK_INLINE void vf_decode_e4m3(const char *codes, vf step[2]) {
-    step[0] = _mm512_cvtph_ps(mk_e4m3_as_f16(codes, false));
-    step[1] = _mm512_cvtph_ps(mk_e4m3_as_f16(codes, true));
-}
+typedef vf mk_e2m1_part;
 
 /* The permutation reads only the low four bits of an index. */
-MK_INLINE void vf_decode_e2m1(const char *codes, vf step[2]) {
-    const vf values = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+MK_INLINE void mk_unpack_e2m1(const char *codes, float power, mk_e2m1_part parts[2]) {
+    const vf values =
+        (vf){0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6} * power;
     const vu bytes = vu_load_u8(codes);
-    step[0] = _mm512_permutexvar_ps((__m512i)bytes, values);
-    step[1] = _mm512_permutexvar_ps((__m512i)(bytes >> 4), values);
+    parts[0] = _mm512_permutexvar_ps((__m512i)bytes, values);
+    parts[1] = _mm512_permutexvar_ps((__m512i)(bytes >> 4), values);
 }
+
+MK_INLINE vf vf_from_e2m1(const mk_e2m1_part parts[2], int v) { return parts[v]; }
 
 #endif

@@ -1,0 +1,19 @@
+#include "cpu/product/codes/table.h"
+#include "math/nibbles.h"
+#include "math/scales.h"
+
+mk_e2m1_values mk_scaled_e2m1[256];
+
+/* Before a program's own constructors, which may already call us. */
+__attribute__((constructor(101))) static void fill_table(void) {
+    for (int scale = 0; scale < 256; scale++) {
+        uint8_t byte = (uint8_t)scale;
+        const float power =
+            mk_get_scale(&(mk_scales){.data = (char *)&byte, .type = MK_E8M0}, 0, 0);
+        for (uint32_t code = 0; code < 16; code++) {
+            const uint16_t bits = mk_to_bf16(mk_from_e2m1(code) * power);
+            mk_scaled_e2m1[scale].low_bytes[code] = (uint8_t)bits;
+            mk_scaled_e2m1[scale].high_bytes[code] = (uint8_t)(bits >> 8);
+        }
+    }
+}

@@ -1,0 +1,36 @@
+/* Fetching weights ahead of their use, into L2. Addresses may lie past the weights' end. */
+#ifndef MK_CPU_PRODUCT_FETCH_H
+#define MK_CPU_PRODUCT_FETCH_H
+
+#include "math/element.h"
+
+MK_INLINE void mk_prefetch(const char *address, int64_t ahead) {
+    __builtin_prefetch((const char *)((uintptr_t)address + (uintptr_t)ahead), 0, 2);
+}
+
+/* How many lines ahead to fetch, in whole groups, when this many bytes of each are read. 4 KiB
+ * cover the memory's latency. */
+MK_INLINE int64_t mk_lines_ahead(int64_t bytes, int64_t group) {
+    return mk_ceil_div(4096, mk_max(bytes, 1) * group) * group;
+}
+
+/* Walks through a stretch of memory at an even pace, so that reading hides behind all of a kernel's
+ * arithmetic, however many passes that makes. */
+typedef struct {
+    uintptr_t next, pace;
+} mk_fetcher;
+
+MK_INLINE mk_fetcher mk_fetcher_of(int64_t bytes, int64_t fetches) {
+    return (mk_fetcher){0, (uintptr_t)mk_ceil_div(bytes, mk_max(fetches, 1))};
+}
+
+MK_INLINE void mk_fetch_from(mk_fetcher *f, const char *start, int64_t offset) {
+    f->next = (uintptr_t)start + (uintptr_t)offset;
+}
+
+MK_INLINE void mk_fetch_next(mk_fetcher *f) {
+    mk_prefetch((const char *)f->next, 0);
+    f->next += f->pace;
+}
+
+#endif

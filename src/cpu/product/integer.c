@@ -1,0 +1,214 @@
+/* The microkernel for 4-bit weights and tokens that may be rounded to int8, in blocks of 32 inputs.
+ *
+ * A lane is a block, so a span of MK_LANES blocks needs no shuffle of scales, and one conversion to
+ * float32 for all its 32 products a lane:
+ *
+ *     words[j], lane i    inputs 8j to 8j + 7 of block i: the even ones in the low nibbles
+ *     codes[2j + odd]     the token's bytes for those nibbles
+ *
+ * A line's last span ends with the line. Where it overlaps the one before, the token's are zeros.
+ */
+#include "cpu/product/decode.h"
+#include "cpu/product/microkernel.h"
+
+#if defined(MK_BUILD_AVX512)
+#include "cpu/product/bytes/vnni.h"
+#elif defined(MK_BUILD_AVX2)
+#include "cpu/product/bytes/avx2.h"
+#else
+#include "cpu/product/bytes/neon.h"
+#endif
+
+enum { BLOCK_SHIFT = 5, BLOCK = 1 << BLOCK_SHIFT, SPAN = MK_LANES * BLOCK };
+enum { TILE_ROWS = 6, BAND = 8 };
+
+/* Weights must not be negative, so they are raised by an offset: twice a 4-bit float by 12. */
+enum { E2M1_OFFSET = 12 };
+static const uint8_t RAISED_E2M1[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+_Static_assert(BLOCK / 2 * E2M1_OFFSET * 127 <= INT16_MAX, "AVX2's 16-bit sums fit in the end");
+
+typedef struct {
+    vu codes[8];
+    vi starts[2];      /* of the dots of each group: what takes the offset out again */
+    vf scales, totals; /* the latter are sums of codes, for zero points */
+} packed_span;
+_Static_assert(2 * sizeof(packed_span) <= SPAN * sizeof(float), "a packed row has room");
+
+MK_INLINE int groups_in_block(mk_format format) { return format == MK_FORMAT_NVFP4 ? 2 : 1; }
+MK_INLINE int64_t span_start(int64_t span, int64_t inputs) {
+    return mk_min(span * SPAN, inputs - SPAN);
+}
+
+static bool takes(const mk_product *product, int32_t rows) {
+    const mk_weights *w = &product->weights;
+    (void)rows;
+    return product->quantize_tokens && mk_traits(w->format).bits == 4 && !w->by_outputs &&
+           w->inputs >= SPAN && w->inputs % BLOCK == 0 &&
+           (w->format != MK_FORMAT_INT4 || w->group_shift >= BLOCK_SHIFT);
+}
+
+/* values[n], lane i, is input n of block i. */
+MK_INLINE void read_span(mk_type type, const char *row, int64_t start, int64_t fresh,
+                         vf values[BLOCK]) {
+    for (int n = 0; n < BLOCK; n += MK_LANES) {
+        vf square[MK_LANES];
+        for (int i = 0; i < MK_LANES; i++) {
+            const int64_t at = start + i * BLOCK + n;
+            square[i] = at < fresh ? vf_set(0) : vf_load(type, row, at);
+        }
+        vf_transpose(square);
+        memcpy(values + n, square, sizeof square);
+    }
+}
+
+static void quantize_span(mk_format format, const vf values[BLOCK], packed_span *span) {
+    /* Compared as integers, so that NaN and infinity come out on top. The floor keeps the
+     * multiplier finite. */
+    vi largest = vi_set((int32_t)mk_bits(0x1p-100F));
+    for (int n = 0; n < BLOCK; n++) largest = vi_max(largest, (vi)vf_bits(vf_abs(values[n])));
+    const vf multiplier = 127.0F / vf_from_bits((vu)largest);
+    const vu offsets =
+        (vu)vi_set(0x01010101 * (format == MK_FORMAT_INT4 ? MK_INT4_ZERO : E2M1_OFFSET));
+    vi totals = vi_set(0);
+    span->starts[0] = span->starts[1] = vi_set(0);
+    for (int v = 0; v < 8; v++) {
+        vu codes = {0}, negated = {0};
+        MK_UNROLL for (int byte = 0; byte < 4; byte++) {
+            /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
+            const vu rounded =
+                vf_bits(values[v / 2 * 8 + 2 * byte + v % 2] * multiplier + 0x1.8p23F);
+            codes |= (rounded & 255) << 8 * byte;
+            negated |= (-rounded & 255) << 8 * byte;
+        }
+        vi *start = &span->starts[v * groups_in_block(format) / 8];
+        *start = vi_add_dots(*start, offsets, negated);
+        totals = vi_add_dots(totals, (vu)vi_set(0x01010101), codes);
+        span->codes[v] = codes;
+    }
+    span->scales =
+        vf_select(largest >= 0x7f800000, vf_set(NAN), vf_from_bits((vu)largest) / 127.0F);
+    span->totals = vf_from_ints(vi_finish_dots(totals));
+}
+
+static void pack(const mk_weights *w, mk_type type, const char *const *rows, int32_t count,
+                 char *packed) {
+    packed_span *span = (packed_span *)packed;
+    for (int32_t row = 0; row < count; row++) {
+        for (int64_t i = 0; i * SPAN < w->inputs; i++) {
+            vf values[BLOCK];
+            MK_BY_FLOAT_TYPE(read_span, type, rows[row], span_start(i, w->inputs), i * SPAN,
+                             values);
+            quantize_span(w->format, values, span++);
+        }
+    }
+}
+
+/* Some outputs by some spans, for a tile of rows. */
+typedef struct {
+    mk_line_scales scales[BAND];
+    vf sums[BAND][TILE_ROWS];
+    mk_patch patch;
+    int64_t first_span, end_span, spans; /* the last is a row's */
+    const packed_span *rows;
+    int64_t ahead; /* bytes */
+} band;
+
+/* Each block's value among those of a patch's groups. */
+MK_INLINE vf of_blocks(const float *values, int32_t shift, int64_t first, int64_t at) {
+    static const int32_t LANES[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const vf groups = vf_load(MK_F32, (const char *)values, (at >> shift) - (first >> shift));
+    if (shift == BLOCK_SHIFT) return groups;
+    const vi lanes = (vi)vf_bits(vf_load(MK_F32, (const char *)LANES, 0));
+    return vf_permute(groups, (lanes * BLOCK + (int32_t)(at & ((1 << shift) - 1))) >> shift);
+}
+
+MK_INLINE void add_span(int count, mk_format format, const mk_lines *l, const band *b, int64_t line,
+                        int64_t span, vf *sums) {
+    const int groups = groups_in_block(format);
+    const int64_t at = span_start(span, l->length), first = b->patch.first;
+    const char *codes = mk_codes_at(format, l, b->patch.first_line + line, at);
+    const packed_span *x = b->rows + span;
+    const mk_line_scales *s = &b->scales[line];
+    vf scales[2];
+    if (groups == 2) {
+        vf_load_pair(MK_F32, (const char *)s->scales, (at - first) >> 4, scales);
+        vf_unzip(scales[0], scales[1], &scales[0], &scales[1]);
+    } else {
+        scales[0] = of_blocks(s->scales, mk_group_shift(format, l), first, at);
+    }
+    MK_UNROLL for (int byte = 0; byte < SPAN / 2; byte += 64) mk_prefetch(codes + byte, b->ahead);
+    vu words[4];
+    vu_load_blocks(codes, words);
+    MK_UNROLL for (int group = 0; group < groups; group++) {
+        vi dots[TILE_ROWS];
+        MK_UNROLL for (int r = 0; r < count; r++) dots[r] = x[r * b->spans].starts[group];
+        MK_UNROLL for (int i = 0; i < 8 / groups; i++) {
+            const int v = 4 * group + i;
+            vu weights = words[v / 2] >> v % 2 * 4 & 0x0f0f0f0f;
+            if (format != MK_FORMAT_INT4) weights = vu_look_up_bytes(RAISED_E2M1, weights);
+            MK_UNROLL for (int r = 0; r < count; r++) {
+                dots[r] = vi_add_dots(dots[r], weights, x[r * b->spans].codes[v]);
+                MK_IN_REGISTER(dots[r]);
+            }
+        }
+        MK_UNROLL for (int r = 0; r < count; r++) {
+            vf dot = vf_from_ints(vi_finish_dots(dots[r]));
+            if (format == MK_FORMAT_INT4 && l->zero_points)
+                dot = vf_fma((float)MK_INT4_ZERO -
+                                 of_blocks(s->zero_points, l->group_shift, first, at),
+                             x[r * b->spans].totals, dot);
+            sums[r] = vf_fma(dot * x[r * b->spans].scales, scales[group], sums[r]);
+        }
+    }
+}
+
+MK_INLINE void add_band(int count, mk_format format, mk_lines l, band *b) {
+    for (int64_t line = 0; line < b->patch.lines; line++) {
+        vf sums[TILE_ROWS];
+        MK_UNROLL for (int r = 0; r < count; r++) sums[r] =
+            b->first_span ? b->sums[line][r] : vf_set(0);
+        for (int64_t span = b->first_span; span < b->end_span; span++)
+            add_span(count, format, &l, b, line, span, sums);
+        MK_UNROLL for (int r = 0; r < count; r++) b->sums[line][r] = sums[r];
+    }
+}
+
+static void multiply_band(const mk_lines *l, band *b, int count) {
+    for (b->first_span = 0; b->first_span < b->spans; b->first_span = b->end_span) {
+        b->end_span = mk_min(b->first_span + MK_LONGEST_PATCH / SPAN, b->spans);
+        b->patch.first = span_start(b->first_span, l->length);
+        b->patch.count = span_start(b->end_span - 1, l->length) + SPAN - b->patch.first;
+        MK_SIMD(mk_read_scales)(l, &b->patch, b->scales);
+        if (l->format == MK_FORMAT_MXFP4) {
+            MK_BY_COUNT(add_band, count, TILE_ROWS, MK_FORMAT_MXFP4, *l, b);
+        } else if (l->format == MK_FORMAT_NVFP4) {
+            MK_BY_COUNT(add_band, count, TILE_ROWS, MK_FORMAT_NVFP4, *l, b);
+        } else {
+            MK_BY_COUNT(add_band, count, TILE_ROWS, MK_FORMAT_INT4, *l, b);
+        }
+    }
+}
+
+/* A tile of rows stays in L1, and after the first the panel comes from L2. */
+static void multiply(const mk_panel *p) {
+    const mk_lines lines = mk_lines_of(p->weights, p->expert);
+    const float factor = lines.format == MK_FORMAT_INT4 ? 1 : lines.factor / 2;
+    band b;
+    b.spans = mk_ceil_div(lines.length, SPAN);
+    b.ahead = mk_lines_ahead(lines.stride, 1) * lines.stride;
+    for (int row = 0, count; row < p->rows; row += count) {
+        count = mk_next_tile(p->rows - row, TILE_ROWS);
+        b.rows = (const packed_span *)p->packed + row * b.spans;
+        for (int64_t output = 0; output < p->outputs; output += BAND) {
+            b.patch.first_line = p->first_output + output;
+            b.patch.lines = mk_min(p->outputs - output, BAND);
+            multiply_band(&lines, &b, count);
+            for (int r = 0; r < count; r++) {
+                for (int64_t i = 0; i < b.patch.lines; i++)
+                    mk_sums_row(p, row + r)[output + i] = vf_sum_lanes(b.sums[i][r]) * factor;
+            }
+        }
+    }
+}
+
+const mk_microkernel MK_INTEGER_MICROKERNEL = {TILE_ROWS, takes, pack, multiply, NULL};

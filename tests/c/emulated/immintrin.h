@@ -1,0 +1,64 @@
+/* Stands in for the compiler's header, so that the unchanged AVX-512 and AMX microkernels run on
+ * any x86 processor. SIMDe has most instructions, and the rest are written out here. */
+#ifndef TESTS_EMULATED_IMMINTRIN_H
+#define TESTS_EMULATED_IMMINTRIN_H
+
+/* The library has the real ones. */
+#define mk_decode_avx512 emulated_decode
+#define mk_read_scales_avx512 emulated_read_scales
+#define mk_widen_rows_avx512 emulated_widen_rows
+#define mk_finish_sums_avx512 emulated_finish_sums
+#define mk_fma_dots_avx512 emulated_fma_dots
+#define mk_fma_outer_avx512 emulated_fma_outer
+#define mk_integer_vnni emulated_integer
+#define mk_bf16_avx512bf16 emulated_avx512bf16
+#define mk_bf16_amx emulated_amx
+#define mk_sum_outer_products_avx512bf16 emulated_outer_products_avx512bf16
+#define mk_sum_outer_products_amx emulated_outer_products_amx
+
+#define SIMDE_NO_NATIVE
+#define SIMDE_NO_INLINE
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512/broadcast.h>
+#include <simde/x86/avx512/dpbf16.h>
+#include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/loadu.h>
+#include <simde/x86/avx512/max.h>
+#include <simde/x86/avx512/min.h>
+#include <simde/x86/avx512/mov_mask.h>
+#include <simde/x86/avx512/packus.h>
+#include <simde/x86/avx512/permutex2var.h>
+#include <simde/x86/avx512/permutexvar.h>
+#include <simde/x86/avx512/shuffle.h>
+#include <simde/x86/avx512/sqrt.h>
+#include <simde/x86/avx512/storeu.h>
+
+#include "instructions.h"
+
+// NOLINTBEGIN(bugprone-reserved-identifier)
+#undef _mm512_cvtepu8_epi32
+#undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtph_ps
+#undef _mm512_fmadd_ps
+#define _mm512_cvtepu8_epi32(x) ((__m512i) __builtin_convertvector((bytes_16)(x), words_16))
+#define _mm512_cvtepu16_epi32(x) ((__m512i) __builtin_convertvector((halves_16)(x), words_16))
+#define _mm512_cvtph_ps(x) emulated_widen((halves_16)(x))
+#define _mm512_fmadd_ps emulated_fma /* SIMDe rounds twice */
+
+/* Only stores of results use these, and the real kernels make those. Any use fails to link. */
+#undef _mm512_cvtepi32_epi16
+#undef _mm512_maskz_cvtps_ph
+#undef _mm512_stream_si512
+__m256i not_emulated(__m512i x);
+#define _mm512_cvtepi32_epi16(x) not_emulated(x)
+#define _mm512_maskz_cvtps_ph(mask, x, rounding) not_emulated((__m512i)(x))
+#define _mm512_stream_si512(target, x) ((void)(target), not_emulated(x))
+
+#define _tile_loadconfig emulated_configure_tiles
+#define _tile_release emulated_release_tiles
+#define _tile_loadd emulated_load_tile
+#define _tile_stored emulated_store_tile
+#define _tile_dpbf16ps emulated_multiply_tiles
+// NOLINTEND(bugprone-reserved-identifier)
+
+#endif

@@ -1,0 +1,108 @@
+/* What only the CPU's microkernels distinguish: rounded tokens, and special codes in products. */
+#include "experts.h"
+
+static array *multiply(const array *rows, const coded *c, bool quantize_tokens, bool invariant) {
+    const array *offsets = listed(I32, 1, 2, (double[]){0, (double)rows->rows});
+    array *out = output(rows->type, rows->rows, c->lines, TIGHT);
+    const moekit_grouped_mm_options options = {.size = sizeof options,
+                                               .batch_invariant = invariant,
+                                               .quantization = &c->quantization,
+                                               .quantize_tokens = quantize_tokens};
+    give_awkward_workspace(moekit_grouped_mm_workspace_size(tensor(rows), tensor(c->codes),
+                                                            &options, MOEKIT_FORWARD, SIZE_MAX));
+    RUN(moekit_grouped_mm(tensor(rows), tensor(c->codes), tensor(offsets), &options, tensor(out),
+                          &context));
+    return out;
+}
+
+/* Each block of 32 has its own unit, of which one element has 127. The others have a whole number,
+ * so that int8 loses nothing, or are up to `stray` units off. */
+static array *rows_in_units(type element, int64_t count, int64_t inputs, double stray,
+                            array **whole) {
+    array *rows = input(element, count, inputs, any_layout());
+    *whole = input(element, count, inputs, TIGHT);
+    FOR(row, count)
+        FOR(block, inputs / 32) {
+            const double unit = chance(20) ? 0 : ldexp(chance(2) ? 1 : -1, -(int)below(4) - 6);
+            const int64_t top = below(32), same = chance(8);
+            FOR(i, 32) {
+                const double units = i == top || same ? 127 : (double)(below(253) - 126);
+                const double off = units == 127 ? 0 : stray * (double)(below(3) - 1);
+                set(*whole, row, 32 * block + i, unit * units);
+                set(rows, row, 32 * block + i, unit * (units + off));
+            }
+        }
+    return rows;
+}
+
+void grouped_rounded_tokens(int variation) {
+    if (on_gpu) skip("the reference has the CPU's way of rounding tokens");
+    static const int64_t INPUTS[] = {512, 544, 1152, 768, 4096 + 544};
+    const int64_t inputs = INPUTS[variation % 5], outputs = PICK(3, 9, inputs > 2000 ? 1 : 66),
+                  count = PICK(1, 2, 5, 10, inputs > 2000 ? 3 : 19);
+    const type element = any_float();
+    describe("type %d, %d rows, sizes %d and %d", element, (int)count, (int)inputs, (int)outputs);
+    const coded *c = new_coded((coding)PICK(AS_MXFP4, AS_NVFP4, AS_INT4, AS_INT4), false, 1,
+                               outputs, inputs, any_layout(), false);
+    fill_coded(c, 1 / sqrt((double)inputs));
+    /* With the tokens whose codes are all 127, the largest sums that there are. */
+    FOR(col, c->codes->cols) set(c->codes, 0, col, (double)(variation % 2 ? 0xff : 0x77));
+    double *by_input = scratch(inputs * outputs, sizeof(double));
+    FOR(out, outputs)
+        FOR(in, inputs) by_input[in * outputs + out] = weight_of(c, 0, out, in);
+
+    /* Bfloat16 has no bits for fractions of a unit. */
+    const bool rounds = rounds_tokens && !(c->how == AS_INT4 && c->group == 16);
+    array *whole,
+        *rows = rows_in_units(element, count, inputs, element == BF16 ? 0 : 0.375, &whole);
+    const int64_t sick = count > 2 ? below(count) : -1;
+    if (sick >= 0) set(rows, sick, below(inputs), chance(2) ? NAN : INFINITY);
+    const array *results[] = {multiply(rows, c, true, false), multiply(rows, c, true, true)};
+    const estimates x = zeros(inputs), sums = zeros(outputs);
+    FOR(row, count) {
+        read_exact(rounds ? whole : rows, row, x);
+        clear(sums);
+        add_product(sums, x, by_input);
+        FOR(i, 2) {
+            if (row != sick) EXPECT_ROW(results[i], row, sums);
+            FOR(out, row == sick ? outputs : 0) REQUIRE(!isfinite(get(results[i], row, out)));
+        }
+    }
+    expect_same_bits(multiply(copy_rows(rows, count - 1, 1, any_layout()), c, true, true),
+                     copy_rows(results[1], count - 1, 1, TIGHT), "out of one row");
+}
+
+/* Output b has one weight that is not zero: FP8's code b, or a 4-bit float under scale byte b. */
+void grouped_every_code(int variation) {
+    if (on_gpu) skip("the tolerance is that of the CPU's microkernels");
+    const coding how = (coding[]){AS_FP8_MATRIX, AS_MXFP4, AS_NVFP4}[variation % 3];
+    const type element = variation / 3 % 2 ? BF16 : F32;
+    const coded *c = new_coded(how, false, 1, 256, 64, TIGHT, false);
+    fill_coded(c, 1);
+    if (c->global_scales) set(c->global_scales, 0, 0, 1);
+    if (how == AS_FP8_MATRIX) set(c->scales, 0, 0, c->scales->type == U8 ? 127 : 1);
+    uint8_t *codes = (uint8_t *)c->codes->host + c->codes->tensor.byte_offset,
+            *scales = (uint8_t *)c->scales->host + c->scales->tensor.byte_offset;
+    int64_t places[256];
+    FOR(line, 256) {
+        uint8_t *row = codes + line * c->codes->strides[1];
+        FOR(col, c->codes->cols) row[col] = 0;
+        const int64_t at = places[line] = below(64);
+        if (how == AS_FP8_MATRIX) {
+            row[at] = (uint8_t)line;
+            continue;
+        }
+        row[at / 2] = (uint8_t)(below(16) << at % 2 * 4);
+        FOR(col, c->scales->cols) scales[line * c->scales->strides[1] + col] = (uint8_t)line;
+    }
+    array *rows = input(element, variation < 6 ? 1 : 13, 64, TIGHT);
+    FOR(row, rows->rows)
+        FOR(col, 64) set(rows, row, col, 1);
+    const array *out = multiply(rows, c, false, false);
+    FOR(row, rows->rows)
+        FOR(line, 256) {
+            const double weight = (float)weight_of(c, 0, line, places[line]);
+            const bool may_vanish = has_tiles && element == BF16 && fabs(weight) < 0x1p-126;
+            EXPECT(out, row, line, weight, may_vanish ? 0x1p-126 : 0);
+        }
+}
