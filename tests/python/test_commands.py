@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast
 
 import moekit
-from moekit._cli.bench.shapes import OPERATIONS
+from moekit._cli.bench.shapes import OPERATIONS, WEIGHTS
 from moekit._cli.main import main
 
 ROOT = Path(__file__).parents[2]
@@ -90,6 +91,21 @@ def test_bench_writes_a_table_json_and_a_chart(tmp_path, capsys, device, untimed
     assert all(result["microseconds"].keys() >= {"moekit", "copy", "PyTorch"} for result in results)
     assert capsys.readouterr().out.count("deepseek-v3 hidden=136") == len(OPERATIONS)
     assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_times_the_experts_in_each_format(tmp_path, capsys, untimed):
+    """With ggml too, if MOEKIT_TEST_GGML names its library."""
+    data, ggml = tmp_path / "times.json", os.environ.get("MOEKIT_TEST_GGML")
+    sizes = ["--experts", "8", "--hidden", "256", "--tokens", "3", "--weights", *WEIGHTS[1:]]
+    command = ["bench", "expert_ffn", *sizes, "--no-compile", "--device", "cpu"]
+    assert main([*command, "--json", str(data), *(["--ggml", ggml] if ggml else [])]) == 0
+    for form, result in zip(WEIGHTS[1:], json.loads(data.read_text())["results"], strict=True):
+        times = result["microseconds"]
+        assert result["preset"].endswith(form) and "moekit bfloat16" in times
+        assert ("moekit 8-bit" in times) == form.endswith("4")
+        assert ("ggml" in times) == (bool(ggml) and form in ("mxfp4", "int4"))
+    assert main([*command, "--ggml", str(tmp_path / "libggml.so")]) == 2
+    assert "libggml.so: cannot open" in capsys.readouterr().err
 
 
 def test_bench_times_torch_compile(capsys, untimed):

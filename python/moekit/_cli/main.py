@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import moekit
-from moekit._cli.bench.shapes import OPERATIONS, PRESETS
+from moekit._cli.bench.shapes import OPERATIONS, PRESETS, WEIGHTS
 
 # Each command's module, and the extra that installs what it imports.
 _COMMANDS = {
@@ -54,6 +54,12 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         type=_positive,
         help="default: 1 128 4096 on a GPU, 1 128 2048 on a CPU",
+    )
+    bench.add_argument(
+        "--weights", nargs="+", choices=WEIGHTS, default=["bfloat16"], help="those of expert_ffn"
+    )
+    bench.add_argument(
+        "--ggml", type=Path, metavar="FILE", help="libggml.so, as a peer for mxfp4 and int4"
     )
     bench.add_argument("--logits", choices=floats, default="float32", help="their dtype")
     bench.add_argument("--skew", action="store_true", help="send all tokens to the same experts")

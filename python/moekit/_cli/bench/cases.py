@@ -6,25 +6,26 @@ import importlib
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import moekit
-from moekit._cli.bench import stock
+from moekit._cli.bench import ggml, stock
+from moekit._cli.bench.experts import Experts
 from moekit._cli.bench.shapes import Preset
 from moekit._cli.bench.timing import Call
 
 
-def agree(got: Any, expected: Any) -> bool:
+def agree(got: Any, expected: Any, tolerance: float = 1e-2) -> bool:
     if isinstance(expected, tuple):
         return all(agree(*pair) for pair in zip(got, expected, strict=True))
     if not expected.is_floating_point():
         return torch.equal(got.long(), expected.long())
     # Stock PyTorch rounds to 16 bits between its steps.
-    return bool((got.float() - expected.float()).norm() <= 1e-2 * expected.float().norm())
+    return bool((got.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 
 
 def _routes_agree(got: Any, expected: Any) -> bool:
@@ -49,6 +50,8 @@ class Case:
     """Whether our result is the stock one."""
     stock_out: Tensor | None = None
     others: dict[str, Call] = field(default_factory=dict)
+    rounding: dict[str, Call] = field(default_factory=dict)
+    """Contenders that round tokens to 8 bits."""
 
 
 def _liger(module: str, x: Tensor) -> Any:
@@ -56,18 +59,6 @@ def _liger(module: str, x: Tensor) -> Any:
     if not x.is_cuda or not importlib.util.find_spec("liger_kernel"):
         return None
     return importlib.import_module(f"liger_kernel.ops.{module}")
-
-
-@lru_cache(maxsize=1)
-def _experts(preset: Preset, device: str) -> tuple[Tensor, ...]:
-    """All sets of inputs share these, and choose different ones among them."""
-    width, hidden = preset.expert_width, preset.hidden
-    return tuple(
-        torch.empty(preset.experts, *shape, device=device, dtype=torch.bfloat16).normal_(
-            std=shape[1] ** -0.5
-        )
-        for shape in ((2 * width, hidden), (hidden, width))
-    )
 
 
 @dataclass
@@ -79,6 +70,8 @@ class Inputs:
     device: str
     logits_dtype: torch.dtype
     skew: bool
+    experts: Experts
+    """All sets of inputs share these, and choose different ones among them."""
 
     def normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=dtype)
@@ -238,11 +231,18 @@ class Inputs:
     def expert_ffn(self) -> Case:
         ids, weights, plan = self.routed
         x = self.normal(self.tokens, self.preset.hidden)
-        gate_up, down = _experts(self.preset, self.device)
-        read = int(plan.counts.count_nonzero()) * (gate_up[0].nbytes + down[0].nbytes)
-        return Case(
-            partial(moekit.expert_ffn, x, ids, weights, gate_up, down),
+        experts = self.experts
+        layer = partial(moekit.expert_ffn, x, ids, weights)
+        case = Case(
+            partial(layer, *experts.stored, transposed=experts.form == "transposed"),
             stock.expert_ffn,
-            (x, ids.long(), weights.bfloat16(), gate_up, down),
-            read + 2 * x.nbytes,
+            (x, ids.long(), weights.bfloat16(), *experts.plain),
+            int(plan.counts.count_nonzero()) * experts.bytes_of_one + 2 * x.nbytes,
         )
+        if experts.form != "bfloat16":
+            case.others["moekit bfloat16"] = partial(layer, *experts.plain)
+        if experts.form in ("mxfp4", "nvfp4", "int4") and not x.is_cuda:
+            case.rounding["moekit 8-bit"] = partial(layer, *experts.stored, quantize_tokens=True)
+        if experts.in_ggml:
+            case.rounding["ggml"] = ggml.expert_ffn(x, ids, weights, *experts.in_ggml)
+        return case

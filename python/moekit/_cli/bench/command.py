@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import platform
 from argparse import Namespace
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
 import moekit
-from moekit._cli.bench import report, timing
-from moekit._cli.bench.cases import Case, Inputs
+from moekit._cli.bench import ggml, report, timing
+from moekit._cli.bench.cases import Case, Inputs, agree
+from moekit._cli.bench.experts import Experts
 from moekit._cli.bench.shapes import OPERATIONS, PRESETS, Preset
 from moekit._core import native
 
 
 def _check(label: str, case: Case) -> None:
     expected = case.stock(*case.stock_arguments)
-    for name, call in ({"moekit": case.ours} | case.others).items():
-        if not case.agrees(call(), expected):
-            raise RuntimeError(f"{label}: {name} and stock PyTorch give different answers")
+    # Both products' inputs in blocks of int8 leave an error of about 1%.
+    for calls, agrees in (
+        ({"moekit": case.ours} | case.others, case.agrees),
+        (case.rounding, partial(agree, tolerance=3e-2)),
+    ):
+        for name, call in calls.items():
+            if not agrees(call(), expected):
+                raise RuntimeError(f"{label}: {name} and stock PyTorch give different answers")
 
 
 def _copy(case: Case, device: str) -> timing.Call:
@@ -49,6 +54,7 @@ def _measure(label: str, make: Callable[[], Case], options: Namespace) -> dict[s
         contenders["torch.compile"] = lambda case: partial(compiled, *case.stock_arguments)
     calls = {name: [call_of(case) for case in cases] for name, call_of in contenders.items()}
     calls |= {name: [case.others[name] for case in cases] for name in first.others}
+    calls |= {name: [case.rounding[name] for case in cases] for name in first.rounding}
     return {"bytes": first.bytes, "microseconds": timing.microseconds(options.device, calls)}
 
 
@@ -63,6 +69,8 @@ def _presets(options: Namespace) -> dict[str, Preset]:
 def _check_options(options: Namespace) -> None:
     if unknown := [name for name in options.operations if name not in OPERATIONS]:
         raise ValueError(f"unknown operation {unknown[0]!r}; choose from {', '.join(OPERATIONS)}")
+    if options.ggml and options.device != "cpu":
+        raise ValueError("--ggml: it is timed on the CPU only; add --device cpu")
 
 
 def _hardware(device: str) -> str:
@@ -77,22 +85,32 @@ def main(options: Namespace) -> int:
     if options.threads:
         torch.set_num_threads(options.threads)
     tokens = options.tokens or [1, 128, 4096 if options.device == "cuda" else 2048]
-    cells = list(
-        itertools.product(options.operations or OPERATIONS, _presets(options).items(), tokens)
-    )
+    peer = options.ggml and ggml.Library(options.ggml.absolute(), torch.get_num_threads())
+    experts = lru_cache(maxsize=1)(lambda preset, form: Experts(preset, options.device, form, peer))
+    cells = [
+        (operation, preset, form, count)
+        for operation in options.operations or OPERATIONS
+        for preset in _presets(options).items()
+        for form in (options.weights if operation == "expert_ffn" else ["bfloat16"])
+        for count in tokens
+    ]
     results = []
     with tqdm(cells, leave=False, disable=None) as progress:
-        for operation, (name, preset), count in progress:
+        for operation, (model, preset), form, count in progress:
+            name = model if form == "bfloat16" else f"{model} {form}"
             label = f"{operation}, {name}, {count} tokens"
             progress.set_description(label)
             torch.manual_seed(count)
+            logits = getattr(torch, options.logits)
             inputs = partial(
-                Inputs, preset, count, options.device, getattr(torch, options.logits), options.skew
+                Inputs, preset, count, options.device, logits, options.skew, experts(preset, form)
             )
             measured = _measure(label, lambda: getattr(inputs(), operation)(), options)  # noqa: B023
             results.append({"operation": operation, "preset": name, "tokens": count, **measured})
 
     title = f"moekit {moekit.__version__}, PyTorch {torch.__version__}, {_hardware(options.device)}"
+    if peer:
+        title += f"\n{peer.describe()}"
     print(title, report.table(results), sep="\n")
     if options.json:
         setup = {"setup": title, "logits": options.logits, "skew": options.skew}

@@ -17,6 +17,7 @@ OPERATIONS = (
     "dequantize",
     "expert_ffn",
 )
+WEIGHTS = ("bfloat16", "transposed", "fp8", "mxfp4", "nvfp4", "int4")
 
 
 class Preset(NamedTuple):

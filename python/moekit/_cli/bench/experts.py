@@ -1,0 +1,57 @@
+"""A layer's random matrices, in one of shapes.WEIGHTS."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import moekit
+from moekit._cli.bench import ggml
+from moekit._cli.bench.shapes import Preset
+
+
+@dataclass
+class Experts:
+    """Each property has gate_up and down, and is made when it is first needed."""
+
+    preset: Preset
+    device: str
+    form: Any
+    peer: ggml.Library | None
+
+    @cached_property
+    def stored(self) -> list[Any]:
+        width, hidden = self.preset.expert_width, self.preset.hidden
+        return [self._random(2 * width, hidden), self._random(hidden, width)]
+
+    def _random(self, outputs: int, inputs: int) -> Any:
+        shape = (inputs, outputs) if self.form == "transposed" else (outputs, inputs)
+        matrices = torch.empty(
+            self.preset.experts, *shape, device=self.device, dtype=torch.bfloat16
+        ).normal_(std=inputs**-0.5)
+        is_plain = self.form in ("bfloat16", "transposed")
+        return matrices if is_plain else moekit.quantize_weights(matrices, self.form)
+
+    @cached_property
+    def plain(self) -> list[Tensor]:
+        """The same values as bfloat16 [E, N, K]."""
+        if self.form == "transposed":
+            return [matrices.mT.contiguous() for matrices in self.stored]
+        return self.stored if self.form == "bfloat16" else [m.dequantize() for m in self.stored]
+
+    @cached_property
+    def in_ggml(self) -> list[ggml.Matrices]:
+        if not self.peer or self.form not in ggml.TYPES:
+            return []
+        return [ggml.Matrices(self.peer, matrices) for matrices in self.stored]
+
+    @property
+    def bytes_of_one(self) -> int:
+        return sum(
+            m[0].nbytes if isinstance(m, Tensor) else m.codes[0].nbytes + m.scales[0].nbytes
+            for m in self.stored
+        )
