@@ -83,12 +83,12 @@ bench-ep: $(NEEDS_CMAKE)
 test-python: $(VENV)/with-$(EXTRA)
 	$(VENV)/bin/python -m pytest
 
-# The tests of PyTorch's machinery again, on the oldest PyTorch that moekit allows.
-OLDEST := build/oldest-torch
+# The tests that lean on PyTorch or transformers again, on the oldest of each that moekit allows.
+OLDEST := build/oldest
 test-oldest: $(VENV)/with-$(EXTRA)
-	test -d $(OLDEST)/torch || $(VENV)/bin/pip install -q --no-compile --target $(OLDEST) 'torch==2.10.*'
+	test -d $(OLDEST)/torch || $(VENV)/bin/pip install -q --no-compile --target $(OLDEST) 'torch==2.10.*' 'transformers==5.17.*'
 	PYTHONPATH=$(CURDIR)/$(OLDEST) $(VENV)/bin/python -m pytest -k 'not cuda' \
-		$(patsubst %,tests/python/test_%.py,gate transforms interface ffn)
+		$(patsubst %,tests/python/test_%.py,gate transforms interface ffn families stacks replay)
 
 test-sanitizers: $(NEEDS_CMAKE)
 	$(call build,sanitizers,moekit_tests ep_threads,$(CHECKED) -DMOEKIT_SANITIZE=$(SANITIZERS))

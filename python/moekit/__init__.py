@@ -24,10 +24,12 @@ from moekit._ops.fp8 import dequantize, quantize
 from moekit._ops.routing import Plan, plan, route, route_backward
 from moekit._ops.rows import combine, combine_backward, permute, route_permute
 from moekit._ops.weights import QuantizedWeights, quantize_weights
-from moekit._transformers.api import patch, record, replay, unpatch
+from moekit._transformers.api import describe, patch, record, replay, unpatch
+from moekit._transformers.registration import register_once_imported as _register_once_imported
 
 if hasattr(getattr(sys.modules.get("torch"), "Tensor", None), "__dlpack_c_exchange_api__"):
     import moekit._torch  # noqa: F401 (an exported program needs torch.ops.moekit to load)
+_register_once_imported()
 
 __version__ = _native.VERSION
 __all__ = [
@@ -44,6 +46,7 @@ __all__ = [
     "combine_backward",
     "count",
     "dequantize",
+    "describe",
     "drop",
     "expert_ffn",
     "experts",

@@ -1,7 +1,11 @@
 """Small random models of each family, built from their configs."""
 
+from unittest import mock
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+
+import moekit
 
 COMMON = dict(
     vocab_size=96,
@@ -32,6 +36,7 @@ FAMILIES = {
     ),
     "deepseek_v3": dict(**GROUPED, **LATENT_ATTENTION, first_k_dense_replace=0),
     "gpt_oss": dict(num_local_experts=8, num_experts_per_tok=4, head_dim=8),
+    "qwen2_moe": dict(num_experts=8, moe_intermediate_size=16, shared_expert_intermediate_size=20),
     "olmoe": dict(num_experts=16, num_experts_per_tok=4),
     "granitemoe": dict(num_local_experts=8, num_experts_per_tok=2),
     "nemotron_h": dict(
@@ -61,8 +66,23 @@ FAMILIES = {
         moe_num_experts=8, moe_k=2, moe_intermediate_size=16, moe_layer_start_index=0
     ),
     "phimoe": dict(num_local_experts=4),
+    "minimax_m2": dict(num_local_experts=8, num_experts_per_tok=2, head_dim=8),
+    "llama4_text": dict(
+        num_local_experts=4, num_experts_per_tok=2, head_dim=8, intermediate_size_mlp=16
+    ),
+    "gemma4_text": dict(
+        enable_moe_block=True,
+        num_experts=8,
+        top_k_experts=2,
+        moe_intermediate_size=16,
+        head_dim=8,
+        global_head_dim=8,
+        hidden_size_per_layer_input=0,
+    ),
 }
 UNKNOWN_ROUTERS = {"phimoe"}
+# Routers with neither, with a bias, and with a selection bias.
+ROUTER_KINDS = "qwen3_moe", "gpt_oss", "deepseek_v3"
 
 
 @torch.no_grad()
@@ -80,6 +100,33 @@ def small_model(family, device="cpu", **changes):
         elif ".experts." in name or "router" in name or "gate.weight" in name or "embed" in name:
             tensor.normal_(0, 0.3)
     return model.to(device).eval()
+
+
+def logits_and_gradients(model, tokens, **inputs):
+    model.zero_grad()
+    output = model(input_ids=tokens, labels=tokens, use_cache=False, **inputs)
+    output.loss.backward()
+    return output.logits.detach(), {
+        name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None
+    }
+
+
+def operations_run(action):
+    names, run = set(), moekit._native.run
+
+    def noting(host, name, *rest):
+        names.add(name)
+        return run(host, name, *rest)
+
+    with mock.patch.object(moekit._native, "run", noting):
+        action()
+    return names
+
+
+def runs_moekit(action):
+    """Whether both a router and experts did."""
+    names = operations_run(action)
+    return "route" in names and bool(names & {"expert_ffn", "combine"})
 
 
 def random_tokens(device="cpu", batch=2, length=9):

@@ -32,7 +32,8 @@ def test_check_compares_text_logits_and_speed(tmp_path, capsys, device):
     printed = capsys.readouterr().out
     stock, ours = re.findall(r"^(?:stock|moekit): +('w.*')$", printed, re.MULTILINE)
     assert stock == ours
-    assert "2 routers" in printed and "at 6 of 6 positions" in printed and "tokens/s" in printed
+    assert printed.count("route (softmax, top 2)") == 2
+    assert "at 6 of 6 positions" in printed and "tokens/s" in printed
 
 
 def test_check_shows_the_load(tmp_path, capsys):
@@ -73,6 +74,38 @@ def test_check_explains_a_dense_or_missing_model(tmp_path, capsys):
     assert "has no experts" in capsys.readouterr().err
     assert main(["check", str(tmp_path / "absent")]) == 2
     assert "cannot load" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "cause"),
+    [
+        ("model.safetensors", lambda data: data[: len(data) // 2], "header|incomplete"),
+        ("config.json", lambda data: data.replace(b'size": 32', b'size": "32"'), "hidden_size"),
+        ("config.json", lambda data: data.replace(b"silu", b"sliu"), "sliu"),
+        ("config.json", lambda data: data[:-9], "JSON"),
+        ("tokenizer.json", lambda data: b"{}", "KeyError"),
+    ],
+)
+def test_check_names_what_is_wrong_with_a_checkpoint(tmp_path, capsys, name, spoil, cause):
+    folder = save(small_model("mixtral"), tmp_path)
+    (tmp_path / name).write_bytes(spoil((tmp_path / name).read_bytes()))
+    capsys.readouterr()
+    assert main(["check", folder]) == 2
+    assert re.match(
+        f"moekit check: cannot load .*({cause})", capsys.readouterr().err.splitlines()[-1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--experts", "4"], "--top-k: expected at most 4"),
+        (["--preset", "deepseek-v3", "--experts", "100"], "--experts: expected a multiple of"),
+    ],
+)
+def test_bench_names_sizes_that_do_not_fit(capsys, arguments, cause):
+    assert main(["bench", "route", *arguments]) == 2
+    assert cause in capsys.readouterr().err
 
 
 @pytest.fixture

@@ -1,38 +1,27 @@
 import copy
 import pickle
+import subprocess
+import sys
 from functools import partial
 
 import pytest
 import torch
-from small_models import FAMILIES, UNKNOWN_ROUTERS, random_tokens, small_model
+from small_models import (
+    FAMILIES,
+    UNKNOWN_ROUTERS,
+    logits_and_gradients,
+    operations_run,
+    random_tokens,
+    runs_moekit,
+    small_model,
+)
 from torch import nn
 from torch.testing import assert_close
-from transformers import FineGrainedFP8Config, MixtralConfig
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config, MixtralConfig
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 from transformers.integrations.moe import use_experts_implementation
 
 import moekit
-
-
-def logits_and_gradients(model, tokens):
-    model.zero_grad()
-    output = model(tokens, labels=tokens, use_cache=False)
-    output.loss.backward()
-    return output.logits.detach(), {
-        name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None
-    }
-
-
-def operations_run(monkeypatch, action):
-    names, run = set(), moekit._native.run
-    with monkeypatch.context() as patched:
-        patched.setattr(
-            moekit._native,
-            "run",
-            lambda host, name, *rest: names.add(name) or run(host, name, *rest),
-        )
-        action()
-    return names
 
 
 @pytest.fixture(params=[True, False], ids=["own-products", "torch-products"])
@@ -42,16 +31,15 @@ def own_products(request, monkeypatch):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_and_gradients_match_eager(family, device, own_products, monkeypatch):
+def test_logits_and_gradients_match_eager(family, device, own_products):
     model, tokens = small_model(family, device), random_tokens(device)
     expected = logits_and_gradients(model, tokens)
     assert moekit.patch(model) is model
     assert_close(logits_and_gradients(model, tokens), expected, rtol=1e-4, atol=1e-5)
     routing = set() if family in UNKNOWN_ROUTERS else {"route"}
-    experts = {"expert_ffn"} if own_products else {"plan", "permute", "activate", "combine"}
-    assert (
-        operations_run(monkeypatch, lambda: model(tokens)) - {"block_experts"} == routing | experts
-    )
+    is_whole = own_products or family == "llama4_text"
+    experts = {"expert_ffn"} if is_whole else {"plan", "permute", "activate", "combine"}
+    assert operations_run(lambda: model(tokens)) - {"block_experts"} == routing | experts
 
 
 @pytest.mark.parametrize("scale_format", ["float32", "ue8m0"])
@@ -88,13 +76,13 @@ def test_router_logits_and_auxiliary_loss(family, device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v3", "nemotron_h"])
-def test_a_gpu_runs_expert_ffn_at_every_size(gpu, family, dtype, monkeypatch):
+def test_a_gpu_runs_expert_ffn_at_every_size(gpu, family, dtype):
     model = moekit.patch(small_model(family, gpu).to(dtype))
     for tokens in random_tokens(gpu, 1, 1), random_tokens(gpu, 64, 40):
         with torch.no_grad():
             expected = model(tokens).logits
         assert torch.equal(model(tokens).logits, expected)
-        assert operations_run(monkeypatch, partial(model, tokens)) == {"route", "expert_ffn"}
+        assert operations_run(partial(model, tokens)) == {"route", "expert_ffn"}
 
 
 def test_generates_the_same_tokens(device):
@@ -123,18 +111,19 @@ def test_16_bits_are_as_accurate_as_eager(device, dtype, autocast):
     assert all(p.grad.isfinite().all() and p.grad.any() for p in block.parameters())
 
 
-def test_unpatch_restores_everything(monkeypatch):
+def test_unpatch_restores_everything():
     model, tokens = small_model("mixtral"), random_tokens()
     before = [set(vars(module)) for module in model.modules()]
     keys = list(model.state_dict())
     moekit.patch(moekit.patch(model))
-    assert model.config._experts_implementation == "moekit"
+    assert model.get_experts_implementation() == {"": "moekit"}
     assert list(model.state_dict()) == keys
     assert "moekit" not in model.config.to_json_string()
     moekit.unpatch(model)
-    assert model.config._experts_implementation == "eager"
+    assert model.get_experts_implementation() == {"": "eager"}
+    assert model.model.layers[0].mlp.experts.config is model.config
     assert [set(vars(module)) for module in model.modules()] == before
-    assert operations_run(monkeypatch, lambda: model(tokens)) == set()
+    assert operations_run(lambda: model(tokens)) == set()
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
@@ -146,11 +135,149 @@ def test_copies_use_their_own_weights(clone):
     assert torch.equal(twin(tokens).logits, expected)
 
 
+def test_a_pickled_model_runs_in_a_fresh_process(tmp_path):
+    tokens = random_tokens()
+    models = [moekit.patch(small_model(family)) for family in ("gpt_oss", "llama4_text")]
+    torch.save([tokens, [(model, model(tokens).logits) for model in models]], tmp_path / "all.pt")
+    small_model("mixtral").save_pretrained(tmp_path)
+    # moekit comes first here, as the other order is every other test's.
+    program = """
+import sys, moekit
+assert "transformers" not in sys.modules
+import torch, transformers
+tokens, models = torch.load(sys.argv[1] + "/all.pt", weights_only=False)
+assert all(torch.equal(model(tokens).logits, logits) for model, logits in models)
+load = transformers.MixtralForCausalLM.from_pretrained
+named = load(sys.argv[1], experts_implementation="moekit")
+print(*map(moekit.describe, [named, *dict(models)]))
+"""
+    done = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("route (") == done.stdout.count("expert_ffn") == 6
+
+
 def test_other_implementations_still_work_behind_a_patched_router():
     model, tokens = small_model("mixtral"), random_tokens()
     expected = model(tokens).logits
-    moekit.patch(model).set_experts_implementation("eager")
+    before = moekit.patch(model, batch_invariant=True).get_experts_implementation()
+    model.set_experts_implementation("eager")
     assert_close(model(tokens).logits, expected)
+    assert moekit.describe(model).count("stock: the model is set to 'eager'") == 2
+    assert "expert_ffn" not in operations_run(lambda: model(tokens))
+    model.set_experts_implementation(before)
+    assert moekit.describe(model).count("expert_ffn (swiglu), batch-invariant") == 2
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "llama4_text"])
+@pytest.mark.parametrize("way", ["from_pretrained", "from_config", "set"])
+def test_choosing_moekit_by_name_is_patching(family, way, tmp_path):
+    model, tokens = small_model(family), random_tokens()
+    if way == "from_pretrained":
+        model.save_pretrained(tmp_path)
+        named = type(model).from_pretrained(tmp_path, experts_implementation="moekit")
+    elif way == "from_config":
+        config = copy.deepcopy(model.config)
+        named = AutoModelForCausalLM.from_config(config, experts_implementation="moekit").eval()
+        named.load_state_dict(model.state_dict())
+    else:
+        named = copy.deepcopy(model)
+        named.set_experts_implementation("moekit")
+    assert moekit.describe(named) == moekit.describe(moekit.patch(model))
+    assert torch.equal(named(tokens).logits, model(tokens).logits)
+    assert operations_run(lambda: moekit.unpatch(named)(tokens)) == set()
+
+
+def test_only_what_is_named_is_patched():
+    model, tokens = small_model("mixtral"), random_tokens()
+    other, x = type(model)(model.config), torch.randn(1, 3, 32)
+    first, second = (layer.mlp for layer in model.model.layers)
+    moekit.patch(model.model.layers[0])
+    assert runs_moekit(lambda: first(x))
+    assert operations_run(lambda: second(x)) == set()
+    model.set_experts_implementation("batched_mm")  # as `generate` may, for its own decoding
+    assert runs_moekit(lambda: first(x))
+    moekit.patch(model)
+    assert operations_run(lambda: other(tokens)) == set()
+    moekit.unpatch(moekit.patch(other))
+    assert runs_moekit(lambda: second(x))
+
+
+def test_routers_return_the_ids_of_topk():
+    router = moekit.patch(small_model("mixtral")).model.layers[0].mlp.gate
+    assert router(torch.randn(3, 32))[2].dtype == torch.int64
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "value"),
+    [
+        ("qwen3_moe", "top_k", 2),
+        ("qwen3_moe", "norm_topk_prob", False),
+        ("deepseek_v3", "routed_scaling_factor", 0.3),
+        ("deepseek_v3", "topk_group", 3),
+        ("deepseek_v4", "score_fn", nn.Sigmoid()),
+    ],
+)
+def test_a_router_may_be_changed_after_patching(family, name, value):
+    stock, tokens = small_model(family), random_tokens()
+    model = moekit.patch(copy.deepcopy(stock))
+    for layer in *stock.model.layers, *model.model.layers:
+        setattr(layer.mlp.gate, name, value)
+    assert_close(model(tokens).logits, stock(tokens).logits, rtol=1e-4, atol=1e-5)
+    assert runs_moekit(lambda: model(tokens))
+
+
+def test_patching_leaves_the_random_numbers_alone():
+    model = small_model("ernie4_5_moe")
+    before = torch.get_rng_state()
+    with torch.inference_mode(), torch.autocast("cpu"):
+        moekit.patch(model)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert moekit.describe(model).count("route (softmax, top 2, selection bias)") == 2
+
+
+def test_a_router_that_turns_autocast_off_still_does():
+    router = moekit.patch(small_model("ernie4_5_moe")).model.layers[0].mlp.gate
+    x = torch.randn(5, 32)
+    with torch.autocast("cpu"):
+        logits = router(x)[0]
+    assert torch.equal(logits, router(x)[0])
+
+
+def test_float32_master_weights_reach_expert_ffn_in_16_bits(device, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "moekit._transformers.experts.own_products_win", lambda x, *_: not asked.append(x.dtype)
+    )
+    model, tokens = moekit.patch(small_model("gpt_oss", device)), random_tokens(device)
+    with torch.autocast(device, torch.bfloat16):
+        assert operations_run(lambda: model(tokens)) == {"route", "expert_ffn"}
+        loss = model(tokens, labels=tokens).loss
+    loss.backward()
+    assert set(asked) == {torch.bfloat16}
+    assert all(p.grad.dtype == torch.float32 and p.grad.any() for p in model.parameters())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss", "deepseek_v3", "llama4_text", "phimoe"])
+def test_a_batch_invariant_block_generates_the_bits_that_it_trains_on(family, dtype, device):
+    model = small_model(family, device, hidden_size=136).to(dtype)
+    block = model.model.layers[0].get_submodule("feed_forward" if "llama" in family else "mlp")
+    x = torch.randn(1, 67, 136, device=device, dtype=dtype)
+
+    def run(x):
+        y = block(x)
+        return (y[0] if isinstance(y, tuple) else y).view(x.shape)
+
+    expected = run(x)
+    moekit.patch(model, batch_invariant=True)
+    trained = run(x)
+    with torch.inference_mode():
+        generated = torch.cat([run(token) for token in x.split(1, 1)], 1)
+    assert torch.equal(trained, generated)
+    if dtype == torch.float32:
+        assert_close(trained, expected, rtol=1e-4, atol=1e-4)
+        gradients = [torch.autograd.grad(y.sum(), block.parameters()) for y in (trained, expected)]
+        assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("change", ["tokens", "ids"])
@@ -169,17 +296,108 @@ def test_hooks_between_router_and_experts_are_honoured(change):
         assert_close(moekit.patch(block)(x), expected)
 
 
-def test_a_router_that_departs_from_its_family_is_left_alone(monkeypatch):
+class Router(nn.Module):
+    """Its name says nothing, and `rule` is its whole difference from Mixtral's."""
+
+    def __init__(self, rule):
+        super().__init__()
+        self.weight, self.rule = nn.Parameter(torch.randn(8, 32) / 4), rule
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x, mask=None):
+        logits = x @ self.weight.T
+        return logits, *self.rule(self, logits, mask)
+
+
+def counting(router, logits, mask):
+    router.seen.add_(logits.shape[0])
+    return logits.softmax(-1).topk(2)
+
+
+def keeping(router, logits, mask):
+    router.last = logits
+    return logits.softmax(-1).topk(2)
+
+
+def straight_through(router, logits, mask):
+    weights, ids = logits.softmax(-1).topk(2)
+    return weights / weights.sum(-1, keepdim=True).detach(), ids
+
+
+def muting_one(router, logits, mask):
+    weights, ids = logits.softmax(-1).topk(2)
+    return weights * (ids != 5), ids
+
+
+def masking(router, logits, mask):
+    weights, ids = (logits if mask is None else logits + mask).softmax(-1).topk(2)
+    return weights, ids
+
+
+def unpacked(rule):
+    def results(router, logits, mask):
+        chosen = rule(router, logits, mask)
+        return chosen[0], chosen[1]
+
+    return results
+
+
+@pytest.mark.parametrize(
+    ("rule", "described"),
+    [
+        (
+            lambda _, logits, __: (20 * (logits / 20).tanh()).sigmoid().topk(3),
+            "route (sigmoid, top 3)",
+        ),
+        (counting, "route (softmax, top 2)"),
+        (muting_one, "route (softmax, top 2)"),
+        (masking, "route (softmax, top 2)"),
+        (straight_through, "route (softmax, top 2)"),
+        (keeping, "stock: it keeps state"),
+        (lambda _, logits, __: logits.relu().topk(2), "stock: `route` cannot express"),
+        (lambda _, logits, __: logits.softmax(-1).topk(2, largest=False), "stock: `route` cannot"),
+        (lambda _, logits, __: logits.topk(2 if logits.any() else 1), "stock: its code branches"),
+    ],
+)
+def test_a_router_is_known_by_what_it_computes(rule, described):
+    stock, tokens = small_model("mixtral"), random_tokens()
+    for layer in stock.model.layers:
+        layer.mlp.gate = Router(unpacked(rule))
+    model = moekit.patch(copy.deepcopy(stock))
+    assert moekit.describe(model).count(described) == 2
+    results = [(logits_and_gradients(m, tokens), m.state_dict()) for m in (model, stock)]
+    assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def test_a_forward_that_someone_has_replaced_is_left_alone():
     model, tokens = small_model("mixtral"), random_tokens()
-    router = type(model.model.layers[0].mlp.gate)
-    stock = router.forward
-    monkeypatch.setattr(
-        router,
-        "forward",
-        lambda self, x: [part * 2 if i == 1 else part for i, part in enumerate(stock(self, x))],
-    )
+    other = copy.deepcopy(model.model.layers[1].mlp.gate)
+    model.model.layers[0].mlp.gate.forward = other.forward
     expected = model(tokens).logits
     assert_close(moekit.patch(model)(tokens).logits, expected)
+    assert moekit.describe(model).count("stock: its forward method has been replaced") == 1
+
+
+@pytest.mark.parametrize(
+    ("gate", "described"),
+    [
+        (nn.functional.silu, "expert_ffn (swiglu)"),
+        (lambda x: x * (1.5 * x).sigmoid(), "expert_ffn (swiglu)"),
+        (lambda x: x * 0.5 * (1 + (x / 2**0.5).erf()), "expert_ffn (geglu)"),
+        (nn.GELU("tanh"), "expert_ffn (geglu_tanh)"),
+        (lambda x: x * x.sigmoid().detach(), "their own gate"),
+        (lambda x: nn.functional.silu(x).clamp(max=50), "their own gate"),
+        (nn.Mish(), "their own gate"),
+    ],
+)
+def test_a_gate_is_known_by_what_it_computes(gate, described):
+    model, tokens = small_model("mixtral"), random_tokens()
+    for layer in model.model.layers:
+        del layer.mlp.experts.act_fn
+        layer.mlp.experts.act_fn = gate
+    expected = logits_and_gradients(model, tokens)
+    assert moekit.describe(moekit.patch(model)).count(described) == 2
+    assert_close(logits_and_gradients(model, tokens), expected, rtol=1e-4, atol=1e-5)
 
 
 def custom_experts(width, own_gate, **flags):
@@ -232,9 +450,7 @@ def custom_experts(width, own_gate, **flags):
 @pytest.mark.parametrize(
     "variant", ["plain", "is_transposed", "has_bias", "interleaved", "ungated", "own_gate"]
 )
-def test_variants_of_the_experts_interface_with_id_e(
-    device, variant, width, own_products, monkeypatch
-):
+def test_variants_of_the_experts_interface_with_id_e(device, variant, width, own_products):
     flags = dict(
         is_transposed=variant == "is_transposed",
         has_bias=variant in ("has_bias", "own_gate"),
@@ -253,15 +469,7 @@ def test_variants_of_the_experts_interface_with_id_e(
     moekit.patch(experts)
     assert_close(results(), expected, rtol=1e-4, atol=1e-3)
     products = {"grouped_mm" if variant == "own_gate" else "expert_ffn"} if own_products else set()
-    assert operations_run(monkeypatch, results) & {"grouped_mm", "expert_ffn"} == products
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(device, reentrant):
-    model, tokens = moekit.patch(small_model("qwen3_moe", device)).train(), random_tokens(device)
-    expected = logits_and_gradients(model, tokens)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_close(logits_and_gradients(model, tokens), expected)
+    assert operations_run(results) & {"grouped_mm", "expert_ffn"} == products
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -290,4 +498,4 @@ def test_refusals():
     model = small_model("mixtral").double()
     with pytest.raises(TypeError, match="float64"):
         moekit.patch(model)
-    assert model.config._experts_implementation == "eager"
+    assert moekit.describe(model).count("not patched") == 4

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import moekit
 from moekit._cli import load
-from moekit._transformers.model import is_experts, routers
+from moekit._transformers.layers import layers_of
 
 # Mean KL divergence between the two next-token distributions. Rounding in 16 bits, and the near
 # ties that it flips in routers, stay well below this; a wrong expert or weight does not.
@@ -43,8 +43,10 @@ def _open(name: str, dtype: str | None) -> tuple[Any, Any]:
     try:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype or "auto")
         return model, AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+    except ModuleNotFoundError:
+        raise
+    except Exception as error:  # each file's reader has errors of its own
+        reason = " ".join([f"{type(error).__name__}:", *str(error).split()[:40]]).rstrip(".")
         raise ValueError(
             f"cannot load {name!r} ({reason}); give a Hugging Face name or a checkpoint's folder"
         ) from error
@@ -55,13 +57,12 @@ def main(options: Namespace) -> int:
     if options.plot:
         importlib.import_module("matplotlib")  # fail before the long part
     model, tokenizer = _open(options.model, options.dtype)
-    if not any(map(is_experts, model.modules())):
+    if not layers_of(model):
         raise ValueError(
             f"{type(model).__name__} has no experts that moekit can run; try a "
             "Mixture-of-Experts model, such as ibm-granite/granite-3.1-1b-a400m-instruct"
         )
     moekit.patch(model)  # before any waiting, in case it is refused
-    known_routers = len(list(routers(model)))
     model = moekit.unpatch(model).to(options.device).eval()
     encoded = tokenizer(options.prompt, return_tensors="pt", return_token_type_ids=False)
     prompt_length = encoded["input_ids"].shape[1]
@@ -77,7 +78,7 @@ def main(options: Namespace) -> int:
 
     dtype = str(model.dtype).removeprefix("torch.")
     print(f"{options.model} in {dtype} on {options.device}")
-    print(f"moekit runs the experts and {known_routers} routers")
+    print(moekit.describe(model))
     print(f"\nExpert load over the {len(logits)} tokens; imbalance is the busiest over the mean")
     print(load.table(loads), end="\n\n")
     if options.plot:

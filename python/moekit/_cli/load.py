@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import moekit
-from moekit._transformers.model import is_experts
+from moekit._transformers.layers import is_experts
 
 Loads: TypeAlias = dict[str, Tensor]
 """Each layer's slots per expert."""

@@ -102,5 +102,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = f"{error}; install moekit with its extra: pip install '.[{extra}]'"
     except (OSError, RuntimeError, TypeError, ValueError) as error:
         message = str(error).strip().partition("\n")[0]
+    except Exception as error:  # a traceback would exit with 1, which means that results differ
+        message = f"{type(error).__name__}: {error}".partition("\n")[0]
     print(f"moekit {options.command}: {message}", file=sys.stderr)
     return 2

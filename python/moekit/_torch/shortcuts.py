@@ -1,4 +1,5 @@
-"""Every private name of PyTorch that moekit uses. Without one, calls are slower but the same.
+"""Every private name of PyTorch that moekit uses. Without one, calls are slower but the same,
+except that routes cannot be replayed under activation checkpointing, which then says so.
 
 The figures are for one token's `route_permute` on a 2-core machine, where it takes 22 us.
 """
@@ -58,6 +59,17 @@ CURRENT_GPU = _find("_C._cuda_getDevice") or torch.cuda.current_device
 # The public function adds 0.4 to 0.8 us to a call with `out=`.
 MARK_WRITTEN = _find("_C._increment_version") or torch.autograd.graph.increment_version
 
+# Autograd numbers its nodes, which tells to which forward pass a recomputation belongs.
+NEXT_NODE_NUMBER = _find("autograd._get_sequence_nr") or _find("_C._autograd._get_sequence_nr")
+_RUNNING_NODE = _find("_C._current_autograd_node")
+RUNNING_BACKWARD_PASS = _find("_C._current_graph_task_id")
+AFTER_BACKWARD_PASS = _find("autograd.Variable._execution_engine.queue_callback")
+NUMBERS_NODES = all((NEXT_NODE_NUMBER, _RUNNING_NODE, RUNNING_BACKWARD_PASS, AFTER_BACKWARD_PASS))
+
+
+def running_node_number() -> int:
+    return int(_RUNNING_NODE()._sequence_nr())
+
 
 def _c_function(name: str) -> Any:
     """One of PyTorch's stable C functions, or None."""
@@ -73,18 +85,6 @@ def _address(function: Any) -> int:
 
 # PyTorch's own threads. Where its OpenMP is not ours, a second pool would spin beside them.
 PARALLEL_FOR = _address(_c_function("torch_parallel_for"))
-
-
-def parameter_of(module: Any, name: str) -> Any:
-    """As `getattr`, which takes 1 to 2 us for each of the three that a decoded token needs."""
-    found = getattr(module, "_parameters", {}).get(name)
-    return getattr(module, name) if found is None else found
-
-
-def has_parameter(module: Any, name: str) -> bool:
-    """As `hasattr`, which takes longer still to say no."""
-    parameters = getattr(module, "_parameters", None)
-    return hasattr(module, name) if parameters is None else name in parameters
 
 
 _MOST_IMPL_BYTES = 26 * 8  # the limit that PyTorch asserts for a TensorImpl

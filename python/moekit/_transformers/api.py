@@ -7,19 +7,21 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from moekit._core.types import Array
+from moekit._transformers.registration import register
 
 Model = TypeVar("Model")
 
 
-def patch(model: Model) -> Model:
+def patch(model: Model, batch_invariant: bool = False) -> Model:
     """Makes a transformers MoE model, or a part of one, use moekit. Works in place.
 
-    Experts get the implementation "moekit". Routers of the families that moekit knows are replaced
-    too, and the others are left alone. Parameters and saved checkpoints do not change.
+    Parameters, configs and saved checkpoints do not change. `describe` says what was replaced.
+    With `batch_invariant`, an MoE block gives a token the same bits alone and among any others.
     """
+    register()
     from moekit._transformers import model as patching
 
-    patching.patch(model)
+    patching.patch(model, bool(batch_invariant))
     return model
 
 
@@ -31,22 +33,30 @@ def unpatch(model: Model) -> Model:
     return model
 
 
+def describe(model: Any) -> str:
+    """A table of the model's MoE layers: what moekit runs in each, and why not more."""
+    from moekit._transformers import description
+
+    return description.describe(model)
+
+
 def record(model: Any) -> AbstractContextManager[dict[str, Array]]:
     """Collects a patched model's ids: on leaving, each router's name maps to [batch, position, k].
 
-    Consecutive passes, such as the steps of `generate`, are joined along the positions.
+    For `generate`, in any mode, the rows are those of the sequences that it returns, without their
+    last tokens. Passes over other sequences follow along the positions.
     """
-    from moekit._transformers import replay as replaying
+    from moekit._transformers.routes import recording
 
-    return replaying.record(model)
+    return recording.record(model)
 
 
 def replay(model: Any, routes: Mapping[str, Array]) -> AbstractContextManager[None]:
     """Forces recorded ids on a patched model. The weights, and their gradients, are its own.
 
-    Each pass takes the next positions, starting over after the last. With activation
-    checkpointing, run the backward pass inside the block too.
+    Each sequence gets the ids that it was recorded with, wherever it now lies in a padded or packed
+    batch. Routes that do not know their tokens, or know others, apply by row and position.
     """
-    from moekit._transformers import replay as replaying
+    from moekit._transformers.routes import replaying
 
     return replaying.replay(model, routes)

@@ -69,6 +69,16 @@ def _presets(options: Namespace) -> dict[str, Preset]:
 def _check_options(options: Namespace) -> None:
     if unknown := [name for name in options.operations if name not in OPERATIONS]:
         raise ValueError(f"unknown operation {unknown[0]!r}; choose from {', '.join(OPERATIONS)}")
+    for name, preset in _presets(options).items():
+        if preset.experts % preset.groups:
+            raise ValueError(
+                f"--experts: expected a multiple of the {preset.groups} groups, in {name}"
+            )
+        if preset.top_k > (eligible := preset.experts // preset.groups * preset.top_groups):
+            raise ValueError(
+                f"--top-k: expected at most {eligible}, the experts that a token can choose "
+                f"from, got {preset.top_k} in {name}"
+            )
     if options.ggml and options.device != "cpu":
         raise ValueError("--ggml: it is timed on the CPU only; add --device cpu")
 

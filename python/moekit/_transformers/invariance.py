@@ -1,0 +1,74 @@
+"""Making the rest of a block, such as its router's product and shared experts, batch-invariant."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from moekit._ops.activation import activate
+from moekit._ops.ffn import grouped_mm
+from moekit._ops.routing import route
+from moekit._transformers.overrides import Override
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    rows = input.reshape(-1, input.shape[-1])
+    offsets = torch.arange(2, dtype=torch.int32, device=rows.device) * rows.shape[0]
+    bias = None if bias is None else bias[None]
+    result = grouped_mm(rows, weight[None], offsets, bias=bias, batch_invariant=True)
+    return result.view(*input.shape[:-1], weight.shape[0])
+
+
+def _silu(input: Tensor, inplace: bool = False) -> Any:
+    return input.copy_(activate(input.clone(), "silu")) if inplace else activate(input, "silu")
+
+
+def _gelu(input: Tensor, approximate: str = "none") -> Any:
+    return activate(input, "gelu_tanh" if approximate == "tanh" else "gelu")
+
+
+def _sigmoid(input: Tensor) -> Any:
+    _, scores = route(input.unsqueeze(-1), 1, "sigmoid", normalize=False)
+    return scores.squeeze(-1).to(input.dtype)
+
+
+# On a CPU, PyTorch has another exponential for the elements that do not fill a vector.
+_ON_CPU: dict[Any, Callable[..., Any]] = {
+    functional.silu: _silu,
+    functional.gelu: _gelu,
+    torch.sigmoid: _sigmoid,
+    Tensor.sigmoid: _sigmoid,
+}
+
+
+class _Invariant(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is functional.linear:
+            func = _linear
+        elif func in _ON_CPU and args and args[0].is_cpu and args[0].ndim > 1:
+            func = _ON_CPU[func]
+        return func(*args, **kwargs or {})
+
+
+class Block(Override):
+    """Runs the block's own code, unless a subclass has other."""
+
+    def __init__(self, block: Any, batch_invariant: bool) -> None:
+        super().__init__(block)
+        self.batch_invariant = batch_invariant
+
+    def body(self, stock: Callable[..., Any], block: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return stock(block, *args, **kwargs)
+
+    def run(self, stock: Callable[..., Any], block: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.batch_invariant:
+            return self.body(stock, block, *args, **kwargs)
+        with _Invariant():
+            return self.body(stock, block, *args, **kwargs)

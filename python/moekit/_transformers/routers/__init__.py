@@ -1,0 +1,1 @@
+"""Routers: traced, recognised by what they compute, and rewritten around `route`."""

@@ -1,0 +1,80 @@
+"""What moekit knows of one experts module, kept where transformers looks for its implementation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from moekit._transformers.gates import activation_of
+
+NAME = "moekit"
+
+
+class Settings:
+    def __init__(self, experts: Any, batch_invariant: bool, weights_on_input: bool = False) -> None:
+        self.first = "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj"
+        self.has_bias = getattr(experts, "has_bias", False)
+        self.has_norm = getattr(experts, "has_post_expert_norm", False)
+        self.batch_invariant = batch_invariant
+        self.needs_own_products = batch_invariant or weights_on_input
+        # The options of `activate`, `grouped_mm` and `expert_ffn`, or None where one cannot serve.
+        self.activation = activation_of(experts)
+        self.product = {
+            "transposed": getattr(experts, "is_transposed", True),
+            "batch_invariant": batch_invariant,
+        }
+        self.whole: dict[str, Any] | None = None
+        if self.activation is not None and not self.has_norm:
+            options = self.activation | self.product | {"weights_on_input": weights_on_input}
+            self.whole = {name: value for name, value in options.items() if value is not False}
+
+
+class OwnConfig:
+    """One module's view of a config that other layers and models may share.
+
+    All is the shared config's, but for the experts implementation while `is_chosen`.
+    """
+
+    __slots__ = "is_chosen", "settings", "shared"
+
+    def __init__(self, shared: Any, settings: Settings, is_chosen: bool = True) -> None:
+        self.shared, self.settings, self.is_chosen = shared, settings, is_chosen
+
+    @property
+    def _experts_implementation(self) -> Any:
+        return NAME if self.is_chosen else self.shared._experts_implementation
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OwnConfig, (self.shared, self.settings, self.is_chosen)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in OwnConfig.__slots__:
+            raise AttributeError(name)
+        return getattr(self.shared, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in OwnConfig.__slots__:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.shared, name, value)
+
+
+def shared_config(experts: Any) -> Any:
+    config = experts.config
+    return config.shared if isinstance(config, OwnConfig) else config
+
+
+def settings_of(experts: Any) -> Settings | None:
+    config = experts.config
+    return config.settings if isinstance(config, OwnConfig) else None
+
+
+def switch_on(experts: Any, batch_invariant: bool = False) -> Settings:
+    settings = Settings(experts, batch_invariant)
+    experts.config = OwnConfig(shared_config(experts), settings)
+    return settings
+
+
+def switch_off(experts: Any) -> None:
+    experts.config = config = shared_config(experts)
+    if config._experts_implementation == NAME:
+        config._experts_implementation_internal = "grouped_mm"
