@@ -87,7 +87,7 @@ test-python: $(VENV)/with-$(EXTRA)
 OLDEST := build/oldest
 test-oldest: $(VENV)/with-$(EXTRA)
 	test -d $(OLDEST)/torch || $(VENV)/bin/pip install -q --no-compile --target $(OLDEST) 'torch==2.10.*' 'transformers==5.17.*'
-	PYTHONPATH=$(CURDIR)/$(OLDEST) $(VENV)/bin/python -m pytest -k 'not cuda' \
+	PYTHONPATH=$(CURDIR)/$(OLDEST) $(VENV)/bin/python -m pytest --disable-plugin-autoload -k 'not cuda' \
 		$(patsubst %,tests/python/test_%.py,gate transforms interface ffn families stacks replay)
 
 test-sanitizers: $(NEEDS_CMAKE)
