@@ -67,12 +67,9 @@ OWN_STEPS = {
 }
 if "route_tokens_to_experts" in next(text for p, text in SOURCES.items() if "jamba" in p.name):
     OWN_ROUTERS["jamba"] = "its block does the choosing"
-if not any("@use_experts" in text for path, text in SOURCES.items() if "aria" in path.name):
-    WITHOUT_THE_INTERFACE["aria"] = "its experts take rows that are already grouped"
-if not any("@use_experts" in text for path, text in SOURCES.items() if "longcat" in path.name):
-    WITHOUT_THE_INTERFACE["longcat_flash"] = "some of its experts are the identity"
-if not any("@use_experts" in text for path, text in SOURCES.items() if "step3p7" in path.name):
-    WITHOUT_THE_INTERFACE["step3p7"] = "its experts are outside the interface"
+for path, text in SOURCES.items():
+    if path.parent.name in ("aria", "longcat_flash", "step3p7") and "@use_experts" not in text:
+        WITHOUT_THE_INTERFACE[path.parent.name] = "it joined the interface after transformers 5.17"
 
 
 def own_classes(module, base):
@@ -129,7 +126,8 @@ def blocks_of(path):
     settings = importlib.import_module(name.replace("modeling_", "configuration_"))
     configs = own_classes(settings, transformers.PreTrainedConfig)
     configs.sort(key=lambda config: "Text" not in config.__name__)
-    experts = {m.__name__ for m in modules if hasattr(m, "_apply_gate")} | {"Llama4TextExperts"}
+    experts = {m.__name__ for m in modules if hasattr(m, "_apply_gate")}
+    experts = experts if "@use_experts" in SOURCES[path] else {"Llama4TextExperts"}
     blocks = []
     for kind in modules:
         if experts.intersection(kind.__init__.__code__.co_names):

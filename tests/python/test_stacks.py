@@ -139,6 +139,16 @@ def test_offload(family, where, patch_first, tmp_path_factory):
     assert_close(moekit.unpatch(model)(tokens).logits, stock(tokens).logits)
 
 
+def test_weights_off_alignment_as_when_mapped_from_a_file():
+    def wrap(model):
+        for weight in model.model.layers[0].mlp.experts.parameters():
+            weight.data = torch.cat([torch.zeros(2), weight.flatten()])[2:].view_as(weight).detach()
+        return model
+
+    (stock, model), tokens = stock_and_patched("gpt_oss", wrap, True), random_tokens()
+    assert_close(logits_and_gradients(model, tokens), logits_and_gradients(stock, tokens), **CLOSE)
+
+
 @each_kind
 def test_a_replica_uses_its_own_weights(family):
     """What nn.DataParallel does for each GPU."""

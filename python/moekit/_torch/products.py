@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, pad
 
+# Weights that are mapped from a checkpoint's file may start at any multiple of 8 bytes.
+_NEEDS_ALIGNMENT = torch.__version__ < "2.11"
+
 
 @torch.library.custom_op("moekit_products::grouped_mm", mutates_args=())
 def _opaque(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """PyTorch runs this product in any float type, but compiles it only in bfloat16."""
-    return grouped_mm(a, b, offs=ends).contiguous()
+    if not (_NEEDS_ALIGNMENT and b.dim() == 3 and b.data_ptr() % 16):
+        return grouped_mm(a, b, offs=ends).contiguous()
+    result = a.new_empty(len(a), b.shape[-1])
+    for matrix, (first, end) in zip(b, pairwise([0, *ends.tolist()]), strict=True):
+        torch.mm(a[first:end], matrix, out=result[first:end])
+    return result
 
 
 @_opaque.register_fake
@@ -32,7 +41,8 @@ _opaque.register_autograd(
 
 
 def _multiply(a: Tensor, b: Tensor, ends: Tensor) -> Any:
-    if a.dtype != torch.bfloat16 and (torch.compiler.is_compiling() or type(a) is not Tensor):
+    is_traced = torch.compiler.is_compiling() or type(a) is not Tensor
+    if _NEEDS_ALIGNMENT or (is_traced and a.dtype != torch.bfloat16):
         return _opaque(a, b, ends)
     return grouped_mm(a, b, offs=ends)
 
