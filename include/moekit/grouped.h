@@ -11,7 +11,7 @@
  * rows to 8 bits, in blocks; today only the CPU does, for 4-bit codes.
  *
  * With `row_scales`, the rows are FP8 as in fp8.h. They stand for what moekit_dequantize gives in
- * the type of `out` or `grad_out`, and are decoded a piece at a time.
+ * the type of `out` or `grad_out`, and are decoded a piece at a time, used or not.
  *
  * Products accumulate in float32 and are rounded once to the rows' type. Their bits repeat from run
  * to run, but may differ between back ends. With `batch_invariant`, a row's result has the same

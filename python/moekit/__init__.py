@@ -7,6 +7,7 @@ argument raises ValueError, or TypeError for a wrong type, before anything is wr
 import sys
 
 from moekit import _native
+from moekit._checkpoints.api import load
 from moekit._ep.end import Handle
 from moekit._ep.group import ExpertParallel, Pending
 from moekit._ops.activation import activate, activate_backward
@@ -51,6 +52,7 @@ __all__ = [
     "expert_ffn",
     "experts",
     "grouped_mm",
+    "load",
     "patch",
     "permute",
     "plan",

@@ -12,16 +12,17 @@ from moekit._transformers.registration import register
 Model = TypeVar("Model")
 
 
-def patch(model: Model, batch_invariant: bool = False) -> Model:
+def patch(model: Model, batch_invariant: bool = False, quantize_tokens: bool = False) -> Model:
     """Makes a transformers MoE model, or a part of one, use moekit. Works in place.
 
     Parameters, configs and saved checkpoints do not change. `describe` says what was replaced.
     With `batch_invariant`, an MoE block gives a token the same bits alone and among any others.
+    `quantize_tokens` is `expert_ffn`'s, and matters only to quantised experts.
     """
     register()
     from moekit._transformers import model as patching
 
-    patching.patch(model, bool(batch_invariant))
+    patching.patch(model, bool(batch_invariant), bool(quantize_tokens))
     return model
 
 

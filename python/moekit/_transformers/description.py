@@ -10,6 +10,7 @@ from moekit._transformers import llama4, overrides
 from moekit._transformers.choice import own_products_win
 from moekit._transformers.layers import Layer, is_llama4, layers_of
 from moekit._transformers.model import is_patched
+from moekit._transformers.packed import is_packed
 from moekit._transformers.settings import NAME, Settings, settings_of
 
 _MANY_ROWS = 1 << 20
@@ -53,6 +54,8 @@ def _steps(experts: Any, settings: Settings) -> str:
         steps = f"grouped_mm and activate ({gate['activation']}), as a norm follows each expert"
     else:
         steps = f"expert_ffn ({gate['activation']}{', clamped' if 'limit' in gate else ''})"
+    if is_packed(experts):
+        steps = f"{steps} on {experts.down_proj.format} weights"
     if settings.batch_invariant:
         return f"{steps}, batch-invariant"
     if not settings.needs_own_products and _leaves_large_batches(experts):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from moekit._torch.gate import autocast_dtype
 from moekit._torch.products import grouped_product
 from moekit._transformers.choice import own_products_win
 from moekit._transformers.gates import own_gate
+from moekit._transformers.packed import Packed
 from moekit._transformers.settings import Settings, settings_of, switch_on
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -24,7 +26,7 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 def check_weights(experts: Any) -> None:
     down = getattr(experts, "down_proj", None)
-    if down is None:  # FSDP1 has put it away
+    if down is None or isinstance(down, Packed):  # FSDP1 puts it away
         return
     if down.dtype == torch.float8_e4m3fn and hasattr(experts, "down_proj_scale_inv"):
         if tuple(experts.block_size or ()) != (128, 128):
@@ -36,7 +38,13 @@ def check_weights(experts: Any) -> None:
         )
 
 
-def _matrices(experts: Any, name: str, weight: Tensor) -> Any:
+def _stored(weight: Tensor | Packed) -> Any:
+    return weight.codes if isinstance(weight, Packed) else weight
+
+
+def _matrices(experts: Any, name: str, weight: Tensor | Packed) -> Any:
+    if isinstance(weight, Packed):
+        return weight.weights()
     return (weight, getattr(experts, f"{name}_scale_inv")) if weight.element_size() == 1 else weight
 
 
@@ -56,13 +64,14 @@ def _for_product(x: Tensor, weight: Tensor) -> Tensor:
 
 def _project(experts: Any, settings: Settings, name: str, rows: Tensor, plan: Plan) -> Any:
     weight = getattr(experts, name)
-    return grouped_mm(
-        _for_product(rows, weight),
-        _matrices(experts, name, weight),
-        plan.offsets,
-        bias=getattr(experts, f"{name}_bias") if settings.has_bias else None,
-        **settings.product,
-    )
+    rows = _for_product(rows, _stored(weight))
+    bias = getattr(experts, f"{name}_bias") if settings.has_bias else None
+    product: Any = partial(grouped_mm, rows, offsets=plan.offsets, **settings.product)
+    if not isinstance(weight, Packed) or weight.up is None:
+        return product(_matrices(experts, name, weight), bias=bias)
+    of_gates, of_ups = (None, None) if bias is None else bias.chunk(2, -1)
+    gates = product(weight.weights(), bias=of_gates)
+    return torch.cat([gates, product(weight.up.weights(), bias=of_ups)], -1)
 
 
 def _project_by_torch(experts: Any, settings: Settings, name: str, rows: Tensor, plan: Plan) -> Any:
@@ -101,7 +110,7 @@ def _in_steps(
 
 def run(experts: Any, settings: Settings, tokens: Tensor, ids: Tensor, weights: Tensor) -> Any:
     options, down = settings.whole, experts.down_proj
-    x = _for_product(tokens, down)
+    x = _for_product(tokens, _stored(down))
     own_products = settings.needs_own_products or own_products_win(x, ids, down)
     if options is None or not own_products:
         y = _in_steps(experts, settings, x, ids, weights, own_products)
@@ -112,7 +121,10 @@ def run(experts: Any, settings: Settings, tokens: Tensor, ids: Tensor, weights: 
                 "gate_up_bias": getattr(experts, f"{first}_bias"),
                 "down_bias": experts.down_proj_bias,
             }
-        gate_up = _matrices(experts, first, getattr(experts, first))
+        weight = getattr(experts, first)
+        if isinstance(weight, Packed) and weight.up is not None:
+            options = options | {"up": weight.up.weights()}
+        gate_up = _matrices(experts, first, weight)
         y = expert_ffn(x, ids, weights, gate_up, _matrices(experts, "down_proj", down), **options)
     return y if y.dtype == tokens.dtype else y.to(tokens.dtype)
 

@@ -7,6 +7,7 @@ from typing import Any
 from moekit._transformers import experts, llama4, overrides, settings
 from moekit._transformers.invariance import Block
 from moekit._transformers.layers import Layer, is_llama4, layers_of
+from moekit._transformers.packed import is_packed
 from moekit._transformers.routers import fused
 
 
@@ -15,7 +16,7 @@ def is_patched(layer: Layer) -> bool:
     return bool(overrides.override_of(first) if is_llama4(first) else settings.settings_of(first))
 
 
-def patch_layers(layers: list[Layer], batch_invariant: bool) -> None:
+def patch_layers(layers: list[Layer], batch_invariant: bool, quantize_tokens: bool = False) -> None:
     for layer in layers:
         for module in layer.experts:
             experts.check_weights(module)
@@ -30,19 +31,25 @@ def patch_layers(layers: list[Layer], batch_invariant: bool) -> None:
             llama4.patch(layer, batch_invariant)
         else:
             for module in layer.experts:
-                settings.switch_on(module, batch_invariant)
+                settings.switch_on(module, batch_invariant, quantize_tokens)
 
 
-def patch(model: Any, batch_invariant: bool) -> None:
+def patch(model: Any, batch_invariant: bool, quantize_tokens: bool) -> None:
     layers = layers_of(model)
     if not layers:
         raise ValueError(
             f"model: {type(model).__name__} has no experts that use transformers' experts interface"
         )
-    patch_layers(layers, batch_invariant)
+    patch_layers(layers, batch_invariant, quantize_tokens)
 
 
 def unpatch(model: Any) -> None:
+    if any(is_packed(layer.experts[0]) for layer in layers_of(model)):
+        raise ValueError("model: its experts are packed, which transformers cannot run")
+    switch_off(model)
+
+
+def switch_off(model: Any) -> None:
     for layer in layers_of(model):
         for module in layer.experts:
             if not is_llama4(module):

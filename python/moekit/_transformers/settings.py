@@ -5,22 +5,31 @@ from __future__ import annotations
 from typing import Any
 
 from moekit._transformers.gates import activation_of
+from moekit._transformers.packed import is_packed
 
 NAME = "moekit"
 
 
 class Settings:
-    def __init__(self, experts: Any, batch_invariant: bool, weights_on_input: bool = False) -> None:
+    def __init__(
+        self,
+        experts: Any,
+        batch_invariant: bool,
+        weights_on_input: bool = False,
+        quantize_tokens: bool = False,
+    ) -> None:
         self.first = "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj"
         self.has_bias = getattr(experts, "has_bias", False)
         self.has_norm = getattr(experts, "has_post_expert_norm", False)
         self.batch_invariant = batch_invariant
-        self.needs_own_products = batch_invariant or weights_on_input
+        self.needs_own_products = batch_invariant or weights_on_input or is_packed(experts)
         # The options of `activate`, `grouped_mm` and `expert_ffn`, or None where one cannot serve.
         self.activation = activation_of(experts)
+        transposed = getattr(experts, "is_transposed", True)
         self.product = {
-            "transposed": getattr(experts, "is_transposed", True),
+            "transposed": experts.down_proj.transposed if is_packed(experts) else transposed,
             "batch_invariant": batch_invariant,
+            "quantize_tokens": quantize_tokens,
         }
         self.whole: dict[str, Any] | None = None
         if self.activation is not None and not self.has_norm:
@@ -68,8 +77,10 @@ def settings_of(experts: Any) -> Settings | None:
     return config.settings if isinstance(config, OwnConfig) else None
 
 
-def switch_on(experts: Any, batch_invariant: bool = False) -> Settings:
-    settings = Settings(experts, batch_invariant)
+def switch_on(
+    experts: Any, batch_invariant: bool = False, quantize_tokens: bool = False
+) -> Settings:
+    settings = Settings(experts, batch_invariant, quantize_tokens=quantize_tokens)
     experts.config = OwnConfig(shared_config(experts), settings)
     return settings
 

@@ -1,0 +1,1 @@
+"""Loading checkpoints so that their experts stay quantised."""

@@ -1,0 +1,275 @@
+"""`moekit.load`, against the expanded models of transformers and compressed-tensors."""
+
+import copy
+import re
+
+import pytest
+import torch
+from checkpoints import as_deepseek_v3, as_deepseek_v4, as_gpt_oss, by_compressed_tensors, rewrite
+from small_models import random_tokens, small_model
+from test_commands import save
+from transformers import AutoModelForCausalLM
+
+import moekit
+from moekit._cli.main import main
+from moekit._core import native
+from moekit._transformers.packed import Packed
+
+WIDE = dict(hidden_size=128, intermediate_size=128, num_hidden_layers=1)
+FP8 = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
+SHIPPED = {
+    "gpt_oss": (dict(intermediate_size=64), as_gpt_oss, dict(quant_method="mxfp4")),
+    "deepseek_v3": (WIDE | dict(moe_intermediate_size=256), as_deepseek_v3, FP8),
+    "deepseek_v4": (
+        dict(intermediate_size=64, moe_intermediate_size=64),
+        as_deepseek_v4,
+        FP8 | dict(scale_fmt="ue8m0"),
+    ),
+}
+
+
+def shipped(family, folder):
+    sizes, change, quantization = SHIPPED[family]
+    return rewrite(save(small_model(family, **sizes), folder), change, quantization)
+
+
+def packed_experts(model):
+    return [m for m in model.modules() if isinstance(getattr(m, "down_proj", None), Packed)]
+
+
+def results(model, tokens):
+    """The logits, and gradients that pass through the experts and their routing weights."""
+    logits = model(tokens.to(model.device)).logits
+    wanted = [
+        p for name, p in model.named_parameters() if re.search(r"embed|(gate|router)\.w", name)
+    ]
+    return [part.cpu() for part in (logits, *torch.autograd.grad(logits.square().sum(), wanted))]
+
+
+def assert_twins(model, twin, tolerance=1e-5):
+    assert len(packed_experts(model)) == sum(
+        name.endswith(".experts") for name, _ in twin.named_modules()
+    )
+    tokens = random_tokens()
+    for got, expected in zip(results(model, tokens), results(twin, tokens), strict=True):
+        torch.testing.assert_close(
+            got, expected, rtol=0, atol=tolerance * expected.abs().max().item()
+        )
+
+
+@pytest.mark.parametrize("family", SHIPPED)
+def test_shipped_layouts_match_the_model_that_transformers_expands(tmp_path, device, family):
+    folder = shipped(family, tmp_path)
+    model = moekit.load(folder, device_map=device)
+    rewrite(folder, lambda *_: None, SHIPPED[family][2] | {"dequantize": True})
+    twin = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager").float()
+    assert not packed_experts(twin)
+    assert_twins(model, twin)
+    assert model.name_or_path == folder
+    assert ("fp8" if family == "deepseek_v3" else "mxfp4") in moekit.describe(model)
+    assert torch.equal(
+        *(
+            m.generate(random_tokens(m.device)[:1] * 0 + 5, max_new_tokens=3).cpu()
+            for m in (model, twin)
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    "preset",
+    ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8A16", "W4A16", "W4A16_ASYM", "MXFP4A16", "NVFP4"],
+)
+def test_what_compressed_tensors_packs(tmp_path, preset):
+    twin = small_model("mixtral", **WIDE | dict(intermediate_size=256, num_local_experts=3))
+    model = moekit.load(by_compressed_tensors(twin, preset, tmp_path))
+    # It unpacks NVFP4 to bfloat16.
+    for name, packed in packed_experts(model)[0].named_children():
+        if isinstance(packed, Packed):
+            ours, theirs = (
+                packed.expand(torch.float32, False),
+                getattr(twin.model.layers[0].mlp.experts, name),
+            )
+            torch.testing.assert_close(ours, theirs, rtol=2**-8 if preset == "NVFP4" else 0, atol=0)
+    assert_twins(model, twin, 2e-2 if preset == "NVFP4" else 1e-5)
+
+
+def test_modelopt_needs_no_config(tmp_path):
+    def as_modelopt(name, tensor):
+        if ".experts." not in name:
+            return None
+        w = moekit.quantize_weights(tensor[None], "nvfp4")
+        parts = {"": w.codes[0], "_scale": w.scales[0], "_scale_2": w.global_scales[0]}
+        unused = {name.replace("weight", "input_scale"): torch.tensor(0.3)}
+        return {name + end: part for end, part in parts.items()} | unused
+
+    folder = save(small_model("qwen3_moe"), tmp_path)
+    twin = moekit.load(folder, quantize="nvfp4")
+    rewrite(folder, as_modelopt)
+    model, found = moekit.load(tmp_path.parent, subfolder=tmp_path.name, output_loading_info=True)
+    assert not any(found.values())
+    assert_twins(model, twin, 0)
+
+
+def test_fp8_blocks_of_another_size(tmp_path):
+    def in_blocks(name, tensor):
+        if ".experts." not in name:
+            return None
+        scales = torch.rand(-(-len(tensor) // 32), tensor.shape[1] // 16) + 0.5
+        codes = tensor.to(torch.float8_e4m3fn)
+        tensor.copy_(codes.float() * torch.kron(scales, torch.ones(32, 16))[: len(tensor)])
+        decoded[name] = tensor.clone()
+        return {name: codes, f"{name}_scale_inv": scales}
+
+    decoded, model = {}, small_model("mixtral")
+    folder = rewrite(
+        save(model, tmp_path / "fp8"), in_blocks, FP8 | dict(weight_block_size=[32, 16])
+    )
+    plain = rewrite(save(model, tmp_path / "plain"), lambda name, t: {name: decoded.get(name, t)})
+    assert_twins(moekit.load(folder), AutoModelForCausalLM.from_pretrained(plain))
+
+
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [("mixtral", "fp8"), ("granitemoe", "int4"), ("gpt_oss", "mxfp4"), ("nemotron_h", "nvfp4")],
+)
+def test_quantising_while_loading(tmp_path, family, format):
+    twin = small_model(family, intermediate_size=64)
+    twin.generation_config.max_new_tokens = 7
+    twin.save_pretrained(tmp_path, max_shard_size="100KB")
+    model = moekit.load(tmp_path, quantize=format, attn_implementation="eager", use_cache=False)
+    assert model.generation_config.max_new_tokens == 7 and not model.config.use_cache
+    for name, stack in twin.state_dict().items():
+        if name.endswith(("up_proj", "down_proj")):
+            stack = stack.mT if family == "gpt_oss" else stack
+            for part in stack.chunk(2 if family == "mixtral" and "gate" in name else 1, 1):
+                part.copy_(moekit.quantize_weights(part, format).dequantize(torch.float32))
+    assert_twins(model, twin)
+
+
+def test_a_packed_model_is_small_and_stays_packed(tmp_path):
+    folder = save(small_model("mixtral", **WIDE), tmp_path)
+    plain, model = moekit.load(folder), moekit.load(folder, quantize="int4")
+    assert "expert_ffn" in moekit.describe(plain) and not packed_experts(plain)
+    assert model.get_memory_footprint() < plain.get_memory_footprint() / 3
+    before = packed_experts(model)[0].down_proj.expand(torch.float32, False)
+    halved = moekit.patch(copy.deepcopy(model).bfloat16(), batch_invariant=True)
+    assert torch.equal(packed_experts(halved)[0].down_proj.expand(torch.float32, False), before)
+    tokens = random_tokens()
+    expected = model(tokens).logits
+    assert (halved(tokens).logits - expected).norm() < 0.2 * expected.norm()
+    experts = packed_experts(model)[0]
+    given = torch.randn(5, 128), *moekit.route(torch.randn(5, 8), 2)
+    assert torch.equal(
+        torch.compile(experts, fullgraph=True, backend="aot_eager")(*given), experts(*given)
+    )
+    with pytest.raises(ValueError, match="experts are packed"):
+        moekit.unpatch(model)
+    with pytest.raises(ValueError, match="not serializable"):
+        model.save_pretrained(tmp_path / "again")
+
+
+def test_patching_again_can_allow_quantised_tokens(tmp_path):
+    folder = save(small_model("mixtral", **WIDE | dict(hidden_size=512)), tmp_path)
+    model, tokens = moekit.load(folder, quantize="mxfp4"), random_tokens()
+    exact = model(tokens).logits
+    rounded = moekit.patch(model, quantize_tokens=True)(tokens).logits
+    assert (rounded - exact).norm() < 0.05 * exact.norm()
+    # The portable kernels keep them exact.
+    assert not torch.equal(rounded, exact) or native.CPU_VARIANT == "portable"
+
+
+def test_a_gate_that_moekit_does_not_know(tmp_path):
+    folder = save(small_model("mixtral", intermediate_size=64, hidden_act="tanh"), tmp_path)
+    model, twin = (
+        moekit.load(folder, quantize="mxfp4"),
+        AutoModelForCausalLM.from_pretrained(folder),
+    )
+    assert "their own gate" in moekit.describe(model)
+    for name, stack in twin.state_dict().items():
+        if ".experts." in name:
+            stack.copy_(moekit.quantize_weights(stack, "mxfp4").dequantize(torch.float32))
+    assert_twins(model, twin)
+
+
+FIRST = "model.layers.0.mlp.experts.0.down_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        (
+            f"{FIRST}_scale_inv",
+            lambda t: {},
+            rf"{FIRST}: expected floats, .* got F8_E4M3 without any",
+        ),
+        (
+            f"{FIRST}_scale_inv",
+            lambda t: {f"{FIRST}_scale_inv": t.repeat(3, 1)},
+            rf"{FIRST}_scale_inv: \[3, 2\] in F32 does not fit {FIRST} as fp8",
+        ),
+        (
+            FIRST.replace("0.down", "3.down"),
+            lambda t: {FIRST.replace("0.down", "3.down"): t[:64]},
+            rf"experts.3.down_proj.weight: expected the shapes and types of {FIRST}",
+        ),
+        (
+            FIRST,
+            lambda t: {FIRST: t, f"{FIRST}_g_idx": torch.arange(256)},
+            rf"{FIRST}_g_idx: .* further",
+        ),
+        (FIRST, lambda t: {}, "experts.down_proj: the checkpoint has no matrix for expert 0"),
+        (
+            FIRST,
+            lambda t: {FIRST: t.float()},
+            f"{FIRST}: expected codes, as in the rest of its layer",
+        ),
+    ],
+)
+def test_a_tensor_that_does_not_fit_is_named(tmp_path, name, change, words):
+    folder = rewrite(
+        shipped("deepseek_v3", tmp_path), lambda n, t: change(t) if n == name else None
+    )
+    with pytest.raises(ValueError, match=words):
+        moekit.load(folder)
+
+
+def test_other_refusals(tmp_path):
+    folder = shipped("gpt_oss", tmp_path / "packed")
+    with pytest.raises(ValueError, match=r"quantize: .*gate_up_proj_blocks is already in mxfp4"):
+        moekit.load(folder, quantize="int4")
+    with pytest.raises(ValueError, match="quantize: expected None or one of 'fp8'"):
+        moekit.load(folder, quantize="nf4")
+    with pytest.raises(
+        ValueError, match=r"gate_up_proj_blocks: expected weights that make up \[8, 64"
+    ):
+        moekit.load(folder, intermediate_size=32)
+    with pytest.raises(ValueError, match=r"w2\.weight: cannot be quantised as mxfp4 .* got 48"):
+        moekit.load(save(small_model("mixtral"), tmp_path / "plain"), quantize="mxfp4")
+    eight_bits = {"config_groups": {"all": {"weights": {"type": "int", "num_bits": 8}}}}
+    for config, words in [
+        ({"quant_method": "gptq"}, "the method 'gptq'"),
+        ({"quant_method": "compressed-tensors"} | eight_bits, "int8 weights"),
+    ]:
+        with pytest.raises(
+            ValueError, match=rf"^model\.layers\.0\..*_blocks: expected .* got {words}"
+        ):
+            moekit.load(rewrite(folder, lambda *_: None, config))
+
+
+def test_check_takes_packed_checkpoints_and_quantize(tmp_path, capsys, monkeypatch):
+    def check(*arguments):
+        status = main(
+            ["check", *arguments, "--prompt", "w5 w6", "--tokens", "3", "--device", "cpu"]
+        )
+        return status, capsys.readouterr().out
+
+    folder = shipped("gpt_oss", tmp_path / "packed")
+    status, printed = check(folder)
+    assert status == 0 and "mxfp4" in printed and re.search(r"memory: [\d.]+ MiB", printed)
+    status, printed = check(save(small_model("mixtral", **WIDE), tmp_path), "--quantize", "int4")
+    packed, plain = map(float, re.search(r"memory: (\S+) MiB, from (\S+) MiB", printed).groups())
+    of_moekit, of_format = map(float, re.findall(r"KL divergence (\S+)", printed))
+    assert status == 0 and packed < plain / 3 and abs(of_moekit) < 1e-6 < of_format
+    layer = moekit.expert_ffn
+    monkeypatch.setattr("moekit._transformers.experts.expert_ffn", lambda *a, **k: -layer(*a, **k))
+    assert check(folder)[0] == 1
