@@ -54,7 +54,8 @@ MK_INLINE bool mk_splits_pairs(mk_format format) {
 }
 
 MK_INLINE int64_t mk_code_bytes(mk_format format, int64_t count) {
-    return (int64_t)((uint64_t)count * (uint64_t)mk_traits(format).bits / 8);
+    const int32_t bits = mk_traits(format).bits;
+    return bits == 4 ? count >> 1 : count * (bits / 8);
 }
 
 MK_INLINE const char *mk_codes_at(mk_format format, const mk_lines *l, int64_t line, int64_t at) {

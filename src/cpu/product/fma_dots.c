@@ -15,7 +15,7 @@ enum { TILE_OUTPUTS = 3, TILE_ROWS = 4 };
 enum { TILE_OUTPUTS = 4, TILE_ROWS = 6 };
 #endif
 enum { STREAMS = 4, PASS_ROWS = 2, MOST_PASSES = 4, BAND = 2 * TILE_OUTPUTS, CHUNK = 512 };
-enum { CHUNK_VECTORS = CHUNK / MK_LANES };
+enum { CHUNK_VECTORS = CHUNK / MK_LANES, PAGE = 4096 };
 _Static_assert(MK_RUN_ROWS % TILE_ROWS == 0, "a run cut in whole steps is within the limit");
 
 static bool takes(const mk_product *product, int32_t rows) {
@@ -33,7 +33,7 @@ MK_INLINE const vf *packed_row(const mk_panel *p, int64_t row) {
 }
 
 /* How many cache lines the streams take in a step, if that is no more than one each. */
-MK_INLINE int stretches(mk_format format) {
+MK_INLINE int fetches(mk_format format) {
     return (int)mk_clamp(STREAMS * mk_code_bytes(format, MK_STEP) / 64, 1, STREAMS);
 }
 
@@ -43,30 +43,31 @@ typedef struct {
     vf sums[MOST_PASSES * PASS_ROWS][STREAMS];
     mk_patch patch;
     mk_fetcher fetcher;
+    int64_t fetches_apart; /* bytes between those of one step */
 } streams;
 
 /* Takes the whole steps of the patch. Spare streams repeat its last line. The streams take turns
  * vector by vector, since a step's chain of dependent instructions would fill the scheduler. */
 MK_INLINE void add_streams(mk_format format, int count, const mk_panel *p, mk_lines l, streams *s,
                            int row) {
-    const int64_t first = s->patch.first, end = first + s->patch.count;
+    const int64_t first = s->patch.first, end = first + s->patch.count / MK_STEP * MK_STEP;
     const int together = mk_traits(format).bits == 4 ? 2 : STREAMS; /* as registers allow */
     const char *lines[STREAMS];
     const vf *rows[PASS_ROWS];
     vf sums[PASS_ROWS][STREAMS];
     mk_fetcher fetcher = s->fetcher;
+    const int64_t apart = s->fetches_apart;
     MK_UNROLL for (int i = 0; i < STREAMS; i++) {
         lines[i] = mk_codes_at(format, &l, s->patch.first_line + mk_min(i, s->patch.lines - 1), 0);
         MK_UNROLL for (int r = 0; r < count; r++) sums[r][i] = s->sums[row + r][i];
     }
     MK_UNROLL for (int r = 0; r < count; r++) rows[r] = packed_row(p, row + r);
-    for (int64_t at = first; at + MK_STEP <= end; at += MK_STEP) {
+    for (int64_t at = first; at < end; at += MK_STEP) {
         const mk_step_groups groups = mk_groups_at(format, &l, first, at);
         const int64_t offset = mk_code_bytes(format, at);
         mk_step steps[STREAMS];
-        /* Memory gives several stretches at once faster than one. */
-        MK_UNROLL for (int i = 1; i < stretches(format); i++)
-            mk_prefetch((const char *)fetcher.next, i * (STREAMS / stretches(format)) * l.stride);
+        MK_UNROLL for (int i = 1; i < fetches(format); i++)
+            mk_prefetch((const char *)fetcher.next, i * apart);
         mk_fetch_next(&fetcher);
         MK_UNROLL for (int some = 0; some < STREAMS; some += together) {
             MK_UNROLL for (int i = some; i < some + together; i++)
@@ -90,9 +91,18 @@ MK_INLINE void add_streams(mk_format format, int count, const mk_panel *p, mk_li
     }
 }
 
+/* Whether the streams before these had the same scales, as most do in a tile of FP8. */
+MK_INLINE bool repeats_scales(const mk_panel *p, const mk_lines *l, int64_t first_line) {
+    return l->format == MK_FORMAT_FP8 && l->length <= MK_LONGEST_PATCH &&
+           first_line > p->first_output &&
+           (first_line - STREAMS) / MK_BLOCK == (first_line + STREAMS - 1) / MK_BLOCK;
+}
+
 static void add_patch(const mk_panel *p, const mk_lines *l, streams *s) {
-    MK_SIMD(mk_read_scales)(l, &s->patch, s->scales);
-    for (int64_t i = s->patch.lines; i < STREAMS; i++) s->scales[i] = s->scales[0];
+    if (!repeats_scales(p, l, s->patch.first_line)) {
+        MK_SIMD(mk_read_scales)(l, &s->patch, s->scales);
+        for (int64_t i = s->patch.lines; i < STREAMS; i++) s->scales[i] = s->scales[0];
+    }
     for (int row = 0; row < p->rows; row += PASS_ROWS) {
 #define ADD(name, ...)                                                                             \
     if (l->format == (name))                                                                       \
@@ -120,7 +130,11 @@ static void multiply_short_run(const mk_panel *p, const mk_lines *l) {
     streams s;
     const int64_t ahead = mk_lines_ahead(l->stride, STREAMS),
                   steps = l->length / MK_STEP * mk_ceil_div(p->rows, PASS_ROWS);
-    s.fetcher = mk_fetcher_of(STREAMS / stretches(l->format) * l->stride, steps);
+    /* Memory is fastest when it is read in order within each page, and in several pages at once. */
+    const int64_t stretch = STREAMS / fetches(l->format) * l->stride;
+    const bool in_order = stretch < PAGE;
+    s.fetcher = mk_fetcher_of(in_order ? STREAMS * l->stride : stretch, steps);
+    s.fetches_apart = in_order ? (int64_t)s.fetcher.pace / fetches(l->format) : stretch;
     for (int64_t output = 0; output < p->outputs; output += STREAMS) {
         const int64_t first_line = p->first_output + output,
                       lines = mk_min(p->outputs - output, STREAMS);

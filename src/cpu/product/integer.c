@@ -124,7 +124,7 @@ MK_INLINE vf of_blocks(const float *values, int32_t shift, int64_t first, int64_
 
 MK_INLINE void add_span(int count, mk_format format, const mk_lines *l, const band *b, int64_t line,
                         int64_t span, vf *sums) {
-    const int groups = groups_in_block(format);
+    const int groups = groups_in_block(format), vectors = 8 / groups;
     const int64_t at = span_start(span, l->length), first = b->patch.first;
     const char *codes = mk_codes_at(format, l, b->patch.first_line + line, at);
     const packed_span *x = b->rows + span;
@@ -142,7 +142,7 @@ MK_INLINE void add_span(int count, mk_format format, const mk_lines *l, const ba
     MK_UNROLL for (int group = 0; group < groups; group++) {
         vi dots[TILE_ROWS];
         MK_UNROLL for (int r = 0; r < count; r++) dots[r] = x[r * b->spans].starts[group];
-        MK_UNROLL for (int i = 0; i < 8 / groups; i++) {
+        MK_UNROLL for (int i = 0; i < vectors; i++) {
             const int v = 4 * group + i;
             vu weights = words[v / 2] >> v % 2 * 4 & 0x0f0f0f0f;
             if (format != MK_FORMAT_INT4) weights = vu_look_up_bytes(RAISED_E2M1, weights);
