@@ -10,6 +10,7 @@
 #include "moekit/ffn.h"
 #include "moekit/fp8.h"
 #include "moekit/grouped.h"
+#include "moekit/layer.h"
 #include "moekit/plan.h"
 #include "moekit/route.h"
 #include "moekit/rows.h"

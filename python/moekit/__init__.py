@@ -22,6 +22,7 @@ from moekit._ops.balance import (
 )
 from moekit._ops.ffn import expert_ffn, experts, grouped_mm
 from moekit._ops.fp8 import dequantize, quantize
+from moekit._ops.layer import layer
 from moekit._ops.routing import Plan, plan, route, route_backward
 from moekit._ops.rows import combine, combine_backward, permute, route_permute
 from moekit._ops.weights import QuantizedWeights, quantize_weights
@@ -52,6 +53,7 @@ __all__ = [
     "expert_ffn",
     "experts",
     "grouped_mm",
+    "layer",
     "load",
     "patch",
     "permute",

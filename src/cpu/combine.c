@@ -60,7 +60,7 @@ MK_INLINE void sum_any_strip(mk_type type, const token_rows *t, int64_t col, int
 MK_INLINE void sum_columns(mk_type type, const token_rows *t, int64_t begin, int64_t end, char *y) {
     for (int64_t col = begin; col < end; col += STRIP) {
         char *target = y + (col - begin) * mk_size(t->args->y.type);
-        if (type != MK_E4M3 && col + STRIP <= end) {
+        if (type != MK_E4M3 && type == t->args->y.type && col + STRIP <= end) {
             sum_whole_strip(type, t, col, target);
         } else {
             sum_any_strip(type, t, col, end - col, target);

@@ -69,7 +69,8 @@ template <form FORM, int BATCH, int LENGTH>
 static void launch(mk_call *call, const mk_combine_args *args) {
     int n = (int)mk_min(mk_pack_length(args->y.type), LENGTH);
     bool fits = mk_fits_packs(args->rows, n) && mk_fits_packs(args->y, n) &&
-                (!args->start.data || mk_fits_packs(args->start, n));
+                (!args->start.data || mk_fits_packs(args->start, n)) &&
+                (args->fp8 || args->rows.type == args->y.type); /* only general packs convert */
     mk_items items =
         mk_pack_items(args->y.rows, args->y.cols, fits ? n : mk_pack_length(MK_GENERAL), false);
     mk_launch(call, MK_BY_PACK_TYPE(fits, args->y.type, combine, FORM, BATCH, LENGTH),

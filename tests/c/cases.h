@@ -71,6 +71,9 @@
     X(ffn_halves_of_one_tensor, 2) \
     X(ffn_workspace_sizes, 1) \
     X(ffn_refusals, 1) \
+    X(layer_has_its_steps_bits, 36) \
+    X(layer_gradients_are_slopes, 24) \
+    X(layer_refusals, 1) \
     X(grouped_refusals, 1) \
     X(grouped_bad_offsets, 6) \
     X(refusals, 1) \

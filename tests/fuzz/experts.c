@@ -107,6 +107,39 @@ moekit_status layer(void) {
                : moekit_experts_backward(y, x, bounds, gate_up, down, &o, &g, context_with(bytes));
 }
 
+moekit_status whole_layer(void) {
+    const bool backward = below(2), keeps = backward || below(2);
+    const int64_t width = 1 + below(8), wide = below(2);
+    const moekit_ffn_options of_experts = *OPTIONS(moekit_ffn_options,
+                                                   .preactivation =
+                                                       keeps ? matrix(F, T * K, 2 * width) : NULL),
+                             of_shared = *OPTIONS(moekit_ffn_options,
+                                                  .preactivation = keeps ? matrix(F, T, 6) : NULL);
+    const moekit_shared_expert shared =
+        *OPTIONS(moekit_shared_expert, stack(F, 1, 6, H), stack(F, 1, H, 3), &of_shared,
+                 MAYBE(matrix(F, 1, H)));
+    const moekit_layer_options o =
+        *OPTIONS(moekit_layer_options, NULL, &of_experts, MAYBE(&shared), MAYBE(vector(F32, E)),
+                 keeps ? matrix(wide ? F32 : F, T, E) : NULL,
+                 keeps ? indices(T, K, E, false) : NULL, keeps ? matrix(F32, T, K) : NULL, wide);
+    const moekit_tensor *x = matrix(F, T, H), *router = matrix(F, E, H), *y = matrix(F, T, H),
+                        *gate_up = stack(F, E, 2 * width, H), *down = stack(F, E, H, width);
+    const int64_t top_k = number(K);
+    const size_t bytes = moekit_layer_workspace_size(x, router, gate_up, down, top_k, &o,
+                                                     (moekit_direction)number(backward), budget());
+    if (!backward) return moekit_layer(x, router, gate_up, down, top_k, &o, y, context_with(bytes));
+    const moekit_ffn_gradients to_experts =
+                                   *OPTIONS(moekit_ffn_gradients, .down = stack(F, E, H, width)),
+                               to_shared =
+                                   *OPTIONS(moekit_ffn_gradients, .gate_up = stack(F, 1, 6, H));
+    const moekit_layer_gradients g =
+        *OPTIONS(moekit_layer_gradients, MAYBE(matrix(F, T, H)), MAYBE(matrix(F, E, H)),
+                 o.shared_expert && shared.gate ? matrix(F, 1, H) : NULL, MAYBE(vector(F32, E)),
+                 MAYBE(&to_experts), o.shared_expert ? &to_shared : NULL);
+    return moekit_layer_backward(y, MAYBE(matrix(wide ? F32 : F, T, E)), x, router, gate_up, down,
+                                 top_k, &o, &g, context_with(bytes));
+}
+
 moekit_status grouped_mm(void) {
     stretch_batch();
     const form f = any_form();

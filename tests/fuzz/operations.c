@@ -213,9 +213,9 @@ static moekit_status group(void) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t count) {
-    static moekit_status (*const FAMILIES[])(void) = {route_or_plan, move_rows, cast_or_activate,
-                                                      balance,       layer,     grouped_mm,
-                                                      cast_weights,  group};
+    static moekit_status (*const FAMILIES[])(void) = {route_or_plan, move_rows,    cast_or_activate,
+                                                      balance,       layer,        whole_layer,
+                                                      grouped_mm,    cast_weights, group};
     begin_input(bytes, count);
     moekit_status (*family)(void) = FAMILIES[below(sizeof FAMILIES / sizeof *FAMILIES)];
     T = below(20);

@@ -17,6 +17,7 @@ moekit_activate_options activation(void);
 
 /* experts.c */
 moekit_status layer(void);
+moekit_status whole_layer(void);
 moekit_status grouped_mm(void);
 moekit_status cast_weights(void);
 

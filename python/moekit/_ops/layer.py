@@ -1,0 +1,142 @@
+"""A whole layer. It is made of the other operations, and so has all their gradients and options."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from moekit._core.kinds import is_torch, kind_of
+from moekit._core.types import Array, dtype_name
+from moekit._ops import lazy
+from moekit._ops.dispatch import with_local_shape
+from moekit._ops.ffn import expert_ffn, experts, grouped_mm
+from moekit._ops.routing import route
+
+_OF_ROUTE = (
+    *("score", "normalize", "bias", "scale", "groups", "top_groups", "group_score"),
+    *("ids", "epsilon", "mask"),
+)
+_OF_SHARED_EXPERT_TOO = (
+    *("activation", "transposed", "interleaved", "limit", "alpha", "up_offset"),
+    *("batch_invariant", "quantize_tokens"),
+)
+_MOST_ROWS = 2**31 - 1
+
+
+def _one_expert(x: Array) -> Array:
+    """Offsets that give all rows to one expert, as they are cut off at the last row."""
+    if is_torch(x):  # not from a list, which would wait for the GPU
+        return sys.modules["torch"].arange(0, _MOST_ROWS + 1, _MOST_ROWS, device=x.device)
+    return kind_of("x", x).namespace.asarray([0, _MOST_ROWS], dtype="int32")
+
+
+def _as_stack(label: str, matrix: Any) -> Any:
+    matrix = with_local_shape(label, matrix)
+    return matrix[None] if getattr(matrix, "ndim", 3) == 2 else matrix
+
+
+def _in_float32(x: Array) -> Array:
+    return x.float() if is_torch(x) else x.astype("float32")
+
+
+def _multiply(x: Array, router: Array, bias: Array | None, batch_invariant: bool) -> Array:
+    # One expert's few outputs would occupy few of a GPU's multiprocessors.
+    if is_torch(x) and x.is_cuda and not batch_invariant:
+        router, bias = (a if a is None else a.to(x.dtype) for a in (router, bias))
+        return sys.modules["torch"].nn.functional.linear(x, router, bias)
+    bias = None if bias is None else bias[None]
+    return grouped_mm(x, router[None], _one_expert(x), bias=bias, batch_invariant=batch_invariant)
+
+
+def _logits(
+    label: str, x: Array, router: Array, bias: Array | None, in_float32: bool, invariant: bool
+) -> Array:
+    router, bias = with_local_shape(label, router), with_local_shape("router_bias", bias)
+    for name, array in ("x", x), (label, router), ("router_bias", x if bias is None else bias):
+        if not hasattr(array, "shape"):
+            raise TypeError(f"{name}: expected an array, got {type(array).__name__}")
+    if router.ndim != 2 or not x.ndim or router.shape[1] != x.shape[-1]:
+        raise ValueError(
+            f"{label}: expected shape [E, H] for x of {list(x.shape)}, got {list(router.shape)}"
+        )
+    if bias is not None and tuple(bias.shape) != (router.shape[0],):
+        raise ValueError(f"router_bias: expected shape [{router.shape[0]}], got {list(bias.shape)}")
+    if is_torch(x) and lazy.torch_gate.autocast_dtype(x):
+        if not in_float32:
+            return _multiply(x, router, bias, invariant)
+        with sys.modules["torch"].autocast(x.device.type, enabled=False):
+            return _multiply(x.float(), router, bias, invariant)
+    widens = in_float32 or dtype_name(router.dtype) != dtype_name(x.dtype)
+    return _multiply(_in_float32(x) if widens else x, router, bias, invariant)
+
+
+def _run_shared_expert(
+    x: Array, matrices: Sequence[Any], gate: Array | None, options: dict[str, Any]
+) -> Array:
+    if not isinstance(matrices, (tuple, list)) or len(matrices) not in (2, 3):
+        raise TypeError("shared_expert: expected (gate_up, down) or (gate, up, down)")
+    if options.get("shared") is not None:
+        raise ValueError("shared: expected none with a shared expert, got one")
+    gate_up, *ups, down = [_as_stack("shared_expert", matrix) for matrix in matrices]
+    form = {name: options[name] for name in _OF_SHARED_EXPERT_TOO if name in options}
+    form["up"] = ups[0] if ups else None
+    if gate is None:
+        return experts(x, _one_expert(x), gate_up, down, **form)
+    logits = _logits("shared_gate", x, gate, None, False, options.get("batch_invariant", False))
+    if logits.shape[-1] != 1:
+        raise ValueError(f"shared_gate: expected shape [1, {x.shape[-1]}], got {list(gate.shape)}")
+    ids, weights = route(logits, 1, "sigmoid", normalize=False)
+    return expert_ffn(x, ids, weights, gate_up, down, **form)
+
+
+def layer(
+    x: Array,
+    router: Array,
+    gate_up: Any,
+    down: Any,
+    top_k: int,
+    *,
+    router_bias: Array | None = None,
+    float32_logits: bool = False,
+    shared_expert: Sequence[Any] | None = None,
+    shared_gate: Array | None = None,
+    return_routing: bool = False,
+    **options: Any,
+) -> Any:
+    """Routes each token of `x` [..., H] by `router` [E, H], and runs it through its experts.
+
+    The `options` are `route`'s and `expert_ffn`'s, and `batch_invariant` covers the router too.
+    `router_bias` [E] is added to the logits. These have the dtype of `x`, but are float32 with
+    `float32_logits`, or if the router has another dtype.
+
+    `shared_expert` is (gate_up, down) or (gate, up, down): one expert's matrices, in the others'
+    layout and with their activation. With `shared_gate` [1, H], its result is multiplied by
+    sigmoid(shared_gate x). With `return_routing`, the result is (y, logits, ids, weights).
+    """
+    return run_layer(
+        expert_ffn,
+        (x, router, gate_up, down, top_k),
+        (router_bias, float32_logits, shared_expert, shared_gate),
+        options,
+    )[slice(None) if return_routing else 0]
+
+
+def run_layer(
+    run_experts: Callable[..., Array],
+    inputs: tuple[Any, ...],
+    extras: tuple[Any, ...],
+    options: dict[str, Any],
+) -> tuple[Array, Array, Array, Array]:
+    """`layer`, with `expert_ffn` or a group's."""
+    x, router, gate_up, down, top_k = inputs
+    router_bias, float32_logits, shared_expert, shared_gate = extras
+    x, invariant = with_local_shape("x", x), options.get("batch_invariant", False)
+    logits = _logits("router", x, router, router_bias, float32_logits, invariant)
+    ids, weights = route(logits, top_k, **{k: v for k, v in options.items() if k in _OF_ROUTE})
+    rest = {name: value for name, value in options.items() if name not in _OF_ROUTE}
+    if shared_expert is not None:
+        rest["shared"] = _run_shared_expert(x, shared_expert, shared_gate, options)
+    elif shared_gate is not None:
+        raise ValueError("shared_gate: expected none without a shared expert, got one")
+    return run_experts(x, ids, weights, gate_up, down, **rest), logits, ids, weights
