@@ -71,8 +71,10 @@ test-node: $(VENV)/with-test $(NEEDS_CMAKE)
 	$(call build,c,all)
 	REQUIRE=cuda build/c/tests/c/moekit_tests '' cuda
 	tests/ep/run build/c cuda
-	$(VENV)/bin/python -m pytest tests/python/test_ep*.py -k cuda
+	$(VENV)/bin/python -m pytest tests/python/test_ep*.py tests/python/test_layer.py -k cuda
+	$(VENV)/bin/torchrun --standalone --nproc-per-node gpu examples/train_sharded.py
 	$(VENV)/bin/torchrun --standalone --nproc-per-node gpu bench/ep_gpu.py
+	$(VENV)/bin/torchrun --standalone --nproc-per-node gpu bench/ep_experts.py
 
 bench-ep: $(NEEDS_CMAKE)
 	$(call build,c,ep_mpi_bench)

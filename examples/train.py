@@ -16,70 +16,48 @@ from tqdm import trange
 import moekit
 
 CONTEXT, HIDDEN, WIDTH, EXPERTS, TOP_K, BATCH = 8, 64, 64, 8, 2, 512
-LOSS_WEIGHT, BIAS_RATE = 0.01, 0.002
+BALANCING = {"balance_loss": 0.01, "bias_rate": 0.002}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-class Layer(nn.Module):
-    """Its forward pass returns the output, the balance loss and the experts' loads."""
+class Twin(moekit.nn.MoE):
+    """The same block without moekit's operations: every expert runs on every token."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.router = nn.Linear(HIDDEN, EXPERTS, bias=False)
-        self.gate_up = nn.Parameter(torch.randn(EXPERTS, HIDDEN, 2 * WIDTH) / HIDDEN**0.5)
-        self.down = nn.Parameter(torch.randn(EXPERTS, WIDTH, HIDDEN) / WIDTH**0.5)
-        self.bias = nn.Buffer(torch.zeros(EXPERTS))
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = self.router(x)
-        ids, weights, plan, rows = moekit.route_permute(
-            x, logits, TOP_K, score="sigmoid", bias=self.bias
-        )
-        rows = moekit.experts(rows, plan.offsets, self.gate_up, self.down, transposed=True)
-        y = moekit.combine(rows, plan, weights)
-        return y, moekit.balance_loss(logits, ids, score="sigmoid"), plan.counts
-
-    def nudge_bias(self, counts: Tensor) -> None:
-        moekit.balance_bias(self.bias, counts, BIAS_RATE, out=self.bias)
-
-
-class Twin(Layer):
-    """The same layer without moekit: every expert runs on every token."""
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        scores = self.router(x).sigmoid()
+    def forward(self, x: Tensor) -> Tensor:
+        scores = (x @ self.router.T).sigmoid()
         chosen = functional.one_hot((scores + self.bias).topk(TOP_K).indices, EXPERTS).sum(1)
-        gate, up = (x @ self.gate_up).chunk(2, -1)
-        results = (functional.silu(gate) * up) @ self.down
-        y = torch.einsum("te,eth->th", functional.normalize(scores * chosen, p=1), results)
-        counts, mean_scores = chosen.sum(0), functional.normalize(scores, p=1).mean(0)
-        return y, EXPERTS * (counts / counts.sum() * mean_scores).sum(), counts
+        gate, up = (x @ self.experts.gate_up.mT).chunk(2, -1)
+        results = (functional.silu(gate) * up) @ self.experts.down.mT
+        self.counts, mean_scores = chosen.sum(0), functional.normalize(scores, p=1).mean(0)
+        shares = self.counts / self.counts.sum()
+        self.aux_loss = self.balance_loss * EXPERTS * (shares * mean_scores).sum()
+        return torch.einsum("te,eth->th", functional.normalize(scores * chosen, p=1), results)
 
-    def nudge_bias(self, counts: Tensor) -> None:
-        self.bias += BIAS_RATE * (counts.sum() - EXPERTS * counts).sign()
+    def update_bias(self) -> Tensor:
+        self.bias += self.bias_rate * (self.counts.sum() - EXPERTS * self.counts).sign()
+        return self.counts
 
 
 def train(
-    name: str, kind: type[Layer], balance: bool, text: Tensor, steps: int
+    name: str, kind: type[moekit.nn.MoE], balancing: dict[str, float], text: Tensor, steps: int
 ) -> tuple[Tensor, float]:
     """Returns each step's loss, and at the end the busiest expert's load over the mean load."""
     torch.manual_seed(0)
     embed = nn.Sequential(nn.Embedding(256, 16), nn.Flatten(), nn.Linear(16 * CONTEXT, HIDDEN))
-    layer, head = kind(), nn.Linear(HIDDEN, 256)
+    layer = kind(HIDDEN, WIDTH, EXPERTS, TOP_K, score="sigmoid", **balancing)
+    head = nn.Linear(HIDDEN, 256)
     optimizer = torch.optim.Adam(nn.ModuleList([embed, layer, head]).to(DEVICE).parameters(), 3e-3)
     losses, loads = [], []
     for _ in trange(steps, desc=name, leave=False):
         windows = text[torch.randint(len(text), (BATCH,))].long().to(DEVICE)
         x = embed(windows[:, :-1])
-        y, balance_loss, counts = layer(functional.rms_norm(x, [HIDDEN]))
+        y = layer(functional.rms_norm(x, [HIDDEN]))
         loss = functional.cross_entropy(head(x + y), windows[:, -1])
         optimizer.zero_grad()
-        (loss + LOSS_WEIGHT * balance_loss if balance else loss).backward()
+        (loss + layer.aux_loss).backward()
         optimizer.step()
-        if balance:
-            layer.nudge_bias(counts)
         losses.append(loss.item())
-        loads.append(counts.cpu())
+        loads.append(layer.update_bias().cpu())
     load = torch.stack(loads[-20:]).float().mean(0)
     curve = "  ".join(f"{part.mean():.3f}" for part in torch.tensor(losses).chunk(5))
     print(f"{name:22} loss {curve}   load {load.round().int().tolist()}")
@@ -92,10 +70,10 @@ def main(steps: int) -> int:
     manual = bytearray(" ".join("".join(topics.values()).split()).encode())
     text = torch.frombuffer(manual, dtype=torch.uint8).unfold(0, CONTEXT + 1, 1)
     print(f"{len(manual):,} bytes of text, {steps} steps, on {DEVICE}")
-    losses, imbalance = train("moekit", Layer, True, text, steps)
-    again, _ = train("moekit again", Layer, True, text, steps)
-    twin, _ = train("PyTorch twin", Twin, True, text, steps)
-    _, unbalanced = train("moekit, no balancing", Layer, False, text, steps)
+    losses, imbalance = train("moekit", moekit.nn.MoE, BALANCING, text, steps)
+    again, _ = train("moekit again", moekit.nn.MoE, BALANCING, text, steps)
+    twin, _ = train("PyTorch twin", Twin, BALANCING, text, steps)
+    _, unbalanced = train("moekit, no balancing", moekit.nn.MoE, {}, text, steps)
     gap = ((losses - twin).abs() / twin).max().item()
     busiest = f"busiest expert {imbalance:.2f}x the mean, not {unbalanced:.2f}x"
     checks = {

@@ -41,6 +41,7 @@ typedef struct moekit_ffn_gradients {
     /* Like their matrices, which must not be codes. An expert without rows gets zeros. */
     const moekit_tensor *gate_up, *up, *down;
     const moekit_tensor *gate_up_bias, *down_bias; /* float32 [E, N] and [E, H] */
+    int64_t accumulate; /* non-zero: add to the matrices' and the biases' gradients */
 } moekit_ffn_gradients;
 
 /* Workspace bytes for any call of this file, as moekit_grouped_mm_workspace_size gives them. For

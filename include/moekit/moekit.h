@@ -7,6 +7,7 @@
 #include "moekit/core.h"
 #include "moekit/dense.h"
 #include "moekit/ep.h"
+#include "moekit/ep_ffn.h"
 #include "moekit/ffn.h"
 #include "moekit/fp8.h"
 #include "moekit/grouped.h"

@@ -102,7 +102,8 @@ static PyObject *describe(traced_call *t, PyObject *values) {
         if (!read_argument(t, count, argument_at(c, values, count))) return NULL;
     }
     if (!declare_outputs(c)) return raise_complaint(c);
-    const moekit_status status = t->has_symbols ? MOEKIT_OK : rehearse(c, c->operand_count);
+    const moekit_status status =
+        t->has_symbols || c->operation->collective ? MOEKIT_OK : rehearse(c, c->operand_count);
     if (status) return raise_status(status);
     PyObject *outputs = PyList_New(0);
     for (const output *o = c->outputs; outputs && o < c->outputs + c->output_count; o++)
@@ -123,7 +124,6 @@ PyObject *describe_from_python(PyObject *module, PyObject *values) {
         return NULL;
     const operation *row = find_operation(name);
     if (!row) return NULL;
-    if (row->collective) return PyErr_Format(PyExc_TypeError, "%s: cannot be traced", row->name);
     begin_call(&t.call, row);
     t.call.symbolic_words = t.symbolic_words;
     t.call.minimum = minimum;

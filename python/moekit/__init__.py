@@ -4,12 +4,14 @@ Arrays in are NumPy's, PyTorch's, JAX's or CuPy's, and arrays out are of the sam
 argument raises ValueError, or TypeError for a wrong type, before anything is written.
 """
 
+import importlib
 import sys
 
 from moekit import _native
 from moekit._checkpoints.api import load
 from moekit._ep.end import Handle
 from moekit._ep.group import ExpertParallel, Pending
+from moekit._ep.placement import place_experts
 from moekit._ops.activation import activate, activate_backward
 from moekit._ops.balance import (
     balance_bias,
@@ -57,6 +59,7 @@ __all__ = [
     "load",
     "patch",
     "permute",
+    "place_experts",
     "plan",
     "quantize",
     "quantize_weights",
@@ -70,3 +73,9 @@ __all__ = [
     "unpatch",
     "z_loss",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name != "nn":  # which needs PyTorch
+        raise AttributeError(f"module 'moekit' has no attribute {name!r}")
+    return importlib.import_module("moekit.nn")

@@ -23,6 +23,7 @@ struct mk_groups {
      * what that holds, which is 0 for each new piece. */
     char *scratch;
     int32_t scratch_state;
+    bool accumulates; /* no gradient is overwritten */
 };
 
 /* What a back end sizes its scratch by. It must not shrink as a size grows. */
@@ -58,6 +59,7 @@ MK_INLINE mk_group mk_group_of(const mk_groups *groups, int32_t expert) {
     const int64_t stop = (int64_t)groups->first_row + groups->rows;
     if (begin == end && begin >= groups->first_row && (begin < stop || stop == groups->all_rows))
         group.update = MK_OVERWRITE;
+    if (groups->accumulates) group.update = count ? MK_ADD : MK_LEAVE;
     return group;
 }
 

@@ -148,7 +148,7 @@ void mk_cuda_fetch(mk_call *call, const mk_fetch_args *args) {
     mk_launch(call, wide ? fetch<mk_wide_piece> : fetch<mk_narrow_piece>, shape, *args, items);
 }
 
-template <int TYPE, bool FP8>
+template <int TYPE, bool FP8, bool WITH_START = false>
 static __global__ void __launch_bounds__(CAPPED_THREADS, 1)
     sum_floats(MK_PARAMETER mk_combine_args args, MK_PARAMETER mk_items items) {
     constexpr int N = mk_pack_length(TYPE), SOURCE = FP8 ? mk_code_type(TYPE) : TYPE;
@@ -160,6 +160,8 @@ static __global__ void __launch_bounds__(CAPPED_THREADS, 1)
         const int64_t col = item.index * N;
         if (item.row >= tokens) continue;
         float sums[N] = {};
+        if (WITH_START)
+            mk_add_pack<false>(sums, mk_load<TYPE, N>(args.start, item.row, col), 1, 1, true);
         for (int first = 0; first < top_k; first += BATCH) {
             char *addresses[BATCH];
             float weights[BATCH], scales[BATCH];
@@ -198,11 +200,13 @@ static __global__ void __launch_bounds__(CAPPED_THREADS)
 void mk_cuda_sum(mk_call *call, const mk_combine_args *args) {
     const mk_type type = args->y.type;
     const bool fits = mk_fits_packs(args->rows, mk_pack_length(type)) &&
-                      mk_fits_packs(args->y, mk_pack_length(type));
+                      mk_fits_packs(args->y, mk_pack_length(type)) &&
+                      (!args->start.data || mk_fits_packs(args->start, mk_pack_length(type)));
     const int n = type == MK_I32 ? 1 : mk_pack_length(fits ? type : MK_GENERAL);
     const mk_items items = mk_pack_items(args->y.rows, args->y.cols, n, false);
-    const auto kernel = type == MK_I32 ? sum_ints
-                        : args->fp8    ? MK_BY_PACK_TYPE(fits, type, sum_floats, true)
-                                       : MK_BY_PACK_TYPE(fits, type, sum_floats, false);
+    const auto kernel = type == MK_I32     ? sum_ints
+                        : args->fp8        ? MK_BY_PACK_TYPE(fits, type, sum_floats, true)
+                        : args->start.data ? MK_BY_PACK_TYPE(fits, type, sum_floats, false, true)
+                                           : MK_BY_PACK_TYPE(fits, type, sum_floats, false);
     mk_launch(call, kernel, cover(items.count, args->reach), *args, items);
 }

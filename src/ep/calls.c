@@ -58,7 +58,7 @@ static mk_ep_rows check_rows(mk_call *call, const moekit_ep *ep, const char *nam
     return rows;
 }
 
-static void travel_as(moekit_ep *ep, const mk_ep_rows *rows) {
+void mk_travel_as(moekit_ep *ep, const mk_ep_rows *rows) {
     if (!rows->scales.blocks) return;
     mk_type format = rows->scales.type == MK_E8M0 ? MK_U8 : rows->scales.type;
     ep->round.header.form |= MK_FP8 | (int32_t)format * MK_SCALE_TYPE;
@@ -76,8 +76,7 @@ static bool lies_in(const moekit_ep *ep, const mk_ep_rows *rows, int64_t start) 
             s->col_stride == mk_size(s->type));
 }
 
-/* Other ranks write to the window, so only the last `lent` tensors checked may lie in it. */
-static void keep_out_of_window(mk_call *call, const moekit_ep *ep, int lent) {
+void mk_keep_out_of_window(mk_call *call, const moekit_ep *ep, int lent) {
     const uintptr_t begin = (uintptr_t)ep->shape.group.window;
     for (int i = 0; i < call->span_count - lent; i++) {
         if (call->spans[i].end > begin &&
@@ -109,9 +108,9 @@ moekit_status moekit_ep_dispatch(moekit_ep *ep, const moekit_tensor *x, const mo
     ep->out =
         check_rows(&call, ep, "rows", rows, o.row_scales, formats | MK_OUTPUT, r->group.max_rows);
     ep->out.scales.power_of_two |= o.power_of_two != 0;
-    travel_as(ep, &ep->out);
+    mk_travel_as(ep, &ep->out);
     const bool borrows = lies_in(ep, &ep->out, r->group.at.rows);
-    keep_out_of_window(&call, ep, borrows ? tensors_in(&ep->out) : 0);
+    mk_keep_out_of_window(&call, ep, borrows ? tensors_in(&ep->out) : 0);
     if (call.status) return mk_refuse(&call, ep);
     r->header.form |= borrows ? MK_BORROWED : 0;
     if (mk_run_round(&call, ep, o.defer) == MOEKIT_OK && borrows) ep->loan = r->route;
@@ -136,7 +135,7 @@ moekit_status moekit_ep_restore(moekit_ep *ep, const moekit_tensor *ids,
     check_ids(&call, ep, ids);
     check_handle(&call, ep, handle);
     mk_matrix given = mk_check_matrix(&call, "sources", sources, HANDLE_INPUT, MK_ANY, 3);
-    keep_out_of_window(&call, ep, 0);
+    mk_keep_out_of_window(&call, ep, 0);
     if (call.status) return mk_refuse(&call, ep);
     ep->round.sources = (int32_t *)given.data;
     ep->round.row_count = (int32_t)mk_min(given.rows, ep->shape.group.max_rows);
@@ -176,10 +175,10 @@ moekit_status moekit_ep_combine(moekit_ep *ep, const moekit_tensor *rows,
     if (o.row_scales && o.sum_per_rank)
         mk_fail(&call, MOEKIT_ERROR_VALUE,
                 "sum_per_rank: expected rows that are not FP8; dequantise them first");
-    travel_as(ep, &ep->in);
+    mk_travel_as(ep, &ep->in);
     const bool lent = ep->loan && (lies_in(ep, &ep->in, r->group.at.rows) ||
                                    lies_in(ep, &ep->in, r->group.at.output));
-    keep_out_of_window(&call, ep, lent ? tensors_in(&ep->in) : 0);
+    mk_keep_out_of_window(&call, ep, lent ? tensors_in(&ep->in) : 0);
     if (call.status) return mk_refuse(&call, ep);
     r->header.form |= o.sum_per_rank ? MK_SUMMED : 0;
     r->row_count = (int32_t)mk_min(ep->in.values.rows, r->group.max_rows);
@@ -211,9 +210,9 @@ moekit_status moekit_ep_combine_backward(moekit_ep *ep, const moekit_tensor *gra
             mk_check_matrix(&call, "grad_weights", grad_weights,
                             MK_TYPE(MK_F32) | MK_OUTPUT | MK_CONTIGUOUS, r->tokens, r->group.top_k);
     }
-    keep_out_of_window(&call, ep, 0);
+    mk_keep_out_of_window(&call, ep, 0);
     if (call.status) return mk_refuse(&call, ep);
-    r->header.form |= weights ? MK_WEIGHTED : 0;
+    r->header.form |= weights ? MK_WITH_WEIGHTS : 0;
     r->row_count = (int32_t)mk_min(ep->out.values.rows, r->group.max_rows);
     if (mk_run_round(&call, ep, false) == MOEKIT_OK && weights)
         mk_differentiate(&call, ep, results, dots);

@@ -79,6 +79,7 @@ static void free_end(mk_call *call, moekit_ep *ep) {
     free(ep->windows);
     free(ep->traffic);
     free(ep->transfers);
+    free(ep->headers);
     free(ep);
 }
 
@@ -122,6 +123,9 @@ static void open_windows(mk_call *call, moekit_ep *ep) {
             mk_fail(call, MOEKIT_ERROR_ENGINE,
                     "rank %d's window is not mapped, and this engine sends no messages", peer);
     }
+    if (!ep->sends_messages || mk_on_cpu(ep)) return;
+    ep->headers = calloc((size_t)e->ranks, (size_t)ep->shape.group.header_bytes);
+    if (!ep->headers) check_engine(call, "creating a group", "out of memory");
 }
 
 static void prepare_window(mk_call *call, moekit_ep *ep) {
@@ -148,14 +152,14 @@ static void describe_buffers(moekit_ep *ep) {
     const struct {
         mk_type type;
         int64_t start, cols, stride;
-    } parts[MK_BUFFERS] = {
+    } parts[MK_LOANS] = {
         [MOEKIT_EP_ROWS] = {s->type, rows, s->hidden, plain},
         [MOEKIT_EP_OUTPUT] = {s->type, s->group.at.output, s->hidden, plain},
         [MOEKIT_EP_CODES] = {MK_E4M3, rows, s->hidden, s->fp8_stride},
         [MOEKIT_EP_SCALES_FLOAT32] = {MK_F32, scales, blocks, s->fp8_stride},
         [MOEKIT_EP_SCALES_UE8M0] = {MK_U8, scales, blocks, s->fp8_stride},
         [MOEKIT_EP_SCALES_PACKED] = {MK_I32, scales, mk_ceil_div(blocks, 4), s->fp8_stride}};
-    for (int i = 0; i < MK_BUFFERS; i++) {
+    for (int i = 0; i < MK_LOANS; i++) {
         int64_t *shape = ep->buffer_shapes[i], *strides = ep->buffer_strides[i];
         shape[0] = s->group.max_rows;
         shape[1] = parts[i].cols;
@@ -172,7 +176,7 @@ static void describe_buffers(moekit_ep *ep) {
 }
 
 const moekit_tensor *moekit_ep_buffer(const moekit_ep *ep, int32_t which) {
-    return ep && mk_within(which, MK_BUFFERS) ? &ep->buffers[which] : NULL;
+    return ep && mk_within(which, MK_LOANS) ? &ep->buffers[which] : NULL;
 }
 
 moekit_status moekit_ep_create(const moekit_engine *engine, const moekit_ep_options *options,

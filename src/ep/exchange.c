@@ -114,3 +114,19 @@ void mk_open_round(mk_call *call, moekit_ep *ep, unsigned then) {
                          sizeof *ep->traffic * MK_MEASURES * (size_t)g->ranks, true);
     mk_report_fault(call, ep);
 }
+
+int32_t mk_largest_value(mk_call *call, moekit_ep *ep) {
+    const mk_ep_group *g = &ep->shape.group;
+    const char *headers = g->window + g->at.headers;
+    int32_t largest = 0;
+    if (!mk_flush(call, ep)) return 0;
+    if (ep->headers) {
+        ep->runner->copy(call, ep->headers, headers, (size_t)g->ranks * (size_t)g->header_bytes,
+                         true);
+        headers = ep->headers;
+    }
+    for (int64_t peer = 0; peer < g->ranks; peer++)
+        largest = (int32_t)mk_max(largest,
+                                  ((const mk_header *)(headers + peer * g->header_bytes))->value);
+    return largest;
+}

@@ -15,9 +15,15 @@ const char *mk_kind_name(int kind) {
 }
 
 static const char *differing_option(int32_t form) {
+    if (form & (MK_FOR_EXPERTS | MK_FOR_GRADIENTS))
+        return "its call: dispatch, expert_ffn, or that one's backward pass";
+    if (form >= MK_PIECES) return "the number of pieces, which mapped GPUs need to be given";
+    if (form & (MK_NEEDS_TOKENS | MK_NEEDS_WEIGHTS)) return "which gradients it needs";
+    if (form >= MK_ROW_TYPE) return "the type of x";
     if (form & MK_BORROWED) return "borrowing";
     if (form & MK_SUMMED) return "sum_per_rank";
-    return form & MK_WEIGHTED ? "whether there are weights" : "FP8, or the format of its scales";
+    return form & MK_WITH_WEIGHTS ? "whether weights go out with the rows"
+                                  : "FP8, or the format of its scales";
 }
 
 static void describe(mk_call *call, const mk_ep_group *g, mk_fault f) {

@@ -6,7 +6,7 @@
 #include "moekit/engine.h"
 #include "ops/ops.h"
 
-enum { MK_BUFFERS = MOEKIT_EP_SCALES_PACKED + 1 };
+enum { MK_LOANS = MOEKIT_EP_SCALES_PACKED + 1 };
 
 /* Checked options, and the window that follows from them. */
 typedef struct {
@@ -35,13 +35,16 @@ struct moekit_ep {
     mk_traffic *traffic;        /* [P, MK_MEASURES]: the current handle's, if messages are sent */
     moekit_transfer *transfers; /* [P * MOEKIT_TRANSFERS_A_PEER] */
     int64_t transfer_count;
-    moekit_tensor buffers[MK_BUFFERS];
-    int64_t buffer_shapes[MK_BUFFERS][2], buffer_strides[MK_BUFFERS][2];
+    char *headers; /* [P]: a copy of the window's, if messages are sent from a GPU */
+    moekit_tensor buffers[MK_LOANS];
+    int64_t buffer_shapes[MK_LOANS][2], buffer_strides[MK_LOANS][2];
 
     /* The call under way. */
     mk_round round;
     mk_ep_rows in, out;
-    unsigned due; /* actions that wait to share a launch with the next ones */
+    mk_matrix start;     /* optional: what a combine's sums start from */
+    int32_t most_pieces; /* of all ranks, after a dispatch whose header has a value */
+    unsigned due;        /* actions that wait to share a launch with the next ones */
     bool deferred;
 
     const int32_t *loan;   /* the route of the dispatch that borrowed the buffers */
@@ -63,6 +66,12 @@ void mk_write_placement(const mk_shape *shape);
 /* create.c. Makes `device` the call's; null if the call has failed. */
 const mk_runner *mk_find_runner(mk_call *call, moekit_device device);
 
+/* calls.c */
+/* Puts FP8 rows' format into the round. */
+void mk_travel_as(moekit_ep *ep, const mk_ep_rows *rows);
+/* Other ranks write to the window, so only the last `lent` tensors checked may lie in it. */
+void mk_keep_out_of_window(mk_call *call, const moekit_ep *ep, int lent);
+
 /* turns.c: how a call begins and ends. */
 bool mk_enter(mk_call *call, moekit_ep *ep);
 /* False if the call ends here, without a word to the other ranks. Else it must run or refuse. */
@@ -80,6 +89,8 @@ bool mk_flush(mk_call *call, moekit_ep *ep);
 void mk_step(mk_call *call, moekit_ep *ep, unsigned steps);
 /* Posts the header, and waits for the others'. */
 void mk_open_round(mk_call *call, moekit_ep *ep, unsigned then);
+/* The largest of the headers' values, which last until this rank is DONE. */
+int32_t mk_largest_value(mk_call *call, moekit_ep *ep);
 /* Adds a transfer with each message peer: from the lists of what was sent to those of what was
  * received, or the other way if `back`. */
 void mk_add_transfers(mk_call *call, moekit_ep *ep, int measure, bool back, const void *send,
@@ -102,6 +113,8 @@ void mk_finish_round(mk_call *call, moekit_ep *ep);
 void mk_announce(mk_call *call, moekit_ep *ep, mk_header header);
 /* Waits until no other rank uses this window, which needs no further call from them. */
 void mk_await_readers(mk_call *call, moekit_ep *ep);
+/* Sends the window's `dots` home, as rows of one, after a round with the same handle. */
+void mk_return_dots(mk_call *call, moekit_ep *ep, mk_matrix grad_weights);
 void mk_differentiate(mk_call *call, moekit_ep *ep, mk_matrix rows, mk_matrix grad_weights);
 
 #endif

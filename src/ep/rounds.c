@@ -45,7 +45,8 @@ static void sum_rows(mk_call *call, moekit_ep *ep, mk_ep_rows model, int64_t ter
                                   .places = {.rows = {.rows = y.rows, .cols = terms}},
                                   .addresses = ep->shape.group.addresses,
                                   .scales_offset = ep->shape.scales_offset,
-                                  .reach = {count, ep->shape.max_sms}};
+                                  .reach = {count, ep->shape.max_sms},
+                                  .start = ep->start};
     const mk_kernels *kernels = kernels_for(call, ep, &y);
     if (kernels && y.rows) kernels->sum(call, &args);
 }
@@ -84,6 +85,7 @@ static void start_going_out(mk_call *call, moekit_ep *ep) {
     if (plans) plan_keys(call, ep);
     mk_act(call, ep, MK_BEGIN);
     mk_open_round(call, ep, plans ? MK_LAY_OUT : 0);
+    if (r->header.value) ep->most_pieces = mk_largest_value(call, ep);
     mk_step(call, ep,
             (plans ? MK_ROUTE_SLOTS : 0) | MK_ADDRESS_SLOTS |
                 (g->align > 1 || !plans ? MK_CLEAR_ROWS : 0));
@@ -218,6 +220,19 @@ void mk_await_readers(mk_call *call, moekit_ep *ep) {
     mk_flush(call, ep);
 }
 
+void mk_return_dots(mk_call *call, moekit_ep *ep, mk_matrix grad_weights) {
+    mk_round *r = &ep->round;
+    r->header = (mk_header){.kind = MK_RETURN_DOTS};
+    r->continues = true;
+    r->stride = sizeof(float);
+    r->weights = r->own_results = (mk_matrix){0};
+    ep->in = (mk_ep_rows){.values = {(char *)r->group.dots, r->row_count, 1, 4, MK_F32}};
+    ep->out = (mk_ep_rows){
+        .values = {grad_weights.data, grad_weights.rows * grad_weights.cols, 1, 4, MK_F32}};
+    mk_start_round(call, ep);
+    mk_finish_round(call, ep);
+}
+
 /* Each row of the gradient has arrived unweighted. It is multiplied with its row and scaled in
  * place, as by a combine_backward with one slot a token, and the products go home as rows of one.
  */
@@ -236,13 +251,5 @@ void mk_differentiate(mk_call *call, moekit_ep *ep, mk_matrix rows, mk_matrix gr
     mk_step(call, ep, MK_PAIR_ROWS);
     const mk_kernels *kernels = kernels_for(call, ep, &rows);
     if (kernels && count) kernels->combine_backward(call, &args);
-    r->header = (mk_header){.kind = MK_RETURN_DOTS};
-    r->continues = true;
-    r->stride = sizeof(float);
-    r->weights = (mk_matrix){0};
-    ep->in = (mk_ep_rows){.values = dots};
-    ep->out = (mk_ep_rows){
-        .values = {grad_weights.data, grad_weights.rows * grad_weights.cols, 1, 4, MK_F32}};
-    mk_start_round(call, ep);
-    mk_finish_round(call, ep);
+    mk_return_dots(call, ep, grad_weights);
 }

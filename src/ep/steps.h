@@ -123,7 +123,7 @@ MK_STEP void mk_read_tag(const mk_round *r, int32_t index) {
     const int32_t row = mk_received_row(r, index), source = mk_source_of(r, index);
     if (row < 0 || !mk_within(tag.copy, g->inbox_rows)) return;
     g->from[row] = (r->header.form & MK_BORROWED) && g->peers[source] ? MK_KEEP_ROW : tag.copy;
-    if (r->header.form & MK_WEIGHTED) g->row_weights[row] = tag.weight;
+    if (r->header.form & MK_WITH_WEIGHTS) g->row_weights[row] = tag.weight;
     mk_label_row(r, row, source, tag.slot / g->top_k, tag.slot % g->top_k);
 }
 

@@ -25,6 +25,7 @@ void mk_reset_round(moekit_ep *ep, mk_kind kind) {
                            .header = {.kind = (int32_t)kind},
                            .stride = ep->shape.hidden * mk_size(ep->shape.type)};
     ep->in = ep->out = (mk_ep_rows){0};
+    ep->start = (mk_matrix){0};
 }
 
 bool mk_take_turn(mk_call *call, moekit_ep *ep, mk_kind kind) {

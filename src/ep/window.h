@@ -20,7 +20,16 @@ typedef enum {
 } mk_kind;
 
 /* What all ranks of a call must agree on, besides its kind and handle. */
-enum { MK_BORROWED = 1, MK_SUMMED = 2, MK_WEIGHTED = 4, MK_FP8 = 8, MK_SCALE_TYPE = 16 };
+enum { MK_BORROWED = 1, MK_SUMMED = 2, MK_WITH_WEIGHTS = 4, MK_FP8 = 8, MK_SCALE_TYPE = 16 };
+/* And in a call of the experts. Those that are not flags are multiplied by a type or a count. */
+enum {
+    MK_ROW_TYPE = 1 << 8,
+    MK_FOR_EXPERTS = 1 << 10,
+    MK_FOR_GRADIENTS = 1 << 11,
+    MK_NEEDS_TOKENS = 1 << 12,
+    MK_NEEDS_WEIGHTS = 1 << 13,
+    MK_PIECES = 1 << 14
+};
 
 typedef enum {
     MK_NO_FAULT,
@@ -44,9 +53,9 @@ typedef struct {
 /* Every call begins with each rank showing one to all. A dispatch's plan counts follow it. */
 typedef struct {
     int32_t kind, form, serial;
-    int32_t refusal, value;
-    int32_t by_row;  /* results lie by row number, not packed by source rank */
-    int64_t results; /* where in the window they lie */
+    int32_t refusal, value; /* without a refusal, the value may be the pieces that a rank needs */
+    int32_t by_row;         /* results lie by row number, not packed by source rank */
+    int64_t results;        /* where in the window they lie */
 } mk_header;
 
 /* Traffic is counted in two ways: a row for each slot, or one copy of a token for each rank. */

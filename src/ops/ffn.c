@@ -112,12 +112,12 @@ moekit_status moekit_expert_ffn(const moekit_tensor *x, const moekit_tensor *ids
     return call.status;
 }
 
-moekit_status moekit_experts(const moekit_tensor *rows, const moekit_tensor *offsets,
-                             const moekit_tensor *gate_up, const moekit_tensor *down,
-                             const moekit_ffn_options *options, const moekit_tensor *out,
-                             const moekit_context *context) {
+static moekit_status run_rows(bool clears, int64_t first_row, const moekit_tensor *rows,
+                              const moekit_tensor *offsets, const moekit_tensor *gate_up,
+                              const moekit_tensor *down, const moekit_ffn_options *options,
+                              const moekit_tensor *out, const moekit_context *context) {
     mk_call call;
-    mk_begin(&call, context);
+    mk_begin_named(&call, context, "moekit_experts");
     forward f;
     f.call = &call;
     const mk_layer *layer = &f.layer;
@@ -129,9 +129,10 @@ moekit_status moekit_experts(const moekit_tensor *rows, const moekit_tensor *off
     f.kernels = mk_backend(&call);
     if (!f.kernels || !layer->rows) return call.status;
 
-    clear_unused(&f, layer->offsets, layer->preactivation);
-    clear_unused(&f, layer->offsets, f.y);
-    for (int64_t first = 0; first < layer->rows && !call.status; first += f.workspace.piece_rows) {
+    if (clears) clear_unused(&f, layer->offsets, layer->preactivation);
+    if (clears) clear_unused(&f, layer->offsets, f.y);
+    for (int64_t first = first_row; first < layer->rows && !call.status;
+         first += f.workspace.piece_rows) {
         mk_groups piece = mk_piece(&f.workspace, layer->offsets, layer->rows, first);
         const mk_matrix buffer =
             mk_buffer(&f.workspace, MK_RESULTS, piece.rows, layer->x.cols, layer->x.type);
@@ -140,4 +141,18 @@ moekit_status moekit_experts(const moekit_tensor *rows, const moekit_tensor *off
             mk_rows_of_piece(layer->preactivation, &piece), NULL, mk_rows_of_piece(f.y, &piece));
     }
     return call.status;
+}
+
+moekit_status moekit_experts(const moekit_tensor *rows, const moekit_tensor *offsets,
+                             const moekit_tensor *gate_up, const moekit_tensor *down,
+                             const moekit_ffn_options *options, const moekit_tensor *out,
+                             const moekit_context *context) {
+    return run_rows(true, 0, rows, offsets, gate_up, down, options, out, context);
+}
+
+moekit_status mk_experts_from_row(int64_t first, const moekit_tensor *rows,
+                                  const moekit_tensor *offsets, const moekit_tensor *gate_up,
+                                  const moekit_tensor *down, const moekit_ffn_options *options,
+                                  const moekit_tensor *out, const moekit_context *context) {
+    return run_rows(false, first, rows, offsets, gate_up, down, options, out, context);
 }

@@ -6,6 +6,7 @@
 typedef struct {
     mk_matrix x, weights, gate_up_bias, down_bias;
     mk_weights gate_up, up, down;
+    bool accumulate;
 } layer_gradients;
 
 typedef struct {
@@ -32,6 +33,7 @@ static layer_gradients check_gradients(mk_call *call, const mk_layer *layer,
     const bool transposed = layer->options.transposed;
     const unsigned output = MK_OUTPUT | MK_OPTIONAL;
     layer_gradients g;
+    g.accumulate = given.accumulate != 0;
     g.x = mk_check_matrix(call, "gradients.x", given.x, MK_TYPE(layer->x.type) | output,
                           layer->x.rows, layer->x.cols);
     g.weights = mk_check_matrix(call, "gradients.weights", given.weights, MK_TYPE(MK_F32) | output,
@@ -181,6 +183,7 @@ static void run_pieces(const backward *b, mk_matrix offsets) {
     int64_t first = 0;
     do {
         mk_groups piece = mk_piece(&b->workspace, offsets, layer->rows, first);
+        piece.accumulates = b->grad.accumulate;
         piece.top_k = (int32_t)layer->top_k;
         piece.slots = layer->top_k ? b->plan.slots + first : NULL;
         through_down(b, &piece);

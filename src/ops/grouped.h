@@ -71,6 +71,10 @@ mk_matrix mk_check_offsets(mk_call *call, const moekit_tensor *offsets, int64_t 
 
 enum { MK_BUFFERS = 4 };
 
+/* Every piece reads its experts' weights again, so a batch is cut no finer than it takes to bring
+ * pieces down to this many rows. */
+enum { MK_FINEST_PIECE = 256 };
+
 /* What a call keeps in its workspace. */
 typedef struct {
     moekit_device device;

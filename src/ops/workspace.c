@@ -4,10 +4,6 @@
 /* Bulk copies on the GPU want these alignments of a matrix and of its rows. */
 enum { ALIGNMENT = 128, ROW_ALIGNMENT = 16 };
 
-/* Every piece reads its experts' weights again, so a batch is cut no finer than it takes to bring
- * pieces down to this many rows. */
-enum { FINEST_PIECE = 256 };
-
 /* Bytes from the workspace's first aligned address. */
 typedef struct {
     int64_t piece_rows, local_ids, whole_plan, piece_plan, buffers[MK_BUFFERS], scratch;
@@ -50,7 +46,7 @@ static layout lay_out(const mk_needs *needs, int64_t pieces) {
 static layout fit(const mk_needs *needs, size_t budget) {
     const layout whole = lay_out(needs, 1);
     if (whole.size <= budget) return whole;
-    int64_t too_few = 1, enough = mk_max(mk_ceil_div(needs->rows, FINEST_PIECE), 1);
+    int64_t too_few = 1, enough = mk_max(mk_ceil_div(needs->rows, MK_FINEST_PIECE), 1);
     layout best = lay_out(needs, enough);
     if (whole.size <= best.size) return whole;
     if (budget < best.size) budget = best.size;

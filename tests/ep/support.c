@@ -205,6 +205,7 @@ void run_case(tester *t, char **arguments) {
     } else {
         REQUIRE(t, strcmp(name, "rounds") == 0 && rounds > 0);
         random_rounds(t, rounds);
+        random_experts(t, 4 + rounds / 50);
     }
     if (t->device.type == MOEKIT_CPU) free(t->arena);
     printf("rank %d passed\n", t->rank);

@@ -31,6 +31,7 @@ struct tester {
  * ends the process, as does the end of a case after which the ranks cannot wait for each other. */
 void run_case(tester *t, char **arguments);
 void random_rounds(tester *t, int64_t rounds);
+void random_experts(tester *t, int64_t rounds);
 void refusals(tester *t);
 void late_rank(tester *t);
 void missing_rank(tester *t);

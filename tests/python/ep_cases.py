@@ -12,8 +12,10 @@ import time
 from functools import partial
 
 import ep_failures
+import ep_ffn_cases
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import moekit
 
@@ -104,6 +106,31 @@ def backward_when_one_rank_has_all_the_work(make, device):
         assert grad_gains.sum() == (ep.rank == 0) * ep.ranks * 4 * TOP_K * HIDDEN
 
 
+def gradients_under_checkpointing(make, device):
+    def layer(x):
+        rows, handle = ep.dispatch(x, ids[mine])
+        return ep.combine(rows.sin(), handle, weights[mine])
+
+    with make(**SIZES, dtype=torch.float32) as ep:
+        x, ids, weights, mine = batch(ep, device, 0)
+        x = x[mine].requires_grad_()
+        ys = layer(x), checkpoint(layer, x, use_reentrant=False)
+        assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in ys))
+
+
+def experts_move_bit_for_bit(make, device):
+    random = torch.Generator().manual_seed(0)
+    for dtype, align, shape in (torch.bfloat16, 1, (5, 67)), (torch.int32, 2, ()):
+        bits = torch.randint(-(2**31), 2**31, (EXPERTS, *shape), generator=random)
+        whole = bits.int().view(torch.float32).to(device)  # NaNs and all
+        with make(**SIZES, dtype=dtype, align=align, device=device) as ep:
+            placement = moekit.place_experts(range(EXPERTS), ep.ranks, 2 * (ep.ranks - 1))
+            with pytest.raises(ValueError, match="rank 0"):
+                ep.move_experts(whole[ep.experts * (1 + (ep.rank == 0))], placement)
+            moved = ep.move_experts(whole[ep.experts], placement)
+            assert torch.equal(moved.view(torch.int32), whole[placement[ep.rank]].view(torch.int32))
+
+
 def too_many_tokens_on_one_rank(make, device):
     with make(**SIZES, dtype=torch.float32) as ep:
         count = MOST + (ep.rank == ep.ranks - 1)
@@ -123,7 +150,10 @@ CASES = [
     forward_has_one_ranks_bits,
     gradients_of_stacked_layers,
     backward_when_one_rank_has_all_the_work,
+    gradients_under_checkpointing,
+    experts_move_bit_for_bit,
     too_many_tokens_on_one_rank,
+    *ep_ffn_cases.CASES,
 ]
 
 
@@ -203,9 +233,14 @@ def main(backend, device="cpu", rank=0, ranks=0, store=""):
         torch.cuda.set_device(rank % torch.cuda.device_count())
         engines = {None: "symmetric memory"} if backend == "gloo" else {1: "nccl"}
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=ranks)
+    if device == "cpu" or (torch.cuda.device_count() >= ranks and backend == "nccl"):
+        import nn_cases
+
+        ep_ffn_cases.experts_compile(partial(moekit.ExpertParallel, dist.group.WORLD), device)
+        nn_cases.run(device, f"{store}.checkpoint")
     run_process(dist.new_group, dist.barrier, rank, ranks, device, engines)
 
 
 if __name__ == "__main__":
-    faulthandler.dump_traceback_later(100, exit=True)  # a hang says where it is
+    faulthandler.dump_traceback_later(200, exit=True)  # a hang says where it is
     main(*sys.argv[1:])

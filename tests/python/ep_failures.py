@@ -73,23 +73,27 @@ def a_failure_at_each_point_of_each_call(make):
         leaf = rows.detach().requires_grad_()
         unlinked = ep.restore(IDS, handle.sources)
         y = ep.combine(leaf, unlinked, weights)
+        matrices = torch.ones(len(ep.experts), 4, 4)
+        z = ep.expert_ffn(x, IDS, weights, matrices, matrices, "relu")
         calls = [
             lambda: ep.dispatch(x.T.contiguous().T, IDS),
             lambda: ep.dispatch(x, IDS, scale_format="ue8m0"),
             lambda: ep.combine(rows, handle, weights),
             lambda: ep.restore(IDS, handle.sources),
+            lambda: ep.expert_ffn(x, IDS, weights, matrices, matrices, "relu"),
+            lambda: torch.autograd.grad(z, x, torch.ones_like(z), retain_graph=True),
             lambda: ep.combine_backward(x, rows, handle, weights),
             lambda: torch.autograd.grad(rows, x, torch.ones_like(rows), retain_graph=True),
             lambda: torch.autograd.grad(y, leaf, torch.ones_like(y), retain_graph=True),
         ]
         for call in calls:
             call()
-            with Injector("_run_or_refuse") as counter:
+            with Injector("run_or_refuse") as counter:
                 call()
             told = 0
             for point in range(counter.count):
                 if is_last(ep):
-                    with pytest.raises(Injected), Injector("_run_or_refuse", point):
+                    with pytest.raises(Injected), Injector("run_or_refuse", point):
                         call()
                 else:  # once its rows have moved, the call is over for the others
                     try:

@@ -10,6 +10,8 @@ import pytest
 import torch
 from ep_cases import CASES, EXPERTS, HIDDEN, SIZES, TOP_K
 from ep_failures import IN_STEP
+from ep_ffn_cases import SIZES as FFN_SIZES
+from ep_ffn_cases import experts_compile, problem
 
 import moekit
 from moekit import ExpertParallel
@@ -49,6 +51,71 @@ def test_threads(case, ranks):
 @pytest.mark.parametrize("case", IN_STEP, ids=lambda case: case.__name__)
 def test_failures_on_threads(case):
     run_on_threads(case, 2)
+
+
+def test_experts_compile(device):
+    experts_compile(
+        partial(ExpertParallel, None), device, "inductor" if device == "cuda" else "aot_eager"
+    )
+
+
+def test_experts_on_numpy_arrays_and_under_autocast():
+    with ExpertParallel(None, **FFN_SIZES, dtype=torch.float32) as ep:
+        whole = problem(ep, "cpu", 4, torch.float32)[0]
+        y = ep.expert_ffn(**{name: tensor.numpy() for name, tensor in whole.items()})
+        assert np.array_equal(y, moekit.expert_ffn(**whole))
+        whole["x"] = whole["x"].T.contiguous().T.requires_grad_()
+        with torch.autocast("cpu", torch.bfloat16):
+            y, expected = ep.expert_ffn(**whole), moekit.expert_ffn(**whole)
+        assert y.dtype == torch.bfloat16 and torch.equal(y, expected)
+        (grad,) = torch.autograd.grad(y.sum(), whole["x"], create_graph=True)
+        assert torch.equal(grad, torch.autograd.grad(expected.sum(), whole["x"])[0])
+        with pytest.raises(NotImplementedError, match="no second derivatives"):
+            grad.sum().backward()
+    for options, words in ({"dtype": "bfloat16"}, "x: expected"), ({"align": 4}, "align: expected"):
+        with pytest.raises((TypeError, ValueError), match=words):
+            ExpertParallel(None, **FFN_SIZES | {"dtype": "float32"} | options).expert_ffn(**whole)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_placements_are_whole_and_even(seed):
+    random = np.random.default_rng(seed)
+    ranks, experts = random.integers(1, 9), random.integers(1, 40)
+    counts = random.zipf(1.5, experts).clip(max=500) - 1
+    replicas = random.integers(min(experts * (ranks - 1), 16) + 1)
+    placement = moekit.place_experts(counts, ranks, replicas)
+    copies, sizes = np.bincount(np.concatenate(placement).astype(int)), list(map(len, placement))
+    assert len(copies) == experts and copies.min() > 0 and copies.sum() == experts + replicas
+    assert max(sizes) - min(sizes) <= 1 and all(len({*held}) == len(held) for held in placement)
+    shares = counts / copies
+    assert max(shares[held].sum() for held in placement) <= counts.sum() / ranks + shares.max()
+
+
+def test_a_placement_with_replicas_evens_the_rows_and_keeps_the_bits():
+    counts = [90, 10, 10, 10]
+    placement = moekit.place_experts(counts, 3, replicas=2)
+    assert placement == [[0, 1], [0, 2], [0, 3]]
+    random = np.random.default_rng(0)
+    x, matrices = (random.standard_normal(s, np.float32) for s in ((120, 4), (4, 4, 4)))
+    ids = np.repeat(np.arange(4), counts)[:, None]
+    sizes = {"num_experts": 4, "top_k": 1, "hidden": 4, "max_tokens": 120, "dtype": "float32"}
+    old, new = (ExpertParallel.local(3, **sizes, placement=p) for p in (None, placement))
+
+    def rank(index):
+        moved = old[index].move_experts(matrices[old[index].experts], placement)
+        y = new[index].expert_ffn(x, ids, None, moved, moved, "relu", batch_invariant=True)
+        return y, new[index].dispatch(x, ids)[1].counts.tolist()
+
+    for y, received in on_threads(rank, range(3)):
+        assert np.array_equal(y, moekit.expert_ffn(x, ids, None, matrices, matrices, "relu"))
+        assert received == [90, 30]
+    for wrong, words in (
+        (([1, -1], 2, 0), "counts"),
+        (([1], 0, 0), "ranks"),
+        (([1], 2, 2), "replicas"),
+    ):
+        with pytest.raises(ValueError, match=f"{words}: expected"):
+            moekit.place_experts(*wrong)
 
 
 def test_order_of_rows_and_a_restored_handle():

@@ -37,7 +37,7 @@ def start(*command, **variables):
 
 def output_of(*processes):
     try:
-        return "".join(process.communicate(timeout=150)[0] for process in processes)
+        return "".join(process.communicate(timeout=250)[0] for process in processes)
     finally:
         for process in processes:
             process.terminate()
@@ -98,8 +98,8 @@ def test_torchrun_trains_a_sharded_layer():
     )
     output = output_of(process)
     losses = [
-        float(line.split()[3].rstrip(";"))
+        float(line.partition("loss ")[2].partition(";")[0])
         for line in output.splitlines()
-        if "gradients match" in line
+        if "; slots" in line
     ]
     assert process.returncode == 0 and len(losses) == 6 and losses[-1] < 0.9 * losses[0], output

@@ -20,6 +20,7 @@ from moekit._core.table import OPERATIONS
 RECORD = Path(__file__).parents[1] / "abi" / "python.json"
 MODULES = [
     "moekit",
+    "moekit.nn",
     *(f"moekit.compat.{name}" for name in ("transformer_engine", "paddle", "megatron")),
 ]
 
@@ -47,7 +48,9 @@ def describe():
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             found[path] = (
-                parameters(value) if inspect.isfunction(value) or name == "ExpertParallel" else []
+                parameters(value)
+                if inspect.isfunction(value) or name in ("ExpertParallel", "MoE")
+                else []
             )
             if inspect.isclass(value):
                 fields = (

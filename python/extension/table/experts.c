@@ -129,11 +129,20 @@ static moekit_status product_backward(arguments *a, const moekit_context *contex
                                       a->grad_bias, context);
 }
 
+/* In a group, R for each of this rank's own pieces. */
+static size preactivation_rows(call *c, arguments *a) {
+    if (!c->operation->collective) return count_of(c, a->ids ? like(a->ids) : leading(c, a->x, 1));
+    const size pieces =
+        a->ep_ffn.pieces ? NUMBER(c, a->ep_ffn.pieces)
+                         : divided_up(c, count_of(c, leading(c, a->x, 1)), NUMBER(c, a->capacity));
+    return times(c, within(pieces, MOEKIT_MAX_PIECES), NUMBER(c, a->row_count));
+}
+
 static void ffn_outputs(call *c, arguments *a) {
     const element type = result_type(c, a, a->x, a->gate_up);
     add_output(c, &a->y, like(a->x), type);
     if (!a->keeps_preactivation) return;
-    const size rows = count_of(c, a->ids ? like(a->ids) : leading(c, a->x, 1)),
+    const size rows = preactivation_rows(c, a),
                outputs = outputs_of(c, a, a->gate_up, a->ffn.transposed);
     add_output(c, &a->ffn.preactivation,
                matrix(rows, a->ffn.up ? plus(c, outputs, outputs) : outputs), type);
@@ -186,7 +195,47 @@ static moekit_status experts_backward(arguments *a, const moekit_context *contex
                                    &a->gradients, context);
 }
 
+static const moekit_ep_ffn_options *group_options(arguments *a) {
+    a->ep_ffn.experts = ffn_options(a);
+    a->ep_ffn.fp8 = a->scale_format != NO_SCALES;
+    a->ep_ffn.power_of_two = is_power_of_two(a);
+    return &a->ep_ffn;
+}
+
+static size_t group_workspace(arguments *a) {
+    return moekit_ep_ffn_workspace_size(group_of(a), a->x, a->gate_up, a->down, group_options(a),
+                                        a->grad_y ? MOEKIT_BACKWARD : MOEKIT_FORWARD,
+                                        WORKSPACE_BUDGET);
+}
+
+static moekit_status group_ffn(arguments *a, const moekit_context *context) {
+    return count_turn(a, moekit_ep_expert_ffn(group_of(a), a->x, a->ids, a->weights, a->gate_up,
+                                              a->down, group_options(a), a->y, context));
+}
+
+static moekit_status group_ffn_backward(arguments *a, const moekit_context *context) {
+    return count_turn(a, moekit_ep_expert_ffn_backward(group_of(a), a->grad_y, a->x, a->ids,
+                                                       a->weights, a->gate_up, a->down,
+                                                       group_options(a), &a->gradients, context));
+}
+
 // clang-format off
+#define FFN_FORWARD \
+    SLOTS, EXPERTS, \
+    TENSOR("shared", ffn.shared, .flags = OPTIONAL | OPERAND), \
+    FORM, KEEPS, UPS, SLOT_OPTIONS, INVARIANCE, EXPERT_FORMATS, ROUNDING(ffn)
+#define FFN_BACKWARD \
+    GRAD_Y, PREACTIVATION, \
+    FLAG("needs_x", needs.x), \
+    FLAG("needs_weights", needs.weights), \
+    NEEDS_OF_EXPERTS, SLOTS, EXPERTS, FORM, UPS, SLOT_OPTIONS, INVARIANCE, EXPERT_FORMATS
+#define IN_A_GROUP \
+    INTEGER("pieces", ep_ffn.pieces, .flags = LATER | OPTIONAL), \
+    CHOICE("scale_format", scale_format, .flags = LATER | OPTIONAL, .choices = SCALE_FORMATS), \
+    INTEGER("max_tokens", capacity, .flags = LATER | OPTIONAL), \
+    INTEGER("max_rows", row_count, .flags = LATER | OPTIONAL), \
+    INTEGER("group", group, .flags = LATER | OPTIONAL)
+
 const operation EXPERT_OPERATIONS[] = {
     {"grouped_mm", PARAMETERS(
         PRODUCT_INPUTS, PRODUCT_FORMAT, ROW_SCALES, RESULT_TYPE, ROUNDING(product)),
@@ -198,17 +247,13 @@ const operation EXPERT_OPERATIONS[] = {
         FLAG("needs_bias", needs.bias),
         PRODUCT_INPUTS, PRODUCT_FORMAT, ROW_SCALES),
      product_backward_outputs, .run = product_backward, product_workspace},
-    {"expert_ffn", PARAMETERS(
-        SLOTS, EXPERTS,
-        TENSOR("shared", ffn.shared, .flags = OPTIONAL | OPERAND),
-        FORM, KEEPS, UPS, SLOT_OPTIONS, INVARIANCE, EXPERT_FORMATS, ROUNDING(ffn)),
-     ffn_outputs, .run = expert_ffn, ffn_workspace},
-    {"expert_ffn_backward", PARAMETERS(
-        GRAD_Y, PREACTIVATION,
-        FLAG("needs_x", needs.x),
-        FLAG("needs_weights", needs.weights),
-        NEEDS_OF_EXPERTS, SLOTS, EXPERTS, FORM, UPS, SLOT_OPTIONS, INVARIANCE, EXPERT_FORMATS),
+    {"expert_ffn", PARAMETERS(FFN_FORWARD), ffn_outputs, .run = expert_ffn, ffn_workspace},
+    {"expert_ffn_backward", PARAMETERS(FFN_BACKWARD),
      ffn_backward_outputs, .run = expert_ffn_backward, ffn_workspace},
+    {"ep_expert_ffn", PARAMETERS(FFN_FORWARD, IN_A_GROUP),
+     ffn_outputs, .run = group_ffn, group_workspace, .collective = true},
+    {"ep_expert_ffn_backward", PARAMETERS(FFN_BACKWARD, ROUNDING(ffn), IN_A_GROUP),
+     ffn_backward_outputs, .run = group_ffn_backward, group_workspace, .collective = true},
     {"experts", PARAMETERS(
         GROUPED_ROWS, EXPERTS, FORM, KEEPS, UPS, INVARIANCE,
         EXPERT_FORMATS, ROW_SCALES, RESULT_TYPE, ROUNDING(ffn)),

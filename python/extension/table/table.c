@@ -49,10 +49,10 @@ const operation *operation_at(int index) {
 
 void begin_call(call *c, const operation *row) {
     static const arguments DEFAULTS = {
-        SIZED(route),        SIZED(planning), SIZED(plan),    SIZED(permute),  SIZED(combine),
-        SIZED(quantize),     SIZED(activate), SIZED(product), SIZED(ffn),      SIZED(gradients),
-        SIZED(loss),         SIZED(drop),     SIZED(handle),  SIZED(dispatch), SIZED(ep_combine),
-        SIZED(quantization), SIZED(of_up),    SIZED(of_down)};
+        SIZED(route),    SIZED(planning),     SIZED(plan),    SIZED(permute),  SIZED(combine),
+        SIZED(quantize), SIZED(activate),     SIZED(product), SIZED(ffn),      SIZED(gradients),
+        SIZED(loss),     SIZED(drop),         SIZED(handle),  SIZED(dispatch), SIZED(ep_combine),
+        SIZED(ep_ffn),   SIZED(quantization), SIZED(of_up),   SIZED(of_down)};
     c->operation = row;
     c->arguments = DEFAULTS;
     c->operand_count = c->output_count = c->symbol_count = 0;

@@ -44,6 +44,7 @@ typedef struct {
     moekit_ep_handle handle;
     moekit_ep_dispatch_options dispatch;
     moekit_ep_combine_options ep_combine;
+    moekit_ep_ffn_options ep_ffn;
 } arguments;
 
 /* ---- Parameters */
@@ -185,7 +186,7 @@ struct operation {
     void (*declare_outputs)(call *c, arguments *a);
     moekit_status (*run)(arguments *a, const moekit_context *context);
     size_t (*workspace)(arguments *a); /* may be null */
-    bool collective; /* a call of a group: never traced, rehearsed or handed to a compiler */
+    bool collective; /* a call of a group: never rehearsed, nor given the usual operator */
 };
 
 /* Each ends with a null name. */

@@ -125,6 +125,7 @@ RULES = {
     "grouped_mm": _products("grouped_mm"),
     "experts": _products("experts"),
     "expert_ffn": _products("expert_ffn"),
+    "ep_expert_ffn": _products("ep_expert_ffn"),
 }
 
 
@@ -144,7 +145,7 @@ def for_backward(operation: Operation, arguments: Arguments) -> Arguments:
 
 def count_constant_outputs(arguments: ByName) -> int:
     """How many of the last outputs carry no gradient: FP8 codes and scales, or a preactivation."""
-    if "scale_format" in arguments:
+    if "scale_format" in arguments and "keeps_preactivation" not in arguments:
         is_fp8 = arguments["scale_format"] is not None or arguments.get("scales") is not None
         return 2 * is_fp8
     return int(bool(arguments.get("keeps_preactivation")))

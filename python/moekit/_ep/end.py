@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from moekit._core import native
@@ -148,13 +149,12 @@ class End:
 
     def in_turn(self, body: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Result:
         """Runs a collective call. If it fails before C has seen it, the others' calls fail too."""
-        result: Result = self.alone(self._run_or_refuse, body, arguments, keywords)
-        return result
+        return self.alone(lambda: self.run_or_refuse(partial(body, *arguments, **keywords)))
 
-    def _run_or_refuse(self, body: Callable[..., Result], arguments: Any, keywords: Any) -> Result:
+    def run_or_refuse(self, body: Callable[[], Result]) -> Result:
         before = native.ep_turns(self.address)
         try:
-            return body(*arguments, **keywords)
+            return body()
         except BaseException:
             if native.ep_turns(self._address) == before:
                 with contextlib.suppress(Exception):  # a group that this breaks says so next time
@@ -165,6 +165,10 @@ class End:
         """Runs a call that has no arrays where the latest one with arrays ran."""
         native.run(self._host, name, (self._anchor, self.address), None)
 
+    def follow_stream(self, kind: Kind, host: Host, first: Array) -> None:
+        if self._anchor is not None and host != self._host:
+            self._host, self._anchor = host, kind.allocate(first, (1,), "uint8", ROW_MAJOR)
+
     def _call(self, name: str, label: str, inputs: Sequence[Array], *rest: Any) -> Outputs:
         """The inputs, of which `label` names the first, must have been materialised."""
         kind, host = kind_and_host(label, inputs[0])
@@ -173,8 +177,7 @@ class End:
         except native.LayoutError:  # nothing has been sent
             inputs = [a if a is None else kind_of(label, a).contiguous(a) for a in inputs]
             outputs = native.run(host, name, (*inputs, *rest, self.address), None)
-        if self._anchor is not None and host != self._host:
-            self._host, self._anchor = host, kind.allocate(inputs[0], (1,), "uint8", ROW_MAJOR)
+        self.follow_stream(kind, host, inputs[0])
         self.in_flight = (inputs, rest, outputs)
         return outputs
 

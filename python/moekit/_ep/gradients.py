@@ -21,7 +21,8 @@ def _route_only(handle: Handle) -> Handle:
 
 
 def in_turn(backward: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda ctx, *grads: ctx.end.in_turn(backward, ctx, *grads)
+    """The saved tensors are read first, as under checkpointing that makes calls of its own."""
+    return lambda ctx, *grads: ctx.end.in_turn(backward, ctx, *grads, *ctx.saved_tensors)
 
 
 class _FirstOrder(torch.autograd.Function):
@@ -36,7 +37,7 @@ class _FirstOrder(torch.autograd.Function):
         raise missing_derivative("ExpertParallel's backward")
 
 
-def _first_order(gradient: Tensor | None, *sources: Tensor | None) -> Any:
+def first_order(gradient: Tensor | None, *sources: Tensor | None) -> Any:
     if gradient is None or not torch.is_grad_enabled():
         return gradient
     return _FirstOrder.apply(gradient, *sources)
@@ -61,7 +62,7 @@ class Dispatch(torch.autograd.Function):
         (grad_rows,) = materialize(["the rows' gradient"], grad_rows)
         grad_x = ctx.end.combine(grad_rows, None, ctx.handle, None, False, False)
         ctx.end.in_flight = ()
-        return None, _first_order(grad_x.view(ctx.shape), grad_rows), None, None, None
+        return None, first_order(grad_x.view(ctx.shape), grad_rows), None, None, None
 
 
 class Combine(torch.autograd.Function):
@@ -83,9 +84,9 @@ class Combine(torch.autograd.Function):
 
     @staticmethod
     @in_turn
-    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_y: Tensor, *saved: Tensor | None) -> tuple[Tensor | None, ...]:
         labels = "the result's gradient", "rows", "rows' scales", "weights"
-        grad_y, rows, scales, weights = materialize(labels, grad_y, *ctx.saved_tensors)
+        grad_y, rows, scales, weights = materialize(labels, grad_y, *saved)
         if scales is not None:
             rows = dequantize(rows, scales, grad_y.dtype)
         grad_rows, grad_weights = ctx.end.combine_backward(
@@ -93,6 +94,6 @@ class Combine(torch.autograd.Function):
         )
         ctx.end.in_flight = ()
         grad_rows = grad_rows if ctx.needs_input_grad[1] and scales is None else None
-        grad_rows = _first_order(grad_rows, grad_y, weights)
-        grad_weights = _first_order(grad_weights, grad_y, rows)
+        grad_rows = first_order(grad_rows, grad_y, weights)
+        grad_weights = first_order(grad_weights, grad_y, rows)
         return None, grad_rows, None, grad_weights, None, None, None, None

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, Generic, TypeVar, cast
 
 from moekit._core import native
 from moekit._core.kinds import is_torch
+from moekit._core.table import Arguments, Outputs
 from moekit._core.types import Array, Rows, ScaleFormat, split_rows
 from moekit._ep.creation import create_end, end_for, gpu_of
 from moekit._ep.end import End, Handle, shape_of, with_shape
 from moekit._ep.engine import LocalEngine
+from moekit._ep.ffn import GROUPS, run_plain, run_without_torch
+from moekit._ep.moving import fetch_experts
 from moekit._ep.options import Options
 from moekit._ops import lazy
-from moekit._ops.dispatch import materialize, needs_gradient
+from moekit._ops.dispatch import arguments_of, is_traced, materialize, needs_gradient
+from moekit._ops.ffn import expert_ffn
 from moekit._ops.rows import split_source
 
 Result = TypeVar("Result")
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+_NUMBERS = itertools.count()
 
 
 class Pending(Generic[Result]):
@@ -39,10 +48,15 @@ class Pending(Generic[Result]):
 def _collective(method: Method) -> Method:
     """Whatever goes wrong in the method, even in binding its arguments, reaches all ranks."""
 
+    may_be_traced = method.__name__ == "expert_ffn"
+
     @wraps(method)
     def call(self: ExpertParallel, /, *arguments: Any, **keywords: Any) -> Any:
+        first = arguments[0] if arguments else keywords.get("x", keywords.get("ids"))
+        if may_be_traced and is_traced(first):
+            return method(self, *arguments, **keywords)
         if self._may_move:
-            self._settle_on(arguments[0] if arguments else keywords.get("x", keywords.get("ids")))
+            self._settle_on(first)
         return self._end.in_turn(method, self, *arguments, **keywords)
 
     return cast(Method, call)
@@ -97,8 +111,14 @@ class ExpertParallel:
             max_sms=max_sms,
             window_ranks=window_ranks,
         )
-        self._group, self._may_move = group, device is None and not hasattr(group, "Dup")
-        self._end = create_end(group, device, options)
+        may_move = device is None and not hasattr(group, "Dup")
+        self._adopt(create_end(group, device, options), group, may_move)
+
+    def _adopt(self, end: End, group: Any, may_move: bool) -> None:
+        self._end, self._group, self._may_move = end, group, may_move
+        self._number = next(_NUMBERS)
+        self._for_experts = end.options.count("max_tokens"), end.rows, self._number
+        GROUPS[self._number] = self
 
     @classmethod
     def local(cls, ranks: int, *, device: Any = "cpu", **options: Any) -> list[ExpertParallel]:
@@ -118,8 +138,7 @@ class ExpertParallel:
         windows: list[Any] = []
         ends = [cls.__new__(cls) for _ in gpus]
         for rank, ep in enumerate(ends):
-            ep._group, ep._may_move = None, False
-            ep._end = End(LocalEngine(rank, gpus, windows), Options(**options))
+            ep._adopt(End(LocalEngine(rank, gpus, windows), Options(**options)), None, False)
         return ends
 
     @staticmethod
@@ -280,11 +299,66 @@ class ExpertParallel:
         )
 
     @_collective
+    def expert_ffn(
+        self,
+        x: Array,
+        ids: Array,
+        weights: Array | None,
+        gate_up: Any,
+        down: Any,
+        activation: Any = "swiglu",
+        *,
+        pieces: int | None = None,
+        scale_format: ScaleFormat | None = None,
+        out: Array | None = None,
+        **options: Any,
+    ) -> Array:
+        """`moekit.expert_ffn`, where the matrices and biases are those of `self.experts`. It takes
+        the same `options`, but for `expert_map`, and with `batch_invariant` gives the same bits.
+
+        More than `max_tokens` tokens go in even pieces, or in at least `pieces`. GPUs that map each
+        other must all have the same number. With `scale_format`, tokens travel in FP8.
+        """
+        arguments = arguments_of(expert_ffn, x, ids, weights, gate_up, down, activation, **options)
+        arguments = (*arguments, pieces, scale_format, *self._for_experts)
+        if not is_torch(x):
+            return run_without_torch(self._end, arguments, out)
+        if is_traced(x):
+            from moekit._ep.ffn_operators import trace_forward
+
+            return trace_forward(arguments, out)
+        from moekit._ep.ffn_gradients import run_forward
+
+        return run_forward(self._end, arguments, out)
+
+    @_collective
+    def _run_compiled(self, first: Array, name: str, arguments: Arguments) -> Outputs:
+        return run_plain(self._end, name, arguments)
+
+    @_collective
     def restore(self, ids: Array, sources: Array) -> Handle:
         """A handle for `combine`, from the `ids` of an earlier dispatch and the `sources` of its
         rows, in whatever order the rows are now. No row is sent."""
         ids, sources = materialize(("ids", "sources"), ids, sources)
         return self._done(self._end.restore(ids, sources))
+
+    @_collective
+    def move_experts(self, array: Array, placement: Sequence[Sequence[int]]) -> Array:
+        """From `array` [L, ...], which has an entry for each of `self.experts`, makes this rank's
+        for another `placement`, bit for bit. It serves weights, scales and optimiser states of any
+        dtype, in NumPy or PyTorch. Then create a group with that placement."""
+        (array,) = materialize(["array"], array)
+        if shape_of("array", array)[:1] != (len(self.experts),):
+            raise ValueError(
+                f"array: expected rank {self.rank}'s {len(self.experts)} experts, "
+                f"got shape {list(array.shape)}"
+            )
+        options = replace(self._end.options, placement=placement)
+        native.ep_measure(options.for_c(self.ranks), self.rank, self.ranks)  # only to check it
+        table = options.table(self.ranks)
+        return self._done(
+            fetch_experts(self._end, array.detach() if is_torch(array) else array, table)
+        )
 
     @_collective
     def refuse(self) -> None:

@@ -54,15 +54,19 @@ class _Waiter(threading.Thread):
         self.start()
 
     def run(self) -> None:
-        for works in iter(self.jobs.get, None):
-            for self.peer, work in works:
-                try:
-                    if isinstance(work, RuntimeError):
-                        raise work
-                    work.wait(timedelta(days=3650))
-                except RuntimeError as error:
-                    self.late = self.late or (self.peer, str(error).rpartition("] ")[2])
+        while self._wait_for(self.jobs.get()):
             self.done.release()
+
+    def _wait_for(self, works: list[Any] | None) -> bool:
+        """It keeps no reference to them: freeing one here while Python exits would abort it."""
+        for self.peer, work in works or ():
+            try:
+                if isinstance(work, RuntimeError):
+                    raise work
+                work.wait(timedelta(days=3650))
+            except RuntimeError as error:
+                self.late = self.late or (self.peer, str(error).rpartition("] ")[2])
+        return works is not None
 
     def wake(self, group: Any) -> None:
         """Ends a wait by closing the connections. Waking while Python exits would abort it."""

@@ -6,7 +6,7 @@ Neither PyTorch nor JAX is imported until one of its arrays arrives.
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from moekit._core import native
@@ -18,23 +18,40 @@ from moekit._core.types import Array
 from moekit._ops import lazy
 
 
+class _NoArray:
+    """A first argument for which `run` gives the arguments back."""
+
+
 def run(name: str, arguments: Arguments, out: Outputs | None = None) -> Outputs:
     if hasattr(arguments[0], "__torch_function__"):
         return lazy.run_on_torch(name, arguments, out)  # type: ignore[no-any-return]
     return _run_elsewhere(name, arguments, out)
 
 
+def arguments_of(
+    function: Callable[..., Any], first: Array, *rest: Any, **options: Any
+) -> Arguments:
+    """What a public function with one result would hand to its operation."""
+    return first, *function(_NoArray, *rest, **options)[1:]
+
+
+def is_traced(first: Array) -> bool:
+    return is_torch(first) and sys.modules["torch"].compiler.is_compiling()
+
+
 def _run_elsewhere(name: str, arguments: Arguments, out: Outputs | None) -> Outputs:
+    if arguments[0] is _NoArray:
+        return (arguments,)
     labels, first = OPERATIONS[name].labels, arguments[0]
     if "jax" in sys.modules and _is_for_jax(arguments):
-        return lazy.run_on_jax(name, tuple(map(_without_gradient, labels, arguments)), out)  # type: ignore[no-any-return]
+        return lazy.run_on_jax(name, tuple(map(without_gradient, labels, arguments)), out)  # type: ignore[no-any-return]
     host = kind_of(labels[0], first).host(first)
     outputs = execute(host, name, arguments, out)
     if type(outputs) is tuple:
         return outputs
     if any(map(is_torch, out or ())):
         raise TypeError(f"out: expected arrays of the same kind as {labels[0]}, got a tensor")
-    arguments = tuple(map(_without_gradient, labels, arguments))
+    arguments = tuple(map(without_gradient, labels, arguments))
     return execute(host._replace(gate=True), name, arguments, out)  # type: ignore[no-any-return]
 
 
@@ -46,7 +63,7 @@ def _is_for_jax(arguments: Arguments) -> bool:
     )
 
 
-def _without_gradient(label: str, value: Any) -> Any:
+def without_gradient(label: str, value: Any) -> Any:
     """A PyTorch tensor among another library's arrays, whose results cannot carry its gradient."""
     if needs_gradient(value):
         raise ValueError(f"{label}: needs a gradient, which only a call on PyTorch tensors gives")

@@ -12,6 +12,7 @@ from moekit._ops import lazy
 from moekit._ops.dispatch import with_local_shape
 from moekit._ops.ffn import expert_ffn, experts, grouped_mm
 from moekit._ops.routing import route
+from moekit._ops.weights import split_matrices
 
 _OF_ROUTE = (
     *("score", "normalize", "bias", "scale", "groups", "top_groups", "group_score"),
@@ -62,7 +63,7 @@ def _logits(
         )
     if bias is not None and tuple(bias.shape) != (router.shape[0],):
         raise ValueError(f"router_bias: expected shape [{router.shape[0]}], got {list(bias.shape)}")
-    if is_torch(x) and lazy.torch_gate.autocast_dtype(x):
+    if is_torch(x) and lazy.torch_gate.autocast_dtype(x) is not None:
         if not in_float32:
             return _multiply(x, router, bias, invariant)
         with sys.modules["torch"].autocast(x.device.type, enabled=False):
@@ -114,12 +115,18 @@ def layer(
     layout and with their activation. With `shared_gate` [1, H], its result is multiplied by
     sigmoid(shared_gate x). With `return_routing`, the result is (y, logits, ids, weights).
     """
-    return run_layer(
-        expert_ffn,
-        (x, router, gate_up, down, top_k),
-        (router_bias, float32_logits, shared_expert, shared_gate),
-        options,
-    )[slice(None) if return_routing else 0]
+
+    def run_experts(x: Array, ids: Array, weights: Array, **rest: Any) -> Array:
+        held: Any = getattr(split_matrices("gate_up", gate_up)[0], "shape", ())
+        if len(held) == 3 and held[0] != router.shape[0] and rest.get("expert_map") is None:
+            raise ValueError(
+                f"router: expected a row for each of {held[0]} experts, got {list(router.shape)}"
+            )
+        return expert_ffn(x, ids, weights, gate_up, down, **rest)
+
+    extras = router_bias, float32_logits, shared_expert, shared_gate
+    results = run_layer(run_experts, (x, router, top_k), extras, options)
+    return results if return_routing else results[0]
 
 
 def run_layer(
@@ -128,8 +135,8 @@ def run_layer(
     extras: tuple[Any, ...],
     options: dict[str, Any],
 ) -> tuple[Array, Array, Array, Array]:
-    """`layer`, with `expert_ffn` or a group's."""
-    x, router, gate_up, down, top_k = inputs
+    """`layer`, with experts that `run_experts` holds, here or in a group."""
+    x, router, top_k = inputs
     router_bias, float32_logits, shared_expert, shared_gate = extras
     x, invariant = with_local_shape("x", x), options.get("batch_invariant", False)
     logits = _logits("router", x, router, router_bias, float32_logits, invariant)
@@ -139,4 +146,4 @@ def run_layer(
         rest["shared"] = _run_shared_expert(x, shared_expert, shared_gate, options)
     elif shared_gate is not None:
         raise ValueError("shared_gate: expected none without a shared expert, got one")
-    return run_experts(x, ids, weights, gate_up, down, **rest), logits, ids, weights
+    return run_experts(x, ids, weights, **rest), logits, ids, weights

@@ -24,6 +24,10 @@ def _declare(parameter: Parameter) -> str:
     return f"{parameter.type}{'?' * parameter.optional} {parameter.name}{default}"
 
 
+def schema(operation: Operation) -> str:
+    return f"{operation.name}({', '.join(map(_declare, operation.parameters))}) -> Tensor[]"
+
+
 def _kernel(operation: Operation, *arguments: Any) -> list[Tensor]:
     arguments = operation.complete(arguments)
     for place in operation.tensors:
@@ -32,7 +36,7 @@ def _kernel(operation: Operation, *arguments: Any) -> list[Tensor]:
     return list(execute(ADMITTED, operation.name, arguments))
 
 
-def _fake(operation: Operation, *arguments: Any) -> list[Tensor]:
+def fake(operation: Operation, *arguments: Any) -> list[Tensor]:
     first, values = arguments[0], list(operation.complete(arguments))
     for place in operation.tensors:
         if (tensor := values[place]) is None:
@@ -66,9 +70,9 @@ def _under_transforms(operation: Operation, *arguments: Any) -> list[Tensor]:
 
 def _register(operation: Operation) -> None:
     name, path = operation.name, f"moekit::{operation.name}"
-    _LIBRARY.define(f"{name}({', '.join(map(_declare, operation.parameters))}) -> Tensor[]")
+    _LIBRARY.define(schema(operation))
     _LIBRARY.impl(name, partial(_kernel, operation), "CompositeExplicitAutograd")
-    torch.library.register_fake(path, partial(_fake, operation), lib=_LIBRARY)
+    torch.library.register_fake(path, partial(fake, operation), lib=_LIBRARY)
     torch.library.register_autograd(
         path,
         partial(_backward, operation),

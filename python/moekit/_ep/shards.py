@@ -1,0 +1,99 @@
+"""A block's experts as DTensors, which PyTorch's checkpoints and FSDP know how to cut anew."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from moekit._ep.group import ExpertParallel
+from moekit._ep.torch_engines import default_gpu
+
+_WINDOWS: dict[tuple[Any, ...], ExpertParallel] = {}
+"""Never dropped: ranks collect garbage at different times, and would disagree on what to create."""
+
+
+class _Averaged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrices: Tensor, ranks: int) -> Tensor:
+        ctx.ranks = ranks
+        return matrices.view_as(matrices)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad / ctx.ranks, None
+
+
+def _mesh_of(group: Any, device: Any) -> DeviceMesh:
+    if isinstance(group, DeviceMesh) and group.ndim == 1:
+        return group
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"group: expected a process group or a device mesh of one dimension, got {group!r}"
+        )
+    kind = "meta" if device is None else torch.device(device).type
+    if kind == "meta":
+        kind = "cpu" if default_gpu(group) is None else "cuda"
+    return DeviceMesh.from_group(group, kind)
+
+
+class Shards:
+    def __init__(
+        self,
+        group: Any,
+        num_experts: int,
+        top_k: int,
+        hidden: int,
+        max_tokens: int,
+        max_rows: int | None,
+        timeout: float,
+        device: Any,
+        dtype: torch.dtype,
+    ) -> None:
+        self.mesh = _mesh_of(group, device)
+        self.group, self.ranks = self.mesh.get_group(), self.mesh.size()
+        each = -(-num_experts // self.ranks)  # as a DTensor is cut
+        placement = [range(num_experts)[r * each : (r + 1) * each] for r in range(self.ranks)]
+        self.local_experts = len(placement[self.group.rank()])
+        sizes, kind = (
+            (num_experts, top_k, hidden, max_tokens, dtype, timeout),
+            self.mesh.device_type,
+        )
+        key = self.group, *sizes, max_rows, kind
+        if key not in _WINDOWS or not _WINDOWS[key]._end.is_usable:
+            with torch.device("cpu"):  # the block may be being built on the meta device
+                _WINDOWS[key] = ExpertParallel(
+                    self.group, *sizes, device=kind, max_rows=max_rows, placement=placement
+                )
+        self.ep = _WINDOWS[key]
+
+    def __deepcopy__(self, memo: object) -> Shards:
+        return self
+
+    def empty(self, shape: tuple[int, ...], **factory: Any) -> Tensor:
+        local = torch.empty(self.local_experts, *shape[1:], **factory)
+        strides = shape[1] * shape[2], shape[2], 1
+        return DTensor.from_local(
+            local, self.mesh, [Shard(0)], shape=torch.Size(shape), stride=strides
+        )
+
+    def expert_ffn(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Any, down: Any, **options: Any
+    ) -> Any:
+        gate_up, down = (_Averaged.apply(m.to_local(), self.ranks) for m in (gate_up, down))
+        return self.ep.expert_ffn(x, ids, weights, gate_up, down, **options)
+
+
+def experts_and_matrices(parameter: Tensor) -> tuple[list[int], Tensor]:
+    """The part of a parameter that is on this rank, however FSDP has cut its experts further."""
+    if not isinstance(parameter, DTensor):
+        return list(range(len(parameter))), parameter
+    numbers = torch.arange(len(parameter), device=parameter.device)
+    cut = distribute_tensor(
+        numbers, parameter.device_mesh, parameter.placements, src_data_rank=None
+    )
+    return cut.to_local().tolist(), parameter.to_local()

@@ -1,0 +1,151 @@
+"""What one rank checks of `ExpertParallel.expert_ffn`. `make` is as in ep_cases.py."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import moekit
+
+EXPERTS, TOP_K, HIDDEN, WIDTH, MOST = 7, 3, 160, 32, 6
+SIZES = {"num_experts": EXPERTS, "top_k": TOP_K, "hidden": HIDDEN, "max_tokens": MOST}
+OF_TOKENS = "x", "ids", "weights", "shared"
+
+
+def problem(ep, device, seed, dtype, counts=(MOST, 0, 4, 1, 3 * MOST + 1)):
+    """All ranks' arguments together, and what each of them is cut by for this rank."""
+    random = torch.Generator().manual_seed(seed)
+    counts = [counts[(rank + seed) % len(counts)] for rank in range(ep.ranks)]
+    tokens, mine = sum(counts), slice(sum(counts[: ep.rank]), sum(counts[: ep.rank + 1]))
+
+    def normal(*shape):
+        return (torch.randn(shape, generator=random) / 4).to(device, dtype)
+
+    whole = {
+        "x": normal(tokens, HIDDEN),
+        "ids": torch.randint(-1, EXPERTS, (tokens, TOP_K), generator=random).to(device),
+        "weights": normal(tokens, TOP_K).float(),
+        "gate_up": normal(EXPERTS, 2 * WIDTH, HIDDEN),
+        "down": normal(EXPERTS, HIDDEN, WIDTH),
+    }
+    if seed % 2:
+        whole |= {"shared": normal(tokens, HIDDEN), "down_bias": normal(EXPERTS, HIDDEN)}
+    if seed % 4 == 3:
+        whole["gate_up"], whole["up"] = (half.clone() for half in whole["gate_up"].chunk(2, 1))
+        whole["gate_up_bias"] = normal(EXPERTS, 2 * WIDTH)
+    cuts = {name: mine if name in OF_TOKENS else ep.experts for name in whole}
+    # Only mapped GPUs need to be told.
+    pieces = max(1, -(-max(counts) // MOST)) if device == "cuda" else None
+    return whole, cuts, pieces
+
+
+def shard(whole, cuts):
+    return {name: tensor.detach()[cuts[name]] for name, tensor in whole.items()}
+
+
+def experts_have_one_ranks_bits(make, device):
+    with make(**SIZES, dtype=torch.float32, device=device) as ep:
+        for seed in range(15):
+            dtype = (torch.bfloat16, torch.float32, torch.float16)[seed % 3]
+            whole, cuts, pieces = problem(ep, device, seed, dtype)
+            mine = shard(whole, cuts)
+            options = {"batch_invariant": True, "weights_on_input": seed % 5 == 4}
+            scale_format = {2: "float32", 4: "ue8m0", 6: "ue8m0"}.get(seed % 7)
+            if scale_format:
+                whole["x"] = moekit.dequantize(*moekit.quantize(whole["x"], scale_format), dtype)
+            for each in (whole, mine) if seed in (4, 8) else ():
+                if len(each["down"]):
+                    each["down"] = moekit.quantize_weights(each["down"], ("fp8", "int4")[seed // 8])
+            out = mine["x"] if seed % 6 == 1 else None
+            expected = moekit.expert_ffn(**whole, **options)[cuts["x"]]
+            y = ep.expert_ffn(**mine, **options, pieces=pieces, scale_format=scale_format, out=out)
+            assert torch.equal(y, expected) and (out is None or y is out), seed
+
+
+def gradients_of(function, tensors, grad_y, **options):
+    leaves = {name: t.requires_grad_() for name, t in tensors.items() if name != "ids"}
+    found = torch.autograd.grad(function(**tensors, **options), list(leaves.values()), grad_y)
+    return dict(zip(leaves, found, strict=True))
+
+
+def expert_gradients_are_one_ranks(make, device):
+    def checkpointed(**arguments):
+        return checkpoint(lambda: ep.expert_ffn(**arguments), use_reentrant=False)
+
+    with make(**SIZES, dtype=torch.float32, device=device) as ep:
+        for seed in range(10):
+            whole, cuts, pieces = problem(ep, device, seed, torch.float32)
+            mine, grad_y = shard(whole, cuts), whole["x"].flip(0)
+            options = {"batch_invariant": True, "weights_on_input": seed % 5 == 4}
+            scale_format = "float32" if seed in (2, 9) else None
+            if scale_format:
+                whole["x"] = moekit.dequantize(*moekit.quantize(whole["x"]), torch.float32)
+            expected = gradients_of(moekit.expert_ffn, whole, grad_y, **options)
+            options |= {"pieces": pieces, "scale_format": scale_format}
+            function = checkpointed if seed == 5 else ep.expert_ffn
+            for name, ours in gradients_of(function, mine, grad_y[cuts["x"]], **options).items():
+                # With weights on the input, each slot's term of x's gradient is rounded once more.
+                is_exact = name in OF_TOKENS and not (name == "x" and options["weights_on_input"])
+                exact = {"rtol": 0, "atol": 0} if is_exact else {}
+                torch.testing.assert_close(ours, expected[name][cuts[name]], **exact)
+
+
+def experts_refuse_together(make, device):
+    with make(**SIZES, dtype=torch.float32, device=device) as ep:
+        is_wrong = ep.rank == 0
+        whole, cuts, _ = problem(ep, device, 0, torch.float32, counts=[2])
+        mine = shard(whole, cuts)
+        expected = moekit.expert_ffn(**whole, batch_invariant=True)[cuts["x"]]
+        halved = {name: mine[name].half() for name in ("x", "gate_up", "down")}
+        more = {name: mine[name].repeat(2, 1, 1) for name in ("gate_up", "down")}
+        mistakes = [
+            (more, "gate_up: expected rank 0's"),
+            ({"down": mine["down"].mT}, "down: expected shape"),
+            ({"down_bias": mine["x"][:, :5]}, "down_bias: expected shape"),
+            ({"expert_map": torch.arange(EXPERTS, device=device)}, "expert_map: expected none"),
+            ({"activation": "gleu"}, "activation: expected"),
+            ({"limits": 7}, "limits"),
+            ({"ids": None}, "ids: expected"),
+        ] + [(halved, "differs from rank . in the type of x")] * (ep.ranks > 1)
+        for mistake, words in mistakes:
+            is_told = not is_wrong and mistake is not halved
+            with pytest.raises(
+                (ValueError, TypeError), match="rank 0 refused" if is_told else words
+            ):
+                ep.expert_ffn(**mine | (mistake if is_wrong else {}))
+                ep.check()
+            assert torch.equal(ep.expert_ffn(**mine, batch_invariant=True), expected)
+
+
+def a_later_piece_that_is_too_large(make, device):
+    with make(**SIZES, dtype=torch.float32, device=device, max_rows=MOST) as ep:
+        mine = shard(*problem(ep, device, 0, torch.float32, counts=[3 * MOST])[:2])
+        mine["ids"].fill_(-1)[MOST : 2 * MOST] = 0
+        with pytest.raises(ValueError, match="rank 0 would receive"):
+            ep.expert_ffn(**mine)
+            ep.check()
+        mine["ids"].fill_(-1)
+        assert not ep.expert_ffn(**mine).any()
+
+
+CASES = [
+    experts_have_one_ranks_bits,
+    expert_gradients_are_one_ranks,
+    experts_refuse_together,
+    a_later_piece_that_is_too_large,
+]
+
+
+def experts_compile(make, device, backend="aot_eager"):
+    def two_layers(x, **rest):
+        return ep.expert_ffn(ep.expert_ffn(x, **rest).sin(), **rest)
+
+    with make(**SIZES, dtype=torch.float32) as ep:
+        compiled = torch.compile(two_layers, fullgraph=True, dynamic=True, backend=backend)
+        for seed in 1, 5:
+            whole, cuts, pieces = problem(ep, device, seed, torch.float32, (4, 2 * MOST + 1, 5))
+            grad_y = whole["x"][cuts["x"]]
+            results = [
+                gradients_of(function, shard(whole, cuts), grad_y, pieces=pieces)
+                for function in (compiled, two_layers)
+            ]
+            torch.testing.assert_close(*results)
