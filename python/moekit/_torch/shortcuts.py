@@ -87,8 +87,6 @@ def _address(function: Any) -> int:
 PARALLEL_FOR = _address(_c_function("torch_parallel_for"))
 
 
-<<<<<<< HEAD
-=======
 def keep_in_order(operator: str, library: Any) -> None:
     """The one name without a stand-in. A compiler that dropped or reordered a collective on one
     rank would send rows to another layer's experts."""
@@ -96,19 +94,6 @@ def keep_in_order(operator: str, library: Any) -> None:
     _find("library._register_effectful_op")(operator, ordered, lib=library)
 
 
-def parameter_of(module: Any, name: str) -> Any:
-    """As `getattr`, which takes 1 to 2 us for each of the three that a decoded token needs."""
-    found = getattr(module, "_parameters", {}).get(name)
-    return getattr(module, name) if found is None else found
-
-
-def has_parameter(module: Any, name: str) -> bool:
-    """As `hasattr`, which takes longer still to say no."""
-    parameters = getattr(module, "_parameters", None)
-    return hasattr(module, name) if parameters is None else name in parameters
-
-
->>>>>>> 53fe9bb (wip)
 _MOST_IMPL_BYTES = 26 * 8  # the limit that PyTorch asserts for a TensorImpl
 
 
