@@ -1,11 +1,13 @@
 """The references follow Paddle's documented behaviour, in plain loops."""
 
 import importlib.util
+from inspect import signature
 
 import pytest
 import torch
 from conftest import present
 
+import moekit
 from moekit.compat import paddle as compat
 
 E4M3 = torch.float8_e4m3fn
@@ -153,25 +155,21 @@ def reference_quant(x, height, power_of_two, epsilon=0.0):
     return codes.clamp(-448, 448).to(E4M3), scales
 
 
-@pytest.mark.parametrize(
-    ("method", "pow2", "ue8m0", "turn_scales"),
-    [
-        ("1x128", True, False, True),
-        ("1x128", False, True, True),
-        ("1x128", False, False, False),
-        ("128x128", False, False, True),
-    ],
-)
-def test_quant(call, method, pow2, ue8m0, turn_scales):
-    x, expected = torch.randn(128, 384).bfloat16(), []
+@pytest.mark.parametrize("shape", [(256, 1024), (130, 384)], ids=str)
+@pytest.mark.parametrize("turn_scales", [False, True])
+@pytest.mark.parametrize(("pow2", "ue8m0"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize("method", ["1x128", "128x128"])
+def test_quant(call, method, pow2, ue8m0, turn_scales, shape):
+    x, expected, height = torch.randn(shape).bfloat16(), [], int(method.split("x")[0])
+    x[128:] *= 8
     x[3, :128], x[4] = 0, 1e-3 * x[4]
     epsilon = 0.0 if pow2 else 0.01
     for matrix in x, x.T:
-        codes, scales = reference_quant(matrix, int(method.split("x")[0]), pow2 or ue8m0, epsilon)
+        codes, scales = reference_quant(matrix, height, pow2 or ue8m0, epsilon)
         if ue8m0:
             scales = torch.nn.functional.pad(
                 (scales.view(torch.int32) >> 23).byte(), (0, -scales.shape[1] % 4)
-            ).view(torch.int32)
+            ).view(torch.int32)[torch.arange(len(matrix)) // height]
         expected += [codes, scales.T if turn_scales else scales]
     for transpose, only, part in (
         (False, True, expected[:2]),
@@ -248,3 +246,43 @@ def test_refusals(call):
     refuses(ValueError, "quant_method", compat.fp8_quant_blockwise, x, quant_method="2x2")
     refuses(ValueError, "cum_count", compat._assign_pos, twice.long(), torch.tensor([3]))
     refuses(RuntimeError, "topk: expected 2", compat._random_routing, ids, probs, probs[:, 0], 3)
+
+
+@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.numpy], ids=["torch", "numpy"])
+def test_a_tiles_ue8m0_scale_is_repeated_for_each_row(convert):
+    options = {"using_ue8m0_scale": True, "quant_method": "128x128"}
+    x = convert(torch.ones(256, 1024).half())
+    assert compat.fp8_quant_blockwise(x, output_scale_transpose=False, **options)[1].shape == (
+        256,
+        2,
+    )
+    assert compat.fp8_quant_blockwise(x, **options)[1].shape == (2, 256)
+
+
+@NO_PADDLE
+def test_a_static_graph_is_refused():
+    import paddle
+
+    def refusals(x):
+        for name in compat.__all__:
+            function = getattr(compat, name)
+            needed = [p for p in signature(function).parameters.values() if p.default is p.empty]
+            with pytest.raises(TypeError, match="does not run in a static graph"):
+                function(*[x] * len(needed))
+        with pytest.raises(TypeError, match="logits: expected an array with data, got Value"):
+            moekit.route(x, 2)
+
+    def quantize(x):
+        return compat.fp8_quant_blockwise(x)
+
+    with_data = paddle.ones([128, 128])
+    with pytest.raises(TypeError, match="does not run in a static graph"):
+        paddle.jit.to_static(quantize, full_graph=True)(with_data)
+    paddle.enable_static()
+    try:
+        with pytest.raises(TypeError, match="does not run in a static graph"):
+            quantize(with_data)
+        with paddle.static.program_guard(paddle.static.Program()):
+            refusals(paddle.static.data("x", [128, 128], "float32"))
+    finally:
+        paddle.disable_static()

@@ -61,6 +61,9 @@ class Kind:
     def cast(self, array: Array, dtype: Any) -> Array:
         return array.astype(dtype)
 
+    def repeat(self, array: Array, times: int, axis: int) -> Array:
+        return self.namespace.repeat(array, times, axis=axis)
+
     def host(self, first: Array) -> Host:
         return self._host
 
@@ -108,10 +111,15 @@ class PaddleKind(Kind):
     waits = False  # its tensors tell their stream
 
     def empty(self, like: Array, shape: Shape, dtype: Any) -> Array:
+        if not self.namespace.in_dynamic_mode():
+            raise TypeError("expected Paddle's dynamic mode: moekit does not run in a static graph")
         return self.namespace.empty(list(shape), dtype=dtype, device=like.place)
 
     def contiguous(self, array: Array) -> Array:
         return array.contiguous()
+
+    def repeat(self, array: Array, times: int, axis: int) -> Array:
+        return array.repeat_interleave(times, axis)
 
 
 class TorchKind(Kind):
@@ -132,6 +140,9 @@ class TorchKind(Kind):
 
     def cast(self, array: Array, dtype: Any) -> Array:
         return array.to(dtype)
+
+    def repeat(self, array: Array, times: int, axis: int) -> Array:
+        return array.repeat_interleave(times, axis)
 
     def view_bytes(self, memory: Any, start: int, shape: Shape, stride: int, dtype: Any) -> Array:
         torch = self.namespace
@@ -166,7 +177,7 @@ def is_torch(array: Array) -> bool:
 def is_known(array: Array) -> bool:
     """Whether moekit can make more arrays of this kind."""
     speaks = hasattr(array, "__array_namespace__") or is_torch(array)
-    return (speaks and hasattr(array, "__dlpack__")) or _library_of(array) in _BY_MODULE
+    return (speaks or _library_of(array) in _BY_MODULE) and hasattr(array, "__dlpack__")
 
 
 def kind_of(name: str, array: Array) -> Kind:

@@ -33,6 +33,12 @@ __all__ = [
 
 def _adopt(*tensors: Array) -> list[Array]:
     """A producer with nothing but DLPack cannot allocate results, so PyTorch stands in for it."""
+    for tensor in tensors:
+        if type(tensor).__module__.startswith("paddle.") and not is_known(tensor):
+            raise TypeError(
+                f"expected a tensor with data, got Paddle's {type(tensor).__name__}: "
+                "moekit does not run in a static graph"
+            )
     return [
         tensor
         if is_known(tensor) or not hasattr(tensor, "__dlpack__")
@@ -163,6 +169,14 @@ def fused_act_dequant(x: Array, x_scale: Array) -> Array:
     return run("dequantize_flat", (x, x_scale))[0]
 
 
+def _for_each_row(tile_scales: Array, rows: int, transposed: bool) -> Array:
+    kind = kind_of("x", tile_scales)
+    scales = kind.repeat(tile_scales, 128, int(transposed))
+    if rows % 128 == 0:
+        return scales
+    return kind.contiguous(scales[:, :rows]) if transposed else scales[:rows]
+
+
 def fp8_quant_blockwise(
     x: Array,
     epsilon: float = 0.0,
@@ -188,11 +202,13 @@ def fp8_quant_blockwise(
     )
     options = x, epsilon, scale_format, 1 if quant_method == "1x128" else 128
     turns = (False,) if not input_transpose else (True,) if return_transpose_only else (False, True)
-    return tuple(
-        result
-        for turn in turns
-        for result in run("quantize_by_multiplier", (*options, turn, output_scale_transpose))
-    )
+    results: list[Array] = []
+    for turn in turns:
+        codes, scales = run("quantize_by_multiplier", (*options, turn, output_scale_transpose))
+        if using_ue8m0_scale and quant_method == "128x128":
+            scales = _for_each_row(scales, codes.shape[0], output_scale_transpose)
+        results += codes, scales
+    return tuple(results)
 
 
 def fused_weighted_swiglu_act_quant(
