@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import moekit
@@ -89,6 +90,19 @@ def expert_gradients_are_one_ranks(make, device):
                 torch.testing.assert_close(ours, expected[name][cuts[name]], **exact)
 
 
+def a_roomy_group_keeps_little_for_backward(make, device):
+    sizes = SIZES | {"max_tokens": 3000}
+    with make(**sizes, dtype=torch.float32, device=device) as ep:
+        whole, cuts, _ = problem(ep, device, 0, torch.float32, counts=[5])
+        grad_y, kept = whole["x"].flip(0), []
+        expected = gradients_of(moekit.expert_ffn, whole, grad_y)
+        with saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
+            found = gradients_of(ep.expert_ffn, shard(whole, cuts), grad_y[cuts["x"]])
+        assert max(kept) <= whole["gate_up"].numel()
+        for name, ours in found.items():
+            torch.testing.assert_close(ours, expected[name][cuts[name]])
+
+
 def experts_refuse_together(make, device):
     with make(**SIZES, dtype=torch.float32, device=device) as ep:
         is_wrong = ep.rank == 0
@@ -130,6 +144,7 @@ def a_later_piece_that_is_too_large(make, device):
 CASES = [
     experts_have_one_ranks_bits,
     expert_gradients_are_one_ranks,
+    a_roomy_group_keeps_little_for_backward,
     experts_refuse_together,
     a_later_piece_that_is_too_large,
 ]

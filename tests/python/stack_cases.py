@@ -4,12 +4,20 @@ import os
 import sys
 import warnings
 from datetime import timedelta
+from functools import partial
 from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from small_models import ROUTER_KINDS, logits_and_gradients, random_tokens, runs_moekit
+from small_models import (
+    ROUTER_KINDS,
+    logits_and_gradients,
+    operations_run,
+    random_tokens,
+    runs_moekit,
+)
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
@@ -50,6 +58,7 @@ WRAPPERS = {
     "FSDP1 with the original parameters": lambda model: fsdp1(model, True, use_orig_params=True),
     "FSDP2": fsdp2,
 }
+CLOSE = dict(rtol=1e-4, atol=2e-5)
 HAS_EP_SIZE = hasattr(DistributedConfig, "ep_size")
 PLANS = {
     "tensor parallel": dict(tp_size=2),
@@ -73,7 +82,7 @@ def results(model, tokens):
 
 def compare(case, expected, model, tokens):
     print(case, flush=True)
-    assert_close(results(model, tokens), expected, rtol=1e-4, atol=2e-5)
+    assert_close(results(model, tokens), expected, **CLOSE)
     with torch.no_grad():
         assert runs_moekit(lambda: model(tokens))
         with moekit.record(model) as routes:
@@ -82,6 +91,21 @@ def compare(case, expected, model, tokens):
             model(tokens)
     assert len(routes) == 2
     assert_close(seen, routes)
+
+
+def compare_exchange(load, family, plan, tokens):
+    """`ep_implementation="moekit"`, around stock's experts and with ours, in several pieces."""
+    stock = load(family, plan)
+    expected = results(stock, tokens)
+    for experts in "grouped_mm", "moekit":
+        print(f"exchange, {family}, {plan}, {experts}", flush=True)
+        model = load(family, plan | {"ep_implementation": "moekit"}, experts)
+        with mock.patch("moekit._transformers.expert_parallel._PIECE_TOKENS", 4):
+            with torch.inference_mode("fsdp_size" not in plan):  # one rank gets no token to send
+                assert_close(model(tokens[:1, :1]).logits, stock(tokens[:1, :1]).logits, **CLOSE)
+            assert_close(results(model, tokens), expected, **CLOSE)
+            names = operations_run(partial(model, tokens))
+        assert ("ep_expert_ffn" if experts == "moekit" else "ep_dispatch") in names, names
 
 
 def main(folder):
@@ -108,6 +132,10 @@ def main(folder):
         stock = results(load(family, plan), tokens)
         compare(f"{name}, {family}", stock, moekit.patch(load(family, plan)), tokens)
         compare(f"{name}, {family}, by name", stock, load(family, plan, "moekit"), tokens)
+    for plan, family in product(PLANS.values(), ROUTER_KINDS):
+        if "ep_size" in plan:
+            tokens = batches[rank][:, : 9 - 6 * rank] if "fsdp_size" in plan else batches[0]
+            compare_exchange(load, family, plan, tokens)
     for (name, wrap), family in product(WRAPPERS.items(), ROUTER_KINDS):
         stock = results(wrap(load(family)), batches[rank])
         compare(f"{name}, {family}, before", stock, wrap(moekit.patch(load(family))), batches[rank])

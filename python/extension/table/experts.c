@@ -130,12 +130,17 @@ static moekit_status product_backward(arguments *a, const moekit_context *contex
 }
 
 /* In a group, R for each of this rank's own pieces. */
+/* A group's piece has room for the most rows that could arrive, which grows with the ranks. So it
+ * keeps about twice the rows that one rank would, and backward computes the other pieces again. */
 static size preactivation_rows(call *c, arguments *a) {
     if (!c->operation->collective) return count_of(c, a->ids ? like(a->ids) : leading(c, a->x, 1));
     const size pieces =
         a->ep_ffn.pieces ? NUMBER(c, a->ep_ffn.pieces)
                          : divided_up(c, count_of(c, leading(c, a->x, 1)), NUMBER(c, a->capacity));
-    return times(c, within(pieces, MOEKIT_MAX_PIECES), NUMBER(c, a->row_count));
+    enum { ALWAYS_AFFORDABLE = 8192 };
+    const size slots = count_of(c, like(a->ids)), each = NUMBER(c, a->row_count),
+               affordable = plus(c, plus(c, slots, slots), exactly(ALWAYS_AFFORDABLE));
+    return times(c, least(c, within(pieces, MOEKIT_MAX_PIECES), divided(c, affordable, each)), each);
 }
 
 static void ffn_outputs(call *c, arguments *a) {

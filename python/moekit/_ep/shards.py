@@ -41,6 +41,31 @@ def _mesh_of(group: Any, device: Any) -> DeviceMesh:
     return DeviceMesh.from_group(group, kind)
 
 
+def group_for(
+    mesh: DeviceMesh,
+    num_experts: int,
+    top_k: int,
+    hidden: int,
+    max_tokens: int,
+    dtype: torch.dtype,
+    timeout: float = 300.0,
+    max_rows: int | None = None,
+) -> ExpertParallel:
+    """One group for all layers of these sizes, with the experts cut as a DTensor is."""
+    group, kind = mesh.get_group(), mesh.device_type
+    sizes = num_experts, top_k, hidden, max_tokens, dtype, timeout
+    key = group, *sizes, max_rows, kind
+    if key not in _WINDOWS or not _WINDOWS[key]._end.is_usable:
+        each = -(-num_experts // mesh.size())
+        placement = [range(num_experts)[r * each : (r + 1) * each] for r in range(mesh.size())]
+        # A block may be being built on the meta device, or first be run for inference.
+        with torch.device("cpu"), torch.inference_mode(False):
+            _WINDOWS[key] = ExpertParallel(
+                group, *sizes, device=kind, max_rows=max_rows, placement=placement
+            )
+    return _WINDOWS[key]
+
+
 class Shards:
     def __init__(
         self,
@@ -56,20 +81,9 @@ class Shards:
     ) -> None:
         self.mesh = _mesh_of(group, device)
         self.group, self.ranks = self.mesh.get_group(), self.mesh.size()
-        each = -(-num_experts // self.ranks)  # as a DTensor is cut
-        placement = [range(num_experts)[r * each : (r + 1) * each] for r in range(self.ranks)]
-        self.local_experts = len(placement[self.group.rank()])
-        sizes, kind = (
-            (num_experts, top_k, hidden, max_tokens, dtype, timeout),
-            self.mesh.device_type,
-        )
-        key = self.group, *sizes, max_rows, kind
-        if key not in _WINDOWS or not _WINDOWS[key]._end.is_usable:
-            with torch.device("cpu"):  # the block may be being built on the meta device
-                _WINDOWS[key] = ExpertParallel(
-                    self.group, *sizes, device=kind, max_rows=max_rows, placement=placement
-                )
-        self.ep = _WINDOWS[key]
+        sizes = num_experts, top_k, hidden, max_tokens, dtype, timeout, max_rows
+        self.ep = group_for(self.mesh, *sizes)
+        self.local_experts = len(self.ep.experts)
 
     def __deepcopy__(self, memo: object) -> Shards:
         return self

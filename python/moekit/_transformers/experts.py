@@ -38,10 +38,6 @@ def check_weights(experts: Any) -> None:
         )
 
 
-def _stored(weight: Tensor | Packed) -> Any:
-    return weight.codes if isinstance(weight, Packed) else weight
-
-
 def _matrices(experts: Any, name: str, weight: Tensor | Packed) -> Any:
     if isinstance(weight, Packed):
         return weight.weights()
@@ -54,17 +50,19 @@ def _clear_padding(rows: Tensor, plan: Plan) -> Tensor:
     return rows.masked_fill((plan.slots < 0).unsqueeze(1), 0) if rows.requires_grad else rows
 
 
-def _for_product(x: Tensor, weight: Tensor) -> Tensor:
+def for_product(x: Tensor, weight: Tensor | Packed) -> Tensor:
     """Tokens take autocast's type or, if they have 16 bits, that of float weights."""
     if dtype := autocast_dtype(x):
         return x.to(dtype)
+    if isinstance(weight, Packed):
+        return x
     keeps_type = x.dtype in (weight.dtype, torch.float32) or weight.element_size() == 1
     return x if keeps_type else x.to(weight.dtype)
 
 
 def _project(experts: Any, settings: Settings, name: str, rows: Tensor, plan: Plan) -> Any:
     weight = getattr(experts, name)
-    rows = _for_product(rows, _stored(weight))
+    rows = for_product(rows, weight)
     bias = getattr(experts, f"{name}_bias") if settings.has_bias else None
     product: Any = partial(grouped_mm, rows, offsets=plan.offsets, **settings.product)
     if not isinstance(weight, Packed) or weight.up is None:
@@ -108,24 +106,31 @@ def _in_steps(
     return combine(rows, plan, weights)
 
 
+def whole_arguments(
+    experts: Any, settings: Settings, down: Tensor | Packed
+) -> tuple[Any, Any, dict[str, Any]]:
+    """`expert_ffn`'s gate_up, down and options. A parametrised `down` is costly to read twice."""
+    options, first = settings.whole or {}, settings.first
+    if settings.has_bias:
+        options = options | {
+            "gate_up_bias": getattr(experts, f"{first}_bias"),
+            "down_bias": experts.down_proj_bias,
+        }
+    weight = getattr(experts, first)
+    if isinstance(weight, Packed) and weight.up is not None:
+        options = options | {"up": weight.up.weights()}
+    return _matrices(experts, first, weight), _matrices(experts, "down_proj", down), options
+
+
 def run(experts: Any, settings: Settings, tokens: Tensor, ids: Tensor, weights: Tensor) -> Any:
-    options, down = settings.whole, experts.down_proj
-    x = _for_product(tokens, _stored(down))
+    down = experts.down_proj
+    x = for_product(tokens, down)
     own_products = settings.needs_own_products or own_products_win(x, ids, down)
-    if options is None or not own_products:
+    if settings.whole is None or not own_products:
         y = _in_steps(experts, settings, x, ids, weights, own_products)
     else:
-        first = settings.first
-        if settings.has_bias:
-            options = options | {
-                "gate_up_bias": getattr(experts, f"{first}_bias"),
-                "down_bias": experts.down_proj_bias,
-            }
-        weight = getattr(experts, first)
-        if isinstance(weight, Packed) and weight.up is not None:
-            options = options | {"up": weight.up.weights()}
-        gate_up = _matrices(experts, first, weight)
-        y = expert_ffn(x, ids, weights, gate_up, _matrices(experts, "down_proj", down), **options)
+        gate_up, down, options = whole_arguments(experts, settings, down)
+        y = expert_ffn(x, ids, weights, gate_up, down, **options)
     return y if y.dtype == tokens.dtype else y.to(tokens.dtype)
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import wraps
+from importlib.util import find_spec
 from typing import Any
 
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
@@ -100,6 +101,12 @@ def _extend(extension: Callable[..., Any]) -> None:
 
 ALL_EXPERTS_FUNCTIONS.register(NAME, experts.forward)
 ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, experts.forward)
+if find_spec("transformers.distributed.expert_parallel"):  # not in older versions
+    from transformers.distributed.expert_parallel import EPImplementationInterface
+
+    from moekit._transformers.expert_parallel import Exchange
+
+    EPImplementationInterface.register(NAME, Exchange)
 for _extension in (
     _post_init,
     _from_pretrained,
