@@ -1,5 +1,25 @@
-/* New arrays of the caller's library, on the device of the call's first array. */
+/* New arrays of the caller's library, on the device of the call's first array, and workspace. */
 #include "binding.h"
+
+#include <sys/mman.h>
+
+/* From this size on, glibc maps new memory for every block, and faulting it in 4 KiB at a time
+ * takes longer than a kernel takes to fill it. Linux may ignore the advice. */
+static void ask_for_huge_pages(void *memory, double bytes) {
+    enum { ALWAYS_MAPPED = 32 << 20, HUGE_PAGE = 2 << 20 };
+    if (bytes < ALWAYS_MAPPED) return;
+    const size_t skipped = -(uintptr_t)memory % HUGE_PAGE;
+    madvise((char *)memory + skipped, ((size_t)bytes - skipped) / HUGE_PAGE * HUGE_PAGE,
+            MADV_HUGEPAGE);
+}
+
+/* malloc's alignment is the 16 bytes that a workspace needs. */
+void *allocate_scratch(size_t bytes) {
+    _Static_assert(_Alignof(max_align_t) >= 16, "a workspace is 16-byte aligned");
+    void *scratch = malloc(bytes);
+    if (scratch) ask_for_huge_pages(scratch, (double)bytes);
+    return scratch;
+}
 
 /* The host's quick allocator for the call's device, borrowed, or None if it has none. */
 static PyObject *quick_allocator(const eager_call *e) {
@@ -83,5 +103,9 @@ PyObject *allocate(eager_call *e, const output *wanted, moekit_tensor *view) {
                                          sizes_of(&e->call, &wanted->shape),
                                          ELEMENTS[wanted->element].name, (int)wanted->layout);
     if (array && !view_new(e, array, view)) Py_CLEAR(array);
+    if (array && view->device.type == MOEKIT_CPU)
+        ask_for_huge_pages((char *)view->data + view->byte_offset, (double)leading_size(view) *
+                                                                       (double)last_size(view) *
+                                                                       view->dtype.bits / 8);
     return array;
 }

@@ -81,6 +81,8 @@ bool peek(PyObject *packed_recipe, PyObject *tensor, moekit_tensor *view);
 
 /* A new array, and its view. */
 PyObject *allocate(eager_call *e, const output *wanted, moekit_tensor *view);
+/* CPU workspace, to be freed with free(). */
+void *allocate_scratch(size_t bytes);
 
 /* ---- describe.c */
 
@@ -92,8 +94,6 @@ moekit_status rehearse(call *c, int input_count);
 void watch_forks(void);
 /* Chooses the context's threads. `torch_parallel_for` may be null. */
 void choose_threads(moekit_context *context, void *torch_parallel_for);
-/* CPU workspace, to be freed with free(). */
-void *allocate_scratch(size_t bytes);
 
 PyObject *run_from_python(PyObject *module, PyObject *const *values, Py_ssize_t count);
 PyObject *are_plain_from_python(PyObject *module, PyObject *const *values, Py_ssize_t count);

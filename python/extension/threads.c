@@ -75,9 +75,3 @@ void choose_threads(moekit_context *context, void *torch_parallel_for) {
     if (torch_parallel_for) context->parallel_for = run_on_torch_threads;
     if (forked) context->parallel_for = run_on_new_threads;
 }
-
-/* malloc's alignment is the 16 bytes that a workspace needs. */
-void *allocate_scratch(size_t bytes) {
-    _Static_assert(_Alignof(max_align_t) >= 16, "a workspace is 16-byte aligned");
-    return malloc(bytes);
-}

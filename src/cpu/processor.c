@@ -15,7 +15,12 @@ bool mk_has_avx512(void) {
 }
 
 bool mk_has_avx512vnni(void) { return mk_has_avx512() && __builtin_cpu_supports("avx512vnni"); }
-bool mk_has_avx512bf16(void) { return mk_has_avx512vnni() && __builtin_cpu_supports("avx512bf16"); }
+
+/* The variant also looks up bytes, which of the processors with BF16 only Cooper Lake cannot. */
+bool mk_has_avx512bf16(void) {
+    return mk_has_avx512vnni() && __builtin_cpu_supports("avx512bf16") &&
+           __builtin_cpu_supports("avx512vbmi");
+}
 
 /* Clang's __builtin_cpu_supports has long lacked AMX. Linux refuses before 5.16, and when a
  * thread's signal stack is too small for the tiles. */

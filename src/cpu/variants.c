@@ -11,14 +11,15 @@ typedef struct {
     const char *name;
     const mk_kernels *kernels;
     bool (*runs_here)(void);
-    const mk_microkernel *microkernels[5];
+    const mk_microkernel *microkernels[6];
 } variant;
 
 extern const mk_kernels mk_cpu_kernels_portable, mk_cpu_kernels_avx2, mk_cpu_kernels_avx512,
     mk_cpu_kernels_neon;
 extern const mk_microkernel mk_fma_dots_portable, mk_fma_outer_portable, mk_fma_dots_avx2,
     mk_fma_outer_avx2, mk_fma_dots_avx512, mk_fma_outer_avx512, mk_fma_dots_neon, mk_fma_outer_neon,
-    mk_integer_avx2, mk_integer_vnni, mk_integer_neon, mk_bf16_avx512bf16, mk_bf16_amx;
+    mk_integer_avx2, mk_integer_vnni, mk_integer_neon, mk_bf16_avx512bf16, mk_bf16_amx,
+    mk_bf16_dots;
 
 static bool always(void) { return true; }
 
@@ -28,11 +29,14 @@ static bool always(void) { return true; }
 static const variant BEST_FIRST[] = {
 #if defined(__x86_64__)
 #ifdef MK_WITH_TILES
-    {"amx", &mk_cpu_kernels_avx512, mk_has_amx, {&mk_bf16_amx, &mk_integer_vnni, FMA(avx512)}},
+    {"amx",
+     &mk_cpu_kernels_avx512,
+     mk_has_amx,
+     {&mk_bf16_amx, &mk_integer_vnni, &mk_bf16_dots, FMA(avx512)}},
     {"avx512bf16",
      &mk_cpu_kernels_avx512,
      mk_has_avx512bf16,
-     {&mk_integer_vnni, &mk_bf16_avx512bf16, FMA(avx512)}},
+     {&mk_integer_vnni, &mk_bf16_avx512bf16, &mk_bf16_dots, FMA(avx512)}},
 #endif
     {"avx512vnni", &mk_cpu_kernels_avx512, mk_has_avx512vnni, {&mk_integer_vnni, FMA(avx512)}},
     {"avx512", &mk_cpu_kernels_avx512, mk_has_avx512, {&mk_integer_avx2, FMA(avx512)}},
@@ -80,7 +84,7 @@ const mk_microkernel *const *mk_cpu_microkernels(void) {
 /* Whether vendors' libraries have instructions for 16-bit products here. On Arm we assume so. */
 static bool has_16_bit_products(void) {
 #ifdef __x86_64__
-    return mk_has_avx512bf16();
+    return __builtin_cpu_supports("avx512bf16");
 #else
     return true;
 #endif

@@ -202,7 +202,7 @@ void grouped_long_lines(int variation) {
     problem p = {.experts = 3, .tidy = true, .coding = (coding)(variation % (CODINGS + 1))};
     p.inputs = variation <= CODINGS ? 4096 + 64 : 32;
     p.outputs = variation <= CODINGS ? 32 : 1024 + 96;
-    p.counts = (int64_t[]){1, 2, 13};
+    p.counts = (int64_t[]){1 + variation % 3, 2 + variation % 2 * 5, 17};
     check_product(p, variation);
 }
 

@@ -77,7 +77,7 @@ void grouped_every_code(int variation) {
     if (on_gpu) skip("the tolerance is that of the CPU's microkernels");
     const coding how = (coding[]){AS_FP8_MATRIX, AS_MXFP4, AS_NVFP4}[variation % 3];
     const type element = variation / 3 % 2 ? BF16 : F32;
-    const coded *c = new_coded(how, false, 1, 256, 64, TIGHT, false);
+    const coded *c = new_coded(how, false, 1, 256, 128, TIGHT, false);
     fill_coded(c, 1);
     if (c->global_scales) set(c->global_scales, 0, 0, 1);
     if (how == AS_FP8_MATRIX) set(c->scales, 0, 0, c->scales->type == U8 ? 127 : 1);
@@ -87,7 +87,7 @@ void grouped_every_code(int variation) {
     FOR(line, 256) {
         uint8_t *row = codes + line * c->codes->strides[1];
         FOR(col, c->codes->cols) row[col] = 0;
-        const int64_t at = places[line] = below(64);
+        const int64_t at = places[line] = below(128);
         if (how == AS_FP8_MATRIX) {
             row[at] = (uint8_t)line;
             continue;
@@ -95,9 +95,9 @@ void grouped_every_code(int variation) {
         row[at / 2] = (uint8_t)(below(16) << at % 2 * 4);
         FOR(col, c->scales->cols) scales[line * c->scales->strides[1] + col] = (uint8_t)line;
     }
-    array *rows = input(element, variation < 6 ? 1 : 13, 64, TIGHT);
+    array *rows = input(element, variation < 6 ? 1 : 17, 128, TIGHT);
     FOR(row, rows->rows)
-        FOR(col, 64) set(rows, row, col, 1);
+        FOR(col, 128) set(rows, row, col, 1);
     const array *out = multiply(rows, c, false, false);
     FOR(row, rows->rows)
         FOR(line, 256) {

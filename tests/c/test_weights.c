@@ -192,7 +192,7 @@ static void cast_refusals(void) {
             VALUE, "global scales: expected none with INT4");
 }
 
-static void layer_refusals(void) {
+static void refusals_in_a_layer(void) {
     const moekit_tensor *x = tensor(input(BF16, 2, 32, TIGHT)),
                         *y = tensor(output(BF16, 2, 32, TIGHT)),
                         *ids = tensor(input(I32, 2, 1, TIGHT)), *gate_up = stack(U8, 64, 16),
@@ -230,5 +230,5 @@ static void layer_refusals(void) {
 void weights_refusals(int variation) {
     (void)variation;
     cast_refusals();
-    layer_refusals();
+    refusals_in_a_layer();
 }

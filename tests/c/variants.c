@@ -10,7 +10,7 @@ bool has_tiles, rounds_tokens;
 
 #ifdef WITH_EMULATION
 extern const mk_microkernel emulated_fma_dots, emulated_fma_outer, emulated_integer,
-    emulated_avx512bf16, emulated_amx;
+    emulated_avx512bf16, emulated_amx, emulated_bf16_dots;
 
 /* Tiles leave the rest to AVX2, which is quicker than its emulated like. */
 static bool emulate(const char *name) {
@@ -23,7 +23,10 @@ static bool emulate(const char *name) {
         list[count++] = &emulated_fma_outer;
     } else {
         list[count++] = strcmp(name, "amx") == 0 ? &emulated_amx : &emulated_avx512bf16;
-        for (const mk_microkernel *const *m = mk_cpu_microkernels(); *m; m++) list[count++] = *m;
+        list[count++] = mk_cpu_microkernels()[0]; /* the integer one */
+        list[count++] = &emulated_bf16_dots;
+        for (const mk_microkernel *const *m = mk_cpu_microkernels() + 1; *m; m++)
+            list[count++] = *m;
     }
     list[count] = NULL;
     mk_cpu_emulated_microkernels = list;

@@ -6,17 +6,20 @@
  *     inputs contiguous      weights, in place    tokens, packed        [outputs, rows]
  *     outputs contiguous     tokens, packed       weights, two lines    [rows, outputs]
  *
- * Quantised weights are decoded a patch at a time, once for all the rows. One with more bits than
- * bfloat16 has is the sum of two, which is exact to 16 bits, and costs two products. */
-#include "cpu/product/decode.h"
-#include "cpu/product/tiles.h"
+ * Quantised weights are decoded a patch at a time, once for all the rows. */
+#include "cpu/product/bf16_operands.h"
 
-enum { DEPTH = 256, BAND = MK_TWO_TILES, WIDTH = 2 * BAND, STAGED_LINES = 8 };
 enum { MOST_INTEGER_ROWS = 16 }; /* for which integer products cost less than decoding does */
 _Static_assert(MK_STEP == MK_TILE_DEPTH && MK_STEP == MK_TWO_TILES, "a step is a tile deep");
 _Static_assert(MK_RUN_ROWS % MK_TILE == 0, "a run cut in whole tiles is within the limit");
 
+/* FP8's codes are exact in bfloat16, and a long group's scale costs least on that group's sums. */
+static bool scales_sums(const mk_weights *w) {
+    return mk_is_e4m3(w->format) && !w->by_outputs && 1 << w->group_shift >= MK_BLOCK;
+}
+
 static int parts_of_weight(const mk_weights *w) {
+    if (scales_sums(w)) return 1;
     const mk_type scale = w->scales.type;
     const bool is_power = mk_size(scale) == 1 || scale == MK_I32;
     return w->format == MK_FORMAT_INT4 || (mk_is_e4m3(w->format) && !is_power) ? 2 : 1;
@@ -29,7 +32,7 @@ static bool takes(const mk_product *product, int32_t rows) {
     if (product->batch_invariant) return MK_TILES_BEAT_VECTORS;
     if (product->quantize_tokens && mk_traits(w->format).bits == 4 && rows <= MOST_INTEGER_ROWS)
         return false;
-    return rows >= MK_LEAST_TILE_ROWS;
+    return rows >= (w->by_outputs ? MK_LEAST_LEFT_ROWS : MK_LEAST_TILE_ROWS);
 }
 
 /* Bytes from one pair of inputs to the next. The shortest runs have no room for whole tiles, whose
@@ -72,35 +75,6 @@ static void pack(const mk_weights *w, mk_type type, const char *const *rows, int
     }
 }
 
-/* Two weights in each lane, and in the second part what bfloat16 leaves of them. */
-MK_INLINE void store_pairs(int parts, vf first, vf second, vu *target, int64_t part_stride) {
-    const uint32_t half = parts == 2 ? 0x8000 : 0;
-    const vu high[2] = {(vf_bits(first) + half) & 0xffff0000,
-                        (vf_bits(second) + half) & 0xffff0000};
-    *target = high[0] >> 16 | high[1];
-    if (parts == 1) return;
-    /* Rounding may have carried a NaN into a zero, but then the rest is NaN. */
-    const vf rest[2] = {first - vf_from_bits(high[0]), second - vf_from_bits(high[1])};
-    vf_store_pair(MK_BF16, (char *)(target + part_stride), 0, rest);
-}
-
-enum { PART = BAND * DEPTH / MK_TILE_DEPTH }; /* vectors in a band of DEPTH inputs */
-
-/* As left operands. Lines past the patch are left as they are. */
-static void decode_along_inputs(const mk_lines *l, mk_patch p, int parts, vu *target) {
-    vf staged[STAGED_LINES][DEPTH / MK_LANES];
-    for (int64_t done = 0; done < p.lines; done += STAGED_LINES) {
-        const int64_t lines = mk_min(p.lines - done, STAGED_LINES);
-        MK_SIMD(mk_decode)
-        (l, (mk_patch){p.first_line + done, lines, p.first, p.count}, staged[0], DEPTH / MK_LANES);
-        for (int64_t i = 0; i < lines; i++) {
-            for (int64_t step = 0; step < p.count / MK_STEP; step++)
-                store_pairs(parts, staged[i][2 * step], staged[i][2 * step + 1],
-                            target + (done + i) * (DEPTH / MK_STEP) + step, PART);
-        }
-    }
-}
-
 static void add_to_all_rows(mk_block b, int32_t rows, mk_fetcher *fetcher) {
     for (int32_t row = 0; row < rows; row += BAND) {
         mk_block part = b;
@@ -126,64 +100,96 @@ static void store_turned(const mk_panel *p, turned_sums sums, int64_t output, fl
     }
 }
 
-static void multiply_by_inputs(const mk_panel *p, const mk_lines *l, int parts) {
-    const int64_t length = mk_round_up(l->length, MK_STEP), right_stride = pairs_stride(p->rows),
-                  passes = parts * mk_ceil_div(p->rows, BAND),
-                  fetches = mk_ceil_div(BAND * mk_code_bytes(l->format, MK_STEP), 64 * passes);
-    mk_fetcher fetcher = mk_fetcher_of(BAND * l->stride, length / MK_STEP * passes * fetches);
+/* A band of outputs, whose inputs are contiguous. */
+typedef struct {
+    turned_sums sums, of_group;
     vu decoded[2 * PART];
-    turned_sums sums;
-    for (int64_t output = 0; output < p->outputs; output += BAND) {
-        const int64_t first_line = p->first_output + output,
-                      lines = mk_min(p->outputs - output, BAND);
-        mk_block b = {.sums = (float *)sums,
-                      .left = mk_codes_at(l->format, l, first_line, 0),
-                      .right = p->packed,
-                      .sums_stride = sizeof *sums,
-                      .left_stride = l->stride,
-                      .right_stride = right_stride,
-                      .rows = lines,
-                      .fetches = fetches};
-        memset(sums, 0, sizeof sums);
-        mk_fetch_from(&fetcher, l->codes, (first_line + BAND) * l->stride);
-        if (l->format == MK_FORMAT_BF16 && lines % MK_TILE == 0) {
-            b.depth = l->length - l->length % MK_STEP;
-            add_to_all_rows(b, p->rows, &fetcher);
+    mk_line_scales scales[BAND];
+    mk_patch with_scales;
+    mk_block block;
+    mk_fetcher fetcher;
+} band;
+
+static void add_decoded(const mk_panel *p, band *b, const vu *left, int64_t first, int64_t depth,
+                        turned_sums sums, bool is_fresh) {
+    mk_block block = b->block;
+    block.sums = (float *)sums;
+    block.left = (const char *)left;
+    block.left_stride = 2 * DEPTH;
+    block.right += first / 2 * block.right_stride;
+    block.depth = depth;
+    block.is_fresh = is_fresh;
+    add_to_all_rows(block, p->rows, &b->fetcher);
+}
+
+static void add_scaling_sums(const mk_panel *p, const mk_lines *l, band *b, mk_patch patch) {
+    const int64_t step = mk_min(DEPTH, (int64_t)1 << l->group_shift);
+    look_up_bytes(l, patch, b->decoded);
+    for (int64_t at = 0; at < patch.count; at += step) {
+        const int64_t first = patch.first + at,
+                      group = mk_groups_at(l->format, l, b->with_scales.first, first).of_half[0];
+        add_decoded(p, b, b->decoded + at / MK_STEP, first, mk_min(patch.count - at, step),
+                    b->of_group, true);
+        for (int64_t i = 0; i < patch.lines; i++) {
+            const vf scale = vf_set(b->scales[i].scales[group]);
+            for (int32_t v = 0; v * MK_TILE < p->rows; v++)
+                b->sums[i][v] = vf_fma(b->of_group[i][v], scale, b->sums[i][v]);
         }
-        for (int64_t first = b.depth; first < length; first += DEPTH) {
-            b.depth = mk_min(length - first, DEPTH);
-            b.left_stride = 2 * DEPTH;
-            b.right = p->packed + first / 2 * right_stride;
-            decode_along_inputs(l, (mk_patch){first_line, lines, first, b.depth}, parts, decoded);
-            for (int part = 0; part < parts; part++) {
-                b.left = (const char *)(decoded + part * PART);
-                add_to_all_rows(b, p->rows, &fetcher);
-            }
-        }
-        store_turned(p, sums, output, l->factor);
     }
 }
 
-/* As right operands of WIDTH columns, in a step's order, filled up with lines of zeros. */
-static void decode_along_outputs(const mk_lines *l, mk_patch p, int parts, vu *target) {
-    enum { VECTORS = WIDTH / MK_LANES };
-    vf staged[STAGED_LINES][VECTORS];
-    const int64_t bytes = mk_code_bytes(l->format, p.count);
-    for (int64_t done = 0; done < mk_round_up(p.lines, MK_TILE_DEPTH); done += STAGED_LINES) {
-        const int64_t lines = mk_min(p.lines - done, STAGED_LINES);
-        if (lines < STAGED_LINES) memset(staged, 0, sizeof staged);
-        for (int64_t i = 0; i < lines; i++) {
-            const char *codes = mk_codes_at(l->format, l, p.first_line + done + i, p.first);
-            for (int64_t at = 0; at < bytes + 63; at += 64)
-                mk_prefetch(codes, DEPTH / 2 * l->stride + mk_min(at, bytes - 1));
+static void add_patch(const mk_panel *p, const mk_lines *l, band *b, mk_patch patch, int parts) {
+    const bool has_whole_steps = patch.first + patch.count <= l->length;
+    const int64_t first = b->with_scales.first;
+    if (scales_sums(p->weights)) {
+        add_scaling_sums(p, l, b, patch);
+        return;
+    }
+    if (!has_whole_steps || mk_traits(l->format).bits != 4) {
+        decode_along_inputs(l, patch, parts, b->decoded);
+    } else if (l->format == MK_FORMAT_MXFP4) {
+        look_up_nibbles(MK_FORMAT_MXFP4, *l, patch, b->scales, first, b->decoded);
+    } else if (l->format == MK_FORMAT_NVFP4) {
+        look_up_nibbles(MK_FORMAT_NVFP4, *l, patch, b->scales, first, b->decoded);
+    } else {
+        look_up_nibbles(MK_FORMAT_INT4, *l, patch, b->scales, first, b->decoded);
+    }
+    for (int part = 0; part < parts; part++)
+        add_decoded(p, b, b->decoded + part * PART, patch.first, patch.count, b->sums, false);
+}
+
+static void multiply_by_inputs(const mk_panel *p, const mk_lines *l, int parts) {
+    const int64_t length = mk_round_up(l->length, MK_STEP),
+                  passes = parts * mk_ceil_div(p->rows, BAND),
+                  fetches = mk_ceil_div(BAND * mk_code_bytes(l->format, MK_STEP), 64 * passes);
+    band b;
+    b.fetcher = mk_fetcher_of(BAND * l->stride, length / MK_STEP * passes * fetches);
+    for (int64_t output = 0; output < p->outputs; output += BAND) {
+        const int64_t first_line = p->first_output + output,
+                      lines = mk_min(p->outputs - output, BAND);
+        b.block = (mk_block){.sums = (float *)b.sums,
+                             .left = mk_codes_at(l->format, l, first_line, 0),
+                             .right = p->packed,
+                             .sums_stride = sizeof *b.sums,
+                             .left_stride = l->stride,
+                             .right_stride = pairs_stride(p->rows),
+                             .rows = lines,
+                             .fetches = fetches};
+        memset(b.sums, 0, sizeof b.sums);
+        mk_fetch_from(&b.fetcher, l->codes, (first_line + BAND) * l->stride);
+        if (l->format == MK_FORMAT_BF16 && lines % MK_TILE == 0) {
+            b.block.depth = l->length - l->length % MK_STEP;
+            add_to_all_rows(b.block, p->rows, &b.fetcher);
         }
-        MK_SIMD(mk_decode)
-        (l, (mk_patch){p.first_line + done, lines, p.first, p.count}, staged[0], VECTORS);
-        for (int i = 0; i < STAGED_LINES; i += 2) {
-            for (int64_t v = 0; v < p.count / MK_LANES; v++)
-                store_pairs(parts, staged[i][v], staged[i + 1][v],
-                            target + (done + i) / 2 * VECTORS + v, PART);
+        for (int64_t first = b.block.depth; first < length; first += DEPTH) {
+            if (first % MK_LONGEST_PATCH == 0) {
+                b.with_scales = (mk_patch){first_line, lines, first, MK_LONGEST_PATCH};
+                MK_SIMD(mk_read_scales)(l, &b.with_scales, b.scales);
+            }
+            add_patch(p, l, &b, (mk_patch){first_line, lines, first, mk_min(length - first, DEPTH)},
+                      parts);
         }
+        store_turned(p, b.sums, output, scales_sums(p->weights) ? 1 : l->factor);
     }
 }
 
@@ -192,17 +198,21 @@ static void decode_along_outputs(const mk_lines *l, mk_patch p, int parts, vu *t
 static void multiply_by_outputs(const mk_panel *p, const mk_lines *l, int parts) {
     const int64_t inputs = p->weights->inputs, skipped = p->first_output % MK_STEP,
                   count = mk_round_up(skipped + p->outputs, MK_STEP);
-    mk_block b = {.sums_stride = p->sums_stride * (int64_t)sizeof(float),
+    const int64_t first = p->first_output - skipped, bytes = mk_code_bytes(l->format, count),
+                  blocks = count / BAND * parts * mk_ceil_div(p->rows, BAND);
+    mk_block b = {.fetches = mk_ceil_div(MK_TILE_DEPTH * mk_ceil_div(bytes + 63, 64), blocks),
+                  .sums_stride = p->sums_stride * (int64_t)sizeof(float),
                   .left_stride = mk_packed_row_bytes(inputs) / 2,
                   .right_stride = 4 * WIDTH,
                   .cols = BAND};
     vu decoded[2 * PART];
-    for (int32_t row = 0; row < p->rows; row++)
+    for (int32_t row = 0; !inputs && row < p->rows; row++)
         memset(mk_sums_row(p, row), 0, (size_t)count * sizeof(float));
     for (int64_t input = 0; input < inputs; input += DEPTH / 2) {
+        mk_fetcher fetcher = mk_fetcher_of_window(mk_codes_at(l->format, l, input, first),
+                                                  DEPTH / 2, bytes, l->stride);
         for (int64_t output = 0; output < count; output += WIDTH) {
-            const mk_patch patch = {input, mk_min(inputs - input, DEPTH / 2),
-                                    p->first_output - skipped + output,
+            const mk_patch patch = {input, mk_min(inputs - input, DEPTH / 2), first + output,
                                     mk_min(count - output, WIDTH)};
             decode_along_outputs(l, patch, parts, decoded);
             b.depth = mk_round_up(patch.lines, MK_TILE_DEPTH);
@@ -213,7 +223,8 @@ static void multiply_by_outputs(const mk_panel *p, const mk_lines *l, int parts)
                     b.sums = mk_sums_row(p, row) + output + col;
                     for (int part = 0; part < parts; part++) {
                         b.right = (const char *)(decoded + part * PART) + 4 * col;
-                        mk_add_block(&b, &(mk_fetcher){0});
+                        b.is_fresh = !input && !part;
+                        mk_add_block(&b, &fetcher);
                     }
                 }
             }

@@ -81,6 +81,13 @@ typedef struct {
 /* Fills one element of `target` for each line, or nothing if the format has no scales. */
 void MK_SIMD(mk_read_scales)(const mk_lines *l, const mk_patch *patch, mk_line_scales *target);
 
+/* In a walk from line `start` on, whether the `count` lines before these had the same scales, as
+ * most do in a tile of FP8. */
+MK_INLINE bool mk_repeats_scales(const mk_lines *l, int64_t start, int64_t first_line, int count) {
+    return l->format == MK_FORMAT_FP8 && l->length <= MK_LONGEST_PATCH && first_line > start &&
+           (first_line - count) / MK_BLOCK == (first_line + count - 1) / MK_BLOCK;
+}
+
 /* Where a line's scales have the groups of a step's first and second MK_LEAST_GROUP weights. */
 typedef struct {
     int64_t of_half[2];

@@ -18,10 +18,20 @@ MK_INLINE int64_t mk_lines_ahead(int64_t bytes, int64_t group) {
  * arithmetic, however many passes that makes. */
 typedef struct {
     uintptr_t next, pace;
+    uintptr_t line_end, width, stride; /* only for a window */
 } mk_fetcher;
 
 MK_INLINE mk_fetcher mk_fetcher_of(int64_t bytes, int64_t fetches) {
-    return (mk_fetcher){0, (uintptr_t)mk_ceil_div(bytes, mk_max(fetches, 1))};
+    return (mk_fetcher){.pace = (uintptr_t)mk_ceil_div(bytes, mk_max(fetches, 1)),
+                        .line_end = UINTPTR_MAX};
+}
+
+/* For `width` bytes of each line, from `ahead` lines after `start` on. */
+MK_INLINE mk_fetcher mk_fetcher_of_window(const char *start, int64_t ahead, int64_t width,
+                                          int64_t stride) {
+    const uintptr_t first = (uintptr_t)start + (uintptr_t)(ahead * stride),
+                    touched = (uintptr_t)width + 63;
+    return (mk_fetcher){first, 64, first + touched, touched, (uintptr_t)stride};
 }
 
 MK_INLINE void mk_fetch_from(mk_fetcher *f, const char *start, int64_t offset) {
@@ -31,6 +41,13 @@ MK_INLINE void mk_fetch_from(mk_fetcher *f, const char *start, int64_t offset) {
 MK_INLINE void mk_fetch_next(mk_fetcher *f) {
     mk_prefetch((const char *)f->next, 0);
     f->next += f->pace;
+}
+
+MK_INLINE void mk_fetch_next_in_window(mk_fetcher *f) {
+    mk_fetch_next(f);
+    if (f->next < f->line_end) return;
+    f->line_end += f->stride;
+    f->next = f->line_end - f->width;
 }
 
 #endif

@@ -91,15 +91,8 @@ MK_INLINE void add_streams(mk_format format, int count, const mk_panel *p, mk_li
     }
 }
 
-/* Whether the streams before these had the same scales, as most do in a tile of FP8. */
-MK_INLINE bool repeats_scales(const mk_panel *p, const mk_lines *l, int64_t first_line) {
-    return l->format == MK_FORMAT_FP8 && l->length <= MK_LONGEST_PATCH &&
-           first_line > p->first_output &&
-           (first_line - STREAMS) / MK_BLOCK == (first_line + STREAMS - 1) / MK_BLOCK;
-}
-
 static void add_patch(const mk_panel *p, const mk_lines *l, streams *s) {
-    if (!repeats_scales(p, l, s->patch.first_line)) {
+    if (!mk_repeats_scales(l, p->first_output, s->patch.first_line, STREAMS)) {
         MK_SIMD(mk_read_scales)(l, &s->patch, s->scales);
         for (int64_t i = s->patch.lines; i < STREAMS; i++) s->scales[i] = s->scales[0];
     }

@@ -5,17 +5,19 @@
 #include "cpu/product/groups.h"
 #include "cpu/product/microkernel.h"
 
-/* Short runs of weights whose outputs are contiguous take the widest tiles: reading is all their
- * work, and memory gives long stretches fastest. */
-enum { BATCH_RUNS = 512, USUAL_TILE = 128, SHORT_RUN = MK_PANEL_ROW_STEP };
+/* Weights whose outputs are contiguous take wide tiles, as memory gives long stretches fastest.
+ * Short runs take the widest: reading is all their work. */
+enum { BATCH_RUNS = 512, USUAL_TILE = 128, WIDE_TILE = 256, SHORT_RUN = MK_PANEL_ROW_STEP };
 /* An odd number of cache lines between rows of sums keeps them out of each other's cache sets. */
-enum { SUMS_GAP = MK_PANEL_SLACK + 16, SUMS = SHORT_RUN * (2 * MK_WIDEST_TILE + SUMS_GAP) };
-_Static_assert(SUMS >= MK_RUN_ROWS * (2 * USUAL_TILE + SUMS_GAP), "long runs fit too");
+enum { SUMS_GAP = MK_PANEL_SLACK + 16, SUMS = MK_RUN_ROWS * (2 * WIDE_TILE + SUMS_GAP) };
+_Static_assert(SUMS >= SHORT_RUN * (2 * MK_WIDEST_TILE + SUMS_GAP), "short runs fit too");
 _Static_assert(MK_PANEL_STEP % MK_DOT_COLUMNS == 0, "a tile holds whole parts of the dots");
 
 typedef struct {
     int32_t expert, first, count;
-    int32_t rows_before; /* in the batch */
+    int32_t rows_before;    /* in the batch */
+    int32_t runs_before;    /* of its expert, in the batch */
+    int32_t runs_of_expert; /* set for the first of them */
     const mk_microkernel *microkernel;
 } run;
 
@@ -77,8 +79,12 @@ static void run_tiles(int64_t begin, int64_t end, void *argument) {
     const batch *b = argument;
     _Alignas(64) float sums[SUMS];
     for (int64_t index = begin; index < end; index++) {
-        const run *r = &b->runs[index / b->tiles];
-        const int32_t first_col = (int32_t)(index % b->tiles) * b->tile_cols;
+        /* An expert's runs take each tile in turn, so all but the first find its weights in L2. */
+        const run *first = &b->runs[index / b->tiles];
+        first -= first->runs_before;
+        const int64_t turn = index - (first - b->runs) * b->tiles;
+        const run *r = first + turn % first->runs_of_expert;
+        const int32_t first_col = (int32_t)(turn / first->runs_of_expert) * b->tile_cols;
         const mk_tile tile = {.expert = r->expert,
                               .first_row = r->first,
                               .rows = r->count,
@@ -93,7 +99,8 @@ static void run_tiles(int64_t begin, int64_t end, void *argument) {
 }
 
 static int32_t widest_tile(const batch *b) {
-    if (b->product->weights.by_outputs && b->longest_run <= SHORT_RUN) return MK_WIDEST_TILE;
+    if (b->product->weights.by_outputs)
+        return b->longest_run <= SHORT_RUN ? MK_WIDEST_TILE : WIDE_TILE;
     return b->has_ups ? USUAL_TILE / 2 : USUAL_TILE;
 }
 
@@ -132,8 +139,10 @@ void MK_SIMD(mk_cpu_product)(mk_call *call, const mk_product *product) {
         for (int64_t done = 0; done < group.count; done += length) {
             const int32_t count = (int32_t)mk_min(group.count - done, length);
             if (b.run_count == BATCH_RUNS || b.rows + count > MK_BATCH_ROWS) run_batch(call, &b);
-            b.runs[b.run_count++] =
-                (run){expert, group.first + (int32_t)done, count, b.rows, microkernel};
+            const int32_t before = (int32_t)mk_min(done / length, b.run_count);
+            run *r = &b.runs[b.run_count++];
+            *r = (run){expert, group.first + (int32_t)done, count, b.rows, before, 0, microkernel};
+            r[-before].runs_of_expert++;
             b.rows += count;
             b.longest_run = (int32_t)mk_max(b.longest_run, count);
         }

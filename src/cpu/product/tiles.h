@@ -24,6 +24,7 @@ typedef struct {
     int64_t rows, cols;                             /* up to MK_TWO_TILES */
     int64_t depth;                                  /* a multiple of MK_TILE_DEPTH */
     int64_t fetches;                                /* for each MK_TILE_DEPTH */
+    bool is_fresh;                                  /* the sums start from zero */
 } mk_block;
 
 /* These define mk_add_block(block, fetcher), which runs between mk_begin_tiles and mk_end_tiles. */

@@ -12,6 +12,7 @@
 #define mk_fma_outer_avx512 emulated_fma_outer
 #define mk_integer_vnni emulated_integer
 #define mk_bf16_avx512bf16 emulated_avx512bf16
+#define mk_bf16_dots emulated_bf16_dots
 #define mk_bf16_amx emulated_amx
 #define mk_sum_outer_products_avx512bf16 emulated_outer_products_avx512bf16
 #define mk_sum_outer_products_amx emulated_outer_products_amx
@@ -23,6 +24,7 @@
 #include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/loadu.h>
+#include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/min.h>
 #include <simde/x86/avx512/mov_mask.h>
@@ -32,6 +34,8 @@
 #include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/avx512/sqrt.h>
 #include <simde/x86/avx512/storeu.h>
+#include <simde/x86/avx512/unpackhi.h>
+#include <simde/x86/avx512/unpacklo.h>
 
 #include "instructions.h"
 
@@ -40,6 +44,8 @@
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_fmadd_ps
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16 /* its own alias has too many arguments */
 #define _mm512_cvtepu8_epi32(x) ((__m512i) __builtin_convertvector((bytes_16)(x), words_16))
 #define _mm512_cvtepu16_epi32(x) ((__m512i) __builtin_convertvector((halves_16)(x), words_16))
 #define _mm512_cvtph_ps(x) emulated_widen((halves_16)(x))
@@ -56,6 +62,7 @@ __m256i not_emulated(__m512i x);
 
 #define _tile_loadconfig emulated_configure_tiles
 #define _tile_release emulated_release_tiles
+#define _tile_zero emulated_clear_tile
 #define _tile_loadd emulated_load_tile
 #define _tile_stored emulated_store_tile
 #define _tile_dpbf16ps emulated_multiply_tiles

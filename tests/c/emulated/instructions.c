@@ -53,6 +53,8 @@ void emulated_configure_tiles(const void *configuration) {
     }
 }
 
+void emulated_clear_tile(int index) { memset(configured(index)->data, 0, sizeof tiles->data); }
+
 void emulated_load_tile(int index, const void *source, int64_t stride) {
     tile *t = configured(index);
     for (int row = 0; row < t->rows; row++)

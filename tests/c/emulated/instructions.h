@@ -15,6 +15,7 @@ floats_16 emulated_fma(floats_16 a, floats_16 b, floats_16 c);
 /* These abort where a processor would fault. */
 void emulated_configure_tiles(const void *configuration);
 void emulated_release_tiles(void);
+void emulated_clear_tile(int index);
 void emulated_load_tile(int index, const void *source, int64_t stride);
 void emulated_store_tile(int index, void *target, int64_t stride);
 void emulated_multiply_tiles(int sums, int left, int right);

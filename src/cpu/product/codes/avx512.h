@@ -6,10 +6,13 @@
 
 typedef vf mk_e2m1_part;
 
+MK_INLINE vf vf_e2m1_values(void) {
+    return (vf){0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+}
+
 /* The permutation reads only the low four bits of an index. */
 MK_INLINE void mk_unpack_e2m1(const char *codes, float power, mk_e2m1_part parts[2]) {
-    const vf values =
-        (vf){0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6} * power;
+    const vf values = vf_e2m1_values() * power;
     const vu bytes = vu_load_u8(codes);
     parts[0] = _mm512_permutexvar_ps((__m512i)bytes, values);
     parts[1] = _mm512_permutexvar_ps((__m512i)(bytes >> 4), values);

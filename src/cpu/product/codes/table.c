@@ -1,11 +1,16 @@
 #include "cpu/product/codes/table.h"
-#include "math/nibbles.h"
-#include "math/scales.h"
+#include "core/formats.h"
 
 mk_e2m1_values mk_scaled_e2m1[256];
+mk_e4m3_values mk_e4m3_magnitudes;
 
 /* Before a program's own constructors, which may already call us. */
-__attribute__((constructor(101))) static void fill_table(void) {
+__attribute__((constructor(101))) static void fill_tables(void) {
+    for (uint32_t code = 0; code < 128; code++) {
+        const uint16_t bits = mk_to_bf16(mk_decode_e4m3(code));
+        mk_e4m3_magnitudes.low_bytes[code] = (uint8_t)bits;
+        mk_e4m3_magnitudes.high_bytes[code] = (uint8_t)(bits >> 8);
+    }
     for (int scale = 0; scale < 256; scale++) {
         uint8_t byte = (uint8_t)scale;
         const float power =

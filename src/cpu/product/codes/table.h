@@ -1,5 +1,5 @@
-/* The 16 values of a 4-bit float under each E8M0 scale, for instructions that look up bytes. All
- * are exact in bfloat16, or infinite as they would be in float32. */
+/* Codes' values as bfloat16, for instructions that look up bytes. All are exact, or infinite as
+ * they would be in float32. */
 #ifndef MK_CPU_PRODUCT_CODES_TABLE_H
 #define MK_CPU_PRODUCT_CODES_TABLE_H
 
@@ -10,6 +10,13 @@ typedef struct {
     uint8_t high_bytes[16];
 } mk_e2m1_values;
 
+typedef struct {
+    _Alignas(64) uint8_t low_bytes[128];
+    uint8_t high_bytes[128];
+} mk_e4m3_values;
+
+/* The first is by E8M0 scale. */
 extern __attribute__((visibility("hidden"))) mk_e2m1_values mk_scaled_e2m1[256];
+extern __attribute__((visibility("hidden"))) mk_e4m3_values mk_e4m3_magnitudes;
 
 #endif

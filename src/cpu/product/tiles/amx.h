@@ -10,7 +10,7 @@
 #define MK_TILES(name) name##_amx
 
 /* For fewer rows, vectors read the weights faster. A row's bits must not depend on that choice. */
-enum { MK_LEAST_TILE_ROWS = 3, MK_TILES_BEAT_VECTORS = true };
+enum { MK_LEAST_TILE_ROWS = 3, MK_LEAST_LEFT_ROWS = 3, MK_TILES_BEAT_VECTORS = true };
 
 /* Other libraries set up the same thread's tiles their own way, so no setting is relied on twice.
  */
@@ -34,10 +34,17 @@ MK_INLINE void mk_add_block(const mk_block *block, mk_fetcher *fetcher) {
     char *upper = (char *)b.sums, *lower = tall ? upper + MK_TILE * b.sums_stride : upper;
     /* GCC does not know that loading a tile reads memory. */
     __asm__ volatile("" : : "r"(b.sums), "r"(b.left), "r"(b.right) : "memory");
-    _tile_loadd(0, upper, b.sums_stride);
-    if (wide) _tile_loadd(1, upper + MK_TILE_BYTES, b.sums_stride);
-    if (tall) _tile_loadd(2, lower, b.sums_stride);
-    if (tall && wide) _tile_loadd(3, lower + MK_TILE_BYTES, b.sums_stride);
+    if (b.is_fresh) {
+        _tile_zero(0);
+        _tile_zero(1);
+        _tile_zero(2);
+        _tile_zero(3);
+    } else {
+        _tile_loadd(0, upper, b.sums_stride);
+        if (wide) _tile_loadd(1, upper + MK_TILE_BYTES, b.sums_stride);
+        if (tall) _tile_loadd(2, lower, b.sums_stride);
+        if (tall && wide) _tile_loadd(3, lower + MK_TILE_BYTES, b.sums_stride);
+    }
     for (int64_t k = 0; k < b.depth; k += MK_TILE_DEPTH) {
         const char *left = b.left + 2 * k, *right = b.right + k / 2 * b.right_stride;
         _tile_loadd(4, left, b.left_stride);
@@ -52,7 +59,7 @@ MK_INLINE void mk_add_block(const mk_block *block, mk_fetcher *fetcher) {
             _tile_dpbf16ps(2, 5, 6);
             if (wide) _tile_dpbf16ps(3, 5, 7);
         }
-        for (int64_t i = 0; i < b.fetches; i++) mk_fetch_next(fetcher);
+        for (int64_t i = 0; i < b.fetches; i++) mk_fetch_next_in_window(fetcher);
     }
     _tile_stored(0, upper, b.sums_stride);
     if (wide) _tile_stored(1, upper + MK_TILE_BYTES, b.sums_stride);

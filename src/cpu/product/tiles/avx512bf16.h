@@ -1,38 +1,50 @@
-/* A block by AVX-512's dot products of bfloat16 pairs, in strips of 8 rows by one or two vectors.
+/* A block by AVX-512's dot products of bfloat16 pairs, in strips of 4 or 8 rows by one or two
+ * vectors.
  */
 #ifndef MK_CPU_PRODUCT_TILES_AVX512BF16_H
 #define MK_CPU_PRODUCT_TILES_AVX512BF16_H
 
 #define MK_TILES(name) name##_avx512bf16
 
-/* The instruction does twice the work of a fused multiply-add at best, so most lanes must be full.
+/* As the right operand, tokens must fill most lanes. As the left, they must pay for pairing lines.
  */
-enum { MK_LEAST_TILE_ROWS = 12, MK_TILES_BEAT_VECTORS = false, MK_STRIP = 8 };
+enum { MK_LEAST_TILE_ROWS = 14, MK_LEAST_LEFT_ROWS = 4, MK_TILES_BEAT_VECTORS = false };
+enum { MK_STRIP = 8 };
 
 MK_INLINE void mk_begin_tiles(void) {}
 MK_INLINE void mk_end_tiles(void) {}
 
-MK_INLINE void mk_add_strip(int vectors, const mk_block *b, int64_t row, mk_fetcher *fetcher) {
-    const int64_t fetches = mk_ceil_div(b->fetches, mk_ceil_div(b->rows, MK_STRIP));
-    const char *left = b->left + row * b->left_stride;
+MK_INLINE void mk_add_strip(int height, int vectors, const mk_block *b, int64_t row,
+                            mk_fetcher *fetcher) {
+    enum { PAIRS = 4 }; /* between fetches */
+    const int64_t fetches = mk_ceil_div(b->fetches, mk_ceil_div(b->rows, MK_STRIP)),
+                  left_stride = b->left_stride, right_stride = b->right_stride;
+    const char *left = b->left + row * left_stride, *across = b->right;
     char *target = (char *)b->sums + row * b->sums_stride;
     vf sums[MK_STRIP][2], right[2];
-    MK_UNROLL for (int i = 0; i < MK_STRIP; i++) {
+    mk_fetcher f = *fetcher;
+    MK_UNROLL for (int i = 0; i < height; i++) {
         MK_UNROLL for (int v = 0; v < vectors; v++) sums[i][v] =
-            vf_load(MK_F32, target + i * b->sums_stride, v * MK_LANES);
+            b->is_fresh ? vf_set(0) : vf_load(MK_F32, target + i * b->sums_stride, v * MK_LANES);
     }
-    for (int64_t pair = 0; pair < b->depth / 2; pair++) {
-        if (pair % MK_TILE < fetches) mk_fetch_next(fetcher);
-        MK_UNROLL for (int v = 0; v < vectors; v++) right[v] =
-            vf_load(MK_F32, b->right + pair * b->right_stride, v * MK_LANES);
-        MK_UNROLL for (int i = 0; i < MK_STRIP; i++) {
-            int32_t two;
-            memcpy(&two, left + i * b->left_stride + 4 * pair, sizeof two);
-            MK_UNROLL for (int v = 0; v < vectors; v++) sums[i][v] =
-                _mm512_dpbf16_ps(sums[i][v], (__m512bh)right[v], (__m512bh)vi_set(two));
+    for (int64_t pair = 0, end = b->depth / 2, owed = 0; pair < end; pair += PAIRS) {
+        for (owed += fetches; owed > 0; owed -= MK_TILE / PAIRS) mk_fetch_next_in_window(&f);
+        MK_UNROLL for (int j = 0; j < PAIRS; j++, left += 4, across += right_stride) {
+            MK_UNROLL for (int v = 0; v < vectors; v++) right[v] =
+                vf_load(MK_F32, across, v * MK_LANES);
+            MK_UNROLL for (int i = 0; i < height; i++) {
+                int32_t two;
+                memcpy(&two, left + i * left_stride, sizeof two);
+                MK_UNROLL for (int v = 0; v < vectors; v++) {
+                    sums[i][v] =
+                        _mm512_dpbf16_ps(sums[i][v], (__m512bh)right[v], (__m512bh)vi_set(two));
+                    MK_IN_REGISTER(sums[i][v]);
+                }
+            }
         }
     }
-    MK_UNROLL for (int i = 0; i < MK_STRIP; i++) {
+    *fetcher = f;
+    MK_UNROLL for (int i = 0; i < height; i++) {
         MK_UNROLL for (int v = 0; v < vectors; v++)
             vf_store(MK_F32, target + i * b->sums_stride, v * MK_LANES, sums[i][v]);
     }
@@ -40,10 +52,12 @@ MK_INLINE void mk_add_strip(int vectors, const mk_block *b, int64_t row, mk_fetc
 
 static __attribute__((unused)) void mk_add_block(const mk_block *b, mk_fetcher *fetcher) {
     for (int64_t row = 0; row < b->rows; row += MK_STRIP) {
-        if (b->cols > MK_TILE) {
-            mk_add_strip(2, b, row, fetcher);
+        if (b->cols <= MK_TILE) {
+            mk_add_strip(MK_STRIP, 1, b, row, fetcher);
+        } else if (b->rows - row <= MK_STRIP / 2) {
+            mk_add_strip(MK_STRIP / 2, 2, b, row, fetcher);
         } else {
-            mk_add_strip(1, b, row, fetcher);
+            mk_add_strip(MK_STRIP, 2, b, row, fetcher);
         }
     }
 }

@@ -1,0 +1,51 @@
+/* Codes as exact bfloat16, 32 to a vector, by AVX-512's lookups of words and bytes. */
+#ifndef MK_CPU_PRODUCT_WORDS_H
+#define MK_CPU_PRODUCT_WORDS_H
+
+#include "cpu/product/codes/table.h"
+#include "cpu/product/decode.h"
+
+/* The values of the 16 codes, before any zero point or scale. */
+MK_INLINE vf vf_nibble_values(mk_format format) {
+    if (format == MK_FORMAT_INT4) return (vf){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return vf_e2m1_values();
+}
+
+/* Only the low five bits of each index count. */
+MK_INLINE vu vu_look_up_words(vu table, vu indices) {
+    return (vu)_mm512_permutexvar_epi16((__m512i)indices, (__m512i)table);
+}
+
+/* For 32 nibbles in order, the index of the upper word of each one's float32 in a table: twice the
+ * nibble, plus 1. Times 0x2002, a byte has its low nibble at bit 1 and its high one at bit 17. The
+ * later 16 point into a second table. */
+MK_INLINE vu vu_nibble_indices(const char *codes) {
+    const vu bases = {0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1},
+             spread = (vu)_mm512_madd_epi16((__m512i)vu_load_u8(codes), (__m512i)vi_set(0x2002));
+    return (spread & 0x001e001e) | (bases * 0x00200020 + 0x00010001);
+}
+
+MK_INLINE vu vu_look_up_halves(bool differ, vf early, vf late, vu indices) {
+    if (!differ) return vu_look_up_words(vf_bits(early), indices);
+    return (vu)_mm512_permutex2var_epi16((__m512i)early, (__m512i)indices, (__m512i)late);
+}
+
+/* Of each 16 codes, words[0] has the first 8 and words[1] the others. */
+MK_INLINE void vu_from_e4m3(vu codes, vu words[2]) {
+    const __m512i *low = (const void *)mk_e4m3_magnitudes.low_bytes,
+                  *high = (const void *)mk_e4m3_magnitudes.high_bytes;
+    const __m512i lows = _mm512_permutex2var_epi8(low[0], (__m512i)codes, low[1]),
+                  highs = (__m512i)((vu)_mm512_permutex2var_epi8(high[0], (__m512i)codes, high[1]) |
+                                    (codes & 0x80808080));
+    words[0] = (vu)_mm512_unpacklo_epi8(lows, highs);
+    words[1] = (vu)_mm512_unpackhi_epi8(lows, highs);
+}
+
+MK_INLINE void vu_from_e4m3_in_order(vu codes, vu words[2]) {
+    const vu order = {0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15};
+    vu_from_e4m3((vu)_mm512_permutexvar_epi32((__m512i)order, (__m512i)codes), words);
+}
+
+MK_INLINE vu vu_load_bytes(const char *source) { return vf_bits(vf_load(MK_F32, source, 0)); }
+
+#endif
