@@ -49,7 +49,7 @@ def describe():
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             found[path] = (
                 parameters(value)
-                if inspect.isfunction(value) or name in ("ExpertParallel", "MoE")
+                if inspect.isfunction(value) or name in ("ExpertParallel", "MoE", "Experts")
                 else []
             )
             if inspect.isclass(value):

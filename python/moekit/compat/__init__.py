@@ -1,1 +1,1 @@
-"""Other libraries' MoE functions: `transformer_engine`, `paddle` and `megatron`."""
+"""Other libraries' MoE functions, and moekit's experts for their models."""

@@ -1,4 +1,4 @@
-"""Megatron-Core's `moe_router_fusion` and `moe_permute_fusion`, without TransformerEngine."""
+"""Megatron-Core's experts and its two MoE fusions, without TransformerEngine."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import importlib
 from typing import Any
 
 from moekit.compat import transformer_engine as te
+from moekit.compat._megatron_experts import Experts
 
-__all__ = ["patch"]
+__all__ = ["Experts", "patch"]
 
 
 def _aux_loss(*arguments: Any, deterministic: bool = True, **options: Any) -> Any:
@@ -19,7 +20,10 @@ def _is_at_least(version: str, check_equality: bool = True) -> bool:
 
 
 def patch() -> None:
-    """Makes those two options use moekit. Call it before the model's configuration is created."""
+    """Makes `moe_router_fusion` and `moe_permute_fusion` use moekit.
+
+    Call it before the model's configuration is created.
+    """
     utilities = importlib.import_module("megatron.core.transformer.moe.moe_utils")
     # This module's flags guard only the functions below; the rest of Megatron has its own.
     vars(utilities).setdefault("te_general_gemm", None)
