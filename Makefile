@@ -34,7 +34,7 @@ build = $(CMAKE) -S . -B build/$(1) --log-level=WARNING $(CMAKE_ARGS) $(3) && \
 	$(CMAKE) --build build/$(1) --target $(2) -j $(JOBS) -- --no-print-directory
 
 .PHONY: run test test-c test-ep test-python test-oldest test-protocol test-threads test-node test-sanitizers \
-	test-neon test-cuda-sanitizer test-abi test-install fuzz bench bench-ep train lint clean
+	test-neon test-cuda-sanitizer test-abi test-install test-frameworks fuzz bench bench-ep bench-vllm train lint clean
 .NOTPARALLEL:
 
 ifeq ($(MODEL),)
@@ -91,6 +91,20 @@ test-oldest: $(VENV)/with-$(EXTRA)
 	test -d $(OLDEST)/torch || $(VENV)/bin/pip install -q --no-compile --target $(OLDEST) 'torch==2.10.*' 'transformers==5.17.*'
 	PYTHONPATH=$(CURDIR)/$(OLDEST) $(VENV)/bin/python -m pytest --disable-plugin-autoload -k 'not cuda' \
 		$(patsubst %,tests/python/test_%.py,gate transforms interface ffn families stacks replay)
+
+# Each framework pins its own PyTorch, so each gets an environment of its own.
+FRAMEWORKS ?= vllm vllm-newest torchtitan megatron
+packages.vllm := vllm==0.26.0 'transformers==5.17.*'
+packages.vllm-newest := vllm
+packages.torchtitan := torch 'torchtitan==0.4.*' 'tokenizers<1'
+packages.megatron := megatron-core
+test-frameworks: $(FRAMEWORKS:%=build/frameworks/%/ready)
+	status=0; for name in $(FRAMEWORKS); do \
+		build/frameworks/$$name/bin/python -m pytest tests/frameworks/test_$${name%-newest}*.py $(ARGS) || status=$$?; \
+	done; exit $$status
+
+bench-vllm: build/frameworks/vllm/ready
+	build/frameworks/vllm/bin/python bench/vllm_engine.py $(ARGS)
 
 test-sanitizers: $(NEEDS_CMAKE)
 	$(call build,sanitizers,moekit_tests ep_threads,$(CHECKED) -DMOEKIT_SANITIZE=$(SANITIZERS))
@@ -153,4 +167,15 @@ $(VENV)/bin/cmake: | $(VENV)/bin/pip
 
 $(VENV)/with-%: $(SOURCES) | $(VENV)/bin/pip
 	SKBUILD_BUILD_DIR=build/python CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(VENV)/bin/pip install --no-compile '.[$*]'
+	touch $@
+
+build/wheel/ready: $(SOURCES) | $(VENV)/bin/pip
+	rm -rf $(@D)
+	SKBUILD_BUILD_DIR=build/python CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(VENV)/bin/pip wheel -q --no-deps -w $(@D) .
+	touch $@
+
+build/frameworks/%/ready: build/wheel/ready
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q pytest $(packages.$*)
+	$(@D)/bin/pip install -q --force-reinstall build/wheel/*.whl
 	touch $@

@@ -1,0 +1,70 @@
+"""The experts. vLLM's own method makes and loads the parameters, and never gets to repack them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+
+import moekit
+from moekit._ops.weights import Matrices
+from moekit.compat._vllm.support import activation_of, check_layer, storage_of
+
+
+class MoekitMethod(FusedMoEMethodBase):
+    def __init__(self, layer: Any, stock: Any) -> None:
+        super().__init__(layer.moe_config)
+        check_layer(layer)
+        self.stock, self.storage = stock, storage_of(layer, stock)
+        self.options = activation_of(layer) | {"batch_invariant": envs.VLLM_BATCH_INVARIANT}
+
+    def create_weights(self, layer: Any, **arguments: Any) -> None:
+        if self.storage.format == "int4":  # vLLM passes this only to methods that it knows by name
+            arguments["intermediate_size_full"] = self.moe.intermediate_size
+        self.stock.create_weights(layer=layer, **arguments)
+        for parameter in layer.parameters(recurse=False):
+            # Marlin has integers transposed as they are loaded. Keep the checkpoint's layout.
+            if getattr(parameter, "is_transposed", False):
+                parameter.is_transposed = False
+                if parameter.ndim == 3:
+                    parameter.data = parameter.data.view(parameter.mT.shape)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        """That describes weights to vLLM's kernels, none of which should be set up."""
+
+    def maybe_make_prepare_finalize(self, routing_tables: Any = None) -> None:
+        """Tokens stay on their rank."""
+
+    def _matrices(self, layer: Any, prefix: str) -> Matrices:
+        """Read at each call, as reloading and offloading replace parameters."""
+        matrices = getattr(layer, prefix + self.storage.matrices)
+        if self.storage.format is None:
+            return matrices
+        codes = matrices.view(torch.uint8) if self.storage.format == "int4" else matrices
+        scales = getattr(layer, prefix + self.storage.scales)
+        return moekit.QuantizedWeights(self.storage.format, codes, scales)
+
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: Any = None,
+        shared_experts_input: torch.Tensor | None = None,
+    ) -> Any:
+        """vLLM's runner calls the shared experts itself, and sums over the ranks."""
+        return moekit.expert_ffn(
+            x,
+            topk_ids,
+            topk_weights,
+            self._matrices(layer, "w13_"),
+            self._matrices(layer, "w2_"),
+            gate_up_bias=layer.w13_bias if self.moe.has_bias else None,
+            down_bias=layer.w2_bias if self.moe.has_bias else None,
+            expert_map=layer.expert_map,
+            weights_on_input=layer.apply_router_weight_on_input,
+            **self.options,
+        )

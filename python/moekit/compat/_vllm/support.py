@@ -1,0 +1,116 @@
+"""Which of vLLM's layers moekit can run, and in its own terms what they hold."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from moekit._ops.weights import Format
+
+_MOST_EXPERTS, _MOST_SLOTS = 4096, 256
+_ACTIVATIONS = {
+    "silu": "swiglu",
+    "gelu": "geglu",
+    "gelu_tanh": "geglu_tanh",
+    "swigluoai": "swiglu",
+    "swigluoai_uninterleave": "swiglu",
+    "silu_no_mul": "silu",
+    "gelu_no_mul": "gelu",
+    "gelu_tanh_no_mul": "gelu_tanh",
+    "relu2_no_mul": "relu2",
+}
+
+
+class Unsupported(Exception):
+    """Says why something is left to vLLM."""
+
+
+class Storage(NamedTuple):
+    """The parameters' names follow "w13_" and "w2_". `group` inputs share a scale."""
+
+    format: Format | None = None
+    matrices: str = "weight"
+    scales: str = "weight_scale"
+    group: int = 1
+
+
+def check_layer(layer: Any) -> None:
+    moe, kind = layer.moe_config, type(layer).__name__
+    parallel = moe.moe_parallel_config
+    for applies, reason in (
+        (kind != "RoutedExperts", f"the model has its own class, {kind}"),
+        (moe.moe_backend != "auto", f"the back end {moe.moe_backend!r} was asked for"),
+        (moe.is_lora_enabled, "LoRA is on"),
+        (parallel.enable_eplb, "the expert load balancer is on"),
+        (parallel.dp_size * parallel.sp_size * parallel.pcp_size > 1, "tokens move between ranks"),
+        (str(moe.device).partition(":")[0] not in ("cpu", "cuda"), f"it is on {moe.device}"),
+        (moe.num_experts > _MOST_EXPERTS, f"it has over {_MOST_EXPERTS} experts"),
+        (moe.experts_per_token > _MOST_SLOTS, f"a token has over {_MOST_SLOTS} experts"),
+    ):
+        if applies:
+            raise Unsupported(reason)
+
+
+def _int4(scheme: Any) -> Storage:
+    group = scheme.group_size
+    for applies, what in (
+        (scheme.num_bits != 4, f"{scheme.num_bits} bits"),
+        (not scheme.symmetric, "zero points"),
+        (scheme.actorder in ("group", "dynamic"), "reordered groups"),
+        (scheme.strategy != "group", f"a scale for each {scheme.strategy}"),
+        (group not in [2**n for n in range(4, 16)], f"groups of {group}"),
+    ):
+        if applies:
+            raise Unsupported(f"its integer weights have {what}")
+    return Storage("int4", "weight_packed", group=group)
+
+
+def _storage(stock: Any) -> Storage:
+    # By exact name: a subclass may store something else, and versions differ in which exist.
+    match type(stock).__name__:
+        case "UnquantizedFusedMoEMethod":
+            return Storage()
+        case "Fp8MoEMethod" | "CompressedTensorsW8A8Fp8MoEMethod":
+            if list(stock.weight_block_size or ()) != [128, 128]:
+                raise Unsupported("its FP8 scales are not for blocks of 128 x 128")
+            scales = getattr(stock, "weight_scale_name", "weight_scale")
+            return Storage("fp8", scales=scales, group=128)
+        case "Mxfp4MoEMethod" | "GptOssMxfp4MoEMethod":
+            return Storage("mxfp4", group=32)
+        case "CompressedTensorsW4A4Mxfp4MoEMethod" | "PackedMxfp4MoEMethod":
+            return Storage("mxfp4", "weight_packed", group=32)
+        case "CompressedTensorsWNA16MoEMethod" | "CompressedTensorsWNA16MarlinMoEMethod":
+            return _int4(stock.weight_quant)
+        case name:
+            raise Unsupported(f"its weights are stored by {name}")
+
+
+def storage_of(layer: Any, stock: Any) -> Storage:
+    """How `stock`, the method that vLLM chose, lays out the weights while it loads them."""
+    storage, moe = _storage(stock), layer.moe_config
+    sizes = moe.hidden_dim, moe.intermediate_size_per_partition
+    if any(size % storage.group for size in sizes):
+        raise Unsupported(f"its sizes on this rank, {sizes}, are no multiples of {storage.group}")
+    return storage
+
+
+def activation_of(layer: Any) -> dict[str, Any]:
+    """As options of `expert_ffn`."""
+    name = layer.activation.value
+    if name not in _ACTIVATIONS:
+        raise Unsupported(f"its activation is {name}")
+    given = {
+        "limit": layer.swiglu_limit or None,
+        "alpha": layer.swiglu_alpha,
+        "up_offset": layer.swiglu_beta,
+    }
+    given = {option: value for option, value in given.items() if value is not None}
+    options = {"limit": None, "alpha": 1.0, "up_offset": 0.0}
+    if name == "swigluoai":
+        options = {"limit": 7.0, "alpha": 1.702, "up_offset": 1.0, "interleaved": True}
+    elif name == "swigluoai_uninterleave":
+        options |= given
+    elif name == "silu":
+        options["limit"] = given.get("limit")
+    if not given.items() <= options.items():  # some of vLLM's kernels would ignore them
+        raise Unsupported(f"its activation is {name} with {given}")
+    return {"activation": _ACTIVATIONS[name], **options}

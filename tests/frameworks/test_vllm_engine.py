@@ -1,0 +1,149 @@
+"""The whole engine, which finds moekit by its entry point and loads checkpoints by itself."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+import torch
+from vllm_checkpoints import write
+from vllm_engine import ON_GPU, SETTINGS, environment, generate
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PROMPTS = [[(37 * n + length) % 500 + 2 for n in range(length)] for length in (1, 9, 40)]
+needs_stock = pytest.mark.skipif(
+    not ON_GPU and not version("vllm").startswith("0.26."),
+    reason="this vLLM's own experts need its CPU build",
+)
+
+
+@torch.no_grad()
+def error(answers, reference):
+    """The median step's distance from transformers, as rounding may change a few tokens' routes."""
+    distances = []
+    for prompt, steps in zip(PROMPTS, answers, strict=True):
+        tokens = torch.tensor([prompt + [token for token, _ in steps[:-1]]])
+        expected = reference(tokens).logits[0, len(prompt) - 1 :].log_softmax(-1)
+        for row, (_, best) in zip(expected, steps, strict=True):
+            distances.append((row[list(best)] - torch.tensor(list(best.values()))).abs().mean())
+    return torch.stack(distances).median().item()
+
+
+def check(folder, family, scheme=None, **settings):
+    reference = write(folder, family, scheme)
+    answers, log = generate(folder, PROMPTS, 8, **settings)
+    assert "moekit runs" in log and "moekit leaves" not in log
+    # bfloat16 gives about 0.005. Rounding the experts to FP8 moves a model by 0.018.
+    assert error(answers, reference) < 0.012
+    return answers, reference
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [
+        ("qwen2", None),
+        ("glm", None),
+        ("gpt-oss", None),
+        ("gpt-oss", "mxfp4"),
+        *(("qwen3", scheme) for scheme in ("fp8", "compressed-fp8")),
+        *(("qwen3", scheme) for scheme in ("compressed-int4", "compressed-mxfp4")),
+    ],
+)
+def test_a_checkpoint(tmp_path, family, scheme):
+    check(tmp_path, family, scheme)
+
+
+def test_float16(tmp_path):
+    check(tmp_path, "qwen3", dtype="float16")
+
+
+def test_compiled(tmp_path):
+    check(tmp_path, "glm", enforce_eager=False)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+@pytest.mark.parametrize(
+    ("family", "scheme", "by_expert"),
+    [("glm", None, True), ("qwen3", "compressed-int4", False), ("gpt-oss", "mxfp4", False)],
+)
+def test_two_ranks(tmp_path, family, scheme, by_expert):
+    check(tmp_path, family, scheme, tensor_parallel_size=2, enable_expert_parallel=by_expert)
+
+
+@pytest.mark.parametrize("scheme", [None, "fp8"])
+def test_cuda_graphs_match_stock(gpu, tmp_path, scheme):
+    graphs = {"compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE"}}
+    ours, reference = check(tmp_path, "qwen3", scheme, **graphs)
+    stock, log = generate(tmp_path, PROMPTS, 8, switch="0", **graphs)
+    assert "moekit runs" not in log and "Capturing CUDA graphs" in log
+    assert error(ours, reference) < 1.5 * error(stock, reference)
+    # Stock rounds the tokens to FP8 too.
+    assert error(stock, reference) < (0.05 if scheme else 0.012)
+
+
+@needs_stock
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_real_model_gives_stocks_tokens(dtype):
+    prompts = ["The capital of France is", "def fibonacci(n):", "Water boils at"]
+    ours, our_log = generate(GRANITE, prompts, 24, dtype=dtype)
+    stock, stock_log = generate(GRANITE, prompts, 24, switch="", dtype=dtype)
+    assert "moekit runs" in our_log and "moekit runs" not in stock_log
+    # These logits are 1/8 apart in bfloat16, so rounding decides between the closest two.
+    step = 0.13 if dtype == "bfloat16" else 1e-4
+    for our_steps, stock_steps in zip(ours, stock, strict=True):
+        for (token, our_best), (expected, stock_best) in zip(our_steps, stock_steps, strict=True):
+            assert abs(our_best[token] - stock_best[token]) < step
+            if token != expected:
+                assert dtype == "bfloat16" and stock_best[expected] - stock_best[token] < step
+                break
+
+
+def ask(server, port, request):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    url, headers = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
+    deadline = time.monotonic() + 900
+    while server.poll() is None and time.monotonic() < deadline:
+        try:
+            body = json.dumps(request).encode()
+            return json.load(direct.open(urllib.request.Request(url, body, headers), timeout=300))
+        except urllib.error.URLError as refusal:
+            if not isinstance(refusal.reason, ConnectionRefusedError):
+                raise
+            time.sleep(1)
+    return None
+
+
+def test_serve(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={json.dumps(value)}")
+        for name, value in SETTINGS.items()
+        if value
+    ]
+    command = [Path(sys.executable).with_name("vllm"), "serve", GRANITE, *flags]
+    log = tmp_path / "log"
+    with log.open("w") as file:
+        server = subprocess.Popen(
+            [*command, "--host=127.0.0.1", f"--port={port}"],
+            env=environment("1", SETTINGS),
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
+        )
+    try:
+        request = {"prompt": "The capital of France is", "temperature": 0, "max_tokens": 3}
+        answer = ask(server, port, request)
+    finally:
+        if server.poll() is None:
+            os.killpg(server.pid, signal.SIGTERM)
+        server.wait(120)
+    assert answer, log.read_text()[-6000:]
+    assert "Paris" in answer["choices"][0]["text"] and "moekit runs" in log.read_text()
