@@ -37,6 +37,8 @@ def error(answers, reference):
 
 
 def check(folder, family, scheme=None, **settings):
+    if family == "glm":  # its chosen experts weigh alike, and bfloat16 swaps too many of them
+        settings["dtype"] = "float16"
     reference = write(folder, family, scheme)
     answers, log = generate(folder, PROMPTS, 8, **settings)
     assert "moekit runs" in log and "moekit leaves" not in log
@@ -58,10 +60,6 @@ def check(folder, family, scheme=None, **settings):
 )
 def test_a_checkpoint(tmp_path, family, scheme):
     check(tmp_path, family, scheme)
-
-
-def test_float16(tmp_path):
-    check(tmp_path, "qwen3", dtype="float16")
 
 
 def test_compiled(tmp_path):

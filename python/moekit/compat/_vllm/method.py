@@ -18,6 +18,7 @@ class MoekitMethod(FusedMoEMethodBase):
         super().__init__(layer.moe_config)
         check_layer(layer)
         self.stock, self.storage = stock, storage_of(layer, stock)
+        self.weight_dtype = getattr(stock, "weight_dtype", None)  # gpt-oss's loader asks
         self.options = activation_of(layer) | {"batch_invariant": envs.VLLM_BATCH_INVARIANT}
 
     def create_weights(self, layer: Any, **arguments: Any) -> None:

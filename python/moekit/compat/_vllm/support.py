@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from moekit._ops.weights import Format
 
 _MOST_EXPERTS, _MOST_SLOTS = 4096, 256
+# These differ only in how they read checkpoints.
+_LAYERS = "RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts"
 _ACTIVATIONS = {
     "silu": "swiglu",
     "gelu": "geglu",
@@ -37,7 +39,7 @@ def check_layer(layer: Any) -> None:
     moe, kind = layer.moe_config, type(layer).__name__
     parallel = moe.moe_parallel_config
     for applies, reason in (
-        (kind != "RoutedExperts", f"the model has its own class, {kind}"),
+        (kind not in _LAYERS, f"the model has its own class, {kind}"),
         (moe.moe_backend != "auto", f"the back end {moe.moe_backend!r} was asked for"),
         (moe.is_lora_enabled, "LoRA is on"),
         (parallel.enable_eplb, "the expert load balancer is on"),
@@ -87,6 +89,10 @@ def _storage(stock: Any) -> Storage:
 def storage_of(layer: Any, stock: Any) -> Storage:
     """How `stock`, the method that vLLM chose, lays out the weights while it loads them."""
     storage, moe = _storage(stock), layer.moe_config
+    # Its loader knows the others by the name of the layer's method, which would be moekit's.
+    is_gpt_oss = type(layer).__name__ == "GptOssRoutedExperts"
+    if is_gpt_oss and storage.format and not hasattr(stock, "weight_dtype"):
+        raise Unsupported(f"gpt-oss's weights are stored by {type(stock).__name__}")
     sizes = moe.hidden_dim, moe.intermediate_size_per_partition
     if any(size % storage.group for size in sizes):
         raise Unsupported(f"its sizes on this rank, {sizes}, are no multiples of {storage.group}")
