@@ -141,6 +141,36 @@ def test_bench_times_the_experts_in_each_format(tmp_path, capsys, untimed):
     assert "libggml.so: cannot open" in capsys.readouterr().err
 
 
+def test_bench_times_both_passes(tmp_path, capsys, device, untimed):
+    sizes = ["--experts", "8", "--hidden", "64", "--tokens", "3", "--device", device]
+    command = ["bench", "expert_ffn", "--backward", "--no-compile", *sizes]
+    chart = tmp_path / "times.svg"
+    assert main([*command, "--weights", "transposed", "int4", "--chart", str(chart)]) == 0
+    assert (
+        "forward and backward" in capsys.readouterr().out and "int4, 3 tokens" in chart.read_text()
+    )
+    assert main(["bench", "route", "--backward"]) == 2
+    assert "--backward: expected the operation expert_ffn" in capsys.readouterr().err
+
+
+def test_bench_times_a_whole_model(tmp_path, capsys, device, monkeypatch):
+    monkeypatch.setattr("moekit._cli.bench.timing._RUNS", 1)
+    monkeypatch.setattr("moekit._cli.bench.model._NEW_TOKENS", 2)
+    small_model("qwen3_moe", moe_intermediate_size=32).save_pretrained(tmp_path / "model")
+    data, chart = tmp_path / "times.json", tmp_path / "times.png"
+    command = ["bench", "--model", str(tmp_path / "model"), "--no-compile", "--device", device]
+    command += ["--layers", "1", "--tokens", "40"]
+    assert main([*command, "--weights", "mxfp4", "--json", str(data), "--chart", str(chart)]) == 0
+    rows = json.loads(data.read_text())["results"]
+    assert rows["moekit"].keys() == {"generate", "prefill", "train", "weights", "kept"}
+    assert rows["moekit"]["kept"] < rows["stock grouped_mm"]["kept"]
+    assert rows["moekit mxfp4"]["weights"] < rows["moekit"]["weights"]
+    assert "1 layers, 40 tokens" in capsys.readouterr().out and chart.exists()
+    monkeypatch.setattr("moekit._transformers.experts.run", lambda _, __, x, *___: x * torch.nan)
+    assert main(command) == 2
+    assert "moekit and the stock model give different answers" in capsys.readouterr().err
+
+
 def test_bench_times_torch_compile(capsys, untimed):
     assert main(["bench", "activate", "--tokens", "2", "--skew"]) == 0
     assert "torch.compile" in capsys.readouterr().out

@@ -21,7 +21,7 @@ from moekit._transformers.packed import expanding, is_packed
 
 # Mean KL divergence between the two next-token distributions. Rounding in 16 bits, and the near
 # ties that it flips in routers, stay well below this; a wrong expert or weight does not.
-_MOST_DIVERGENCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 5e-2}
+MOST_DIVERGENCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 5e-2}
 
 
 class _Run(NamedTuple):
@@ -47,16 +47,20 @@ def _size(model: Any) -> str:
     return f"{size:.4g} MiB" if size < 1024 else f"{size / 1024:.2f} GiB"
 
 
+def divergence(logits: Tensor, expected: Tensor) -> float:
+    logs, expected_logs = logits.log_softmax(-1), expected.log_softmax(-1)
+    return (expected_logs.exp() * (expected_logs - logs)).sum(-1).mean().item()
+
+
 def _compare(title: str, logits: Tensor, expected: Tensor) -> float:
     """Prints how they differ, and returns the mean KL divergence."""
-    logs, expected_logs = logits.log_softmax(-1), expected.log_softmax(-1)
-    divergence = (expected_logs.exp() * (expected_logs - logs)).sum(-1).mean().item()
+    mean = divergence(logits, expected)
     same_best = (logits.argmax(-1) == expected.argmax(-1)).sum().item()
     gap, largest = (logits - expected).abs().max(), expected.abs().max()
     print(f"{title + ':':7} largest difference {gap:.2g} among values up to {largest:.3g}")
-    print(f"        mean KL divergence {divergence:.1e}")
+    print(f"        mean KL divergence {mean:.1e}")
     print(f"        same best token at {same_best} of {len(logits)} positions")
-    return divergence
+    return mean
 
 
 def _read(options: Namespace, quantize: Format | None) -> tuple[Any, Any]:
@@ -128,7 +132,7 @@ def main(options: Namespace) -> int:
     for name, run in runs.items():
         text = tokenizer.decode(run.tokens[0, prompt_length:], clean_up_tokenization_spaces=False)
         print(f"{name + ':':7} {text!r}")
-    divergence = _compare("logits", logits, stock_logits)
+    mean = _compare("logits", logits, stock_logits)
     if plain_logits is not None:
         print(f"Those share the {options.quantize} weights. Against the checkpoint's own:")
         _compare("loss", logits, plain_logits)
@@ -136,6 +140,6 @@ def main(options: Namespace) -> int:
     speeds = ", ".join(f"{name} {options.tokens / run.seconds:.1f}" for name, run in runs.items())
     gain = f" ({runs['stock'].seconds / runs['moekit'].seconds:.2f}x)" if "stock" in runs else ""
     print(f"speed:  {speeds} tokens/s{gain}")
-    agrees = divergence <= _MOST_DIVERGENCE[model.dtype]
+    agrees = mean <= MOST_DIVERGENCE[model.dtype]
     print(f"The logits agree within {dtype} rounding." if agrees else "The logits DO NOT agree.")
     return 0 if agrees else 1

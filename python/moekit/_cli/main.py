@@ -58,11 +58,22 @@ def _parser() -> argparse.ArgumentParser:
         help="default: 1 128 4096 on a GPU, 1 128 2048 on a CPU",
     )
     bench.add_argument(
-        "--weights", nargs="+", choices=WEIGHTS, default=["bfloat16"], help="those of expert_ffn"
+        "--weights",
+        nargs="+",
+        choices=WEIGHTS,
+        default=["bfloat16"],
+        help="those of expert_ffn, or of --model",
     )
     bench.add_argument(
         "--ggml", type=Path, metavar="FILE", help="libggml.so, as a peer for mxfp4 and int4"
     )
+    bench.add_argument("--backward", action="store_true", help="time both passes of expert_ffn")
+    bench.add_argument(
+        "--model",
+        help="time a whole model instead: a Hugging Face name, a folder, or a model type such as "
+        "qwen3_moe, which gets random weights",
+    )
+    bench.add_argument("--layers", type=_positive, help="of --model, in place of its own")
     bench.add_argument("--logits", choices=floats, default="float32", help="their dtype")
     bench.add_argument("--skew", action="store_true", help="send all tokens to the same experts")
     bench.add_argument("--threads", type=_positive, help="CPU threads, for every contender")
@@ -92,6 +103,7 @@ def _check_outputs(options: argparse.Namespace) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     module, extra = _COMMANDS[options.command]
+    extra = "models" if options.model else extra
     try:
         _check_outputs(options)
         import torch

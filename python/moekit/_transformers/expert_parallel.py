@@ -54,7 +54,7 @@ class Exchange(EPImplementation):  # type: ignore[misc]
         return max(1, -(-tokens // int(_PIECE_TOKENS * self.tp_mesh.size())))
 
     def _around_own_forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Any:
-        """For experts that `expert_ffn` does not run. To them, each row is a token with one slot."""
+        """For experts that `expert_ffn` does not run. To them, a row is a token with one slot."""
         ep = self._group(x, ids)
         rows, handle = ep.dispatch(x, ids)
         count = int(handle.offsets[-1])

@@ -52,6 +52,19 @@ class Case:
     others: dict[str, Call] = field(default_factory=dict)
     rounding: dict[str, Call] = field(default_factory=dict)
     """Contenders that round tokens to 8 bits."""
+    bind: Callable[..., Call] = partial
+    """Makes a call of the stock function, plain or compiled, and its arguments."""
+
+
+def _both_ways(layer: Callable[..., Tensor], x: Tensor, *others: Any) -> Call:
+    """Gives the gradient of x, and computes those of all other arguments that need one."""
+    leaves = [each for each in (x, *others) if getattr(each, "requires_grad", False)]
+
+    def call() -> Tensor:
+        with torch.enable_grad():
+            return torch.autograd.grad(layer(x, *others), leaves, x.detach())[0]
+
+    return call
 
 
 def _liger(module: str, x: Tensor) -> Any:
@@ -246,3 +259,20 @@ class Inputs:
         if experts.in_ggml:
             case.rounding["ggml"] = ggml.expert_ffn(x, ids, weights, *experts.in_ggml)
         return case
+
+    def expert_ffn_both_ways(self) -> Case:
+        """Quantised matrices get no gradients, and so neither do stock's in their place."""
+        case, (ids, weights, _) = self.expert_ffn(), self.routed
+        x, long_ids, short_weights, *plain = case.stock_arguments
+        learns, stored = isinstance(self.experts.stored[0], Tensor), self.experts.stored
+        stored = [m.detach().requires_grad_() for m in stored] if learns else stored
+        plain = [m.detach().requires_grad_(learns) for m in plain]
+        layer = partial(moekit.expert_ffn, transposed=self.experts.form == "transposed")
+        return Case(
+            _both_ways(layer, x.requires_grad_(), ids, weights.requires_grad_(), *stored),
+            case.stock,
+            (x, long_ids, short_weights.requires_grad_(), *plain),
+            (3 if learns else 2) * case.bytes,
+            partial(agree, tolerance=2e-2),  # stock rounds twice as often
+            bind=_both_ways,
+        )

@@ -21,7 +21,7 @@ from moekit._core import native
 
 
 def _check(label: str, case: Case) -> None:
-    expected = case.stock(*case.stock_arguments)
+    expected = case.bind(case.stock, *case.stock_arguments)()
     # Both products' inputs in blocks of int8 leave an error of about 1%.
     for calls, agrees in (
         ({"moekit": case.ours} | case.others, case.agrees),
@@ -44,14 +44,14 @@ def _measure(label: str, make: Callable[[], Case], options: Namespace) -> dict[s
     contenders: dict[str, Callable[[Case], timing.Call]] = {
         "moekit": lambda case: case.ours,
         "copy": lambda case: _copy(case, options.device),
-        "PyTorch": lambda case: partial(
+        "PyTorch": lambda case: case.bind(
             case.stock, *case.stock_arguments, *([] if case.stock_out is None else [case.stock_out])
         ),
     }
     if not options.no_compile:
         torch.compiler.reset()
         compiled = torch.compile(first.stock, dynamic=False)
-        contenders["torch.compile"] = lambda case: partial(compiled, *case.stock_arguments)
+        contenders["torch.compile"] = lambda case: case.bind(compiled, *case.stock_arguments)
     calls = {name: [call_of(case) for case in cases] for name, call_of in contenders.items()}
     calls |= {name: [case.others[name] for case in cases] for name in first.others}
     calls |= {name: [case.rounding[name] for case in cases] for name in first.rounding}
@@ -79,6 +79,10 @@ def _check_options(options: Namespace) -> None:
                 f"--top-k: expected at most {eligible}, the experts that a token can choose "
                 f"from, got {preset.top_k} in {name}"
             )
+    if options.backward and options.operations != ["expert_ffn"]:
+        raise ValueError("--backward: expected the operation expert_ffn alone")
+    if options.layers and not options.model:
+        raise ValueError("--layers: expected --model too")
     if options.ggml and options.device != "cpu":
         raise ValueError("--ggml: it is timed on the CPU only; add --device cpu")
 
@@ -94,6 +98,11 @@ def main(options: Namespace) -> int:
     _check_options(options)
     if options.threads:
         torch.set_num_threads(options.threads)
+    title = f"moekit {moekit.__version__}, PyTorch {torch.__version__}, {_hardware(options.device)}"
+    if options.model:
+        from moekit._cli.bench import model as whole  # which needs transformers
+
+        return whole.main(options, title)
     tokens = options.tokens or [1, 128, 4096 if options.device == "cuda" else 2048]
     peer = options.ggml and ggml.Library(options.ggml.absolute(), torch.get_num_threads())
     experts = lru_cache(maxsize=1)(lambda preset, form: Experts(preset, options.device, form, peer))
@@ -115,10 +124,12 @@ def main(options: Namespace) -> int:
             inputs = partial(
                 Inputs, preset, count, options.device, logits, options.skew, experts(preset, form)
             )
-            measured = _measure(label, lambda: getattr(inputs(), operation)(), options)  # noqa: B023
+            method = "expert_ffn_both_ways" if options.backward else operation
+            measured = _measure(label, lambda: getattr(inputs(), method)(), options)  # noqa: B023
             results.append({"operation": operation, "preset": name, "tokens": count, **measured})
 
-    title = f"moekit {moekit.__version__}, PyTorch {torch.__version__}, {_hardware(options.device)}"
+    if options.backward:
+        title += ", forward and backward"
     if peer:
         title += f"\n{peer.describe()}"
     print(title, report.table(results), sep="\n")

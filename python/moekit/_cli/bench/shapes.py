@@ -35,6 +35,7 @@ PRESETS = {
     "qwen3": Preset(128, 8, 2048, 768),
     "qwen3-next": Preset(512, 10, 2048, 512),
     "gpt-oss": Preset(128, 4, 2880, 2880),
+    "gpt-oss-20b": Preset(32, 4, 2880, 2880),
     "deepseek-v3": Preset(256, 8, 7168, 2048, True, 8, 4),
     "kimi-k2": Preset(384, 8, 7168, 2048, True),
 }

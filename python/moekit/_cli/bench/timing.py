@@ -15,6 +15,7 @@ Contenders: TypeAlias = dict[str, list[Call]]
 _ROTATION_BYTES = 256 << 20
 _MOST_SETS = 32
 _SAMPLES = 9
+_RUNS = 3
 
 
 def input_sets(bytes_a_call: int) -> int:
@@ -64,6 +65,16 @@ def _on_cpu(contenders: Contenders) -> dict[str, float]:
         for _ in range(_SAMPLES)
     ]
     return {name: 1e6 * statistics.median(turn[name] for turn in turns) for name in contenders}
+
+
+def whole_runs(device: str, calls: dict[str, Call]) -> dict[str, float]:
+    """Wall-clock seconds of long calls, which take turns. Compilers use the first two laps."""
+
+    def lap(call: Call) -> float:
+        return _lap([lambda: (call(), torch.get_device_module(device).synchronize())], 1)
+
+    turns = [{name: lap(call) for name, call in calls.items()} for _ in range(2 + _RUNS)]
+    return {name: statistics.median(turn[name] for turn in turns[2:]) for name in calls}
 
 
 def microseconds(device: str, contenders: Contenders) -> dict[str, float]:
