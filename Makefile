@@ -34,7 +34,8 @@ build = $(CMAKE) -S . -B build/$(1) --log-level=WARNING $(CMAKE_ARGS) $(3) && \
 	$(CMAKE) --build build/$(1) --target $(2) -j $(JOBS) -- --no-print-directory
 
 .PHONY: run test test-c test-ep test-python test-oldest test-protocol test-threads test-node test-sanitizers \
-	test-neon test-cuda-sanitizer test-abi test-install test-frameworks fuzz bench bench-ep bench-vllm train lint clean
+	test-neon test-cuda-sanitizer test-abi test-install test-frameworks fuzz wheel docs bench bench-ep \
+	bench-vllm train lint clean
 .NOTPARALLEL:
 
 ifeq ($(MODEL),)
@@ -138,6 +139,18 @@ test-abi: $(NEEDS_CMAKE)
 test-install: $(NEEDS_CMAKE)
 	$(call build,c,all)
 	tests/install/run build/c $(PYTHON)
+
+# For every GPU, whatever this machine has. The tag follows from this machine's glibc.
+wheel: | $(VENV)/bin/pip
+	$(VENV)/bin/pip install -q auditwheel patchelf
+	rm -rf build/manylinux/plain
+	CMAKE_ARGS=-DMOEKIT_CUDA=ON CUDAARCHS= SKBUILD_BUILD_DIR=build/manylinux/objects CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
+		$(VENV)/bin/pip wheel --no-deps --wheel-dir build/manylinux/plain .
+	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" auditwheel repair --wheel-dir dist build/manylinux/plain/*.whl
+
+docs: | $(VENV)/bin/pip
+	$(VENV)/bin/pip install -q 'mkdocs<2' mkdocs-material mkdocstrings-python
+	$(VENV)/bin/mkdocs build --strict --quiet
 
 bench: $(VENV)/with-bench
 	$(VENV)/bin/moekit bench $(ARGS)

@@ -54,14 +54,12 @@ def _twin(model: Any, implementation: str) -> Any:
 
 def _generate(model: Any, compiles: bool, tokens: Tensor) -> timing.Call:
     config = GenerationConfig(max_new_tokens=_NEW_TOKENS, min_new_tokens=_NEW_TOKENS)
-    config.pad_token_id = 0
+    config.pad_token_id, config.do_sample = 0, False
     if compiles:
         config.cache_implementation, config.compile_config = "static", CompileConfig()
         config.compile_config._compile_all_devices = True
     prompt = tokens[:, :1]
-    return partial(
-        model.generate, prompt, config, attention_mask=torch.ones_like(prompt), do_sample=False
-    )
+    return partial(model.generate, prompt, config, attention_mask=torch.ones_like(prompt))
 
 
 def _last_logits(model: Any, tokens: Tensor) -> Any:
