@@ -136,6 +136,12 @@ MK_INLINE uint8_t *mk_zero_points_of_line(const mk_weights *w, int64_t expert, i
     return z->data ? (uint8_t *)z->data + expert * z->expert_stride + line * z->line_stride : NULL;
 }
 
+MK_INLINE int32_t mk_zero_point_at(const mk_weights *w, int64_t expert, int32_t output,
+                                   int32_t input) {
+    const uint8_t *zeros = mk_zero_points_of_line(w, expert, w->by_outputs ? input : output);
+    return zeros ? zeros[(w->by_outputs ? output : input) >> w->group_shift] : MK_INT4_ZERO;
+}
+
 /* A product may apply this to its sums instead of its weights. */
 MK_INLINE float mk_global_scale(const mk_weights *w, int64_t expert) {
     return w->global_scales ? w->global_scales[expert * w->global_stride] : 1;
@@ -156,8 +162,7 @@ MK_INLINE float mk_weight_at(mk_format format, const mk_weights *w, int64_t expe
     const uint32_t code =
         mk_get_nibble(matrix + line * (w->by_outputs ? w->input_stride : w->output_stride), index);
     if (format != MK_FORMAT_INT4) return mk_from_e2m1(code) * scale * mk_global_scale(w, expert);
-    const uint8_t *zeros = mk_zero_points_of_line(w, expert, line);
-    return (float)((int32_t)code - (zeros ? zeros[index >> w->group_shift] : MK_INT4_ZERO)) * scale;
+    return (float)((int32_t)code - mk_zero_point_at(w, expert, output, input)) * scale;
 }
 
 #endif

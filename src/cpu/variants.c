@@ -36,7 +36,7 @@ static const variant BEST_FIRST[] = {
     {"avx512bf16",
      &mk_cpu_kernels_avx512,
      mk_has_avx512bf16,
-     {&mk_integer_vnni, &mk_bf16_avx512bf16, &mk_bf16_dots, FMA(avx512)}},
+     {&mk_bf16_avx512bf16, &mk_integer_vnni, &mk_bf16_dots, FMA(avx512)}},
 #endif
     {"avx512vnni", &mk_cpu_kernels_avx512, mk_has_avx512vnni, {&mk_integer_vnni, FMA(avx512)}},
     {"avx512", &mk_cpu_kernels_avx512, mk_has_avx512, {&mk_integer_avx2, FMA(avx512)}},

@@ -18,7 +18,13 @@ extern bool mk_cuda_avoids_wgmma;
 /* For tests: whether the first GPU is a Hopper, and the kinds of main loop that this thread's
  * products have run on since it last asked. */
 bool mk_cuda_has_wgmma(void);
-enum { MK_RAN_SM90 = 1, MK_RAN_SM80 = 2, MK_RAN_FLOAT32 = 4, MK_RAN_GENERAL = 8 };
+enum {
+    MK_RAN_SM90 = 1,
+    MK_RAN_SM80 = 2,
+    MK_RAN_FLOAT32 = 4,
+    MK_RAN_GENERAL = 8,
+    MK_RAN_GROUPS = 16
+};
 unsigned mk_cuda_take_kernels(void);
 
 #ifdef __cplusplus

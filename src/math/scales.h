@@ -39,12 +39,15 @@ MK_INLINE char *mk_scale_address(const mk_scales *scales, int64_t row, int64_t b
     return start + (block >> 2) * scales->col_stride + (block & 3);
 }
 
+/* The extra bit turns exponent 0 into the subnormal 2^-127, and exponent 255 into NaN. */
+MK_INLINE float mk_from_e8m0(uint32_t byte) {
+    return mk_from_bits(byte << 23 | (byte == 0 || byte == 255 ? 1U << 22 : 0));
+}
+
 MK_INLINE float mk_get_scale(const mk_scales *scales, int64_t row, int64_t block) {
     const char *address = mk_scale_address(scales, row, block);
     if (scales->type == MK_F32) return *(const float *)address;
-    uint32_t byte = *(const uint8_t *)address;
-    /* The extra bit turns exponent 0 into the subnormal 2^-127, and exponent 255 into NaN. */
-    return mk_from_bits(byte << 23 | (byte == 0 || byte == 255 ? 1U << 22 : 0));
+    return mk_from_e8m0(*(const uint8_t *)address);
 }
 
 MK_INLINE void mk_set_scale(const mk_scales *scales, int64_t row, int64_t block, float scale) {

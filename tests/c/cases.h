@@ -49,7 +49,7 @@
     X(grouped_many_tiles, 12) \
     X(grouped_pieces, 12) \
     X(grouped_quantized, 72) \
-    X(grouped_long_lines, 14) \
+    X(grouped_long_lines, 28) \
     X(grouped_rounded_tokens, 40) \
     X(grouped_every_code, 12) \
     X(grouped_batch_invariant, 18) \

@@ -33,12 +33,18 @@ void expect_kernels(const problem *p, const style *s, bool backward, bool has_ro
     if (!on_gpu || !has_rows) return;
     const bool hopper = mk_cuda_has_wgmma() && !mk_cuda_avoids_wgmma,
                tuned = p->tidy && !(s->coded && (backward || s->transposed || s->turned));
-    const unsigned allowed = p->coding >= AS_MXFP4 ? MK_RAN_GENERAL
-                             : p->coding           ? ~0U
-                             : s->element == F32   ? MK_RAN_FLOAT32
-                             : !hopper             ? MK_RAN_SM80
-                             : tuned               ? MK_RAN_SM90
-                                                   : MK_RAN_SM90 | MK_RAN_SM80;
+    /* Other 4-bit products may have a group or a width that only the general loop takes. */
+    const bool along_inputs = backward == s->transposed,
+               has_groups_loop =
+                   s->element != F32 &&
+                   (along_inputs ? p->coding != AS_INT4 : s->element == BF16 && backward);
+    const unsigned allowed = p->coding >= AS_MXFP4 ? (s->element == F32 ? 0 : MK_RAN_GROUPS) |
+                                                         (has_groups_loop ? 0 : MK_RAN_GENERAL)
+                             : p->coding         ? ~0U
+                             : s->element == F32 ? MK_RAN_FLOAT32
+                             : !hopper           ? MK_RAN_SM80
+                             : tuned             ? MK_RAN_SM90
+                                                 : MK_RAN_SM90 | MK_RAN_SM80;
     if (!ran || (ran & ~allowed))
         fail(__FILE__, __LINE__, "%s: expected the kernels %u, got %u",
              backward ? "backward" : "forward", allowed, ran);

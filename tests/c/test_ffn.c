@@ -145,6 +145,8 @@ void ffn_quantized(int variation) {
     const bool any_size = p.coding < AS_MXFP4;
     p.inputs = p.in_pieces ? 32 : PICK(32, 64, 96, any_size ? 130 : 160);
     p.outputs = p.in_pieces ? 32 : PICK(32, 64, any_size ? 49 : 96, 192);
+    /* The GPU holds the scales of up to 1024 inputs at a time, or of more in larger groups. */
+    if (on_gpu && !p.in_pieces && variation % 5 == 0) p.inputs = 1024 + 96;
     p.top_k = any_top_k();
     p.counts = random_counts(p.experts, p.in_pieces ? 300 : PICK(1, 2, 9, on_gpu ? 150 : 20));
     check_layer(p, variation);

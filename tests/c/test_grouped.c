@@ -197,12 +197,13 @@ void grouped_quantized(int variation) {
     check_product(p, variation);
 }
 
-/* The CPU reads scales 4096 weights at a time, and decodes for long runs in smaller patches. */
+/* Kernels read scales up to 4096 weights at a time, and decode for long runs in smaller patches. */
 void grouped_long_lines(int variation) {
     problem p = {.experts = 3, .tidy = true, .coding = (coding)(variation % (CODINGS + 1))};
-    p.inputs = variation <= CODINGS ? 4096 + 64 : 32;
-    p.outputs = variation <= CODINGS ? 32 : 1024 + 96;
-    p.counts = (int64_t[]){1 + variation % 3, 2 + variation % 2 * 5, 17};
+    const int turn = variation / (CODINGS + 1);
+    p.inputs = turn % 2 ? 32 : 4096 + 64;
+    p.outputs = turn % 2 ? 1024 + 96 : 32;
+    p.counts = (int64_t[]){1 + variation % 3, 2 + variation % 2 * 5, turn < 2 ? 17 : 40};
     check_product(p, variation);
 }
 

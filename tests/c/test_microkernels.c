@@ -1,4 +1,4 @@
-/* What only the CPU's microkernels distinguish: rounded tokens, and special codes in products. */
+/* Where products' kernels differ: rounded tokens, and special codes in products. */
 #include "experts.h"
 
 static array *multiply(const array *rows, const coded *c, bool quantize_tokens, bool invariant) {
@@ -74,7 +74,6 @@ void grouped_rounded_tokens(int variation) {
 
 /* Output b has one weight that is not zero: FP8's code b, or a 4-bit float under scale byte b. */
 void grouped_every_code(int variation) {
-    if (on_gpu) skip("the tolerance is that of the CPU's microkernels");
     const coding how = (coding[]){AS_FP8_MATRIX, AS_MXFP4, AS_NVFP4}[variation % 3];
     const type element = variation / 3 % 2 ? BF16 : F32;
     const coded *c = new_coded(how, false, 1, 256, 128, TIGHT, false);
@@ -102,7 +101,8 @@ void grouped_every_code(int variation) {
     FOR(row, rows->rows)
         FOR(line, 256) {
             const double weight = (float)weight_of(c, 0, line, places[line]);
-            const bool may_vanish = has_tiles && element == BF16 && fabs(weight) < 0x1p-126;
+            const bool may_vanish =
+                (has_tiles || on_gpu) && element == BF16 && fabs(weight) < 0x1p-126;
             EXPECT(out, row, line, weight, may_vanish ? 0x1p-126 : 0);
         }
 }

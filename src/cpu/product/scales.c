@@ -9,7 +9,7 @@ typedef struct {
 MK_INLINE float scale_at(mk_type type, const char *row, int64_t group) {
     if (type == MK_E4M3) return mk_decode_e4m3((uint8_t)row[group]);
     if (type != MK_E8M0) return mk_load_float(type, row, group);
-    return mk_get_scale(&(mk_scales){.data = (char *)row, .col_stride = 1, .type = type}, 0, group);
+    return mk_from_e8m0((uint8_t)row[group]);
 }
 
 /* The last vector overlaps the one before, so as to end with the patch. */

@@ -55,18 +55,21 @@ static bool has_tuned_loader(const mk_weights &w) {
     return w.scales_stride == bands * w.scales.row_stride;
 }
 
-static bool is_tuned(const mk_product &p) {
-    return has_tuned_loader(p.weights) && has_tuned_loader(p.more);
+/* The loop for weights that those cannot load, or 0. */
+static unsigned other_loop(const mk_product &p) {
+    if (has_tuned_loader(p.weights) && has_tuned_loader(p.more)) return 0;
+    return mk_sm80_groups_takes(p) ? MK_RAN_GROUPS : MK_RAN_GENERAL;
 }
 
-static bool is_tuned(const mk_weight_gradient &) { return true; }
+static unsigned other_loop(const mk_weight_gradient &) { return 0; }
 
 template <typename Work> static unsigned choose(mk_call *call, const Work &work, mk_type type) {
     if (unknown_choice)
         mk_fail(call, MOEKIT_ERROR_VALUE, "MOEKIT_GPU: expected sm80 or nothing, got \"%s\"",
                 unknown_choice);
     if (call->status) return 0;
-    const unsigned kernel = !is_tuned(work)                          ? MK_RAN_GENERAL
+    const unsigned other = other_loop(work);
+    const unsigned kernel = other                                    ? other
                             : type == MK_F32                         ? MK_RAN_FLOAT32
                             : has_wgmma(call) && mk_sm90_takes(work) ? MK_RAN_SM90
                                                                      : MK_RAN_SM80;
@@ -80,6 +83,7 @@ void mk_cuda_product(mk_call *call, const mk_product *p) {
     case MK_RAN_SM90: return mk_sm90_product(call, *p);
     case MK_RAN_SM80: return mk_sm80_product(call, *p);
     case MK_RAN_FLOAT32: return mk_float32_product(call, *p);
+    case MK_RAN_GROUPS: return mk_sm80_groups_product(call, *p);
     case MK_RAN_GENERAL: return mk_general_product(call, *p);
     }
 }

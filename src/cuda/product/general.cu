@@ -24,14 +24,10 @@ static_assert(mk_sums_end(ROWS, OUTPUTS) <= SHARED_BYTES);
 /* The weight of the tile's column `col`, or 0 past the matrix's edge. */
 MK_DEVICE float weight_in_tile(const mk_product &p, const mk_tile &tile, bool of_more_inputs,
                                int col, int input) {
-    const bool apart = mk_ups_lie_apart(p), is_up = apart && col >= HALF,
-               of_more = apart ? is_up && p.more.data : of_more_inputs;
-    const mk_weights *w = of_more ? &p.more : &p.weights;
-    const int width = apart ? (int)p.target.cols : w->outputs,
-              output = apart ? tile.block * HALF + col % HALF : tile.block * OUTPUTS + col;
-    if (output >= width || input >= w->inputs) return 0;
-    return mk_weight_at(w->format, w, tile.expert, is_up && !of_more ? width + output : output,
-                        input);
+    const auto [w, output, outputs_left] = mk_column_in_tile(p, tile, HALF, of_more_inputs, col);
+    return outputs_left > 0 && input < w->inputs
+               ? mk_weight_at(w->format, w, tile.expert, output, input)
+               : 0;
 }
 
 template <int TYPE>

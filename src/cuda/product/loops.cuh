@@ -14,6 +14,10 @@ void mk_sm90_weight_gradient(mk_call *call, const mk_weight_gradient &g);
 void mk_sm80_product(mk_call *call, const mk_product &p);
 void mk_sm80_weight_gradient(mk_call *call, const mk_weight_gradient &g);
 
+/* Any card, for 16-bit rows and most weights with scales. */
+bool mk_sm80_groups_takes(const mk_product &p);
+void mk_sm80_groups_product(mk_call *call, const mk_product &p);
+
 /* Any card, for float32 rows. */
 void mk_float32_product(mk_call *call, const mk_product &p);
 void mk_float32_weight_gradient(mk_call *call, const mk_weight_gradient &g);

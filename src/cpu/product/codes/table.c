@@ -12,9 +12,7 @@ __attribute__((constructor(101))) static void fill_tables(void) {
         mk_e4m3_magnitudes.high_bytes[code] = (uint8_t)(bits >> 8);
     }
     for (int scale = 0; scale < 256; scale++) {
-        uint8_t byte = (uint8_t)scale;
-        const float power =
-            mk_get_scale(&(mk_scales){.data = (char *)&byte, .type = MK_E8M0}, 0, 0);
+        const float power = mk_from_e8m0((uint32_t)scale);
         for (uint32_t code = 0; code < 16; code++) {
             const uint16_t bits = mk_to_bf16(mk_from_e2m1(code) * power);
             mk_scaled_e2m1[scale].low_bytes[code] = (uint8_t)bits;

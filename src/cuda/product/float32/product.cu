@@ -38,7 +38,7 @@ MK_DEVICE void copy_weights(const mk_product &p, const mk_tiling &t, uint32_t st
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const uint32_t target = stage + half * S::SIZE;
-        const mk_panel panel = mk_weight_panel(p, t, half, by_outputs, size, position);
+        const mk_panel panel = mk_weight_panel(p, t, half, by_outputs, 8 * size, position);
         if (t.weight_unit == MK_PIECE && size == 4 && !by_outputs) {
             mk_copy_pieces<S::SIZE, PITCH, true>(target, panel, nullptr, MK_PIECE);
         } else {

@@ -46,31 +46,35 @@ MK_DEVICE void mk_decode_slice(uint4 (&fragments)[MK_STEPS], uint32_t (&nans)[2]
     }
 }
 
-/* `rows` is the slice's panel. */
-template <int TYPE, typename S>
+/* `rows` is the slice's panel. Each of its SPANS parts is summed from zero, and scaled. */
+template <int TYPE, typename S, int SPANS>
 MK_DEVICE void mk_add_slice(float4 (&sums)[S::M][S::ROWS / 8],
-                            const uint4 (&weights)[S::M][MK_STEPS], const float2 (&scales)[S::M],
-                            uint32_t rows, int count) {
+                            const uint4 (&weights)[S::M][MK_STEPS],
+                            const float2 (&scales)[SPANS][S::M], uint32_t rows, int count) {
+    constexpr int STEPS = MK_STEPS / SPANS;
 #pragma unroll
     for (int row = 0; row < S::ROWS; row += MK_FRAGMENT) {
         if (row && row % S::RUN_STEP == 0 && row >= count) break;
-        float4 parts[S::M][2] = {};
 #pragma unroll
-        for (int step = 0; step < MK_STEPS; step++) {
-            uint4 left[S::M], right[1];
+        for (int span = 0; span < SPANS; span++) {
+            float4 parts[S::M][2] = {};
 #pragma unroll
-            for (int i = 0; i < S::M; i++) left[i] = weights[i][step];
-            mk_load_fragments<false, MK_ROW_PITCH, 0>(right, rows + row * MK_ROW_PITCH,
-                                                      mk_aim<false, MK_ROW_PITCH>(false, 0), step);
-            mk_multiply_fragments<TYPE>(parts, left, right);
-        }
+            for (int step = span * STEPS; step < (span + 1) * STEPS; step++) {
+                uint4 left[S::M], right[1];
 #pragma unroll
-        for (int i = 0; i < 2 * S::M; i++) {
-            const float4 part = parts[i / 2][i % 2];
-            const float2 scale = scales[i / 2];
-            float4 &sum = sums[i / 2][row / 8 + i % 2];
-            sum = {fmaf(part.x, scale.x, sum.x), fmaf(part.y, scale.x, sum.y),
-                   fmaf(part.z, scale.y, sum.z), fmaf(part.w, scale.y, sum.w)};
+                for (int i = 0; i < S::M; i++) left[i] = weights[i][step];
+                mk_load_fragments<false, MK_ROW_PITCH, 0>(
+                    right, rows + row * MK_ROW_PITCH, mk_aim<false, MK_ROW_PITCH>(false, 0), step);
+                mk_multiply_fragments<TYPE>(parts, left, right);
+            }
+#pragma unroll
+            for (int i = 0; i < 2 * S::M; i++) {
+                const float4 part = parts[i / 2][i % 2];
+                const float2 scale = scales[span][i / 2];
+                float4 &sum = sums[i / 2][row / 8 + i % 2];
+                sum = {fmaf(part.x, scale.x, sum.x), fmaf(part.y, scale.x, sum.y),
+                       fmaf(part.z, scale.y, sum.z), fmaf(part.w, scale.y, sum.w)};
+            }
         }
     }
 }
@@ -107,12 +111,12 @@ MK_DEVICE void mk_multiply_codes(const mk_product &p, const mk_tiling &t, const 
 #pragma unroll 1
     for (int position = 0; position == 0 || position < t.end; position += S::DEPTH) {
         const int ahead = position + (S::STAGES - 1) * S::DEPTH;
-        float2 scales[S::M];
+        float2 scales[1][S::M];
 #pragma unroll
         for (int i = 0; i < S::M; i++) {
             const int output = i * MK_FRAGMENT + threadIdx.x % 32 / 4 * 2;
-            scales[i] = {__shfl_sync(MK_WARP, scale, output),
-                         __shfl_sync(MK_WARP, scale, output + 1)};
+            scales[0][i] = {__shfl_sync(MK_WARP, scale, output),
+                            __shfl_sync(MK_WARP, scale, output + 1)};
         }
         mk_await_copies<S::STAGES - 2>();
         mk_copy_weights<S, false>(p, t, vacant, ahead);

@@ -28,20 +28,20 @@ static __global__ void __launch_bounds__(MK_THREADS, mk_tile_shape<SHORT>::BLOCK
     const bool has_codes = LOOPS == CODES || (LOOPS & CODES && p.weights.format == MK_FORMAT_FP8),
                by_outputs = p.weights.by_outputs;
     if (!has_codes && !by_outputs) {
-        mk_multiply_values<TYPE, mk_stages<SHORT, false, false>>(p, t, tile);
+        mk_multiply_values<TYPE, mk_stages<SHORT, 16, false>>(p, t, tile);
     } else if (!has_codes) {
-        mk_multiply_values<TYPE, mk_stages<SHORT, false, true>>(p, t, tile);
+        mk_multiply_values<TYPE, mk_stages<SHORT, 16, true>>(p, t, tile);
     } else if (!by_outputs) {
-        mk_multiply_codes<TYPE, mk_stages<SHORT, true, false>>(p, t, tile);
+        mk_multiply_codes<TYPE, mk_stages<SHORT, 8, false>>(p, t, tile);
     } else {
-        mk_multiply_codes<TYPE, mk_stages<SHORT, true, true>>(p, t, tile);
+        mk_multiply_codes<TYPE, mk_stages<SHORT, 8, true>>(p, t, tile);
     }
     mk_finish_tile<TYPE, 2 * HALF>(p, t, tile);
 }
 
 template <bool SHORT, int LOOPS> static void launch(mk_call *call, const mk_product &p) {
     using S = mk_tile_shape<SHORT>;
-    const int depth = p.weights.format == MK_FORMAT_FP8 ? S::DEPTH_OF_CODES : MK_DEPTH;
+    const int depth = S::depth(mk_traits(p.weights.format).bits);
     const mk_tiling t = mk_make_tiling(call, p, S::HALF, depth, S::ROWS, S::RUN_STEP);
     mk_launch(call,
               p.source.matrix.type == MK_BF16 ? sm80_product<MK_BF16, SHORT, LOOPS>

@@ -14,27 +14,27 @@ template <bool SHORT> struct mk_tile_shape {
      * share of the memory's bandwidth. */
     static constexpr int BLOCKS = SHORT ? 3 : 2, BYTES = MK_TABLE_BYTES + ((SHORT ? 72 : 96) << 10);
     /* Codes for short runs come in deeper stages, so that a stage is as many bytes. */
-    static constexpr int DEPTH_OF_CODES = SHORT ? 2 * MK_DEPTH : MK_DEPTH;
+    MK_INLINE constexpr int depth(int bits) { return SHORT ? MK_DEPTH * 16 / bits : MK_DEPTH; }
     static_assert(mk_sums_end(ROWS, 2 * HALF) <= BYTES && BYTES <= MK_MOST_SHARED_BYTES);
     static_assert(ROWS >= MK_SHORTEST_RUN_LIMIT && ROWS <= MK_THREADS);
 };
 
 /* After the table come the stages: two halves of weights, and a panel of rows for each slice of 64
- * inputs. */
-template <bool SHORT, bool CODES, bool TRANSPOSED> struct mk_stages : mk_tile_shape<SHORT> {
+ * inputs. A weight has BITS_, and SPARE bytes are left after the last stage. */
+template <bool SHORT, int BITS_, bool TRANSPOSED, int SPARE = 0>
+struct mk_stages : mk_tile_shape<SHORT> {
     using tile = mk_tile_shape<SHORT>;
     static constexpr bool BY_OUTPUTS = TRANSPOSED;
-    static constexpr int DEPTH = CODES ? tile::DEPTH_OF_CODES : MK_DEPTH, SLICES = DEPTH / MK_DEPTH;
+    static constexpr int BITS = BITS_, DEPTH = tile::depth(BITS), SLICES = DEPTH / MK_DEPTH;
     /* No two warps decode the same codes. */
-    static constexpr int WARPS_ACROSS = SHORT || CODES ? 4 : 2,
+    static constexpr int WARPS_ACROSS = SHORT || BITS < 16 ? 4 : 2,
                          WARP_OUTPUTS = 2 * tile::HALF / WARPS_ACROSS,
                          M = WARP_OUTPUTS / MK_FRAGMENT;
-    static constexpr int WEIGHT_BYTES = CODES ? 1 : 2,
-                         PITCH = WEIGHT_BYTES * (BY_OUTPUTS ? tile::HALF : DEPTH),
-                         HALF_BYTES = WEIGHT_BYTES * tile::HALF * DEPTH,
+    static constexpr int PITCH = (BY_OUTPUTS ? tile::HALF : DEPTH) * BITS / 8,
+                         HALF_BYTES = tile::HALF * DEPTH * BITS / 8,
                          SLICE_BYTES = tile::ROWS * MK_ROW_PITCH,
                          STAGE = 2 * HALF_BYTES + SLICES * SLICE_BYTES;
-    static constexpr int FIRST = MK_TABLE_BYTES, STAGES = (tile::BYTES - FIRST) / STAGE,
+    static constexpr int FIRST = MK_TABLE_BYTES, STAGES = (tile::BYTES - FIRST - SPARE) / STAGE,
                          LAST = FIRST + (STAGES - 1) * STAGE;
     static_assert(STAGES >= 3);
 };
@@ -55,8 +55,8 @@ template <typename S, bool WHOLE>
 MK_DEVICE void mk_copy_weights(const mk_product &p, const mk_tiling &t, uint32_t stage,
                                int position) {
     if (!WHOLE && !MK_UNLIKELY(t.weight_unit < MK_PIECE && position < t.end)) return;
-    const mk_panel panels[] = {mk_weight_panel(p, t, 0, S::BY_OUTPUTS, S::WEIGHT_BYTES, position),
-                               mk_weight_panel(p, t, 1, S::BY_OUTPUTS, S::WEIGHT_BYTES, position)};
+    const mk_panel panels[] = {mk_weight_panel(p, t, 0, S::BY_OUTPUTS, S::BITS, position),
+                               mk_weight_panel(p, t, 1, S::BY_OUTPUTS, S::BITS, position)};
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const uint32_t target = stage + half * S::HALF_BYTES;

@@ -75,6 +75,7 @@ MK_DEVICE mk_origin *mk_origin_of(bool past_more_at, int half) {
     return mk_shared_at<mk_origin>(4 * MK_THREADS) + 2 * past_more_at + half;
 }
 
+template <bool MAY_SHARE_BYTES>
 MK_DEVICE void mk_find_origin(const mk_product &p, const mk_tile &tile, int half_outputs,
                               bool past_more_at, int half) {
     const bool apart = mk_ups_lie_apart(p), of_more = apart ? half && p.more.data : past_more_at;
@@ -83,7 +84,9 @@ MK_DEVICE void mk_find_origin(const mk_product &p, const mk_tile &tile, int half
               col = (apart ? tile.block : 2 * tile.block + half) * half_outputs,
               first = apart && half && !of_more ? width + col : col;
     mk_origin &origin = *mk_origin_of(past_more_at, half);
-    origin.data = w.data + tile.expert * w.expert_stride + first * w.output_stride;
+    origin.data =
+        w.data + tile.expert * w.expert_stride +
+        (MAY_SHARE_BYTES && mk_traits(w.format).bits == 4 ? first / 2 : first) * w.output_stride;
     origin.stride = mk_line_stride(w);
     origin.outputs = width - col;
     if (!p.weights.scales.data) return;
@@ -100,8 +103,26 @@ MK_DEVICE void mk_find_origin(const mk_product &p, const mk_tile &tile, int half
     }
 }
 
+/* Whose output a column of the tile is. */
+struct mk_column {
+    const mk_weights *weights;
+    int output, outputs_left; /* the latter from it to the edge, or at most 0 past that */
+};
+
+MK_DEVICE mk_column mk_column_in_tile(const mk_product &p, const mk_tile &tile, int half_outputs,
+                                      bool of_more_inputs, int col) {
+    const bool apart = mk_ups_lie_apart(p), is_up = apart && col >= half_outputs,
+               of_more = apart ? is_up && p.more.data : of_more_inputs;
+    const mk_weights *w = of_more ? &p.more : &p.weights;
+    const int width = apart ? (int)p.target.cols : w->outputs,
+              output = apart ? tile.block * half_outputs + col % half_outputs
+                             : tile.block * 2 * half_outputs + col;
+    return {w, is_up && !of_more ? width + output : output, width - output};
+}
+
 /* A block without a tile gets a count of 0. One with a tile may copy its weights at once, and the
- * rest after mk_list_rows. */
+ * rest after mk_list_rows. MAY_SHARE_BYTES is for 4-bit codes whose outputs are contiguous. */
+template <bool MAY_SHARE_BYTES = false>
 MK_DEVICE mk_tile mk_start_tile(const mk_product &p, const mk_tiling &t, int half_outputs) {
     const mk_schedule &s = t.schedule;
     if (!s.settled) {
@@ -116,7 +137,8 @@ MK_DEVICE mk_tile mk_start_tile(const mk_product &p, const mk_tiling &t, int hal
         mk_start_one_ahead();
         return {};
     }
-    if (threadIdx.x < 4) mk_find_origin(p, tile, half_outputs, threadIdx.x / 2, threadIdx.x % 2);
+    if (threadIdx.x < 4)
+        mk_find_origin<MAY_SHARE_BYTES>(p, tile, half_outputs, threadIdx.x / 2, threadIdx.x % 2);
     __syncthreads();
     return tile;
 }
@@ -134,13 +156,14 @@ MK_DEVICE int mk_input_at(const mk_tiling &t, int position) {
 }
 
 MK_DEVICE mk_panel mk_weight_panel(const mk_product &p, const mk_tiling &t, int half,
-                                   bool by_outputs, int size, int position) {
+                                   bool by_outputs, int bits, int position) {
+    const auto bytes = [&](int count) { return bits == 4 ? count >> 1 : count * (bits / 8); };
     const mk_origin &from = *mk_origin_of(position >= t.more_at, half);
     const int input = mk_input_at(t, position), inputs = p.weights.inputs - input;
     if (by_outputs)
         return {from.data + (uint32_t)input * from.stride, from.stride, inputs,
-                from.outputs * size};
-    return {from.data + (uint32_t)(input * size), from.stride, from.outputs, inputs * size};
+                bytes(from.outputs)};
+    return {from.data + (uint32_t)bytes(input), from.stride, from.outputs, bytes(inputs)};
 }
 
 MK_DEVICE mk_panel mk_row_panel(const mk_product &p, const mk_tiling &t, const mk_tile &tile,
