@@ -149,7 +149,7 @@ wheel: | $(VENV)/bin/pip
 	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" auditwheel repair --wheel-dir dist build/manylinux/plain/*.whl
 
 docs: | $(VENV)/bin/pip
-	$(VENV)/bin/pip install -q 'mkdocs<2' mkdocs-material mkdocstrings-python
+	$(VENV)/bin/pip install -q 'mkdocs==1.6.*' 'mkdocs-material==9.*' 'mkdocstrings-python==2.*' ruff
 	$(VENV)/bin/mkdocs build --strict --quiet
 
 bench: $(VENV)/with-bench

@@ -1,4 +1,4 @@
-"""MkDocs hooks that make pages of the docstrings, the headers and the files that the manual links."""
+"""MkDocs hooks that make pages of docstrings, headers, and the files that the manual links to."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,9 @@ ROOT = Path(__file__).parents[2]
 HEADERS = sorted((ROOT / "include/moekit").glob("*.h"))
 MODULES = "moekit", "moekit.nn", "moekit.compat"
 OUTSIDE_LINK = re.compile(r"]\(\.\./([^)#]+)")
-PREPROCESSING = re.compile(r"^#(ifndef MOEKIT_\w+_H|define MOEKIT_\w+_H|include .*)\n|#endif\n\Z", re.M)
+PREPROCESSING = re.compile(
+    r"^#(ifndef MOEKIT_\w+_H|define MOEKIT_\w+_H|include .*)\n|#endif\n\Z", re.M
+)
 
 
 def prose(comment: str) -> str:
@@ -25,10 +27,10 @@ def header_page(path: Path) -> str:
     parts = [f"# {path.name}"]
     for block in re.split(r"\n\n+(?=\S)", PREPROCESSING.sub("", path.read_text()).strip()):
         comment, code = re.fullmatch(r"(?:/\*(.*?)\*/)?(.*)", block, re.S).groups("")
-        code = code.strip().replace("MOEKIT_API ", "")
+        code = code.strip()
         if name := re.search(r"^} (moekit_\w+);|\b(moekit_\w+)\(", code, re.M):
             parts.append(f"## `{name[1] or name[2]}`")
-        parts += [f"```c\n{code}\n```"] * bool(code) + [prose(comment)]
+        parts += [prose(comment)] + [f"```c\n{code}\n```"] * bool(code)
     return "\n\n".join(parts)
 
 

@@ -91,9 +91,10 @@ static bool has_16_bit_products(void) {
 }
 
 int32_t mk_cpu_leading_rows(int bits, bool quantized) {
-    enum { READING_SETS_THE_PACE = 2 };
+    enum { READING_SETS_THE_PACE = 2, AHEAD_ON_ZEN_4 = 32 };
     if (!current() || current()->kernels == &mk_cpu_kernels_portable) return 0;
     if (quantized) return INT32_MAX; /* a library would have to expand the weights first */
-    /* AMX and AVX-512 BF16 have not been timed against one, so nothing is claimed for them. */
+    if (bits == 16 && strcmp(current()->name, "avx512bf16") == 0) return AHEAD_ON_ZEN_4;
+    /* AMX has not been timed against one, so nothing is claimed for it. */
     return bits == 32 || has_16_bit_products() ? READING_SETS_THE_PACE : INT32_MAX;
 }

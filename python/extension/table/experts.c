@@ -140,7 +140,8 @@ static size preactivation_rows(call *c, arguments *a) {
     enum { ALWAYS_AFFORDABLE = 8192 };
     const size slots = count_of(c, like(a->ids)), each = NUMBER(c, a->row_count),
                affordable = plus(c, plus(c, slots, slots), exactly(ALWAYS_AFFORDABLE));
-    return times(c, least(c, within(pieces, MOEKIT_MAX_PIECES), divided(c, affordable, each)), each);
+    return times(c, least(c, within(pieces, MOEKIT_MAX_PIECES), divided(c, affordable, each)),
+                 each);
 }
 
 static void ffn_outputs(call *c, arguments *a) {

@@ -40,7 +40,7 @@ class Exchange(EPImplementation):  # type: ignore[misc]
         return self._all_shares(y, hidden_states.shape)
 
     def _group(self, x: Tensor, ids: Tensor) -> ExpertParallel:
-        count = self.num_local_experts * self.ep_mesh.size()
+        count = int(self.experts.num_experts * self.ep_mesh.size())
         sizes = count, ids.shape[-1], x.shape[-1], _PIECE_TOKENS, x.dtype
         return group_for(self.ep_mesh, *sizes)
 
