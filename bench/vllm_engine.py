@@ -44,7 +44,8 @@ def write_checkpoint(folder: Path, layers: int, form: str) -> None:
         dtype="bfloat16",
     )
     if form == "fp8":
-        config.quantization_config = FP8
+        routers = [f"model.layers.{layer}.mlp.gate" for layer in range(layers)]
+        config.quantization_config = FP8 | {"modules_to_not_convert": ["lm_head", *routers]}
     config.save_pretrained(folder)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     hidden, width = config.hidden_size, config.moe_intermediate_size

@@ -19,6 +19,7 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     DO_NOT_TRACK="1",
 )
+os.environ["TRITON_F32_DEFAULT"] = "ieee"  # else stock's float32 products are TF32
 if not ON_GPU:
     plug_in = str(HERE / "vllm_on_cpu")
     sys.path.append(plug_in)

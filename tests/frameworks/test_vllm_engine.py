@@ -38,12 +38,12 @@ def error(answers, reference):
 
 def check(folder, family, scheme=None, **settings):
     if family == "glm":  # its chosen experts weigh alike, and bfloat16 swaps too many of them
-        settings["dtype"] = "float16"
+        settings["dtype"] = "float32"
     reference = write(folder, family, scheme)
     answers, log = generate(folder, PROMPTS, 8, **settings)
     assert "moekit runs" in log and "moekit leaves" not in log
     # bfloat16 gives about 0.005. Rounding the experts to FP8 moves a model by 0.018.
-    assert error(answers, reference) < 0.012
+    assert error(answers, reference) < (1e-4 if settings.get("dtype") == "float32" else 0.012)
     return answers, reference
 
 
@@ -60,6 +60,10 @@ def check(folder, family, scheme=None, **settings):
 )
 def test_a_checkpoint(tmp_path, family, scheme):
     check(tmp_path, family, scheme)
+
+
+def test_float16(tmp_path):
+    check(tmp_path, "qwen3", dtype="float16")
 
 
 def test_compiled(tmp_path):
@@ -94,10 +98,10 @@ def test_a_real_model_gives_stocks_tokens(dtype):
     stock, stock_log = generate(GRANITE, prompts, 24, switch="", dtype=dtype)
     assert "moekit runs" in our_log and "moekit runs" not in stock_log
     # These logits are 1/8 apart in bfloat16, so rounding decides between the closest two.
-    step = 0.13 if dtype == "bfloat16" else 1e-4
+    step = 0.13 if dtype == "bfloat16" else 5e-5
     for our_steps, stock_steps in zip(ours, stock, strict=True):
         for (token, our_best), (expected, stock_best) in zip(our_steps, stock_steps, strict=True):
-            assert abs(our_best[token] - stock_best[token]) < step
+            assert abs(our_best[token] - stock_best[token]) < 2 * step  # one for each engine
             if token != expected:
                 assert dtype == "bfloat16" and stock_best[expected] - stock_best[token] < step
                 break
