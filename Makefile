@@ -98,7 +98,8 @@ FRAMEWORKS ?= vllm vllm-newest torchtitan megatron
 packages.vllm := vllm==0.26.0 'transformers==5.17.*'
 packages.vllm-newest := vllm
 packages.torchtitan := torch 'torchtitan==0.4.*' 'tokenizers<1'
-packages.megatron := megatron-core
+# Without psutil, Megatron-Core 0.16 hangs as it saves a checkpoint.
+packages.megatron := megatron-core psutil
 test-frameworks: $(FRAMEWORKS:%=build/frameworks/%/ready)
 	status=0; for name in $(FRAMEWORKS); do \
 		build/frameworks/$$name/bin/python -m pytest tests/frameworks/test_$${name%-newest}*.py $(ARGS) || status=$$?; \
