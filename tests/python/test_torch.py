@@ -290,6 +290,7 @@ def test_opcheck_on_every_operation(device):
         moekit.balance_bias(router[0], moekit.count(ids, 8))
         moekit.drop(moekit.random_routing(ids, weights, x[:, 0]), 8, 1, weights)
         moekit.share_capacity(ids, ids[0])
+        moekit.quantize_weights(x.detach().view(1, 3, 32), "int4", zero_points=True).dequantize()
         gate_up, down = leaves(device, (8, 8, 16), (8, 4, 16))
         offsets = torch.tensor([0, 1, 1, 2, 2, 2, 4, 5, 5], device=device)
         y = moekit.expert_ffn(x, ids, weights.detach(), gate_up, down.mT)

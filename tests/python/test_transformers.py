@@ -145,13 +145,15 @@ def test_a_pickled_model_runs_in_a_fresh_process(tmp_path):
 import sys, moekit
 assert "transformers" not in sys.modules
 import torch, transformers
+torch.set_num_threads(int(sys.argv[2]))  # PyTorch's own bits depend on it
 tokens, models = torch.load(sys.argv[1] + "/all.pt", weights_only=False)
 assert all(torch.equal(model(tokens).logits, logits) for model, logits in models)
 load = transformers.MixtralForCausalLM.from_pretrained
 named = load(sys.argv[1], experts_implementation="moekit")
 print(*map(moekit.describe, [named, *dict(models)]))
 """
-    done = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
+    command = [sys.executable, "-c", program, tmp_path, str(torch.get_num_threads())]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("route (") == done.stdout.count("expert_ffn") == 6
 

@@ -32,7 +32,10 @@ def _(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
     rows, weight, ends = ctx.saved_tensors
     grad = grad.contiguous()
-    return _opaque(grad, weight.mT, ends), _opaque(rows.T, grad, ends), None
+    # In the weight's own layout. Autograd would copy it otherwise, which a DTensor may refuse.
+    is_turned = weight.stride(-1) != 1
+    of_weight = _opaque(grad.T, rows, ends).mT if is_turned else _opaque(rows.T, grad, ends)
+    return _opaque(grad, weight.mT, ends), of_weight, None
 
 
 _opaque.register_autograd(

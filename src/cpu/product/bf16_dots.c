@@ -17,7 +17,9 @@
 
 enum { SPAN_BYTES = 64, WORDS = 32, MOST_VECTORS = 4, TILE_ROWS = 4, STREAMS = 4 };
 
-MK_INLINE int vectors_of(mk_format format) { return 16 / mk_traits(format).bits; }
+MK_INLINE int vectors_of(mk_format format) {
+    return format == MK_FORMAT_BF16 ? 1 : mk_is_e4m3(format) ? 2 : 4;
+}
 MK_INLINE int64_t span_of(mk_format format) { return (int64_t)WORDS * vectors_of(format); }
 MK_INLINE int64_t spans_of(const mk_weights *w) {
     return mk_ceil_div(w->inputs, span_of(w->format));

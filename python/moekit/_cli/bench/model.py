@@ -117,10 +117,11 @@ def _contenders(stock: Any, options: Namespace) -> dict[str, Any]:
 
 
 def _is_in(work: str, name: str) -> bool:
-    """`batched_mm` copies an expert for each slot, and rounded tokens are for inference."""
-    return not (
-        ("batched_mm" in name and work != "generate") or ("8-bit" in name and work == "train")
-    )
+    """`batched_mm` copies an expert for each slot, the eager experts make a whole gradient for each
+    expert, and rounded tokens are for inference."""
+    if "batched_mm" in name:
+        return work == "generate"
+    return work != "train" or not (name == "stock eager" or "8-bit" in name)
 
 
 def _check(name: str, model: Any, logits: Tensor, expected: Tensor, tokens: Tensor) -> None:
