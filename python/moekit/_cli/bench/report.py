@@ -92,7 +92,7 @@ def chart(title: str, results: Results, path: Path) -> None:
     tokens = ", ".join(map(str, dict.fromkeys(result["tokens"] for result in results)))
     scope = f"geometric mean at {tokens} tokens" if has_several else results[0]["operation"]
     axes.set_xlabel(f"peer's time over moekit's ({scope})")
-    axes.set_title(title, fontsize=10, parse_math=False)
+    figure.suptitle(title, fontsize=9, parse_math=False, wrap=True)
     axes.legend(frameon=False)
     figure.savefig(path, dpi=120)
 
