@@ -34,10 +34,8 @@ enum {
     MK_NO_MORE_TILES = -1 /* as a tile's expert */
 };
 
-/* The loader is at most a ring of stages, so as many tiles and one, ahead of the multipliers, and
- * the finishers at most two behind. A longer ring of tiles needs no barrier to free its entries. */
-enum { MK_TILE_RING = 16 };
-static_assert(MK_TILE_RING > MK_MOST_STAGES + 4, "a tile is overwritten only after its last use");
+/* Long enough that the loader never waits for an entry, even if every tile is one stage. */
+enum { MK_TILE_RING = 2 * MK_MOST_STAGES };
 
 /* Chosen on the host. */
 struct mk_ring {
@@ -68,6 +66,7 @@ template <int LIMIT> struct mk_pipeline {
     __device__ uint32_t results_full() const { return empty(MK_MOST_STAGES); }
     __device__ uint32_t results_empty() const { return results_full() + 8; }
     __device__ uint32_t tile_ready(int index) const { return base + CONTROL + 256 + 8 * index; }
+    __device__ uint32_t tile_read(int index) const { return tile_ready(MK_TILE_RING + index); }
     __device__ uint32_t tile(int index) const { return base + CONTROL + 512 + 16 * index; }
     /* A float for each multiplier warp: what its results are to be multiplied by. */
     __device__ uint32_t result_factor(int warp) const { return tile(MK_TILE_RING) + 4 * warp; }
@@ -100,7 +99,10 @@ template <int LIMIT> MK_DEVICE mk_pipeline<LIMIT> mk_open_pipeline(const mk_ring
     const mk_pipeline<LIMIT> at = {
         ring, mk_uniform(((uint32_t)__cvta_generic_to_shared(memory) + 1023) & ~1023U)};
     constexpr int WARPS = MK_MULTIPLIERS / 32;
-    if (threadIdx.x < MK_TILE_RING) mk_init_barrier(at.tile_ready(threadIdx.x), 1);
+    if (threadIdx.x < MK_TILE_RING) {
+        mk_init_barrier(at.tile_ready(threadIdx.x), 1);
+        mk_init_barrier(at.tile_read(threadIdx.x), at.THREADS / 32 << ring.paired);
+    }
     if (threadIdx.x < MK_MOST_STAGES) {
         mk_init_barrier(at.full(threadIdx.x), 1 + (ring.gathers ? at.GATHERERS : 0));
         mk_init_barrier(at.empty(threadIdx.x), ring.paired ? 2 * WARPS : WARPS);
@@ -136,10 +138,18 @@ MK_DEVICE uint32_t mk_swizzled(int line, int piece) {
     return line * MK_LINE + ((piece ^ line) & 7) * 16;
 }
 
-/* A pair's tile has the number of the pair of blocks. */
+/* Every warp reads every tile. A pair's tile has the number of the pair of blocks. */
 template <int LIMIT> MK_DEVICE mk_tile mk_await_tile(mk_pipeline<LIMIT> at, unsigned turn) {
-    mk_await_phase(at.tile_ready(turn % MK_TILE_RING), turn / MK_TILE_RING % 2);
-    const mk_tile tile = mk_shared<mk_tile>(at.tile(turn % MK_TILE_RING));
+    const int entry = turn % MK_TILE_RING;
+    mk_await_phase(at.tile_ready(entry), turn / MK_TILE_RING % 2);
+    mk_tile tile = {};
+    if (threadIdx.x % 32 == 0) {
+        tile = mk_shared<mk_tile>(at.tile(entry));
+        if (at.rank())
+            mk_arrive_in_block(at.tile_read(entry), 0);
+        else
+            mk_arrive(at.tile_read(entry));
+    }
     return {mk_uniform(tile.expert), mk_uniform(tile.first), mk_uniform(tile.count),
             mk_uniform(tile.block)};
 }
@@ -153,6 +163,8 @@ template <int LIMIT> MK_DEVICE mk_tile mk_await_tile(mk_pipeline<LIMIT> at, unsi
 template <int LIMIT>
 MK_DEVICE void mk_announce(mk_pipeline<LIMIT> at, unsigned turn, mk_tile tile) {
     const int entry = turn % MK_TILE_RING;
+    mk_await_phase(at.tile_read(entry), (turn / MK_TILE_RING + 1) % 2);
+    __syncwarp(); /* no lane is still waiting when this entry's next phase ends */
     if (threadIdx.x % 32) return;
     if (at.ring.paired)
         mk_send(at.tile(entry), {tile.expert, tile.first, tile.count, tile.block},

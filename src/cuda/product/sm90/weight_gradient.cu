@@ -145,12 +145,12 @@ MK_DEVICE void gather_rows(const launch_args &a, pipeline at) {
 }
 
 /* Clears the lines from `rows` to the next multiple of 16. Both multipliers clear the right side,
- * so that neither waits for the other. */
-MK_DEVICE void clear_tail(uint32_t stage, int half, int rows, int panels) {
+ * so that neither waits for the other. Gatherers have cleared the left side already. */
+MK_DEVICE void clear_tail(pipeline at, int stage, int half, int rows, int panels) {
     const int line = rows / 16 * 16 + threadIdx.x % 128 / 8;
-    const uint32_t piece = stage + line * MK_LINE + threadIdx.x % 8 * 16;
+    const uint32_t piece = at.stage(stage) + line * MK_LINE + threadIdx.x % 8 * 16;
     if (line >= rows) {
-        mk_shared<uint4>(piece + half * MK_PANEL_BYTES) = {};
+        if (!at.ring.gathers) mk_shared<uint4>(piece + half * MK_PANEL_BYTES) = {};
         for (int i = 0; i < panels; i++) mk_shared<uint4>(piece + (2 + i) * MK_PANEL_BYTES) = {};
     }
     mk_fence_for_products();
@@ -175,7 +175,7 @@ MK_DEVICE void multiply_tile(pipeline at, mk_cursor &c, mk_depositor<MK_WIDE> &r
                                           right + step * MK_LINE, true);
         };
         if (rows - start < MK_DEPTH && rows % 16)
-            clear_tail(at.stage(c.stage), half, rows - start, N / MK_PANEL);
+            clear_tail(at, c.stage, half, rows - start, N / MK_PANEL);
         if (rows - start > MK_DEPTH - 16) {
             mk_begin_products();
 #pragma unroll
