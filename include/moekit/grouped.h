@@ -3,15 +3,18 @@
  * Offsets are int32 or int64 [E + 1], as in a plan: expert e has the rows from offsets[e] up to
  * offsets[e + 1], cut off at R. Rows of no expert are never read, and their results are zeros.
  * Offsets that are negative or that fall are an error on the CPU. The GPU cannot refuse without a
- * wait: there they give unspecified values, but touch no other memory.
+ * wait: there they give unspecified values, but touch no other memory. With one expert that has all
+ * rows, they may be null.
  *
  * Matrices have the rows' type, or any float type if the rows are float32, and either of their last
  * two dimensions may be the contiguous one. Or they are the codes of weights.h, and the result is
- * that of the decoded weights. With `quantize_tokens`, a forward product over codes may round its
- * rows to 8 bits, in blocks; today only the CPU does, for 4-bit codes.
+ * that of the decoded weights; for 16-bit rows the GPU rounds those to the rows' type. With
+ * `quantize_tokens`, a forward product over codes may round its rows to 8 bits, in blocks: the CPU
+ * does for 4-bit codes, and Hopper for FP8.
  *
  * With `row_scales`, the rows are FP8 as in fp8.h. They stand for what moekit_dequantize gives in
- * the type of `out` or `grad_out`, and are decoded a piece at a time, used or not.
+ * the type of `out` or `grad_out`, and are decoded a piece at a time, used or not. A product
+ * that would round its rows to FP8 takes them as they are.
  *
  * Products accumulate in float32 and are rounded once to the rows' type. Their bits repeat from run
  * to run, but may differ between back ends. With `batch_invariant`, a row's result has the same

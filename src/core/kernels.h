@@ -261,6 +261,7 @@ typedef struct {
 /* In product.h. */
 typedef struct mk_groups mk_groups;
 typedef struct mk_product mk_product;
+typedef struct mk_fp8_rows mk_fp8_rows;
 typedef struct mk_weight_gradient mk_weight_gradient;
 typedef struct mk_weight_cast_args mk_weight_cast_args;
 typedef struct mk_map_ids_args mk_map_ids_args;
@@ -302,9 +303,12 @@ typedef struct {
     void (*slot_gradient)(mk_call *, const mk_slot_gradient_args *);
     void (*map_ids)(mk_call *, const mk_map_ids_args *);
     void (*gather)(mk_call *, const mk_gather_args *);
-    /* Optional: whether to gather tokens once, ahead of products with this many outputs in all. */
+    /* Optional: whether to gather tokens once, ahead of products with this many outputs in all.
+     * Those may be forward ones that decode their weights. */
     bool (*gathers_ahead)(const mk_call *, const mk_groups *, const mk_matrix *tokens,
-                          int64_t outputs);
+                          int64_t outputs, bool decodes);
+    /* Optional: whether a product that may quantise tokens would take these rows as its source. */
+    bool (*takes_codes)(const mk_call *, const mk_product *, const mk_fp8_rows *);
     void (*clear_unused)(mk_call *, const mk_clear_args *);
     bool takes_lone_token; /* see mk_groups */
     void (*spread)(mk_call *, const mk_spread_args *);

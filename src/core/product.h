@@ -48,10 +48,19 @@ MK_INLINE int64_t mk_clamp(int64_t value, int64_t least, int64_t most) {
     return mk_min(mk_max(value, least), most);
 }
 
+/* One expert may have all rows, without data for its offsets. */
+MK_INLINE bool mk_is_one_group(const mk_groups *groups) {
+    return !groups->offsets.data && !groups->lone_rows;
+}
+
+MK_INLINE int64_t mk_offset_of(const mk_groups *groups, int32_t expert) {
+    return groups->offsets.data ? mk_get_int(&groups->offsets, 0, expert)
+                                : expert * groups->all_rows;
+}
+
 MK_INLINE mk_group mk_group_of(const mk_groups *groups, int32_t expert) {
-    const int64_t begin = mk_clamp(mk_get_int(&groups->offsets, 0, expert), 0, groups->all_rows),
-                  end = mk_clamp(mk_get_int(&groups->offsets, 0, expert + 1), begin,
-                                 groups->all_rows),
+    const int64_t begin = mk_clamp(mk_offset_of(groups, expert), 0, groups->all_rows),
+                  end = mk_clamp(mk_offset_of(groups, expert + 1), begin, groups->all_rows),
                   first = mk_clamp(begin - groups->first_row, 0, groups->rows),
                   count = mk_clamp(end - groups->first_row, 0, groups->rows) - first;
     mk_group group = {(int32_t)first, (int32_t)count, MK_LEAVE};
@@ -80,6 +89,12 @@ typedef struct {
     mk_matrix matrix;
     bool gathered; /* the matrix holds tokens, and row r is the token of slots[r] */
 } mk_rows;
+
+/* Rows in FP8, with a scale for each MK_BLOCK columns. */
+struct mk_fp8_rows {
+    mk_matrix codes;
+    mk_scales scales;
+};
 
 /* What becomes of a row's float32 sums s, which include the bias. Results have the source's type.
  *
@@ -115,6 +130,9 @@ struct mk_product {
     /* The product may round its source to 8 bits, in blocks of one row, if the weights are
      * quantised. With `batch_invariant`, whether it does must not depend on the rows. */
     bool quantize_tokens;
+    /* Optional, if the back end `takes_codes`: these take the place of the source's and the
+     * target's data. The latter needs the former, and is for activating. */
+    const mk_fp8_rows *coded_source, *coded_target;
 };
 
 /* gradient[e] = the sum over e's rows r of of_outputs[r] (outer product) of_inputs[r], in float32,

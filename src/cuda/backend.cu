@@ -98,7 +98,7 @@ void mk_launch_packed(mk_call *call, const void *kernel, mk_launch_shape shape, 
                                  attributes + !overlaps,       (unsigned)overlaps + shape.in_pairs};
     int previous = mk_enter_device(call);
     cudaError_t error = cudaSuccess;
-    const int limit = shape.always_as_large ? (int)shape.shared_bytes : MOST_SHARED_BYTES;
+    const int limit = shape.most_shared_bytes ? (int)shape.most_shared_bytes : MOST_SHARED_BYTES;
     nvtxRangePushA(call->operation);
     if (!call->status)
         error = shape.shared_bytes > DEFAULT_SHARED_BYTES
@@ -149,6 +149,7 @@ static const mk_kernels KERNELS = {
     .map_ids = mk_cuda_map_ids,
     .gather = mk_cuda_gather,
     .gathers_ahead = mk_cuda_gathers_ahead,
+    .takes_codes = mk_cuda_takes_codes,
     .clear_unused = mk_cuda_clear_unused,
     .takes_lone_token = true,
     .spread = mk_cuda_spread,

@@ -23,7 +23,10 @@ enum {
     MK_RAN_SM80 = 2,
     MK_RAN_FLOAT32 = 4,
     MK_RAN_GENERAL = 8,
-    MK_RAN_GROUPS = 16
+    MK_RAN_SM90_DECODING = 16,
+    MK_RAN_SM80_DECODING = 32,
+    MK_RAN_SM90_FP8 = 64,
+    MK_RAN_FEW_ROWS = 128
 };
 unsigned mk_cuda_take_kernels(void);
 

@@ -13,7 +13,7 @@ struct mk_launch_shape {
     int64_t blocks;
     int threads;
     size_t shared_bytes = 0;
-    bool always_as_large = false; /* then it may be more than every card has */
+    size_t most_shared_bytes = 0; /* of any launch of this kernel, if not every card has so many */
     bool in_pairs = false;        /* clusters of two blocks, from sm_90 on */
 };
 

@@ -9,35 +9,42 @@ typedef struct {
     mk_matrix shared, y;
 } forward;
 
-/* Both products of a piece. */
-static void run_experts(const forward *f, mk_groups *piece, mk_rows source, mk_matrix preactivation,
-                        const int32_t *kept_rows, mk_matrix target) {
+/* As yet without a source. */
+static mk_product first_product(const forward *f, mk_groups *piece, mk_matrix preactivation,
+                                const int32_t *kept_rows) {
     const mk_layer *layer = &f->layer;
-    const mk_matrix activated =
-        mk_buffer(&f->workspace, MK_ACTIVATED, piece->rows, layer->down.inputs, layer->x.type);
-    f->kernels->product(f->call, &(mk_product){.groups = piece,
-                                               .source = source,
-                                               .weights = layer->gate_up,
-                                               .more = layer->up,
-                                               .bias = layer->gate_up_bias,
-                                               .epilogue = MK_ACTIVATE,
-                                               .recipe = layer->recipe,
-                                               .target = activated,
-                                               .preactivation = preactivation,
-                                               .kept_rows = kept_rows,
-                                               .batch_invariant = layer->options.batch_invariant,
-                                               .quantize_tokens = layer->options.quantize_tokens});
-    f->kernels->product(f->call, &(mk_product){.groups = piece,
-                                               .source = mk_dense(activated),
-                                               .weights = layer->down,
-                                               .bias = layer->down_bias,
-                                               .target = target,
-                                               .batch_invariant = layer->options.batch_invariant,
-                                               .quantize_tokens = layer->options.quantize_tokens});
+    return (mk_product){.groups = piece,
+                        .weights = layer->gate_up,
+                        .more = layer->up,
+                        .bias = layer->gate_up_bias,
+                        .epilogue = MK_ACTIVATE,
+                        .recipe = layer->recipe,
+                        .target = mk_buffer(&f->workspace, MK_ACTIVATED, piece->rows,
+                                            layer->down.inputs, layer->x.type),
+                        .preactivation = preactivation,
+                        .kept_rows = kept_rows,
+                        .batch_invariant = layer->options.batch_invariant,
+                        .quantize_tokens = layer->options.quantize_tokens};
+}
+
+/* Both products of a piece. One that takes FP8 can also hand it on. */
+static void run_experts(const forward *f, mk_product first, mk_matrix target) {
+    mk_product second = {.groups = first.groups,
+                         .source = mk_dense(first.target),
+                         .weights = f->layer.down,
+                         .bias = f->layer.down_bias,
+                         .target = target,
+                         .batch_invariant = first.batch_invariant,
+                         .quantize_tokens = first.quantize_tokens};
+    const mk_fp8_rows activated = mk_fp8_in(first.target);
+    if (first.coded_source && mk_offer_codes(f->call, f->kernels, &second, &activated))
+        first.coded_target = &activated;
+    f->kernels->product(f->call, &first);
+    f->kernels->product(f->call, &second);
 }
 
 static void clear_unused(const forward *f, mk_matrix offsets, mk_matrix target) {
-    if (target.data) f->kernels->clear_unused(f->call, &(mk_clear_args){offsets, target});
+    mk_clear_unused(f->call, f->kernels, offsets, target);
 }
 
 /* A piece is a range of tokens with a plan of its own, so each token's sum is made at once. */
@@ -62,18 +69,28 @@ static void run_tokens(const forward *f, mk_matrix ids, int64_t first, const int
 
     const mk_matrix results =
         mk_buffer(&f->workspace, MK_RESULTS, piece.rows, layer->x.cols, layer->x.type);
+    const mk_matrix x = mk_some_rows(layer->x, first, tokens);
+    const mk_places places = {mk_plan_rows(&plan), plan.slots, piece.rows};
     /* The results' buffer is free until the second product. */
-    const mk_rows source = mk_token_rows(
-        f->call, f->kernels,
-        &(mk_gather_args){&piece, mk_plan_rows(&plan), mk_some_rows(layer->x, first, tokens),
-                          on_input ? weights : (mk_matrix){0}, results},
-        layer->outputs);
-    run_experts(f, &piece, source, layer->preactivation, kept_rows, results);
+    const mk_fp8_rows fp8 = mk_fp8_in(results);
+    mk_product product = first_product(f, &piece, layer->preactivation, kept_rows);
+    product.source = mk_dense(results);
+    if (!on_input && mk_offer_codes(f->call, f->kernels, &product, &fp8)) {
+        f->kernels->permute(
+            f->call, &(mk_permute_args){
+                         .x = x, .rows = fp8.codes, .row_scales = fp8.scales, .places = places});
+    } else {
+        product.source = mk_token_rows(
+            f->call, f->kernels,
+            &(mk_gather_args){&piece, places.rows, x, on_input ? weights : (mk_matrix){0}, results},
+            layer->outputs, mk_traits(layer->gate_up.format).scale_types);
+    }
+    run_experts(f, product, results);
     f->kernels->combine(f->call,
                         &(mk_combine_args){.rows = results,
                                            .weights = on_input ? (mk_matrix){0} : weights,
                                            .y = mk_some_rows(f->y, first, tokens),
-                                           .places = {mk_plan_rows(&plan), plan.slots, piece.rows},
+                                           .places = places,
                                            .start = mk_some_rows(f->shared, first, tokens)});
 }
 
@@ -136,9 +153,11 @@ static moekit_status run_rows(bool clears, int64_t first_row, const moekit_tenso
         mk_groups piece = mk_piece(&f.workspace, layer->offsets, layer->rows, first);
         const mk_matrix buffer =
             mk_buffer(&f.workspace, MK_RESULTS, piece.rows, layer->x.cols, layer->x.type);
-        run_experts(
-            &f, &piece, mk_grouped_rows(&call, f.kernels, layer->x, &layer->coded, &piece, buffer),
-            mk_rows_of_piece(layer->preactivation, &piece), NULL, mk_rows_of_piece(f.y, &piece));
+        mk_product product =
+            first_product(&f, &piece, mk_rows_of_piece(layer->preactivation, &piece), NULL);
+        mk_fp8_rows fp8;
+        mk_give_grouped_rows(&call, f.kernels, &product, layer->x, &layer->coded, buffer, &fp8);
+        run_experts(&f, product, mk_rows_of_piece(f.y, &piece));
     }
     return call.status;
 }

@@ -59,13 +59,13 @@ MK_INLINE mk_matrix mk_plan_rows(const mk_plan_args *plan) {
                        plan->ids.cols * mk_size(MK_I32), MK_I32};
 }
 
-/* Tokens as the source of products with this many outputs in all. They are left for the products to
- * gather, unless they have weights or the back end is faster with rows in the target. */
+/* Tokens as the source of products, which gathers_ahead describes. They are left for the products
+ * to gather, unless they have weights or the back end is faster with rows in the target. */
 MK_INLINE mk_rows mk_token_rows(mk_call *call, const mk_kernels *kernels,
-                                const mk_gather_args *args, int64_t outputs) {
+                                const mk_gather_args *args, int64_t outputs, bool decodes) {
     if (!args->slot_weights.data &&
         !(kernels->gathers_ahead &&
-          kernels->gathers_ahead(call, args->groups, &args->tokens, outputs)))
+          kernels->gathers_ahead(call, args->groups, &args->tokens, outputs, decodes)))
         return (mk_rows){args->tokens, true};
     kernels->gather(call, args);
     return mk_dense(args->target);

@@ -150,8 +150,11 @@ void mk_check_grouped_layer(mk_call *call, mk_layer *layer, const moekit_tensor 
 static mk_needs needs_of(moekit_device device, const mk_layer *layer, moekit_direction direction) {
     const int64_t size = mk_size(layer->x.type), hidden = layer->x.cols, width = layer->down.inputs;
     /* Grouped rows have their results, and their gradients, in the caller's tensors, so they need
-     * this buffer only to be decoded into. */
-    const int64_t token_bytes = layer->top_k || layer->coded.given ? hidden * size : 0;
+     * this buffer only to be decoded or quantised into. */
+    const bool casts = layer->coded.given ||
+                       (direction == MOEKIT_FORWARD &&
+                        mk_may_code_rows(device, layer->options.quantize_tokens, &layer->gate_up));
+    const int64_t token_bytes = layer->top_k || casts ? hidden * size : 0;
     mk_needs needs = {.device = device,
                       .backward = direction == MOEKIT_BACKWARD,
                       .experts = layer->down.experts,

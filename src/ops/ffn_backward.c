@@ -60,7 +60,8 @@ static mk_rows rows_like_x(const backward *b, const mk_groups *piece, mk_matrix 
     if (!b->layer.top_k) return mk_dense(mk_rows_of_piece(m, piece));
     return mk_token_rows(
         b->call, b->kernels,
-        &(mk_gather_args){piece, mk_plan_rows(&b->plan), m, weights, transient(b, piece)}, outputs);
+        &(mk_gather_args){piece, mk_plan_rows(&b->plan), m, weights, transient(b, piece)}, outputs,
+        false);
 }
 
 static mk_rows rows_of_x(const backward *b, const mk_groups *piece, int64_t outputs) {
@@ -242,7 +243,7 @@ moekit_status moekit_experts_backward(const moekit_tensor *grad_out, const moeki
                            MOEKIT_BACKWARD);
     if (!prepare(&b, "grad_out", grad_out, gradients)) return call.status;
 
-    if (b.grad.x.data) b.kernels->clear_unused(&call, &(mk_clear_args){b.layer.offsets, b.grad.x});
+    mk_clear_unused(&call, b.kernels, b.layer.offsets, b.grad.x);
     run_pieces(&b, b.layer.offsets);
     return call.status;
 }

@@ -32,18 +32,20 @@ static operands check_operands(mk_call *call, const moekit_tensor *rows,
 }
 
 static mk_needs needs_of(const mk_call *call, const operands *o, bool backward) {
+    const bool casts =
+        o->coded.given ||
+        (!backward && mk_may_code_rows(call->device, o->options.quantize_tokens, &o->weights));
     return (mk_needs){.device = call->device,
                       .backward = backward,
                       .experts = o->weights.experts,
                       .rows = o->rows.rows,
                       .longest_row = mk_max(o->outputs, o->weights.inputs),
-                      .row_bytes = {o->coded.given ? mk_row_bytes(&o->rows) : 0}};
+                      .row_bytes = {casts ? mk_row_bytes(&o->rows) : 0}};
 }
 
-static mk_rows rows_of(mk_call *call, const mk_kernels *kernels, const operands *o,
-                       const mk_workspace *workspace, const mk_groups *piece) {
-    return mk_grouped_rows(call, kernels, o->rows, &o->coded, piece,
-                           mk_buffer(workspace, 0, piece->rows, o->rows.cols, o->rows.type));
+static mk_matrix buffer_of(const operands *o, const mk_workspace *workspace,
+                           const mk_groups *piece) {
+    return mk_buffer(workspace, 0, piece->rows, o->rows.cols, o->rows.type);
 }
 
 size_t moekit_grouped_mm_workspace_size(const moekit_tensor *rows, const moekit_tensor *matrices,
@@ -74,20 +76,26 @@ moekit_status moekit_grouped_mm(const moekit_tensor *rows, const moekit_tensor *
     const mk_kernels *kernels = mk_backend(&call);
     if (!kernels || !all_rows) return call.status;
 
-    kernels->clear_unused(&call, &(mk_clear_args){bounds, target});
+    mk_clear_unused(&call, kernels, bounds, target);
     for (int64_t first = 0; first < all_rows && !call.status; first += workspace.piece_rows) {
         mk_groups piece = mk_piece(&workspace, bounds, all_rows, first);
-        const mk_rows source = rows_of(&call, kernels, &o, &workspace, &piece);
         const int64_t width = o.weights.outputs;
-        for (int64_t col = 0; col < o.outputs; col += width)
-            kernels->product(&call, &(mk_product){.groups = &piece,
-                                                  .source = source,
-                                                  .weights = col ? o.second_half : o.weights,
-                                                  .bias = mk_some_columns(o.bias, col, width),
-                                                  .target = mk_some_columns(
-                                                      mk_rows_of_piece(target, &piece), col, width),
-                                                  .batch_invariant = o.options.batch_invariant,
-                                                  .quantize_tokens = o.options.quantize_tokens});
+        const mk_matrix results = mk_rows_of_piece(target, &piece);
+        mk_product product = {.groups = &piece,
+                              .weights = o.weights,
+                              .bias = mk_some_columns(o.bias, 0, width),
+                              .target = mk_some_columns(results, 0, width),
+                              .batch_invariant = o.options.batch_invariant,
+                              .quantize_tokens = o.options.quantize_tokens};
+        mk_fp8_rows fp8;
+        mk_give_grouped_rows(&call, kernels, &product, o.rows, &o.coded,
+                             buffer_of(&o, &workspace, &piece), &fp8);
+        kernels->product(&call, &product);
+        if (!o.second_half.data) continue;
+        product.weights = o.second_half;
+        product.bias = mk_some_columns(o.bias, width, width);
+        product.target = mk_some_columns(results, width, width);
+        kernels->product(&call, &product);
     }
     return call.status;
 }
@@ -117,7 +125,7 @@ moekit_grouped_mm_backward(const moekit_tensor *grad_out, const moekit_tensor *r
     const mk_kernels *kernels = mk_backend(&call);
     if (!kernels) return call.status;
 
-    if (for_rows.data) kernels->clear_unused(&call, &(mk_clear_args){bounds, for_rows});
+    mk_clear_unused(&call, kernels, bounds, for_rows);
     /* Without rows there is one empty piece, which zeroes the parameters' gradients. */
     int64_t first = 0;
     do {
@@ -134,9 +142,11 @@ moekit_grouped_mm_backward(const moekit_tensor *grad_out, const moekit_tensor *r
                                            .batch_invariant = o.options.batch_invariant});
         if (for_weights.data)
             kernels->weight_gradient(
-                &call, &(mk_weight_gradient){&piece, source,
-                                             rows_of(&call, kernels, &o, &workspace, &piece),
-                                             for_weights});
+                &call,
+                &(mk_weight_gradient){&piece, source,
+                                      mk_grouped_rows(&call, kernels, o.rows, &o.coded, &piece,
+                                                      buffer_of(&o, &workspace, &piece)),
+                                      for_weights});
         if (for_bias.data)
             kernels->bias_gradient(
                 &call,

@@ -65,6 +65,18 @@ mk_matrix mk_check_grouped_rows(mk_call *call, const moekit_tensor *rows, unsign
 /* A piece's rows as floats. Coded ones are decoded into the buffer. */
 mk_rows mk_grouped_rows(mk_call *call, const mk_kernels *kernels, mk_matrix rows,
                         const mk_coded_rows *coded, const mk_groups *piece, mk_matrix buffer);
+/* Whether products with these weights could take their rows in FP8. Rows that come as floats then
+ * need a buffer. */
+bool mk_may_code_rows(moekit_device device, bool quantize_tokens, const mk_weights *w);
+/* Codes and scales in a buffer that has room for the rows as floats, or nothing if they do not fit.
+ */
+mk_fp8_rows mk_fp8_in(mk_matrix buffer);
+/* Makes these the product's source, if it takes them. */
+bool mk_offer_codes(const mk_call *call, const mk_kernels *kernels, mk_product *p,
+                    const mk_fp8_rows *rows);
+/* Gives a forward product its piece's rows, in FP8 if it takes that. `fp8` then describes them. */
+void mk_give_grouped_rows(mk_call *call, const mk_kernels *kernels, mk_product *p, mk_matrix rows,
+                          const mk_coded_rows *coded, mk_matrix buffer, mk_fp8_rows *fp8);
 mk_matrix mk_check_offsets(mk_call *call, const moekit_tensor *offsets, int64_t experts);
 
 /* workspace.c */
@@ -122,6 +134,11 @@ MK_INLINE mk_matrix mk_some_columns(mk_matrix m, int64_t first, int64_t count) {
 
 MK_INLINE mk_matrix mk_rows_of_piece(mk_matrix m, const mk_groups *piece) {
     return mk_some_rows(m, piece->first_row, piece->rows);
+}
+
+MK_INLINE void mk_clear_unused(mk_call *call, const mk_kernels *kernels, mk_matrix offsets,
+                               mk_matrix target) {
+    if (offsets.data && target.data) kernels->clear_unused(call, &(mk_clear_args){offsets, target});
 }
 
 MK_INLINE mk_rows mk_dense(mk_matrix m) { return (mk_rows){m, false}; }

@@ -22,8 +22,8 @@ const moekit_tensor *mk_route_branch(const mk_moe *moe, const mk_branch *branch,
                                                .bias = branch->bias,
                                                .batch_invariant = branch->options.batch_invariant};
     const moekit_tensor *input = mk_router_input(moe, branch, view);
-    MK_NESTED(moe->call, moekit_grouped_mm(input, branch->router, &moe->offsets_view.tensor,
-                                           &product, branch->logits, &moe->context));
+    MK_NESTED(moe->call, moekit_grouped_mm(input, branch->router, NULL, &product, branch->logits,
+                                           &moe->context));
     MK_NESTED(moe->call, moekit_route(branch->logits, branch->top_k, &branch->route, branch->ids,
                                       branch->weights, &moe->context));
     if (moe->kernels) return branch->ids;
@@ -33,8 +33,8 @@ const moekit_tensor *mk_route_branch(const mk_moe *moe, const mk_branch *branch,
 
 static void run_branch(const mk_moe *moe, const mk_branch *b, const moekit_tensor *y) {
     if (!b->router) {
-        MK_NESTED(moe->call, moekit_experts(moe->x, &moe->offsets_view.tensor, b->gate_up, b->down,
-                                            &b->options, y, &moe->context));
+        MK_NESTED(moe->call,
+                  moekit_experts(moe->x, NULL, b->gate_up, b->down, &b->options, y, &moe->context));
         return;
     }
     mk_view view;

@@ -23,12 +23,11 @@ typedef struct {
     const moekit_tensor *x;
     mk_matrix tokens;
     mk_branch routed, shared;
-    /* In the workspace. A plan of one expert gives the offsets [0, T], and rows that count up. */
+    /* In the workspace. A plan of one expert gives rows that count up. */
     mk_matrix counts, offsets, unused_offsets, rows, slots;
     mk_matrix wide;  /* x, and then its gradient, in float32 */
     mk_matrix extra; /* like x: the shared expert's result, or a term of x's gradient */
     mk_matrix grad_weights, grad_logits;
-    mk_view offsets_view;
 } mk_moe;
 
 void mk_check_moe(mk_moe *moe, const moekit_tensor *x, const moekit_tensor *router,

@@ -198,7 +198,6 @@ static void make_plans(const mk_moe *moe) {
     mk_view_matrix(&ids, device, (mk_matrix){moe->offsets.data, 0, 1, 0, MK_I32});
     rows.shape[0] = 0;
     MK_NESTED(moe->call, moekit_plan(&ids.tensor, 1, &all_padding, &plan, &moe->context));
-    if (!moe->rows.rows) return;
     /* Every token names expert 0, which is the first offset. */
     ids.shape[0] = rows.shape[0] = tokens;
     offsets.tensor.data = moe->unused_offsets.data;
@@ -213,13 +212,11 @@ moekit_status mk_run_moe(mk_moe *moe, moekit_direction direction,
     const int64_t own = take_buffers(moe, direction, (mk_arena){0});
     take_buffers(moe, direction, mk_split_workspace(call, own, &context));
     if (call->status) return call->status;
-    mk_view_matrix(&moe->offsets_view, call->device, mk_harmless_ids(1, 2));
     moe->context = mk_rehearsal(context);
     steps(moe, argument);
-    mk_view_matrix(&moe->offsets_view, call->device, moe->offsets);
     moe->context = context;
     moe->kernels = mk_backend(call);
-    make_plans(moe);
+    if (moe->rows.rows) make_plans(moe);
     if (moe->kernels) steps(moe, argument);
     return call->status;
 }

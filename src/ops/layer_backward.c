@@ -75,8 +75,8 @@ static void through_router(const mk_moe *moe, const mk_branch *b, const gradient
                                                .batch_invariant = b->options.batch_invariant};
     const moekit_tensor *input = mk_router_input(moe, b, &input_view);
     MK_NESTED(moe->call, moekit_grouped_mm_backward(
-                             &logits_view.tensor, input, b->router, &moe->offsets_view.tensor,
-                             &product, g->needs_x ? mk_view_matrix(&term_view, device, term) : NULL,
+                             &logits_view.tensor, input, b->router, NULL, &product,
+                             g->needs_x ? mk_view_matrix(&term_view, device, term) : NULL,
                              wanted->router, wanted->bias, &moe->context));
     if (g->needs_x && widens) mk_add_rows(moe, (mk_matrix){0}, term, moe->extra);
     mk_add_rows(moe, g->grad_x, moe->extra, g->grad_x);
@@ -96,12 +96,12 @@ static void through_branch(const mk_moe *moe, const mk_branch *b, const gradient
     if (needs_router) of_experts.weights = mk_view_matrix(&weights_view, device, grad_weights);
     /* The caller keeps no routes of the shared expert's gate, so they are made again. */
     const moekit_tensor *ids = is_first || !b->router ? b->ids : mk_route_branch(moe, b, &ids_view);
-    MK_NESTED(moe->call, b->router ? moekit_expert_ffn_backward(g->grad_y, moe->x, ids, b->weights,
-                                                                b->gate_up, b->down, &b->options,
-                                                                &of_experts, &moe->context)
-                                   : moekit_experts_backward(
-                                         g->grad_y, moe->x, &moe->offsets_view.tensor, b->gate_up,
-                                         b->down, &b->options, &of_experts, &moe->context));
+    MK_NESTED(moe->call,
+              b->router
+                  ? moekit_expert_ffn_backward(g->grad_y, moe->x, ids, b->weights, b->gate_up,
+                                               b->down, &b->options, &of_experts, &moe->context)
+                  : moekit_experts_backward(g->grad_y, moe->x, NULL, b->gate_up, b->down,
+                                            &b->options, &of_experts, &moe->context));
     if (!is_first) mk_add_rows(moe, g->grad_x, moe->extra, g->grad_x);
     if (needs_router) through_router(moe, b, g, wanted, ids, of_experts.weights);
 }

@@ -45,24 +45,30 @@
     X(quantize_by_multiplier, 40) \
     X(grouped_awkward_sizes, 60) \
     X(grouped_whole_packs, 48) \
+    X(grouped_without_offsets, 48) \
     X(grouped_run_lengths, 24) \
     X(grouped_many_tiles, 12) \
     X(grouped_pieces, 12) \
     X(grouped_quantized, 72) \
+    X(grouped_quantized_runs, 90) \
+    X(grouped_fp8_cores, 36) \
     X(grouped_long_lines, 28) \
     X(grouped_rounded_tokens, 40) \
-    X(grouped_every_code, 12) \
+    X(grouped_every_code, 18) \
     X(grouped_batch_invariant, 18) \
     X(ffn_awkward_sizes, 96) \
     X(ffn_whole_packs, 72) \
     X(ffn_one_token, 36) \
+    X(ffn_without_offsets, 12) \
     X(ffn_few_rows, 24) \
     X(ffn_run_lengths, 24) \
     X(ffn_many_tiles, 12) \
     X(ffn_long_runs, 8) \
     X(ffn_pieces, 36) \
     X(ffn_quantized, 72) \
-    X(ffn_quantized_batch_invariant, 6) \
+    X(ffn_quantized_whole_packs, 96) \
+    X(ffn_fp8_cores, 45) \
+    X(ffn_quantized_batch_invariant, 18) \
     X(ffn_many_experts, 6) \
     X(ffn_non_finite, 24) \
     X(ffn_empty, 12) \
@@ -131,6 +137,8 @@ typedef struct {
 fp8 fp8_outputs(int64_t rows, int64_t scale_rows, int64_t cols);
 fp8 fp8_outputs_like(fp8 model, int64_t rows);
 fp8 quantized(const array *x);
+/* With float32 scales that are not rounded up. */
+fp8 plainly_quantized(const array *x);
 double get_scale(const array *scales, int64_t row, int64_t col);
 
 #endif

@@ -8,10 +8,10 @@ style begin_problem(const problem *p, int variation) {
     static const char *const TYPES[] = {"float32", "float16", "bfloat16"}, *const LAYOUTS[] = {
                                                                                "tight", "padded",
                                                                                "shifted", "ragged"};
-    style s = {.coding = p->coding};
+    style s = {.coding = p->coding, .quantizes = p->quantizes};
     s.element = p->tidy ? (type)PICK(BF16, BF16, F16) : any_float();
     s.arrangement = p->tidy ? (layout)PICK(TIGHT, PADDED) : any_layout();
-    s.transposed = chance(3);
+    s.transposed = chance(3) && !p->quantizes;
     s.turned = chance(6);
     s.coded = chance(4) && (!p->tidy || (p->inputs % 16 == 0 && p->outputs % 16 == 0));
     if (p->coding) s.coded = s.turned = false;
@@ -22,29 +22,40 @@ style begin_problem(const problem *p, int variation) {
              on_gpu && variation % 3 == 2 ? ", no wgmma" : "");
 #ifdef WITH_CUDA
     mk_cuda_avoids_wgmma = variation % 3 == 2;
+    s.in_fp8 = p->quantizes && on_gpu && mk_cuda_has_wgmma() && !mk_cuda_avoids_wgmma;
     mk_cuda_take_kernels();
 #endif
     return s;
 }
 
+#ifdef WITH_CUDA
+static unsigned allowed_kernels(const problem *p, const style *s, bool backward) {
+    if (s->element == F32) return MK_RAN_FLOAT32 | (p->coding ? MK_RAN_GENERAL : 0);
+    if (s->in_fp8 && !backward) return MK_RAN_SM90_FP8;
+    const bool hopper = mk_cuda_has_wgmma() && !mk_cuda_avoids_wgmma,
+               has_tiles_of_fp8 = s->coded || (p->coding == AS_TILES && !(p->outputs % 16)),
+               decodes = !backward && (has_tiles_of_fp8 || !s->transposed);
+    const unsigned for_floats = !hopper ? MK_RAN_SM80 : MK_RAN_SM90 | (p->tidy ? 0 : MK_RAN_SM80),
+                   for_codes = (hopper ? MK_RAN_SM90_DECODING : 0) |
+                               (hopper && p->tidy && decodes ? 0 : MK_RAN_SM80_DECODING);
+    /* Only the general loop takes ups that begin in the middle of a group of outputs. */
+    if (p->coding)
+        return for_codes | (s->transposed && !backward && p->outputs % 16 ? MK_RAN_GENERAL : 0);
+    return for_floats | (s->coded ? for_codes : 0);
+}
+#endif
+
 void expect_kernels(const problem *p, const style *s, bool backward, bool has_rows) {
 #ifdef WITH_CUDA
     const unsigned ran = mk_cuda_take_kernels();
     if (!on_gpu || !has_rows) return;
-    const bool hopper = mk_cuda_has_wgmma() && !mk_cuda_avoids_wgmma,
-               tuned = p->tidy && !(s->coded && (backward || s->transposed || s->turned));
-    /* Other 4-bit products may have a group or a width that only the general loop takes. */
-    const bool along_inputs = backward == s->transposed,
-               has_groups_loop =
-                   s->element != F32 &&
-                   (along_inputs ? p->coding != AS_INT4 : s->element == BF16 && backward);
-    const unsigned allowed = p->coding >= AS_MXFP4 ? (s->element == F32 ? 0 : MK_RAN_GROUPS) |
-                                                         (has_groups_loop ? 0 : MK_RAN_GENERAL)
-                             : p->coding         ? ~0U
-                             : s->element == F32 ? MK_RAN_FLOAT32
-                             : !hopper           ? MK_RAN_SM80
-                             : tuned             ? MK_RAN_SM90
-                                                 : MK_RAN_SM90 | MK_RAN_SM80;
+    /* A small product of one expert has a kernel of its own, which must run if it can. */
+    const bool is_small = p->without_offsets && p->counts[0] <= 16 && !p->invariant,
+               is_like_router =
+                   is_small && p->tidy && !backward && !s->coded && !s->transposed && !s->turned;
+    const unsigned allowed =
+        is_like_router ? MK_RAN_FEW_ROWS
+                       : allowed_kernels(p, s, backward) | (is_small ? MK_RAN_FEW_ROWS : 0);
     if (!ran || (ran & ~allowed))
         fail(__FILE__, __LINE__, "%s: expected the kernels %u, got %u",
              backward ? "backward" : "forward", allowed, ran);
@@ -99,8 +110,10 @@ matrices random_matrices(const style *s, type element, int64_t experts, int64_t 
     const int64_t rows = lies_by_input(&m) ? inputs : outputs, cols = inputs + outputs - rows;
     const double spread = 1 / sqrt((double)inputs);
     if (s->coding) {
-        m.coded = new_coded(s->coding, s->may_halve && !s->transposed, experts, rows, cols,
-                            s->arrangement, false);
+        do {
+            m.coded = new_coded(s->coding, s->may_halve && !s->transposed, experts, rows, cols,
+                                s->arrangement, false);
+        } while (s->quantizes && s->coding == AS_FP8_GROUPS && m.coded->group < cols);
         fill_coded(m.coded, spread);
         m.values = m.coded->codes;
         m.scales = m.coded->scales;
@@ -135,12 +148,27 @@ const moekit_quantization *quantization_of(const matrices *m) {
     return m->coded ? &m->coded->quantization : NULL;
 }
 
-fp8 code_rows(array **rows) {
-    const fp8 q = quantized(*rows);
+fp8 code_rows(const problem *p, array **rows) {
+    fp8 q = quantized(*rows);
+    if (p->tidy) q.codes = copy_rows(q.codes, 0, q.codes->rows, TIGHT);
     *rows = output((*rows)->type, q.codes->rows, q.codes->cols, TIGHT);
     RUN(moekit_dequantize(tensor(q.codes), tensor(q.scales), NULL, tensor(*rows), &context));
     describe(", FP8 rows");
     return q;
+}
+
+void read_for_fp8_cores(fp8 rows, int64_t row, estimates e) {
+    FOR(i, e.count) {
+        e.values[i] = get(rows.codes, row, i) * get_scale(rows.scales, row, i);
+        e.variances[i] = FP8_SUM_VARIANCE * squared(e.values[i]);
+    }
+}
+
+int64_t *counts_for_fp8(int64_t experts, int64_t usual) {
+    int64_t *counts = random_counts(experts, usual), left = experts * usual;
+    FOR(e, experts) left -= counts[e];
+    counts[below(experts)] += left + below(64);
+    return counts;
 }
 
 matrices moved_matrices(const matrices *m, layout arrangement) {
@@ -189,21 +217,24 @@ static double scale_of(const matrices *m, int64_t expert, int64_t out, int64_t i
     return m->scales->type == U8 ? ldexp(1, (int)scale - 127) : scale;
 }
 
-void decode_expert(const matrices *m, int64_t expert, double *by_output, double *by_input,
-                   int64_t all_outputs) {
+void decode_expert(const matrices *m, const style *s, bool backward, int64_t expert,
+                   double *by_output, double *by_input, int64_t all_outputs) {
+    /* The GPU's 16-bit tensor cores get what moekit_dequantize_weights gives, but for NVFP4's exact
+     * weights. */
+    const bool rounded = on_gpu && m->scales && s->element != F32 && s->coding != AS_NVFP4 &&
+                         (backward || !s->in_fp8);
     double scale = 1;
     FOR(out, m->outputs)
         FOR(in, m->inputs) {
-            if (m->coded) {
-                by_output[out * m->inputs + in] = by_input[in * all_outputs + out] =
-                    m->transposed ? weight_of(m->coded, expert, in, out)
-                                  : weight_of(m->coded, expert, out, in);
-                continue;
-            }
-            if (in % 128 == 0) scale = scale_of(m, expert, out, in);
+            if (!m->coded && in % 128 == 0) scale = scale_of(m, expert, out, in);
+            const double weight =
+                !m->coded
+                    ? scale * (lies_by_input(m) ? get(m->values, expert * m->inputs + in, out)
+                                                : get(m->values, expert * m->outputs + out, in))
+                : m->transposed ? weight_of(m->coded, expert, in, out)
+                                : weight_of(m->coded, expert, out, in);
             by_output[out * m->inputs + in] = by_input[in * all_outputs + out] =
-                scale * (lies_by_input(m) ? get(m->values, expert * m->inputs + in, out)
-                                          : get(m->values, expert * m->outputs + out, in));
+                rounded ? round_to(s->element, (float)weight) : weight;
         }
 }
 

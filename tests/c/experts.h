@@ -73,7 +73,9 @@ typedef struct {
     bool tidy;                        /* 16-bit types, and everything a multiple of 16 bytes */
     bool exact_fit;                   /* no more slots than the rows need */
     bool in_pieces, invariant, non_finite;
-    coding coding; /* of the weights; if 0, they are floats or now and then FP8 tiles */
+    bool without_offsets; /* for one expert and an exact fit */
+    bool quantizes;       /* its tokens, and has the weights and rows for which a Hopper does */
+    coding coding;        /* of the weights; if 0, they are floats or now and then FP8 tiles */
 } problem;
 
 /* What all of a problem's tensors have in common. */
@@ -82,7 +84,8 @@ typedef struct {
     layout arrangement;
     bool transposed, turned, coded;
     coding coding;
-    bool may_halve;
+    bool may_halve, quantizes;
+    bool in_fp8; /* the forward products then run on FP8 tensor cores */
 } style;
 
 /* Every third variation keeps a Hopper off its own kernels. */
@@ -92,6 +95,9 @@ int64_t *random_counts(int64_t experts, int64_t most);
 int64_t *stepped_counts(int64_t experts, int64_t most);
 /* Also gives R, which may leave rows unused at both ends or cut the last experts short. */
 array *offsets_of(const problem *p, int64_t *rows);
+static inline const moekit_tensor *given_offsets(const problem *p, const array *offsets) {
+    return p->without_offsets ? NULL : tensor(offsets);
+}
 int64_t first_row_of(const array *offsets, int64_t expert, int64_t rows);
 void poison_row(array *a, int64_t row);
 
@@ -109,15 +115,20 @@ matrices gradient_of(const matrices *m, layout arrangement);
 const moekit_tensor *as_given(const matrices *m);
 array *random_bias(const problem *p, int64_t outputs);
 /* Writes weight [output, input] to both arrays, with the given length of a row in the second. */
-void decode_expert(const matrices *m, int64_t expert, double *by_output, double *by_input,
-                   int64_t all_outputs);
+void decode_expert(const matrices *m, const style *s, bool backward, int64_t expert,
+                   double *by_output, double *by_input, int64_t all_outputs);
 /* The estimates are [inputs, all outputs] if `by_input`, and else [outputs, inputs]. */
 void expect_gradient(const matrices *m, int64_t expert, estimates e, bool by_input,
                      int64_t first_output, const char *name);
 void expect_same_bits(const array *a, const array *b, const char *name);
 
 /* Quantises rows, and replaces them with what the codes stand for. */
-fp8 code_rows(array **rows);
+fp8 code_rows(const problem *p, array **rows);
+/* FP8 tensor cores keep about 13 bits of a sum. This is a term's relative variance for that. */
+#define FP8_SUM_VARIANCE (1e-3 * 1e-3)
+void read_for_fp8_cores(fp8 rows, int64_t row, estimates e);
+/* Uneven, with a mean of at least `usual`. */
+int64_t *counts_for_fp8(int64_t experts, int64_t usual);
 
 /* Of just this size, 16-byte aligned, and full of NaN or of large numbers. */
 void give_awkward_workspace(size_t bytes);

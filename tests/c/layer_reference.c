@@ -9,14 +9,16 @@ typedef struct {
 /* One expert's rows and matrices, and room for one row's steps. */
 typedef struct {
     const layer *l;
+    bool backward;
     int64_t hidden, width, count, end_row;
     member *members;
     double *first_by_output, *first_by_input, *down_by_output, *down_by_input;
     estimates x, preactivation, activated, result;
 } walk;
 
-static walk begin_walk(const layer *l) {
-    walk w = {.l = l, .hidden = l->problem.inputs, .width = l->problem.outputs};
+static walk begin_walk(const layer *l, bool backward) {
+    walk w = {
+        .l = l, .backward = backward, .hidden = l->problem.inputs, .width = l->problem.outputs};
     w.members = scratch(l->rows, sizeof *w.members);
     w.first_by_output = scratch(l->outputs * w.hidden, sizeof(double));
     w.first_by_input = scratch(l->outputs * w.hidden, sizeof(double));
@@ -45,11 +47,14 @@ static void enter_expert(walk *w, int64_t expert) {
             w->members[w->count++] = (member){row, 0, row, 1};
     }
     if (!w->count) return;
-    decode_expert(&l->gate_up, expert, w->first_by_output, w->first_by_input, l->outputs);
+    decode_expert(&l->gate_up, &l->style, w->backward, expert, w->first_by_output,
+                  w->first_by_input, l->outputs);
     if (l->up.values)
-        decode_expert(&l->up, expert, w->first_by_output + w->width * w->hidden,
-                      w->first_by_input + w->width, l->outputs);
-    decode_expert(&l->down, expert, w->down_by_output, w->down_by_input, w->hidden);
+        decode_expert(&l->up, &l->style, w->backward, expert,
+                      w->first_by_output + w->width * w->hidden, w->first_by_input + w->width,
+                      l->outputs);
+    decode_expert(&l->down, &l->style, w->backward, expert, w->down_by_output, w->down_by_input,
+                  w->hidden);
 }
 
 static void read_input(const walk *w, const member *m) {
@@ -92,7 +97,24 @@ static void activate(const walk *w) {
         w->activated.variances[i] =
             squared((most - least) / 2) + formula_variance(most, ends[1][0]);
     }
-    add_rounding(element, w->activated);
+}
+
+/* Likewise, its code is one of those of the two ends. */
+static void round_to_fp8(estimates e) {
+    for (int64_t first = 0; first < e.count; first += 128) {
+        const estimates block = part_of(e, first, e.count - first < 128 ? e.count - first : 128);
+        double largest = 1e-4;
+        FOR(i, block.count) largest = fmax(largest, fabs(block.values[i]));
+        const double scale = largest / 448;
+        FOR(i, block.count) {
+            const double value = block.values[i],
+                         stray = 3 * sqrt(block.variances[i]) + 1e-5 * fabs(value),
+                         least = scale * round_to(E4M3, fmax((value - stray) / scale, -448)),
+                         most = scale * round_to(E4M3, fmin((value + stray) / scale, 448));
+            block.values[i] = (least + most) / 2;
+            block.variances[i] = squared((most - least) / 2) + FP8_SUM_VARIANCE * squared(value);
+        }
+    }
 }
 
 static void expect_unused_rows(const layer *l, const array *preactivation, int64_t end_row) {
@@ -110,7 +132,9 @@ static void add_to_token(const walk *w, estimates sums, const member *m, double 
 }
 
 void check_forward(const layer *l, const layer_outputs *outputs, int count) {
-    walk w = begin_walk(l);
+    walk w = begin_walk(l, false);
+    const bool in_fp8 = l->style.in_fp8;
+    const fp8 coded_x = in_fp8 && !l->coded_x.codes ? plainly_quantized(l->x) : l->coded_x;
     const estimates y = zeros(l->x->rows * w.hidden);
     bool *sick = scratch(l->x->rows, sizeof *sick);
     FOR(token, l->x->rows) read_exact(l->shared, token, part_of(y, token * w.hidden, w.hidden));
@@ -119,12 +143,14 @@ void check_forward(const layer *l, const layer_outputs *outputs, int count) {
         for (const member *m = w.members; m < w.members + w.count; m++) {
             sick[m->token] = expert == l->sick_expert;
             if (sick[m->token]) continue;
-            read_input(&w, m);
+            in_fp8 ? read_for_fp8_cores(coded_x, m->token, w.x) : read_input(&w, m);
             read_exact(l->gate_up_bias, expert, w.preactivation);
             add_rounding(F32, w.preactivation);
             add_product(w.preactivation, w.x, w.first_by_input);
             FOR(run, count) EXPECT_ROW(outputs[run].preactivation, m->row, w.preactivation);
+            if (in_fp8) read_exact(outputs->preactivation, m->row, w.preactivation);
             activate(&w);
+            in_fp8 ? round_to_fp8(w.activated) : add_rounding(l->x->type, w.activated);
             read_exact(l->down_bias, expert, w.result);
             add_product(w.result, w.activated, w.down_by_input);
             add_to_token(&w, y, m, l->weights_on_input ? 1 : m->weight, 0);
@@ -225,7 +251,7 @@ static type coarsest_type(const layer *l) {
 
 void check_backward(const layer *l, const array *preactivation, const layer_gradients *gradients,
                     int count) {
-    walk w = begin_walk(l);
+    walk w = begin_walk(l, true);
     const int64_t tokens = l->x->rows, top_k = l->problem.top_k;
     sums s = {.grad_y = zeros(w.hidden),
               .grad_activated = zeros(w.width),

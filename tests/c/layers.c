@@ -45,7 +45,7 @@ static void draw_routes(layer *l) {
     if (chance(3))
         l->shared = coarse_noise(l->style.element, l->ids->rows, l->problem.inputs,
                                  l->style.arrangement, 1);
-    l->weights_on_input = chance(4);
+    l->weights_on_input = chance(4) && !l->problem.quantizes;
     describe(", T %d%s%s%s%s", (int)l->ids->rows, l->weights ? "" : ", no weights",
              l->shared ? ", shared" : "", l->expert_map ? ", map" : "",
              l->weights_on_input ? ", weights on input" : "");
@@ -114,7 +114,7 @@ layer random_layer(const problem *p, int variation) {
         poison_row(l.x, token);
         poison_row(l.grad_y, token);
     }
-    if (p->coding && !l.ids && chance(2)) l.coded_x = code_rows(&l.x);
+    if (p->coding && !l.ids && chance(2)) l.coded_x = code_rows(p, &l.x);
     return l;
 }
 
@@ -136,7 +136,8 @@ static moekit_ffn_options options_of(const layer *l, const array *preactivation)
                                 .gate_up_quantization = quantization_of(&l->gate_up),
                                 .up_quantization = quantization_of(&l->up),
                                 .down_quantization = quantization_of(&l->down),
-                                .row_scales = tensor(l->coded_x.scales)};
+                                .row_scales = tensor(l->coded_x.scales),
+                                .quantize_tokens = l->problem.quantizes};
 }
 
 static const array *given_x(const layer *l) { return l->coded_x.codes ? l->coded_x.codes : l->x; }
@@ -158,8 +159,8 @@ static moekit_status forward(const layer *l, const array *x, const moekit_ffn_op
     const moekit_tensor *gate_up = as_given(&l->gate_up), *down = as_given(&l->down);
     return l->ids ? moekit_expert_ffn(tensor(x), tensor(l->ids), tensor(l->weights), gate_up, down,
                                       options, tensor(y), &context)
-                  : moekit_experts(tensor(x), tensor(l->offsets), gate_up, down, options, tensor(y),
-                                   &context);
+                  : moekit_experts(tensor(x), given_offsets(&l->problem, l->offsets), gate_up, down,
+                                   options, tensor(y), &context);
 }
 
 layer_outputs run_forward(const layer *l, unsigned how) {
@@ -198,12 +199,12 @@ static moekit_status backward(const layer *l, const moekit_ffn_options *options,
                                             .down = as_given(&g->down),
                                             .gate_up_bias = tensor(g->gate_up_bias),
                                             .down_bias = tensor(g->down_bias)};
-    return l->ids
-               ? moekit_expert_ffn_backward(tensor(l->grad_y), tensor(l->x), tensor(l->ids),
-                                            tensor(l->weights), gate_up, down, options, &gradients,
-                                            &context)
-               : moekit_experts_backward(tensor(l->grad_y), tensor(given_x(l)), tensor(l->offsets),
-                                         gate_up, down, options, &gradients, &context);
+    return l->ids ? moekit_expert_ffn_backward(tensor(l->grad_y), tensor(l->x), tensor(l->ids),
+                                               tensor(l->weights), gate_up, down, options,
+                                               &gradients, &context)
+                  : moekit_experts_backward(tensor(l->grad_y), tensor(given_x(l)),
+                                            given_offsets(&l->problem, l->offsets), gate_up, down,
+                                            options, &gradients, &context);
 }
 
 layer_gradients run_backward(const layer *l, const array *preactivation, unsigned how) {

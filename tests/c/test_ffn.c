@@ -19,7 +19,7 @@ static void expect_same_gradients(const layer_gradients *a, const layer_gradient
 }
 
 static void check_layer(problem p, int variation) {
-    p.invariant = chance(p.in_pieces ? 2 : 4);
+    p.invariant = chance(p.in_pieces ? 2 : 4) && !p.quantizes;
     const layer l = random_layer(&p, variation);
     const unsigned pieces = p.in_pieces ? IN_PIECES : 0;
     layer_outputs outputs[3];
@@ -80,6 +80,13 @@ void ffn_one_token(int variation) {
     p.counts = scratch(p.experts, sizeof *p.counts);
     const int64_t used = chance(3) ? 1 + below(p.top_k) : p.top_k;
     FOR(slot, used) p.counts[below(p.experts)]++;
+    check_layer(p, variation);
+}
+
+void ffn_without_offsets(int variation) {
+    problem p = {
+        .experts = 1, .inputs = 48, .outputs = 32, .exact_fit = true, .without_offsets = true};
+    p.counts = (int64_t[]){PICK(1, 9, 70)};
     check_layer(p, variation);
 }
 
@@ -149,6 +156,36 @@ void ffn_quantized(int variation) {
     if (on_gpu && !p.in_pieces && variation % 5 == 0) p.inputs = 1024 + 96;
     p.top_k = any_top_k();
     p.counts = random_counts(p.experts, p.in_pieces ? 300 : PICK(1, 2, 9, on_gpu ? 150 : 20));
+    check_layer(p, variation);
+}
+
+void ffn_quantized_whole_packs(int variation) {
+    if (!on_gpu) skip("these sizes are for the GPU's tiles");
+    const bool lone = variation % 4 == 0;
+    problem p = {.experts = PICK(1, 4, 9),
+                 .tidy = true,
+                 .exact_fit = lone,
+                 .coding = (coding)(AS_TILES + variation / 4 % CODINGS)};
+    p.inputs = PICK(64, 160, lone ? 2304 + 32 : 288);
+    p.outputs = p.inputs > 300 ? 64 : PICK(32, 96, 256);
+    p.top_k = lone ? PICK(1, 8) : any_top_k();
+    p.counts = lone ? scratch(p.experts, sizeof *p.counts)
+                    : random_counts(p.experts, PICK(3, 30, 130, 900 / p.experts));
+    FOR(slot, lone ? p.top_k : 0) p.counts[below(p.experts)]++;
+    check_layer(p, variation);
+}
+
+void ffn_fp8_cores(int variation) {
+    if (!on_gpu) skip("the CPU keeps tokens exact for FP8 weights");
+    problem p = {.tidy = true, .quantizes = true, .coding = (coding)(AS_TILES + variation / 3 % 3)};
+    const int64_t usual = PICK(24, 110, 800);
+    p.experts = usual > 110 ? 1 : PICK(1, 3, 6);
+    p.inputs = PICK(32, 160, 288);
+    p.outputs = p.coding == AS_TILES ? PICK(128, 256, 384) : PICK(32, 160, 256);
+    p.top_k = any_top_k();
+    p.in_pieces = !p.top_k && chance(2);
+    p.non_finite = p.experts > 1 && chance(3);
+    p.counts = counts_for_fp8(p.experts, usual);
     check_layer(p, variation);
 }
 
@@ -267,6 +304,7 @@ void ffn_quantized_batch_invariant(int variation) {
                        .top_k = 2,
                        .exact_fit = true,
                        .invariant = true,
-                       .coding = (coding)(AS_TILES + variation % CODINGS)};
+                       .coding = (coding)(AS_TILES + variation / 3 % CODINGS)};
+    if (!on_gpu && variation % 3) skip("these variations are for the GPU's main loops");
     check_invariance(p, on_gpu ? 1100 : 150, variation);
 }

@@ -30,6 +30,12 @@ fp8 quantized(const array *x) {
     return pair;
 }
 
+fp8 plainly_quantized(const array *x) {
+    fp8 pair = outputs_of(F32, false, x->rows, x->rows, x->cols);
+    quantize_into(x, pair);
+    return pair;
+}
+
 double get_scale(const array *scales, int64_t row, int64_t col) {
     int64_t block = col / 128;
     if (scales->type == F32) return get(scales, row, block);

@@ -32,7 +32,7 @@ static product random_product(const problem *p, int variation) {
         poison_row(m.rows, row);
         poison_row(m.grad_out, row);
     }
-    if (p->coding && chance(3)) m.coded_rows = code_rows(&m.rows);
+    if (p->coding && chance(3)) m.coded_rows = code_rows(p, &m.rows);
     return m;
 }
 
@@ -48,7 +48,8 @@ static moekit_grouped_mm_options prepare(const product *m, moekit_direction dire
                                                .transposed = m->style.transposed,
                                                .batch_invariant = m->problem.invariant,
                                                .quantization = quantization_of(&m->matrices),
-                                               .row_scales = tensor(m->coded_rows.scales)};
+                                               .row_scales = tensor(m->coded_rows.scales),
+                                               .quantize_tokens = m->problem.quantizes};
     give_awkward_workspace(moekit_grouped_mm_workspace_size(given_rows(m), as_given(&m->matrices),
                                                             &options, direction,
                                                             how & IN_PIECES ? 0 : SIZE_MAX));
@@ -59,8 +60,8 @@ static moekit_grouped_mm_options prepare(const product *m, moekit_direction dire
 static array *multiply(const product *m, unsigned how) {
     array *out = output(m->rows->type, m->rows->rows, m->problem.outputs, m->style.arrangement);
     const moekit_grouped_mm_options options = prepare(m, MOEKIT_FORWARD, how);
-    RUN(moekit_grouped_mm(given_rows(m), as_given(&m->matrices), tensor(m->offsets), &options,
-                          tensor(out), &context));
+    RUN(moekit_grouped_mm(given_rows(m), as_given(&m->matrices),
+                          given_offsets(&m->problem, m->offsets), &options, tensor(out), &context));
     expect_kernels(&m->problem, &m->style, false, out->rows > 0);
     return out;
 }
@@ -74,8 +75,9 @@ static results run_both(const product *m, unsigned how) {
     if (wanted & 4) r.grad_bias = output(F32, m->problem.experts, m->problem.outputs, arrangement);
     const moekit_grouped_mm_options options = prepare(m, MOEKIT_BACKWARD, how);
     RUN_CAPTURED(moekit_grouped_mm_backward(
-        tensor(m->grad_out), given_rows(m), as_given(&m->matrices), tensor(m->offsets), &options,
-        tensor(r.grad_rows), as_given(&r.grad_matrices), tensor(r.grad_bias), &context));
+        tensor(m->grad_out), given_rows(m), as_given(&m->matrices),
+        given_offsets(&m->problem, m->offsets), &options, tensor(r.grad_rows),
+        as_given(&r.grad_matrices), tensor(r.grad_bias), &context));
     expect_kernels(&m->problem, &m->style, true, m->rows->rows > 0 && r.grad_rows);
     return r;
 }
@@ -83,7 +85,11 @@ static results run_both(const product *m, unsigned how) {
 static void check_results(const product *m, const results *runs, int count) {
     const int64_t inputs = m->problem.inputs, outputs = m->problem.outputs, rows = m->rows->rows;
     double *by_output = scratch(inputs * outputs, sizeof(double)),
-           *by_input = scratch(inputs * outputs, sizeof(double));
+           *by_input = scratch(inputs * outputs, sizeof(double)),
+           *unused = scratch(inputs * outputs, sizeof(double));
+    const bool in_fp8 = m->style.in_fp8;
+    const fp8 coded_rows =
+        in_fp8 && !m->coded_rows.codes ? plainly_quantized(m->rows) : m->coded_rows;
     const estimates x = zeros(inputs), grad_out = zeros(outputs), out = zeros(outputs),
                     grad_x = zeros(inputs), grad_matrix = zeros(inputs * outputs),
                     grad_bias = zeros(outputs);
@@ -100,11 +106,13 @@ static void check_results(const product *m, const results *runs, int count) {
                       end = first_row_of(m->offsets, expert + 1, rows);
         const double rounding =
             m->problem.in_pieces ? rounding_in_pieces(m->matrices.values->type, end - first) : 0;
-        decode_expert(&m->matrices, expert, by_output, by_input, outputs);
+        decode_expert(&m->matrices, &m->style, true, expert, by_output, by_input, outputs);
+        if (in_fp8)
+            decode_expert(&m->matrices, &m->style, false, expert, unused, by_input, outputs);
         clear(grad_matrix);
         clear(grad_bias);
         for (int64_t row = first; row < end; row++) {
-            read_exact(m->rows, row, x);
+            in_fp8 ? read_for_fp8_cores(coded_rows, row, x) : read_exact(m->rows, row, x);
             read_exact(m->grad_out, row, grad_out);
             read_exact(m->bias, expert, out);
             add_rounding(F32, out);
@@ -127,7 +135,7 @@ static void check_results(const product *m, const results *runs, int count) {
 }
 
 static void check_product(problem p, int variation) {
-    p.invariant = chance(3);
+    p.invariant = chance(3) && !p.quantizes;
     const product m = random_product(&p, variation);
     results runs[2];
     runs[0] = run_both(&m, p.in_pieces ? IN_PIECES : 0);
@@ -153,6 +161,15 @@ void grouped_whole_packs(int variation) {
     p.inputs = PICK(8, 64, 72, 256, on_gpu ? 592 : 144);
     p.outputs = PICK(8, 128, 136, 256, on_gpu ? 400 : 16);
     p.counts = random_counts(p.experts, on_gpu ? PICK(3, 40, 130, 700 / p.experts) : PICK(3, 20));
+    check_product(p, variation);
+}
+
+void grouped_without_offsets(int variation) {
+    problem p = {.experts = 1, .tidy = variation % 4, .exact_fit = true, .without_offsets = true};
+    p.inputs = PICK(8, 264, on_gpu ? 4096 + 64 : 72);
+    p.outputs = PICK(8, 40, p.tidy ? 16 : 1);
+    p.counts = (int64_t[]){PICK(1, 1, 3, 4, 5, 16, 17, 300)};
+    p.in_pieces = p.counts[0] > 256 && chance(2);
     check_product(p, variation);
 }
 
@@ -194,6 +211,39 @@ void grouped_quantized(int variation) {
     p.inputs = p.in_pieces ? 32 : PICK(32, 96, 256, any_size ? 7 : 64, any_size ? 261 : 160);
     p.outputs = p.in_pieces ? 32 : PICK(32, 128, any_size ? 5 : 96, any_size ? 130 : 160);
     p.counts = random_counts(p.experts, p.in_pieces ? 400 : PICK(1, 2, 9, on_gpu ? 200 : 60));
+    check_product(p, variation);
+}
+
+/* Every width of Hopper's instructions, for each decoder, and several tiles for a block. */
+void grouped_quantized_runs(int variation) {
+    if (!on_gpu) skip("these sizes are for the GPU's tiles");
+    static const int64_t LONGEST[] = {8, 32, 56, 136, 264};
+    const int64_t longest = LONGEST[variation % 5];
+    problem p = {.experts = longest < 100 ? 72 : longest / 8,
+                 .tidy = true,
+                 .coding = (coding)(AS_TILES + variation / 5 % CODINGS)};
+    /* In long runs, Hopper also takes lines of codes that end 8 bytes off. */
+    const int64_t odd = longest < 56 || p.coding == AS_MXFP4 ? 160
+                        : p.coding < AS_MXFP4                ? 168
+                                                             : 176;
+    p.inputs = PICK(32, 160, 320, odd);
+    p.outputs = p.inputs == 32 ? PICK(544, 384) : PICK(32, 160);
+    p.counts = longest == 8 ? random_counts(p.experts, 3) : stepped_counts(p.experts, longest);
+    if (chance(2)) p.counts[below(p.experts)] += 40;
+    check_product(p, variation);
+}
+
+void grouped_fp8_cores(int variation) {
+    if (!on_gpu) skip("the CPU keeps tokens exact for FP8 weights");
+    problem p = {.tidy = true,
+                 .quantizes = true,
+                 .in_pieces = chance(6),
+                 .coding = (coding)(AS_TILES + variation / 3 % 3)};
+    const int64_t usual = PICK(24, 110, 800);
+    p.experts = usual > 110 ? PICK(1, 2) : PICK(1, 4, 40);
+    p.inputs = p.experts > 4 ? 32 : PICK(32, 160, 672);
+    p.outputs = p.inputs > 200 ? PICK(16, 144) : PICK(128, 272, 512, 800);
+    p.counts = counts_for_fp8(p.experts, usual);
     check_product(p, variation);
 }
 

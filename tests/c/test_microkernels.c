@@ -94,7 +94,7 @@ void grouped_every_code(int variation) {
         row[at / 2] = (uint8_t)(below(16) << at % 2 * 4);
         FOR(col, c->scales->cols) scales[line * c->scales->strides[1] + col] = (uint8_t)line;
     }
-    array *rows = input(element, variation < 6 ? 1 : 17, 128, TIGHT);
+    array *rows = input(element, (int[]){1, 17, 40}[variation / 6], 128, TIGHT);
     FOR(row, rows->rows)
         FOR(col, 128) set(rows, row, col, 1);
     const array *out = multiply(rows, c, false, false);

@@ -39,57 +39,74 @@ static bool has_wgmma(const mk_call *call) {
  * Beyond, it costs in proportion to the outputs, and a copy of the rows costs as much as 450 of
  * those. A copy also aligns the rows. */
 bool mk_cuda_gathers_ahead(const mk_call *call, const mk_groups *groups, const mk_matrix *tokens,
-                           int64_t outputs) {
+                           int64_t outputs, bool decodes) {
     constexpr int64_t FREE_ROWS = 150, COPY_OUTPUTS = 450;
     if (tokens->type == MK_F32 || groups->lone_rows || !groups->rows || !outputs) return false;
     if (tokens->cols % 8 == 0 && !mk_fits_packs(*tokens, 8)) return true;
+    if (has_wgmma(call) && decodes) return !mk_sm90_decoding_gathers(*groups);
     return has_wgmma(call) && outputs * (groups->all_rows - FREE_ROWS * groups->experts) >
                                   COPY_OUTPUTS * groups->all_rows;
 }
 
-/* The tuned loops load floats, and FP8 tiles whose rows of scales follow on from expert to expert.
+/* With very few rows an expert, exact tokens are faster, as they need no launch to quantise them.
+ * So the choice depends on the batch. */
+bool mk_cuda_takes_codes(const mk_call *call, const mk_product *p, const mk_fp8_rows *source) {
+    return !p->batch_invariant && has_wgmma(call) && p->source.matrix.type != MK_F32 &&
+           !p->groups->lone_rows && mk_usual_rows(*p->groups) > 4 && mk_sm90_fp8_takes(*p, *source);
+}
+
+/* The float32 loop loads floats, and FP8 tiles whose rows of scales follow on from expert to
+ * expert.
  */
-static bool has_tuned_loader(const mk_weights &w) {
+static bool has_float32_loader(const mk_weights &w) {
     if (w.format != MK_FORMAT_FP8) return !mk_traits(w.format).scale_types;
     const int64_t bands = mk_ceil_div(w.scales_by_outputs ? w.inputs : w.outputs, MK_BLOCK);
     return w.scales_stride == bands * w.scales.row_stride;
 }
 
-/* The loop for weights that those cannot load, or 0. */
-static unsigned other_loop(const mk_product &p) {
-    if (has_tuned_loader(p.weights) && has_tuned_loader(p.more)) return 0;
-    return mk_sm80_groups_takes(p) ? MK_RAN_GROUPS : MK_RAN_GENERAL;
+static unsigned loop_for(const mk_call *call, const mk_product &p) {
+    if (p.coded_source) return MK_RAN_SM90_FP8;
+    if (mk_few_rows_takes(p)) return MK_RAN_FEW_ROWS;
+    if (p.source.matrix.type == MK_F32)
+        return has_float32_loader(p.weights) && has_float32_loader(p.more) ? MK_RAN_FLOAT32
+                                                                           : MK_RAN_GENERAL;
+    if (!mk_traits(p.weights.format).scale_types)
+        return has_wgmma(call) && mk_sm90_takes(p) ? MK_RAN_SM90 : MK_RAN_SM80;
+    if (has_wgmma(call) && mk_sm90_decoding_takes(p)) return MK_RAN_SM90_DECODING;
+    return mk_sm80_decoding_takes(p) ? MK_RAN_SM80_DECODING : MK_RAN_GENERAL;
 }
 
-static unsigned other_loop(const mk_weight_gradient &) { return 0; }
+static unsigned loop_for(const mk_call *call, const mk_weight_gradient &g) {
+    if (g.of_inputs.matrix.type == MK_F32) return MK_RAN_FLOAT32;
+    return has_wgmma(call) && mk_sm90_takes(g) ? MK_RAN_SM90 : MK_RAN_SM80;
+}
 
-template <typename Work> static unsigned choose(mk_call *call, const Work &work, mk_type type) {
+template <typename Work> static unsigned choose(mk_call *call, const Work &work) {
     if (unknown_choice)
         mk_fail(call, MOEKIT_ERROR_VALUE, "MOEKIT_GPU: expected sm80 or nothing, got \"%s\"",
                 unknown_choice);
     if (call->status) return 0;
-    const unsigned other = other_loop(work);
-    const unsigned kernel = other                                    ? other
-                            : type == MK_F32                         ? MK_RAN_FLOAT32
-                            : has_wgmma(call) && mk_sm90_takes(work) ? MK_RAN_SM90
-                                                                     : MK_RAN_SM80;
+    const unsigned kernel = loop_for(call, work);
     kernels_run |= kernel;
     return kernel;
 }
 
 void mk_cuda_product(mk_call *call, const mk_product *p) {
     if (!p->groups->rows) return;
-    switch (choose(call, *p, p->source.matrix.type)) {
+    switch (choose(call, *p)) {
     case MK_RAN_SM90: return mk_sm90_product(call, *p);
+    case MK_RAN_SM90_DECODING: return mk_sm90_decoding_product(call, *p);
+    case MK_RAN_SM90_FP8: return mk_sm90_fp8_product(call, *p);
     case MK_RAN_SM80: return mk_sm80_product(call, *p);
+    case MK_RAN_SM80_DECODING: return mk_sm80_decoding_product(call, *p);
     case MK_RAN_FLOAT32: return mk_float32_product(call, *p);
-    case MK_RAN_GROUPS: return mk_sm80_groups_product(call, *p);
+    case MK_RAN_FEW_ROWS: return mk_few_rows_product(call, *p);
     case MK_RAN_GENERAL: return mk_general_product(call, *p);
     }
 }
 
 void mk_cuda_weight_gradient(mk_call *call, const mk_weight_gradient *g) {
-    switch (choose(call, *g, g->of_inputs.matrix.type)) {
+    switch (choose(call, *g)) {
     case MK_RAN_SM90: return mk_sm90_weight_gradient(call, *g);
     case MK_RAN_SM80: return mk_sm80_weight_gradient(call, *g);
     case MK_RAN_FLOAT32: return mk_float32_weight_gradient(call, *g);

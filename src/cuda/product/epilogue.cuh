@@ -109,26 +109,34 @@ template <int TYPE> MK_DEVICE mk_curve mk_epilogue_curve(int kind, float alpha, 
     return mk_swish_curve(gate, sigmoid, alpha);
 }
 
-/* Runs a statement for i from 0 to 7, with the recipe's kind as the constant KIND. */
-#define MK_FOR_OCTET_AS(kind, ...)                                                                 \
+/* Runs a statement for i from 0 to count - 1, with the recipe's kind as the constant KIND. */
+#define MK_FOR_KIND(kind, count, ...)                                                              \
     case kind: {                                                                                   \
         constexpr int KIND = kind;                                                                 \
-        _Pragma("unroll") for (int i = 0; i < 8; i++) { __VA_ARGS__; }                             \
+        _Pragma("unroll") for (int i = 0; i < count; i++) { __VA_ARGS__; }                         \
         break;                                                                                     \
     }
-#define MK_FOR_OCTET(recipe, ...)                                                                  \
+#define MK_FOR_COLUMNS(recipe, count, ...)                                                         \
     switch ((recipe).kind) {                                                                       \
     default:                                                                                       \
-        MK_FOR_OCTET_AS(MOEKIT_SWIGLU, __VA_ARGS__)                                                \
-        MK_FOR_OCTET_AS(MOEKIT_GEGLU, __VA_ARGS__)                                                 \
-        MK_FOR_OCTET_AS(MOEKIT_GEGLU_TANH, __VA_ARGS__)                                            \
-        MK_FOR_OCTET_AS(MOEKIT_RELU2, __VA_ARGS__)                                                 \
-        MK_FOR_OCTET_AS(MOEKIT_RELU, __VA_ARGS__)                                                  \
+        MK_FOR_KIND(MOEKIT_SWIGLU, count, __VA_ARGS__)                                             \
+        MK_FOR_KIND(MOEKIT_GEGLU, count, __VA_ARGS__)                                              \
+        MK_FOR_KIND(MOEKIT_GEGLU_TANH, count, __VA_ARGS__)                                         \
+        MK_FOR_KIND(MOEKIT_RELU2, count, __VA_ARGS__)                                              \
+        MK_FOR_KIND(MOEKIT_RELU, count, __VA_ARGS__)                                               \
     }
 
 /* The preactivation's row for a run's first row. The run's other rows follow it. */
 MK_DEVICE int mk_kept_row(const mk_product &p, const int32_t *slots, int first) {
     return p.kept_rows ? p.kept_rows[slots[first]] : first;
+}
+
+template <int TYPE, int COUNT>
+MK_DEVICE void mk_activate_columns(const mk_activation &recipe, float (&gates)[COUNT],
+                                   float (&ups)[COUNT], float (&y)[COUNT]) {
+    MK_FOR_COLUMNS(recipe, COUNT, mk_clamp_halves(&recipe, &gates[i], &ups[i]);
+                   y[i] = mk_epilogue_curve<TYPE>(KIND, recipe.alpha, gates[i]).value *
+                          mk_up_factor(KIND, &recipe, ups[i]))
 }
 
 /* MK_ACTIVATE, of sums that are already rounded to the target's type. */
@@ -139,9 +147,7 @@ MK_DEVICE void mk_activate_octet(const mk_product &p, int row, int kept_row, int
         mk_store_halves<WHOLE>(p.preactivation, p.recipe, (int)p.target.cols, kept_row, col, sums);
     float gates[8], ups[8], y[8];
     mk_unpack_halves(p.recipe, sums, gates, ups);
-    MK_FOR_OCTET(p.recipe, mk_clamp_halves(&p.recipe, &gates[i], &ups[i]);
-                 y[i] = mk_epilogue_curve<TYPE>(KIND, p.recipe.alpha, gates[i]).value *
-                        mk_up_factor(KIND, &p.recipe, ups[i]))
+    mk_activate_columns<TYPE>(p.recipe, gates, ups, y);
     mk_store_octet<WHOLE>(p.target, row, col, mk_make_pack<TYPE, 8>(y));
 }
 
@@ -152,12 +158,13 @@ MK_DEVICE float mk_differentiate_octet(const mk_product &p, int row, int col,
                                        float weight) {
     float gates[8], ups[8], y[8], dot = 0;
     mk_unpack_halves(p.recipe, preactivation, gates, ups);
-    MK_FOR_OCTET(p.recipe, const mk_curve curve = mk_epilogue_curve<TYPE>(
-                               KIND, p.recipe.alpha, vf_at_most(gates[i], p.recipe.limit));
-                 const mk_activation_grads grads =
-                     mk_grads_on_curve(KIND, &p.recipe, curve, sums[i], gates[i], ups[i], weight);
-                 gates[i] = grads.gate; ups[i] = grads.up; y[i] = grads.result;
-                 dot = fmaf(sums[i], y[i], dot))
+    MK_FOR_COLUMNS(p.recipe, 8,
+                   const mk_curve curve = mk_epilogue_curve<TYPE>(
+                       KIND, p.recipe.alpha, vf_at_most(gates[i], p.recipe.limit));
+                   const mk_activation_grads grads =
+                       mk_grads_on_curve(KIND, &p.recipe, curve, sums[i], gates[i], ups[i], weight);
+                   gates[i] = grads.gate; ups[i] = grads.up; y[i] = grads.result;
+                   dot = fmaf(sums[i], y[i], dot))
     mk_halves<TYPE> grads = {mk_make_pack<TYPE, 8>(gates), mk_make_pack<TYPE, 8>(ups)};
     if (p.recipe.interleaved) grads = mk_reorder<true>(grads);
     mk_store_halves<WHOLE>(p.target, p.recipe, p.weights.outputs, row, col, grads);

@@ -22,12 +22,15 @@ constexpr int SHARED_BYTES = MK_TABLE_BYTES + sizeof(stage);
 static_assert(mk_sums_end(ROWS, OUTPUTS) <= SHARED_BYTES);
 
 /* The weight of the tile's column `col`, or 0 past the matrix's edge. */
+template <int TYPE>
 MK_DEVICE float weight_in_tile(const mk_product &p, const mk_tile &tile, bool of_more_inputs,
                                int col, int input) {
     const auto [w, output, outputs_left] = mk_column_in_tile(p, tile, HALF, of_more_inputs, col);
-    return outputs_left > 0 && input < w->inputs
-               ? mk_weight_at(w->format, w, tile.expert, output, input)
-               : 0;
+    if (outputs_left <= 0 || input >= w->inputs) return 0;
+    const float weight = mk_weight_at(w->format, w, tile.expert, output, input);
+    /* As in decode.cuh. NVFP4's are exact there. */
+    if (TYPE == MK_F32 || w->format == MK_FORMAT_NVFP4) return weight;
+    return TYPE == MK_BF16 ? mk_from_bf16(mk_to_bf16(weight)) : mk_from_f16(mk_to_f16(weight));
 }
 
 template <int TYPE>
@@ -39,7 +42,7 @@ MK_DEVICE void fill_stage(const mk_product &p, const mk_tiling &t, const mk_tile
     for (int i = threadIdx.x; i < OUTPUTS * DEPTH; i += MK_THREADS) {
         const int col = by_outputs ? i % OUTPUTS : i / DEPTH,
                   within = by_outputs ? i / OUTPUTS : i % DEPTH;
-        s.weights[col][within] = weight_in_tile(p, tile, of_more_inputs, col, first + within);
+        s.weights[col][within] = weight_in_tile<TYPE>(p, tile, of_more_inputs, col, first + within);
     }
     for (int i = threadIdx.x; i < ROWS * DEPTH; i += MK_THREADS) {
         const int line = i / DEPTH, input = first + i % DEPTH;

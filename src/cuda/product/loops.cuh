@@ -4,19 +4,33 @@
 
 #include "cuda/product/schedule.cuh"
 
-/* Hopper, for operands in whole aligned 16-byte pieces. */
+/* Hopper, for 16-bit operands in whole aligned 16-byte pieces. */
 bool mk_sm90_takes(const mk_product &p);
 void mk_sm90_product(mk_call *call, const mk_product &p);
 bool mk_sm90_takes(const mk_weight_gradient &g);
 void mk_sm90_weight_gradient(mk_call *call, const mk_weight_gradient &g);
 
-/* Any card, for any 16-bit rows. */
+/* Hopper, for such rows and quantised weights whose inputs are contiguous, or FP8 tiles. It gathers
+ * only short runs. */
+bool mk_sm90_decoding_gathers(const mk_groups &groups);
+bool mk_sm90_decoding_takes(const mk_product &p);
+void mk_sm90_decoding_product(mk_call *call, const mk_product &p);
+
+/* Hopper, for rows and weights that are both FP8. */
+bool mk_sm90_fp8_takes(const mk_product &p, const mk_fp8_rows &source);
+void mk_sm90_fp8_product(mk_call *call, const mk_product &p);
+
+/* Any card, for any 16-bit operands. */
 void mk_sm80_product(mk_call *call, const mk_product &p);
 void mk_sm80_weight_gradient(mk_call *call, const mk_weight_gradient &g);
 
-/* Any card, for 16-bit rows and most weights with scales. */
-bool mk_sm80_groups_takes(const mk_product &p);
-void mk_sm80_groups_product(mk_call *call, const mk_product &p);
+/* Any card, for 16-bit rows and almost any quantised weights. */
+bool mk_sm80_decoding_takes(const mk_product &p);
+void mk_sm80_decoding_product(mk_call *call, const mk_product &p);
+
+/* Any card, for a few rows of one expert with few outputs. Its bits are its own. */
+bool mk_few_rows_takes(const mk_product &p);
+void mk_few_rows_product(mk_call *call, const mk_product &p);
 
 /* Any card, for float32 rows. */
 void mk_float32_product(mk_call *call, const mk_product &p);

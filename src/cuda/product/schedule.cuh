@@ -50,6 +50,22 @@ struct mk_schedule {
     bool settled;
 };
 
+MK_INLINE bool mk_is_gated(const mk_product &p) {
+    return p.epilogue == MK_ACTIVATE && p.recipe.gated;
+}
+
+MK_INLINE bool mk_ups_lie_apart(const mk_product &p) {
+    return mk_is_gated(p) && !p.recipe.interleaved;
+}
+
+MK_INLINE int64_t mk_line_stride(const mk_weights &w) {
+    return w.by_outputs ? w.input_stride : w.output_stride;
+}
+
+static inline int64_t mk_usual_rows(const mk_groups &groups) {
+    return mk_ceil_div(groups.all_rows, groups.experts);
+}
+
 /* Lists runs of up to `limit` rows, in whole steps, unless the scratch holds just those already. */
 mk_schedule mk_schedule_runs(mk_call *call, mk_groups *groups, int limit, int step);
 /* For a kernel that needs no runs. */

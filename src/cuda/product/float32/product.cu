@@ -198,7 +198,7 @@ template <bool SHORT> static void launch(mk_call *call, const mk_product &p) {
     using S = shape<SHORT>;
     const mk_tiling t = mk_make_tiling(call, p, S::HALF, DEPTH, S::ROWS, S::BATCH * S::DOWN);
     mk_launch(call, float32_product<SHORT>,
-              {t.schedule.most_runs * t.blocks, MK_THREADS, S::BYTES, true}, p, t);
+              {t.schedule.most_runs * t.blocks, MK_THREADS, S::BYTES, S::BYTES}, p, t);
 }
 
 void mk_float32_product(mk_call *call, const mk_product &p) {

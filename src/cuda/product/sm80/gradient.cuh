@@ -53,7 +53,7 @@ static inline void mk_launch_squares(mk_call *call, void (*kernel)(mk_gradient_t
                                            mk_fits_packs(gradient, 8) && w.expert_stride % 16 == 0};
     const int64_t tiles = (int64_t)g.groups->experts * across.squares * down.squares;
     mk_check_tiles(call, tiles);
-    mk_launch(call, kernel, {tiles, MK_THREADS, shared_bytes, true}, tiling);
+    mk_launch(call, kernel, {tiles, MK_THREADS, shared_bytes, shared_bytes}, tiling);
 }
 
 MK_DEVICE mk_square mk_start_square(const mk_gradient_tiling &t) {

@@ -17,18 +17,6 @@ struct mk_tiling {
     int more_at, end;
 };
 
-MK_INLINE bool mk_is_gated(const mk_product &p) {
-    return p.epilogue == MK_ACTIVATE && p.recipe.gated;
-}
-
-MK_INLINE bool mk_ups_lie_apart(const mk_product &p) {
-    return mk_is_gated(p) && !p.recipe.interleaved;
-}
-
-MK_INLINE int64_t mk_line_stride(const mk_weights &w) {
-    return w.by_outputs ? w.input_stride : w.output_stride;
-}
-
 /* Whether most experts' rows will fit one run of 16. */
 static inline bool mk_has_short_runs(const mk_groups &groups) {
     return groups.lone_rows || groups.rows <= (int64_t)12 * groups.experts;
@@ -86,7 +74,8 @@ MK_DEVICE void mk_find_origin(const mk_product &p, const mk_tile &tile, int half
     mk_origin &origin = *mk_origin_of(past_more_at, half);
     origin.data =
         w.data + tile.expert * w.expert_stride +
-        (MAY_SHARE_BYTES && mk_traits(w.format).bits == 4 ? first / 2 : first) * w.output_stride;
+        (MAY_SHARE_BYTES && w.by_outputs && mk_traits(w.format).bits == 4 ? first / 2 : first) *
+            w.output_stride;
     origin.stride = mk_line_stride(w);
     origin.outputs = width - col;
     if (!p.weights.scales.data) return;

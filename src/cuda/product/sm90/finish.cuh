@@ -3,15 +3,11 @@
 #pragma once
 
 #include "cuda/product/epilogue.cuh"
-#include "cuda/product/sm90/pipeline.cuh"
+#include "cuda/product/sm90/tiles.cuh"
 
-MK_INLINE bool mk_is_gated(const mk_product &p) {
-    return p.epilogue == MK_ACTIVATE && p.recipe.gated;
-}
-
-template <int TYPE, int LIMIT>
-MK_DEVICE void mk_store_tile(const mk_product &p, const mk_tile &tile, mk_pipeline<LIMIT> at,
-                             int &parity, int panels) {
+template <int TYPE, typename P>
+MK_DEVICE void mk_store_tile(const mk_product &p, const mk_tile &tile, P at, int &parity,
+                             int panels) {
     const int col = panels * MK_PANEL * tile.block;
     MK_FOR_DEPOSITS(start, tile.count, at, parity)
     mk_store_results<TYPE, false>(at, mk_row(&p.target, tile.first + start) + 2 * col,
@@ -20,9 +16,9 @@ MK_DEVICE void mk_store_tile(const mk_product &p, const mk_tile &tile, mk_pipeli
 }
 
 /* A thread makes one octet of the target, from two of results if it is gated. */
-template <int TYPE, int LIMIT>
+template <int TYPE, typename P>
 MK_DEVICE void mk_activate_tile(const mk_product &p, const mk_schedule &s, const mk_tile &tile,
-                                mk_pipeline<LIMIT> at, int &parity) {
+                                P at, int &parity) {
     const int across_bits = p.recipe.gated ? 3 : 4, thread = at.finisher(),
               octet = thread & ((1 << across_bits) - 1),
               col = 8 * ((tile.block << across_bits) + octet),
@@ -43,9 +39,9 @@ MK_DEVICE void mk_activate_tile(const mk_product &p, const mk_schedule &s, const
 
 /* Half a warp has a row. The preactivation comes from memory: it is called into L2 a few passes
  * ahead, and into registers one pass ahead. */
-template <int TYPE, int LIMIT>
+template <int TYPE, typename P>
 MK_DEVICE void mk_differentiate_tile(const mk_product &p, const mk_schedule &s, const mk_tile &tile,
-                                     mk_pipeline<LIMIT> at, int &parity) {
+                                     P at, int &parity) {
     constexpr int PASSES_AHEAD = 4;
     const int pass_lines = at.finishers() / 16, octet = at.finisher() % 16,
               own = at.finisher() / 16, col = 2 * MK_PANEL * tile.block + 8 * octet,
@@ -94,4 +90,23 @@ MK_DEVICE void mk_differentiate_tile(const mk_product &p, const mk_schedule &s, 
                 mk_floats(&p.dots, tile.first + line)[col / MK_DOT_COLUMNS] = dot;
         }
     }
+}
+
+template <int TYPE, bool MAY_DIFFERENTIATE, typename P>
+MK_DEVICE void mk_finish_tile(const mk_tiled_product &a, const mk_tile &tile, P at, int &parity) {
+    if (a.p.epilogue == MK_STORE) {
+        mk_store_tile<TYPE>(a.p, tile, at, parity, a.panels);
+    } else if (a.p.epilogue == MK_ACTIVATE) {
+        mk_activate_tile<TYPE>(a.p, a.schedule, tile, at, parity);
+    } else if constexpr (MAY_DIFFERENTIATE) {
+        mk_differentiate_tile<TYPE>(a.p, a.schedule, tile, at, parity);
+    }
+}
+
+template <int TYPE, bool MAY_DIFFERENTIATE, typename P>
+MK_DEVICE void mk_finish_tiles(const mk_tiled_product &a, P at) {
+    int parity = 0;
+    mk_note_lone_rows(a.schedule, at.finisher(), at.finishers());
+    MK_FOR_TILES(tile, at)
+    mk_finish_tile<TYPE, MAY_DIFFERENTIATE>(a, mk_own_tile(tile, at), at, parity);
 }

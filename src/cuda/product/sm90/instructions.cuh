@@ -13,6 +13,12 @@ MK_DEVICE void mk_arrive(uint32_t barrier) {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+/* One arrival, for all that the warp's lanes have read or written. */
+MK_DEVICE void mk_arrive_as_warp(uint32_t barrier) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) mk_arrive(barrier);
+}
+
 /* The same place in one block of the cluster. */
 MK_DEVICE uint32_t mk_in_block(uint32_t address, int rank) {
     asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
@@ -80,6 +86,22 @@ MK_DEVICE void mk_copy_16(uint32_t target, const void *source, bool live) {
                  : "memory");
 }
 
+MK_DEVICE void mk_copy_8(uint32_t target, const void *source, bool live) {
+    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.ca.shared.global.L2::256B [%0], "
+                 "[%1], 8, p; }" ::"r"(target),
+                 "l"(source), "r"((int)live)
+                 : "memory");
+}
+
+/* With a predicate, where the compiler would branch. */
+MK_DEVICE void mk_store_if(bool wanted, void *target, uint4 words) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+            (int)wanted),
+        "l"(target), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+        : "memory");
+}
+
 /* True in one lane of a whole warp. Under this test, a bulk copy takes its operands from the warp's
  * uniform registers at once; under any other, the compiler loops over the lanes. */
 MK_DEVICE bool mk_elect() {
@@ -91,6 +113,12 @@ MK_DEVICE bool mk_elect() {
 /* Tells the compiler that a value is the same in all lanes. */
 template <typename T> MK_DEVICE T mk_uniform(T value) { return __shfl_sync(MK_WARP, value, 0); }
 
+/* Keeps the compiler from working a value out again at each use. */
+MK_DEVICE uint32_t mk_keep(uint32_t value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 /* Lets the tensor cores see what small copies and plain stores wrote. */
 MK_DEVICE void mk_fence_for_products() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -101,6 +129,14 @@ constexpr uint64_t MK_EVICT_NORMALLY = 0x1000000000000000, MK_EVICT_FIRST = 0x12
 
 MK_DEVICE void mk_prefetch_map(const CUtensorMap *map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
+/* Calls the whole 16-byte pieces of a range into L2. */
+MK_DEVICE void mk_prefetch_range(const char *data, int bytes) {
+    const int skipped = -(int)(uintptr_t)data & 15, whole = (bytes - skipped) & -16;
+    if (whole > 0)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data + skipped),
+                     "r"(whole));
 }
 
 MK_DEVICE void mk_copy_box(uint32_t target, const CUtensorMap *map, int3 corner, uint32_t barrier,
@@ -137,6 +173,19 @@ template <bool TRANSPOSES> MK_DEVICE void mk_store_matrices(uint32_t target, uin
 
 template <typename T> MK_DEVICE T &mk_shared(uint32_t address) {
     return *(T *)__cvta_shared_to_generic(address);
+}
+
+/* The compiler may split a plain read, where its words are used far apart. */
+MK_DEVICE uint2 mk_read_two(uint32_t address) {
+    uint2 w;
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(w.x), "=r"(w.y) : "r"(address));
+    return w;
+}
+
+MK_DEVICE void mk_read_four(uint32_t address, uint32_t (&w)[4]) {
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "r"(address));
 }
 
 /* Every warp of a warpgroup calls the same one. */

@@ -23,17 +23,20 @@ bool mk_can_box(const void *data, int64_t stride, int64_t other_stride) {
 }
 
 CUtensorMap mk_make_map(mk_call *call, const mk_boxed_tensor &tensor) {
-    const cuuint32_t box[] = {MK_BOX_WIDTH, (cuuint32_t)tensor.box_lines, 1},
+    const cuuint32_t box[] = {(cuuint32_t)(tensor.box_bytes / tensor.element_bytes),
+                              (cuuint32_t)tensor.box_lines, 1},
                      every_element[] = {1, 1, 1};
     const bool bytes = tensor.element_bytes == 1;
+    const CUtensorMapSwizzle swizzle = tensor.box_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
+                                       : tensor.box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                                : CU_TENSOR_MAP_SWIZZLE_128B;
     CUtensorMap map = {};
     const auto encode = [&] {
         return find_encoder()(
             &map, bytes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
             (void *)tensor.data, (const cuuint64_t *)tensor.sizes,
             (const cuuint64_t *)tensor.strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
-            bytes ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
-            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+            swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     };
     CUresult error = encode();
     if (error == CUDA_ERROR_INVALID_CONTEXT) { /* a new thread has none yet */

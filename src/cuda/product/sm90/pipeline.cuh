@@ -1,7 +1,8 @@
-/* What Hopper's two kernels share. One block stays on each multiprocessor, and its warps hand work
+/* What Hopper's kernels share. One block stays on each multiprocessor, and its warps hand work
  * on through shared memory:
  *
  *     loader       one warp: picks each tile, tells the others, and starts the bulk copies
+ *     scalers      bring the scales of codes, in one form
  *     gatherers    copy rows from wherever the plan says they are, 16 bytes a thread
  *        |         a ring of stages, each with 64 terms of the left and the right operand
  *     multipliers  two warpgroups, each with 64 lines of the left operand and all of the right
@@ -29,6 +30,7 @@ enum {
     MK_PANEL_BYTES = MK_PANEL * MK_LINE,
     MK_MULTIPLIERS = 256, /* threads, which come first; then the loader's warp */
     MK_MOST_STAGES = 8,
+    MK_TABLES = 2,  /* of scales, in a ring of their own */
     MK_NARROW = 32, /* the most lines of the right operand, in a block of fewer warps */
     MK_WIDE = 256,
     MK_NO_MORE_TILES = -1 /* as a tile's expert */
@@ -40,41 +42,66 @@ enum { MK_TILE_RING = 2 * MK_MOST_STAGES };
 /* Chosen on the host. */
 struct mk_ring {
     int stages, stage_bytes;
+    int result_lines; /* where the shape leaves that open */
     bool paired, gathers;
     uint32_t *tickets; /* null: tiles are dealt out in turn */
 };
 
-/* Roles and shared memory, for a right operand of up to LIMIT lines. */
-template <int LIMIT> struct mk_pipeline {
+/* A kernel's threads, for a right operand of up to LIMIT lines of floats. Other kernels have shapes
+ * with the same members. */
+template <int LIMIT_> struct mk_float_shape {
+    static constexpr int LIMIT = LIMIT_;
     static constexpr bool IS_NARROW = LIMIT == MK_NARROW;
     static constexpr int THREADS = IS_NARROW ? 384 : 512, GATHERERS = IS_NARROW ? 32 : 96,
-                         FIRST_GATHERER = MK_MULTIPLIERS + 32;
+                         SCALERS = 0;
     /* A wide block starts with 128 registers a thread. */
     static constexpr int MULTIPLIER_REGISTERS = 176, OTHER_REGISTERS = 80;
-    static constexpr int DEPOSIT = IS_NARROW ? LIMIT : 128, CONTROL = 2 * DEPOSIT * MK_LINE,
-                         FIRST_STAGE = CONTROL + 1024;
+    /* The most lines in a deposit, and the lines that the results have room for, or 0 if the ring
+     * says that. */
+    static constexpr int DEPOSIT = IS_NARROW ? LIMIT : 128, RESULT_LINES = DEPOSIT;
+    /* The arrivals that fill a stage, besides the loader's. */
+    MK_DEVICE int writers(const mk_ring &ring) { return ring.gathers ? GATHERERS : 0; }
+};
+
+/* Roles and shared memory: barriers and tiles, the results, the stages, and any scales. */
+template <typename Shape> struct mk_pipeline : Shape {
+    static constexpr int FIRST_SCALER = MK_MULTIPLIERS + 32,
+                         FIRST_GATHERER = FIRST_SCALER + Shape::SCALERS, CONTROL_BYTES = 1024;
 
     const mk_ring &ring;
     uint32_t base;
 
-    __device__ uint32_t results(int half) const { return base + half * DEPOSIT * MK_LINE; }
-    __device__ uint32_t stage(int index) const {
-        return base + FIRST_STAGE + index * ring.stage_bytes;
+    MK_INLINE int half_of_results(const mk_ring &of) {
+        return (Shape::RESULT_LINES ? Shape::RESULT_LINES : of.result_lines) * MK_LINE;
     }
-    __device__ uint32_t full(int index) const { return base + CONTROL + 8 * index; }
+    __device__ uint32_t results(int half) const {
+        return base + CONTROL_BYTES + half * half_of_results(ring);
+    }
+    __device__ uint32_t stage(int index) const { return results(2) + index * ring.stage_bytes; }
+    __device__ uint32_t scales() const { return stage(ring.stages); }
+    __device__ uint32_t full(int index) const { return base + 8 * index; }
     __device__ uint32_t empty(int index) const { return full(MK_MOST_STAGES + index); }
     __device__ uint32_t results_full() const { return empty(MK_MOST_STAGES); }
     __device__ uint32_t results_empty() const { return results_full() + 8; }
-    __device__ uint32_t tile_ready(int index) const { return base + CONTROL + 256 + 8 * index; }
+    __device__ uint32_t table_full(int index) const { return results_empty() + 8 + 8 * index; }
+    __device__ uint32_t table_empty(int index) const { return table_full(MK_TABLES + index); }
+    __device__ uint32_t tile_ready(int index) const { return base + 256 + 8 * index; }
     __device__ uint32_t tile_read(int index) const { return tile_ready(MK_TILE_RING + index); }
-    __device__ uint32_t tile(int index) const { return base + CONTROL + 512 + 16 * index; }
+    __device__ uint32_t tile(int index) const { return base + 512 + 16 * index; }
     /* A float for each multiplier warp: what its results are to be multiplied by. */
     __device__ uint32_t result_factor(int warp) const { return tile(MK_TILE_RING) + 4 * warp; }
-    /* With nothing to gather, the gatherers are finishers too. */
+    /* Two floats for each stage, if a scale covers a whole panel. */
+    __device__ uint32_t panel_scales(int index) const { return result_factor(8) + 8 * index; }
+    /* With nothing to gather, the gatherers are finishers too. With no threads left, the
+     * multipliers are. */
+    static constexpr bool SELF_FINISHING = FIRST_GATHERER + Shape::GATHERERS == Shape::THREADS;
     __device__ int first_finisher() const {
-        return FIRST_GATHERER + (IS_NARROW || ring.gathers ? GATHERERS : 0);
+        if (SELF_FINISHING) return 0;
+        return FIRST_GATHERER + (Shape::IS_NARROW || ring.gathers ? Shape::GATHERERS : 0);
     }
-    __device__ int finishers() const { return THREADS - first_finisher(); }
+    __device__ int finishers() const {
+        return (SELF_FINISHING ? MK_MULTIPLIERS : Shape::THREADS) - first_finisher();
+    }
     __device__ int finisher() const { return threadIdx.x - first_finisher(); }
     __device__ int rank() const { return ring.paired ? blockIdx.x % 2 : 0; }
 };
@@ -83,29 +110,34 @@ template <int LIMIT> struct mk_pipeline {
  * many. */
 static inline bool mk_pairs_pay(int64_t blocks) { return blocks % 2 == 0 || blocks > 20; }
 
-/* Fits as many stages into the ring as `sharers` blocks on a multiprocessor have room for, and
- * gives the launch for `pickers` blocks or pairs. */
-template <int LIMIT>
-static mk_launch_shape mk_fit_ring(mk_ring &ring, int64_t pickers, int sharers = 1) {
-    /* The system takes 1 KiB of each block's share, and aligning the base up to 1 KiB more. */
-    const int bytes = (228 / sharers - 1) * 1024,
-              room = bytes - 1024 - mk_pipeline<LIMIT>::FIRST_STAGE;
+/* A multiprocessor has 1 KiB more, as the system takes that much for each block. */
+enum { MK_ALL_SHARED_BYTES = 227 << 10 };
+
+/* Fits as many stages into the ring as `bytes` have room for, and gives the launch for `pickers`
+ * blocks or pairs. */
+template <typename P>
+static mk_launch_shape mk_fit_ring(mk_ring &ring, int64_t pickers, int scale_bytes = 0,
+                                   int bytes = MK_ALL_SHARED_BYTES) {
+    const int room = bytes - P::CONTROL_BYTES - 2 * P::half_of_results(ring) - scale_bytes;
     ring.stages = (int)mk_min(room / ring.stage_bytes, MK_MOST_STAGES);
-    return {pickers << ring.paired, mk_pipeline<LIMIT>::THREADS, (size_t)bytes, true, ring.paired};
+    return {pickers << ring.paired, P::THREADS, (size_t)bytes, MK_ALL_SHARED_BYTES, ring.paired};
 }
 
-template <int LIMIT> MK_DEVICE mk_pipeline<LIMIT> mk_open_pipeline(const mk_ring &ring) {
-    extern __shared__ char memory[];
-    const mk_pipeline<LIMIT> at = {
-        ring, mk_uniform(((uint32_t)__cvta_generic_to_shared(memory) + 1023) & ~1023U)};
+template <typename P> MK_DEVICE P mk_open_pipeline(const mk_ring &ring) {
+    extern __shared__ __align__(1024) char memory[];
+    const P at = {{}, ring, mk_uniform((uint32_t)__cvta_generic_to_shared(memory))};
     constexpr int WARPS = MK_MULTIPLIERS / 32;
     if (threadIdx.x < MK_TILE_RING) {
         mk_init_barrier(at.tile_ready(threadIdx.x), 1);
         mk_init_barrier(at.tile_read(threadIdx.x), at.THREADS / 32 << ring.paired);
     }
     if (threadIdx.x < MK_MOST_STAGES) {
-        mk_init_barrier(at.full(threadIdx.x), 1 + (ring.gathers ? at.GATHERERS : 0));
+        mk_init_barrier(at.full(threadIdx.x), 1 + P::writers(ring));
         mk_init_barrier(at.empty(threadIdx.x), ring.paired ? 2 * WARPS : WARPS);
+    }
+    if (at.SCALERS && threadIdx.x < MK_TABLES) {
+        mk_init_barrier(at.table_full(threadIdx.x), at.SCALERS);
+        mk_init_barrier(at.table_empty(threadIdx.x), MK_MULTIPLIERS);
     }
     if (threadIdx.x == 0) {
         mk_init_barrier(at.results_full(), WARPS);
@@ -139,7 +171,7 @@ MK_DEVICE uint32_t mk_swizzled(int line, int piece) {
 }
 
 /* Every warp reads every tile. A pair's tile has the number of the pair of blocks. */
-template <int LIMIT> MK_DEVICE mk_tile mk_await_tile(mk_pipeline<LIMIT> at, unsigned turn) {
+template <typename P> MK_DEVICE mk_tile mk_await_tile(P at, unsigned turn) {
     const int entry = turn % MK_TILE_RING;
     mk_await_phase(at.tile_ready(entry), turn / MK_TILE_RING % 2);
     mk_tile tile = {};
@@ -160,8 +192,7 @@ template <int LIMIT> MK_DEVICE mk_tile mk_await_tile(mk_pipeline<LIMIT> at, unsi
             break;                                                                                 \
         else
 
-template <int LIMIT>
-MK_DEVICE void mk_announce(mk_pipeline<LIMIT> at, unsigned turn, mk_tile tile) {
+template <typename P> MK_DEVICE void mk_announce(P at, unsigned turn, mk_tile tile) {
     const int entry = turn % MK_TILE_RING;
     mk_await_phase(at.tile_read(entry), (turn / MK_TILE_RING + 1) % 2);
     __syncwarp(); /* no lane is still waiting when this entry's next phase ends */
@@ -182,8 +213,7 @@ MK_DEVICE void mk_announce(mk_pipeline<LIMIT> at, unsigned turn, mk_tile tile) {
  *     load(what that gave, step, stage)    by one lane
  *
  * Every tile draws one ticket, so the counter wraps to 0 with the last. */
-template <int LIMIT, typename Work>
-MK_DEVICE void mk_load_tiles(mk_pipeline<LIMIT> at, const Work &work) {
+template <typename P, typename Work> MK_DEVICE void mk_load_tiles(P at, const Work &work) {
     const unsigned pickers = gridDim.x >> at.ring.paired;
     const bool picks = at.rank() == 0;
     unsigned number = blockIdx.x >> at.ring.paired;
@@ -231,7 +261,7 @@ MK_DEVICE void mk_load_tiles(mk_pipeline<LIMIT> at, const Work &work) {
     }
 }
 
-template <int LIMIT> MK_DEVICE void mk_free_stage(mk_pipeline<LIMIT> at, int stage) {
+template <typename P> MK_DEVICE void mk_free_stage(P at, int stage) {
     const int lane = threadIdx.x % 32;
     if (at.IS_NARROW) {
         if (lane == 0) mk_arrive(at.empty(stage));
@@ -240,9 +270,14 @@ template <int LIMIT> MK_DEVICE void mk_free_stage(mk_pipeline<LIMIT> at, int sta
     }
 }
 
-template <int LIMIT> MK_DEVICE void mk_await_stage(mk_pipeline<LIMIT> at, const mk_cursor &c) {
+template <typename P> MK_DEVICE void mk_await_stage(P at, const mk_cursor &c) {
     mk_await_phase(at.full(c.stage), c.parity);
     if (at.ring.gathers) mk_fence_for_products();
+}
+
+/* Asking a barrier takes long, so a multiplier asks about the next stage while its products run. */
+template <typename P> MK_DEVICE bool mk_is_full(P at, const mk_cursor &c) {
+    return __all_sync(MK_WARP, mk_phase_has_ended(at.full(c.stage), c.parity));
 }
 
 /* A multiplier's side of the results. */
@@ -252,23 +287,21 @@ template <int LIMIT> struct mk_depositor {
     int parity = 1;
 };
 
+template <int TYPE> MK_DEVICE uint4 mk_round_eight(const float *s) {
+    return {mk_round_pair<TYPE>(s[0], s[1]), mk_round_pair<TYPE>(s[2], s[3]),
+            mk_round_pair<TYPE>(s[4], s[5]), mk_round_pair<TYPE>(s[6], s[7])};
+}
+
 template <int TYPE, int COUNT, int LIMIT>
 MK_DEVICE void mk_round_sums(mk_depositor<LIMIT> &d, const float (&sums)[COUNT]) {
 #pragma unroll
-    for (int i = 0; i < LIMIT / 16; i++) {
-        const float *s = sums + 8 * i;
-        if (8 * i < COUNT)
-            d.rounded[i] = {mk_round_pair<TYPE>(s[0], s[1]), mk_round_pair<TYPE>(s[2], s[3]),
-                            mk_round_pair<TYPE>(s[4], s[5]), mk_round_pair<TYPE>(s[6], s[7])};
-        else
-            d.rounded[i] = {};
-    }
+    for (int i = 0; i < LIMIT / 16; i++)
+        d.rounded[i] = 8 * i < COUNT ? mk_round_eight<TYPE>(sums + 8 * i) : uint4{};
 }
 
 /* The results are two swizzled halves of 64 columns. With TURNS, their lines are the right
  * operand's and a multiplier has a half. Otherwise their lines are the left operand's. */
-template <bool TURNS, int LIMIT>
-MK_DEVICE void mk_put_results(mk_pipeline<LIMIT> at, int sixteenth, uint4 words) {
+template <bool TURNS, typename P> MK_DEVICE void mk_put_results(P at, int sixteenth, uint4 words) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     if (TURNS) {
         mk_store_matrices<true>(at.results(warp / 4) + sixteenth * 16 * MK_LINE +
@@ -282,15 +315,14 @@ MK_DEVICE void mk_put_results(mk_pipeline<LIMIT> at, int sixteenth, uint4 words)
     }
 }
 
-template <int LIMIT> MK_DEVICE void mk_hand_over(mk_pipeline<LIMIT> at, mk_depositor<LIMIT> &d) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) mk_arrive(at.results_full());
-    d.parity ^= 1;
+template <typename P> MK_DEVICE void mk_hand_over(P at, int &parity) {
+    mk_arrive_as_warp(at.results_full());
+    parity ^= 1;
 }
 
 /* Deposits what is held, if it `must` or need not wait. */
-template <bool TURNS, int LIMIT>
-MK_DEVICE void mk_deposit_held(mk_pipeline<LIMIT> at, mk_depositor<LIMIT> &d, bool must) {
+template <bool TURNS, typename P>
+MK_DEVICE void mk_deposit_held(P at, mk_depositor<P::LIMIT> &d, bool must) {
     if (!d.holds) return;
     if (must) {
         mk_await_phase(at.results_empty(), d.parity);
@@ -298,16 +330,15 @@ MK_DEVICE void mk_deposit_held(mk_pipeline<LIMIT> at, mk_depositor<LIMIT> &d, bo
         return;
     }
 #pragma unroll
-    for (int i = at.DEPOSIT / 16; i < LIMIT / 16; i++)
+    for (int i = at.DEPOSIT / 16; i < at.LIMIT / 16; i++)
         mk_put_results<TURNS>(at, i - at.DEPOSIT / 16, d.rounded[i]);
-    mk_hand_over(at, d);
+    mk_hand_over(at, d.parity);
     d.holds = false;
 }
 
 /* Deposits the first lines and holds the rest. */
-template <int TYPE, bool TURNS, int LIMIT>
-MK_DEVICE void mk_deposit(mk_pipeline<LIMIT> at, mk_depositor<LIMIT> &d, int lines,
-                          float factor = 1) {
+template <int TYPE, bool TURNS, typename P>
+MK_DEVICE void mk_deposit(P at, mk_depositor<P::LIMIT> &d, int lines, float factor = 1) {
     mk_await_phase(at.results_empty(), d.parity);
     if (TYPE == MK_F16 && threadIdx.x % 32 == 0)
         mk_shared<float>(at.result_factor(threadIdx.x / 32)) = factor;
@@ -315,8 +346,8 @@ MK_DEVICE void mk_deposit(mk_pipeline<LIMIT> at, mk_depositor<LIMIT> &d, int lin
     for (int i = 0; i < at.DEPOSIT / 16; i++) {
         if (16 * i < lines) mk_put_results<TURNS>(at, i, d.rounded[i]);
     }
-    mk_hand_over(at, d);
-    d.holds = LIMIT > at.DEPOSIT && lines > at.DEPOSIT;
+    mk_hand_over(at, d.parity);
+    d.holds = at.LIMIT > at.DEPOSIT && lines > at.DEPOSIT;
 }
 
 /* The finishers' side: `start` goes through the first line of each deposit. */
@@ -324,23 +355,21 @@ MK_DEVICE void mk_deposit(mk_pipeline<LIMIT> at, mk_depositor<LIMIT> &d, int lin
     for (int start = 0; start < (lines) && (mk_await_phase((at).results_full(), parity), true);    \
          start += (at).DEPOSIT, mk_free_results(at, parity))
 
-template <int LIMIT> MK_DEVICE void mk_free_results(mk_pipeline<LIMIT> at, int &parity) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) mk_arrive(at.results_empty());
+template <typename P> MK_DEVICE void mk_free_results(P at, int &parity) {
+    mk_arrive_as_warp(at.results_empty());
     parity ^= 1;
 }
 
 /* One of a line's 16 packs of eight. */
-template <int TYPE, int LIMIT>
-MK_DEVICE mk_pack<TYPE, 8> mk_result(mk_pipeline<LIMIT> at, int line, int octet) {
+template <int TYPE, typename P> MK_DEVICE mk_pack<TYPE, 8> mk_result(P at, int line, int octet) {
     return mk_shared<mk_pack<TYPE, 8>>(at.results(octet / 8) + mk_swizzled(line, octet));
 }
 
 /* Copies the results to the corner of a matrix, or adds them to it. What STREAMS leaves L2 first.
  */
-template <int TYPE, bool STREAMS, int LIMIT>
-MK_DEVICE void mk_store_results(mk_pipeline<LIMIT> at, char *corner, int64_t stride, int lines,
-                                int cols, bool adds) {
+template <int TYPE, bool STREAMS, typename P>
+MK_DEVICE void mk_store_results(P at, char *corner, int64_t stride, int lines, int cols,
+                                bool adds) {
     const int at_once = at.finishers() / 16, thread = at.finisher(), octet = thread % 16;
     if (8 * octet >= cols) return;
     char *target = corner + thread / 16 * stride + 16 * octet;

@@ -9,7 +9,7 @@
 #include "cuda/product/loops.cuh"
 #include "cuda/product/sm90/pipeline.cuh"
 
-using pipeline = mk_pipeline<MK_WIDE>;
+using pipeline = mk_pipeline<mk_float_shape<MK_WIDE>>;
 enum {
     LEFT = 2 * MK_PANEL,
     RIGHT = MK_WIDE,
@@ -243,7 +243,7 @@ static __global__ void __launch_bounds__(pipeline::THREADS, 1)
     sm90_weight_gradient(MK_PARAMETER launch_args a) {
     const int role = mk_uniform(threadIdx.x);
     if (threadIdx.x == MK_MULTIPLIERS) mk_prefetch_map(&a.right_map);
-    const pipeline at = mk_open_pipeline<MK_WIDE>(a.ring);
+    const pipeline at = mk_open_pipeline<pipeline>(a.ring);
     mk_start_one_ahead();
     if (role < MK_MULTIPLIERS) {
         mk_take_registers<pipeline::MULTIPLIER_REGISTERS>();
@@ -298,7 +298,7 @@ void mk_sm90_weight_gradient(mk_call *call, const mk_weight_gradient &g) {
     a.right_map = mk_map_rows(call, right, g.groups->rows, MK_DEPTH);
     const int64_t count = (int64_t)g.groups->experts * a.left_blocks * a.right_blocks;
     mk_check_tiles(call, count);
-    const mk_launch_shape shape = mk_fit_ring<MK_WIDE>(
+    const mk_launch_shape shape = mk_fit_ring<pipeline>(
         a.ring, mk_min(count, mk_device_facts(call).multiprocessors >> a.ring.paired));
     const bool bf16 = right.type == MK_BF16;
     mk_launch(call,

@@ -10,12 +10,17 @@ MK_DEVICE uint64_t mk_describe(uint32_t address, int panel_bytes = 1024) {
            (uint64_t)(1024 >> 4) << 32 | (uint64_t)1 << 62;
 }
 
+/* The same in two steps, so that a loop can move through an operand with 32-bit additions. */
+MK_DEVICE uint32_t mk_sixteenths(uint32_t address) { return (uint32_t)mk_describe(address); }
+MK_DEVICE uint64_t mk_describe_sixteenths(uint32_t low) { return mk_describe(0) >> 32 << 32 | low; }
+
 MK_DEVICE void mk_begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 MK_DEVICE void mk_commit_products() {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
-MK_DEVICE void mk_await_products() {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+/* All but the last PENDING commits. */
+template <int PENDING = 0> MK_DEVICE void mk_await_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
 /* Keeps the compiler from moving a use of the sums above a wait. */
@@ -29,7 +34,7 @@ enum mk_form {
     MK_BY_INPUTS,  /* both have the summed dimension along their lines */
     MK_BY_OUTPUTS, /* the left one has it across */
     MK_BY_ROWS,    /* both have it across */
-    MK_AS_CODES    /* the left one is decoded into registers */
+    MK_DECODED     /* the left one is decoded into registers */
 };
 
 /* The instruction lists its N / 2 sums by name. Each width's list extends the one before. */
@@ -80,13 +85,21 @@ enum mk_form {
     if constexpr (FORM == MK_BY_INPUTS) MK_ASM(n, MK_STAGE(MK_STEP(n, type, "a", "0, 0"), MK_NEXT("2", "2"))) \
     if constexpr (FORM == MK_BY_OUTPUTS) MK_ASM(n, MK_STAGE(MK_STEP(n, type, "a", "1, 0"), MK_NEXT("128", "2"))) \
     if constexpr (FORM == MK_BY_ROWS) MK_ASM(n, MK_STEP(n, type, "a", "1, 1")) \
-    if constexpr (FORM == MK_AS_CODES) MK_ASM(n, MK_STEP(n, type, "{%3, %4, %5, %6}", "0")) }
+    if constexpr (FORM == MK_DECODED) MK_ASM(n, MK_STEP(n, type, "{%3, %4, %5, %6}", "0")) }
 #define MK_WIDTH(n) \
     template <int TYPE, mk_form FORM> \
     MK_DEVICE void mk_instruction(mk_width<n>, float *d, uint64_t a, uint4 &decoded, uint64_t b, int adds) { \
         if constexpr (TYPE == MK_BF16) MK_FORMS(n, "bf16") else MK_FORMS(n, "f16") \
     }
+#define MK_FP8_STEP "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" MK_SUMS_128 "}, a, b, p, 1, 1;"
 // clang-format on
+
+/* d = a b, for 64 by 128 lines of 128 e4m3 codes. */
+MK_DEVICE void mk_wgmma_fp8(float (&d)[64], uint64_t a, uint64_t b) {
+    uint4 decoded = {};
+    int adds = 0;
+    MK_ASM(128, MK_STAGE(MK_FP8_STEP, MK_NEXT("2", "2")))
+}
 
 template <int N> struct mk_width {};
 MK_WIDTHS(MK_WIDTH)
@@ -96,7 +109,7 @@ MK_WIDTHS(MK_WIDTH)
 enum { MK_WIDEST = 192 };
 
 /* d = a b, or if `adds`, d += a b: 64 lines by N, into the first N / 2 of d. The first two forms
- * take a stage's 64 terms, and the others 16. MK_AS_CODES has `decoded` in place of `a`. */
+ * take a stage's 64 terms, and the others 16. MK_DECODED has `decoded` in place of `a`. */
 template <int TYPE, mk_form FORM, int N>
 MK_DEVICE void mk_wgmma(float *d, uint64_t a, uint4 &decoded, uint64_t b, int adds) {
     if constexpr (N <= MK_WIDEST) {

@@ -1,0 +1,75 @@
+#include "cuda/product/sm90/tiles.cuh"
+
+static bool can_box(const mk_weights &w) {
+    return !w.data || mk_can_box(w.data, mk_line_stride(w), w.expert_stride);
+}
+
+static bool fits_octets(const mk_matrix &m) { return !m.data || mk_fits_packs(m, 8); }
+
+bool mk_has_boxed_weights(const mk_product &p) { return can_box(p.weights) && can_box(p.more); }
+
+bool mk_has_whole_octets(const mk_product &p) {
+    return (p.weights.inputs | p.weights.outputs) % 8 == 0 && fits_octets(p.target) &&
+           fits_octets(p.preactivation) && fits_octets(p.activated);
+}
+
+int mk_run_limit(const mk_product &p) {
+    /* Shorter stages make a longer ring, which has more weights on their way from memory. */
+    return mk_usual_rows(*p.groups) <= 32 ? 64 : mk_has_one_run_each(p) ? 128 : (int)MK_WIDE;
+}
+
+static CUtensorMap map_of(mk_call *call, const mk_weights &w, int panel, int line_bytes) {
+    const int bits = mk_traits(w.format).bits, length = w.by_outputs ? w.outputs : w.inputs;
+    return mk_make_map(
+        call, {w.data,
+               bits == 16 ? 2 : 1,
+               w.by_outputs ? panel * bits / 8 : line_bytes,
+               w.by_outputs ? 8 * line_bytes / bits : panel,
+               {bits == 4 ? length / 2 : length, w.by_outputs ? w.inputs : w.outputs, w.experts},
+               {mk_line_stride(w), w.expert_stride}});
+}
+
+mk_tiled_product mk_map_weights(mk_call *call, const mk_product &p, int panel, int line_bytes) {
+    mk_tiled_product a = {};
+    a.p = p;
+    a.panels = 2;
+    a.blocks = (int)(mk_ups_lie_apart(p) ? mk_ceil_div(p.target.cols, panel)
+                                         : mk_ceil_div(p.weights.outputs, 2 * panel));
+    a.steps_of_part =
+        (int)mk_ceil_div(p.weights.inputs, 8 * line_bytes / mk_traits(p.weights.format).bits);
+    a.steps = a.steps_of_part * (p.more.data && p.epilogue == MK_STORE ? 2 : 1);
+    /* L2 fetches 256 bytes at a time. If lines do not begin on those, two tiles share some. The
+     * FP8 kernel was measured to lose by evicting early. */
+    a.weight_policy =
+        mk_has_one_run_each(p) && mk_line_stride(p.weights) % 256 == 0 && !p.coded_source
+            ? MK_EVICT_FIRST
+            : MK_EVICT_NORMALLY;
+    if (!mk_has_boxed_weights(p)) return a;
+    a.weights = map_of(call, p.weights, panel, line_bytes);
+    if (p.more.data) a.more = map_of(call, p.more, panel, line_bytes);
+    return a;
+}
+
+mk_tiled_product mk_tile_product(mk_call *call, const mk_product &p, int run_limit, bool narrow,
+                                 int line_bytes) {
+    mk_tiled_product a = mk_map_weights(call, p, MK_PANEL, line_bytes);
+    a.schedule = mk_schedule_runs(call, p.groups, run_limit, MK_RUN_STEP);
+    /* Half of the multiprocessors cannot read as fast as memory delivers. */
+    if (narrow && p.epilogue == MK_STORE &&
+        2 * a.schedule.most_runs * a.blocks <= mk_device_facts(call).multiprocessors) {
+        a.panels = 1;
+        a.blocks = (int)mk_ceil_div(p.weights.outputs, MK_PANEL);
+    }
+    a.ring.gathers = narrow || p.source.gathered;
+    a.ring.paired = !a.ring.gathers && !mk_has_one_run_each(p) && mk_pairs_pay(a.blocks);
+    a.ring.tickets = narrow ? nullptr : &a.schedule.list->tickets;
+    if (a.ring.paired) a.blocks = (a.blocks + 1) / 2;
+    if (!a.ring.gathers) a.rows = mk_map_rows(call, p.source.matrix, p.groups->rows, MK_BOX_ROWS);
+    return a;
+}
+
+int64_t mk_count_pickers(mk_call *call, const mk_tiled_product &a, int sharers) {
+    const int64_t most_tiles = a.schedule.most_runs * a.blocks;
+    mk_check_tiles(call, most_tiles);
+    return mk_min(most_tiles, mk_device_facts(call).multiprocessors * sharers >> a.ring.paired);
+}
