@@ -144,7 +144,7 @@ static PyObject *describe_parameter(const parameter *p) {
                          PyBool_FromLong(p->flags & AUTOCAST), PyBool_FromLong(p->flags & STACK));
 }
 
-/* table() gives each operation's name, parameters and whether it is collective; then the names of
+/* table() gives each operation's name, parameters and whether it has an operator; then the names of
  * the element types. */
 PyObject *table_from_python(PyObject *module, PyObject *unused) {
     (void)module;
@@ -155,8 +155,8 @@ PyObject *table_from_python(PyObject *module, PyObject *unused) {
         PyObject *parameters = PyList_New(0);
         for (const parameter *p = row->parameters; parameters && p->name; p++)
             append(&parameters, describe_parameter(p));
-        append(&rows,
-               Py_BuildValue("sNN", row->name, parameters, PyBool_FromLong(row->collective)));
+        append(&rows, Py_BuildValue("sNN", row->name, parameters,
+                                    PyBool_FromLong(!row->collective && !row->eager_only)));
     }
     for (element e = NO_ELEMENT; elements && e < ELEMENT_COUNT; e++)
         append(&elements, PyUnicode_FromString(ELEMENTS[e].name));

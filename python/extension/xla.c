@@ -107,7 +107,7 @@ static const operation *operation_named(const xla_string *name) {
     const operation *row = NULL;
     for (int index = 0; (row = operation_at(index)); index++) {
         if (strlen(row->name) == name->length && memcmp(row->name, name->text, name->length) == 0)
-            return row->collective ? NULL : row;
+            return row->collective || row->eager_only ? NULL : row;
     }
     return NULL;
 }

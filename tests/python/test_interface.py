@@ -67,7 +67,7 @@ def describe():
     for command, parser in _parser()._subparsers._group_actions[0].choices.items():
         found |= {f"moekit {command} {flag}": [] for flag in parser._option_string_actions}
     for name, operation in OPERATIONS.items():
-        if not operation.collective:
+        if operation.has_operator:
             found[f"torch.ops.moekit.{name}"] = declarations(getattr(torch.ops.moekit, name))
     found["torch.ops.moekit_products.grouped_mm"] = declarations(
         torch.ops.moekit_products.grouped_mm

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from small_models import operations_run
 from torch.nn import functional
 
 import moekit
@@ -179,3 +180,29 @@ def test_counts_and_bias_stay_exact_in_a_bfloat16_module():
     assert block.bias.tolist() == pytest.approx([0.9991, 1.0011], abs=1e-6)
     assert block(torch.ones(HIDDEN).bfloat16()).dtype == torch.bfloat16
     assert list(block.state_dict()) == ["router", "bias", "experts.gate_up", "experts.down"]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_decoding_is_one_call_with_the_bits_of_the_steps(device, packed):
+    found = arguments(device, dtype=torch.bfloat16)
+    found["router_bias"] = torch.randn(EXPERTS).to(found["x"])
+    if packed:
+        found["down"] = moekit.quantize_weights(found["down"].detach(), "nvfp4")
+    options = dict(top_k=TOP_K, score="sigmoid", scale=2.5, limit=0.5, batch_invariant=True)
+    options["mask"] = torch.rand(3, 5, device=device) < 0.8
+    in_steps = moekit.layer(**found, **options, return_routing=True)
+    assert in_steps[0].requires_grad
+    with torch.no_grad():
+        assert operations_run(lambda: moekit.layer(**found, **options)) == {"layer"}
+        at_once = moekit.layer(**found, **options, return_routing=True)
+        torch.testing.assert_close(at_once, in_steps, rtol=0, atol=0)
+        found["x"] = found["x"].mT.contiguous().mT
+        assert torch.equal(moekit.layer(**found, **options), in_steps[0])
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 16])
+def test_decoding_matches_the_reference(device, tokens):
+    found = each(torch.Tensor.detach, arguments(device, tokens=(tokens,)))
+    y, logits, *_ = moekit.layer(**found, top_k=TOP_K, return_routing=True)
+    expected = reference(**each(torch.Tensor.double, found))
+    torch.testing.assert_close((y, logits), expected, check_dtype=False, atol=1e-5, rtol=1e-5)

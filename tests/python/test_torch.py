@@ -305,7 +305,7 @@ def test_opcheck_on_every_operation(device):
         paddle.moe_unpermute(rows, row_map, ids, probs, 6, 8)
         te.fused_topk_with_score_function(x, 2, False, None, None, None, "softmax", None)
     assert {function._opname for function in calls} == {
-        name for name, operation in OPERATIONS.items() if not operation.collective
+        name for name, operation in OPERATIONS.items() if operation.has_operator
     }
     for function, args in calls.items():
         differentiable = (

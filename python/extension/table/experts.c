@@ -12,7 +12,7 @@ enum { OPERAND = DIFFERENTIABLE | AUTOCAST };
 #define PRODUCT_INPUTS \
     TENSOR("rows", rows, .flags = OPERAND), \
     TENSOR("matrices", matrices, .flags = OPERAND | STACK), \
-    TENSOR("offsets", offsets), \
+    TENSOR("offsets", offsets, .flags = OPTIONAL), \
     TENSOR("matrices_scales", quantization.scales, .flags = OPTIONAL, .label = "matrices' scales"), \
     TENSOR("bias", product.bias, .flags = OPTIONAL | OPERAND), \
     FLAG("transposed", product.transposed), \
@@ -21,7 +21,7 @@ enum { OPERAND = DIFFERENTIABLE | AUTOCAST };
     TENSOR("x", x, .flags = OPERAND), \
     TENSOR("ids", ids), \
     TENSOR("weights", weights, .flags = OPTIONAL | DIFFERENTIABLE)
-#define GROUPED_ROWS TENSOR("rows", x, .flags = OPERAND), TENSOR("offsets", offsets)
+#define GROUPED_ROWS TENSOR("rows", x, .flags = OPERAND), TENSOR("offsets", offsets, .flags = OPTIONAL)
 #define EXPERTS \
     TENSOR("gate_up", gate_up, .flags = OPERAND | STACK), \
     TENSOR("down", down, .flags = OPERAND | STACK), \
@@ -201,6 +201,34 @@ static moekit_status experts_backward(arguments *a, const moekit_context *contex
                                    &a->gradients, context);
 }
 
+/* The router has the type of x. */
+static void layer_outputs(call *c, arguments *a) {
+    add_like(c, &a->y, a->x);
+    if (!a->returns_routing) return;
+    const shape tokens = leading(c, a->x, 1),
+                slots = then(tokens, within(NUMBER(c, a->top_k), MOEKIT_MAX_TOP_K));
+    add_output(c, &a->layer.logits, then(tokens, dimension(c, a->router, 0)), element_of(a->x));
+    add_output(c, &a->layer.ids, slots, INT32);
+    add_output(c, &a->layer.weights, slots, FLOAT32);
+}
+
+static const moekit_layer_options *layer_options(arguments *a) {
+    a->layer.size = sizeof a->layer;
+    a->layer.route = route_options(a);
+    a->layer.experts = ffn_options(a);
+    return &a->layer;
+}
+
+static size_t layer_workspace(arguments *a) {
+    return moekit_layer_workspace_size(a->x, a->router, a->gate_up, a->down, a->top_k,
+                                       layer_options(a), MOEKIT_FORWARD, WORKSPACE_BUDGET);
+}
+
+static moekit_status layer(arguments *a, const moekit_context *context) {
+    return moekit_layer(a->x, a->router, a->gate_up, a->down, a->top_k, layer_options(a), a->y,
+                        context);
+}
+
 static const moekit_ep_ffn_options *group_options(arguments *a) {
     a->ep_ffn.experts = ffn_options(a);
     a->ep_ffn.fp8 = a->scale_format != NO_SCALES;
@@ -226,8 +254,9 @@ static moekit_status group_ffn_backward(arguments *a, const moekit_context *cont
 }
 
 // clang-format off
-#define FFN_FORWARD \
-    SLOTS, EXPERTS, \
+#define FFN_FORWARD SLOTS, AFTER_SLOTS
+#define AFTER_SLOTS \
+    EXPERTS, \
     TENSOR("shared", ffn.shared, .flags = OPTIONAL | OPERAND), \
     FORM, KEEPS, UPS, SLOT_OPTIONS, INVARIANCE, EXPERT_FORMATS, ROUNDING(ffn)
 #define FFN_BACKWARD \
@@ -256,6 +285,13 @@ const operation EXPERT_OPERATIONS[] = {
     {"expert_ffn", PARAMETERS(FFN_FORWARD), ffn_outputs, .run = expert_ffn, ffn_workspace},
     {"expert_ffn_backward", PARAMETERS(FFN_BACKWARD),
      ffn_backward_outputs, .run = expert_ffn_backward, ffn_workspace},
+    {"layer", PARAMETERS(
+        TENSOR("x", x, .flags = OPERAND),
+        TENSOR("router", router, .flags = OPERAND),
+        TENSOR("router_bias", layer.router_bias, .flags = OPTIONAL | OPERAND),
+        FLAG("returns_routing", returns_routing),
+        ROUTE_OPTIONS, AFTER_SLOTS),
+     layer_outputs, .run = layer, layer_workspace, .eager_only = true},
     {"ep_expert_ffn", PARAMETERS(FFN_FORWARD, IN_A_GROUP),
      ffn_outputs, .run = group_ffn, group_workspace, .collective = true},
     {"ep_expert_ffn_backward", PARAMETERS(FFN_BACKWARD, ROUNDING(ffn), IN_A_GROUP),

@@ -18,12 +18,12 @@ enum { MOST_PARAMETERS = 48, MOST_OUTPUTS = 12, MOST_DIMENSIONS = 64, MOST_SYMBO
 typedef struct {
     const moekit_tensor *x, *y, *logits, *ids, *weights, *rows, *offsets, *counts, *mask, *codes,
         *scales, *bias, *draws, *capacities, *gate_up, *down, *matrices, *dense, *values, *row_map,
-        *sizes, *order, *sources, *result;
+        *sizes, *order, *sources, *result, *router;
     const moekit_tensor *grad_y, *grad_x, *grad_weights, *grad_rows, *grad_matrices, *grad_bias;
     int64_t top_k, num_experts, capacity, block, row_count, hidden, group, local_experts, ranks,
         route_length, weight_group;
     int32_t normalize, group_score, scale_format, column_major, dtype, mask_dtype, per_sequence,
-        keeps_preactivation, transpose_scales, whole, has_zero_points;
+        keeps_preactivation, transpose_scales, whole, has_zero_points, returns_routing;
     struct {
         int32_t x, weights, gate_up, up, down, gate_up_bias, down_bias, matrices, bias;
     } needs;
@@ -39,6 +39,7 @@ typedef struct {
     moekit_grouped_mm_options product;
     moekit_ffn_options ffn;
     moekit_ffn_gradients gradients;
+    moekit_layer_options layer;
     moekit_loss_options loss;
     moekit_drop_options drop;
     moekit_ep_handle handle;
@@ -187,6 +188,7 @@ struct operation {
     moekit_status (*run)(arguments *a, const moekit_context *context);
     size_t (*workspace)(arguments *a); /* may be null */
     bool collective; /* a call of a group: never rehearsed, nor given the usual operator */
+    bool eager_only; /* a short cut for other operations, so it needs no operator */
 };
 
 /* Each ends with a null name. */
@@ -275,6 +277,24 @@ static inline bool is_gated(const arguments *a) { return a->activate.activation 
         FLAG("interleaved", activate.interleaved),                                                 \
         NONZERO("limit", activate.limit, .flags = OPTIONAL), NONZERO("alpha", activate.alpha),     \
         REAL("up_offset", activate.up_offset)
+
+// clang-format off
+#define WEIGHTING_OPTIONS \
+    CHOICE("score", route.score, .choices = SCORES), \
+    FLAG("normalize", normalize), \
+    REAL("scale", route.scale), \
+    REAL("epsilon", route.epsilon), \
+    TENSOR("mask", route.mask, .flags = OPTIONAL)
+#define ROUTE_OPTIONS \
+    INTEGER("top_k", top_k), \
+    WEIGHTING_OPTIONS, \
+    TENSOR("bias", route.bias, .flags = OPTIONAL), \
+    POSITIVE("groups", route.groups), \
+    POSITIVE("top_groups", route.top_groups), \
+    GROUP_SCORE("group_score", group_score), \
+    TENSOR("ids", route.given_ids, .flags = OPTIONAL)
+// clang-format on
+const moekit_route_options *route_options(arguments *a);
 
 /* Complains unless it has three dimensions. */
 bool is_stack(call *c, const moekit_tensor *matrices);

@@ -9,21 +9,7 @@ const char *const ACTIVATIONS[] = {"swiglu", "geglu", "geglu_tanh", "relu2", "re
 const char *const FLOATS[] = {"", "float32", "float16", "bfloat16", NULL};
 
 // clang-format off
-#define WEIGHTING_OPTIONS \
-    CHOICE("score", route.score, .choices = SCORES), \
-    FLAG("normalize", normalize), \
-    REAL("scale", route.scale), \
-    REAL("epsilon", route.epsilon), \
-    TENSOR("mask", route.mask, .flags = OPTIONAL)
-#define ROUTE_INPUTS \
-    TENSOR("logits", logits, .flags = DIFFERENTIABLE), \
-    INTEGER("top_k", top_k), \
-    WEIGHTING_OPTIONS, \
-    TENSOR("bias", route.bias, .flags = OPTIONAL), \
-    POSITIVE("groups", route.groups), \
-    POSITIVE("top_groups", route.top_groups), \
-    GROUP_SCORE("group_score", group_score), \
-    TENSOR("ids", route.given_ids, .flags = OPTIONAL)
+#define ROUTE_INPUTS TENSOR("logits", logits, .flags = DIFFERENTIABLE), ROUTE_OPTIONS
 #define PLAN_OPTIONS \
     POSITIVE("align", planning.align), \
     INTEGER("capacity", planning.capacity, .flags = OPTIONAL), \
@@ -68,7 +54,7 @@ static void route_outputs(call *c, arguments *a) {
     add_output(c, &a->ids, slots, INT32);
 }
 
-static const moekit_route_options *route_options(arguments *a) {
+const moekit_route_options *route_options(arguments *a) {
     a->route.unnormalized = !a->normalize;
     a->route.has_scale = 1;
     a->route.group_score = a->group_score % BY_LOGIT;

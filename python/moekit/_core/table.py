@@ -23,8 +23,8 @@ class Parameter(NamedTuple):
 
 
 class Operation:
-    def __init__(self, name: str, parameters: list[tuple[Any, ...]], collective: bool) -> None:
-        self.name, self.collective = name, collective
+    def __init__(self, name: str, parameters: list[tuple[Any, ...]], has_operator: bool) -> None:
+        self.name, self.has_operator = name, has_operator
         self.parameters = tuple(Parameter(*fields) for fields in parameters)
         self.names = tuple(p.name for p in self.parameters)
         self.labels = tuple(p.label for p in self.parameters)

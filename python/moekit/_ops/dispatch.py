@@ -35,6 +35,11 @@ def arguments_of(
     return first, *function(_NoArray, *rest, **options)[1:]
 
 
+def options_of(function: Callable[..., Any], *rest: Any, **options: Any) -> Arguments:
+    """Likewise for one with several results, and without its first argument."""
+    return function(_NoArray, *rest, **options)[0][1:]  # type: ignore[no-any-return]
+
+
 def is_traced(first: Array) -> bool:
     return is_torch(first) and sys.modules["torch"].compiler.is_compiling()
 

@@ -13,7 +13,7 @@ from moekit._ops.weights import Matrices, split_matrices
 def grouped_mm(
     rows: Rows,
     matrices: Matrices,
-    offsets: Array,
+    offsets: Array | None,
     *,
     bias: Array | None = None,
     transposed: bool = False,
@@ -24,7 +24,8 @@ def grouped_mm(
 ) -> Array:
     """Each expert's `rows` [R, K] times its matrix in `matrices` [E, N, K], plus `bias` [E, N].
 
-    `offsets` [E + 1] are a plan's or a handle's. Rows of no expert are not read, and give zeros.
+    `offsets` [E + 1] are a plan's or a handle's, or None if one expert has all rows. Rows of no
+    expert are not read, and give zeros.
     The matrices, `transposed` ([E, K, N]), `batch_invariant` and `quantize_tokens` are as in
     `expert_ffn`, and FP8 rows and `dtype` as in `experts`.
     """
@@ -48,7 +49,7 @@ def grouped_mm(
 
 def experts(
     rows: Rows,
-    offsets: Array,
+    offsets: Array | None,
     gate_up: Matrices,
     down: Matrices,
     activation: Activation = "swiglu",
@@ -68,7 +69,8 @@ def experts(
 ) -> Array:
     """Runs `rows` [R, H], as from `permute` or `dispatch`, through their experts.
 
-    `offsets` [E + 1] are a plan's or a handle's. Rows of no expert are not read, and give zeros.
+    `offsets` [E + 1] are a plan's or a handle's, or None if one expert has all rows. Rows of no
+    expert are not read, and give zeros.
     The other arguments are `expert_ffn`'s, and `out` may be `rows`.
 
     FP8 rows, the pair (codes, scales), count as decoded to `dtype`, which the result has too. By

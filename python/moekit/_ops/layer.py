@@ -1,4 +1,5 @@
-"""A whole layer. It is made of the other operations, and so has all their gradients and options."""
+"""A whole layer. It is made of the other operations, and so has all their gradients and options.
+For decoding there is a short cut, as one call of C."""
 
 from __future__ import annotations
 
@@ -6,10 +7,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from moekit._core.kinds import is_torch, kind_of
+from moekit._core.kinds import is_torch
 from moekit._core.types import Array, dtype_name
 from moekit._ops import lazy
-from moekit._ops.dispatch import with_local_shape
+from moekit._ops.dispatch import arguments_of, is_traced, options_of, with_local_shape
 from moekit._ops.ffn import expert_ffn, experts, grouped_mm
 from moekit._ops.routing import route
 from moekit._ops.weights import split_matrices
@@ -22,14 +23,13 @@ _OF_SHARED_EXPERT_TOO = (
     *("activation", "transposed", "interleaved", "limit", "alpha", "up_offset"),
     *("batch_invariant", "quantize_tokens"),
 )
-_MOST_ROWS = 2**31 - 1
+FEW_TOKENS = 16
 
 
-def _one_expert(x: Array) -> Array:
-    """Offsets that give all rows to one expert, as they are cut off at the last row."""
-    if is_torch(x):  # not from a list, which would wait for the GPU
-        return sys.modules["torch"].arange(0, _MOST_ROWS + 1, _MOST_ROWS, device=x.device)
-    return kind_of("x", x).namespace.asarray([0, _MOST_ROWS], dtype="int32")
+def _split(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Into `route`'s and `expert_ffn`'s."""
+    of_route = {name: value for name, value in options.items() if name in _OF_ROUTE}
+    return of_route, {name: value for name, value in options.items() if name not in of_route}
 
 
 def _as_stack(label: str, matrix: Any) -> Any:
@@ -47,7 +47,7 @@ def _multiply(x: Array, router: Array, bias: Array | None, batch_invariant: bool
         router, bias = (a if a is None else a.to(x.dtype) for a in (router, bias))
         return sys.modules["torch"].nn.functional.linear(x, router, bias)
     bias = None if bias is None else bias[None]
-    return grouped_mm(x, router[None], _one_expert(x), bias=bias, batch_invariant=batch_invariant)
+    return grouped_mm(x, router[None], None, bias=bias, batch_invariant=batch_invariant)
 
 
 def _logits(
@@ -83,12 +83,38 @@ def _run_shared_expert(
     form = {name: options[name] for name in _OF_SHARED_EXPERT_TOO if name in options}
     form["up"] = ups[0] if ups else None
     if gate is None:
-        return experts(x, _one_expert(x), gate_up, down, **form)
+        return experts(x, None, gate_up, down, **form)
     logits = _logits("shared_gate", x, gate, None, False, options.get("batch_invariant", False))
     if logits.shape[-1] != 1:
         raise ValueError(f"shared_gate: expected shape [1, {x.shape[-1]}], got {list(gate.shape)}")
     ids, weights = route(logits, 1, "sigmoid", normalize=False)
     return expert_ffn(x, ids, weights, gate_up, down, **form)
+
+
+def in_one_call(
+    inputs: tuple[Any, ...],
+    of_route: dict[str, Any],
+    matrices: tuple[Any, Any],
+    of_experts: dict[str, Any],
+) -> tuple[Array, ...] | None:
+    """For a few tokens that need no gradient: y, and on request the routing. Else None."""
+    x, router, top_k, router_bias, returns_routing = inputs
+    ffn = arguments_of(expert_ffn, x, None, None, *matrices, **of_experts)[3:]
+    if (
+        x.dtype != getattr(router, "dtype", None)
+        or getattr(ffn[0], "shape", ())[:1] != router.shape[:1]
+    ):
+        return None
+    arguments = x, router, router_bias, returns_routing, *options_of(route, top_k, **of_route), *ffn
+    return lazy.try_on_torch("layer", arguments)  # type: ignore[no-any-return]
+
+
+def _may_take_one_call(x: Array, router: Array, extras: tuple[Any, ...]) -> bool:
+    _, float32_logits, shared_expert, shared_gate = extras
+    if not (is_torch(x) and is_torch(router)) or is_traced(x) or x.is_nested or router.is_nested:
+        return False
+    is_plain = not float32_logits and shared_expert is None and shared_gate is None
+    return is_plain and x.ndim > 1 and x.numel() <= FEW_TOKENS * x.shape[-1]
 
 
 def layer(
@@ -125,7 +151,12 @@ def layer(
         return expert_ffn(x, ids, weights, gate_up, down, **rest)
 
     extras = router_bias, float32_logits, shared_expert, shared_gate
-    results = run_layer(run_experts, (x, router, top_k), extras, options)
+    results = None
+    if _may_take_one_call(x, router, extras) and "out" not in options:
+        inputs = x, router, top_k, router_bias, return_routing
+        of_route, of_experts = _split(options)
+        results = in_one_call(inputs, of_route, (gate_up, down), of_experts)
+    results = results or run_layer(run_experts, (x, router, top_k), extras, options)
     return results if return_routing else results[0]
 
 
@@ -140,8 +171,8 @@ def run_layer(
     router_bias, float32_logits, shared_expert, shared_gate = extras
     x, invariant = with_local_shape("x", x), options.get("batch_invariant", False)
     logits = _logits("router", x, router, router_bias, float32_logits, invariant)
-    ids, weights = route(logits, top_k, **{k: v for k, v in options.items() if k in _OF_ROUTE})
-    rest = {name: value for name, value in options.items() if name not in _OF_ROUTE}
+    of_route, rest = _split(options)
+    ids, weights = route(logits, top_k, **of_route)
     if shared_expert is not None:
         rest["shared"] = _run_shared_expert(x, shared_expert, shared_gate, options)
     elif shared_gate is not None:

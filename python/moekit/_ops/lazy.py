@@ -14,6 +14,8 @@ def __getattr__(name: str) -> Any:
     found: Any
     if name == "run_on_torch":
         from moekit._torch import run as found
+    elif name == "try_on_torch":
+        from moekit._torch.calls import try_directly as found
     elif name == "torch_hosts":
         from moekit._torch import hosts as found
     elif name == "torch_gate":

@@ -93,8 +93,7 @@ def route(
         group_score,
         ids,
     )
-    weights, chosen = run("route", arguments, None if out is None else expect_tuple(out, 2)[::-1])
-    return chosen, weights
+    return run("route", arguments, None if out is None else expect_tuple(out, 2)[::-1])[::-1]
 
 
 def route_backward(

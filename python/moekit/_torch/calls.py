@@ -30,6 +30,15 @@ def run(name: str, arguments: Arguments, out: Outputs | None = None) -> Outputs:
     return _take_detour(OPERATIONS[name], arguments, out, result)
 
 
+def try_directly(name: str, arguments: Arguments) -> Outputs | None:
+    """None unless the tensors are plain, lie as C takes them, and need no gradient or cast."""
+    try:
+        result = native.run(EAGER, name, arguments, None)
+    except native.LayoutError:
+        return None
+    return result if type(result) is tuple else None
+
+
 def _take_detour(
     operation: Operation, arguments: Arguments, out: Outputs | None, result: Any
 ) -> Outputs:

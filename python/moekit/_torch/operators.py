@@ -88,5 +88,5 @@ def _register(operation: Operation) -> None:
 
 
 for _operation in OPERATIONS.values():
-    if not _operation.collective:
+    if _operation.has_operator:
         _register(_operation)

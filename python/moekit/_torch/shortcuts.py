@@ -51,6 +51,16 @@ FORWARD_AD, FORWARD_LEVEL = vars(torch.autograd.forward_ad), "_current_level"
 # The dispatch key at which torch.func first sees an operator. moekit's own functions do without it.
 TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
 
+_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+_GLOBAL_HOOKS = [_find(f"nn.modules.module._global{name}") for name in _HOOKS]
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """True if it cannot be told. A patched block then calls its parts, and not `layer`."""
+    own, (after, before) = module.__dict__, _GLOBAL_HOOKS
+    return bool(own.get(_HOOKS[0], True) or own.get(_HOOKS[1], True) or after != {} or before != {})
+
+
 # What Inductor's generated code allocates with. With `torch.empty`: 75 us.
 EMPTY_ON_CPU = _find("_C._dynamo.guards._empty_strided_cpu")
 EMPTY_ON_CURRENT_GPU = _find("_C._dynamo.guards._empty_strided_cuda")

@@ -14,10 +14,10 @@ _LEADING_ROWS = {
 }
 
 
-def own_products_win(x: Tensor, ids: Tensor, down: Tensor) -> bool:
+def own_products_win(x: Tensor, slots: int, down: Tensor) -> bool:
     """`down` is the experts' second matrices, or their codes."""
     if not x.is_cpu:
         return x.is_cuda
     rows = _LEADING_ROWS.get((x.element_size(), down.element_size() == 1), 0)
     # A comparison with a traced size would add a guard, so it is made only where it matters.
-    return rows > 0 and (rows == 2**31 - 1 or ids.numel() <= rows * down.shape[0])
+    return rows > 0 and (rows == 2**31 - 1 or slots <= rows * down.shape[0])

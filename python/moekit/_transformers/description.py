@@ -43,7 +43,7 @@ def _leaves_large_batches(experts: Any) -> bool:
         return False
     dtype = down.dtype if down.element_size() > 1 else torch.bfloat16
     x = torch.empty(0, dtype=dtype, device=down.device)
-    return not own_products_win(x, torch.empty(_MANY_ROWS, device="meta"), down)
+    return not own_products_win(x, _MANY_ROWS, down)
 
 
 def _steps(experts: Any, settings: Settings) -> str:

@@ -125,7 +125,7 @@ def whole_arguments(
 def run(experts: Any, settings: Settings, tokens: Tensor, ids: Tensor, weights: Tensor) -> Any:
     down = experts.down_proj
     x = for_product(tokens, down)
-    own_products = settings.needs_own_products or own_products_win(x, ids, down)
+    own_products = settings.needs_own_products or own_products_win(x, ids.numel(), down)
     if settings.whole is None or not own_products:
         y = _in_steps(experts, settings, x, ids, weights, own_products)
     else:

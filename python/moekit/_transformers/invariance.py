@@ -18,9 +18,8 @@ from moekit._transformers.overrides import Override
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     rows = input.reshape(-1, input.shape[-1])
-    offsets = torch.arange(2, dtype=torch.int32, device=rows.device) * rows.shape[0]
     bias = None if bias is None else bias[None]
-    result = grouped_mm(rows, weight[None], offsets, bias=bias, batch_invariant=True)
+    result = grouped_mm(rows, weight[None], None, bias=bias, batch_invariant=True)
     return result.view(*input.shape[:-1], weight.shape[0])
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from moekit._transformers import experts, llama4, overrides, settings
+from moekit._transformers import experts, llama4, overrides, settings, whole_block
 from moekit._transformers.invariance import Block
 from moekit._transformers.layers import Layer, is_llama4, layers_of
 from moekit._transformers.packed import is_packed
@@ -32,6 +32,8 @@ def patch_layers(layers: list[Layer], batch_invariant: bool, quantize_tokens: bo
         else:
             for module in layer.experts:
                 settings.switch_on(module, batch_invariant, quantize_tokens)
+            if not batch_invariant:
+                whole_block.patch(layer)
 
 
 def patch(model: Any, batch_invariant: bool, quantize_tokens: bool) -> None:

@@ -13,10 +13,9 @@ from torch.compiler import is_compiling
 from moekit._ops.routing import route
 from moekit._transformers import overrides
 from moekit._transformers.routers import rules
+from moekit._transformers.routers.plain import PlainRouter, find_plain
 from moekit._transformers.routers.rewriting import rewrite
-from moekit._transformers.routers.tracing import Trace, UnsupportedError
-
-_ABSENT = object()
+from moekit._transformers.routers.tracing import Constants, Trace, UnsupportedError
 
 
 class Rule:
@@ -25,6 +24,7 @@ class Rule:
     def __init__(self, router: Any, override: overrides.Override) -> None:
         self.forward: Callable[..., Any] | None = None
         self.why_not: str | None = None
+        self.plain: PlainRouter | None = None
         trace = Trace(router)
         try:
             trace.follow(override.owner, override.stock)
@@ -34,14 +34,14 @@ class Rule:
             self.has_bias = match.bias is not None
             forward = rewrite(trace.graph, match)
             self._require_optional_arguments(trace, override)
-            self.forward = forward
+            self.forward, self.plain = forward, find_plain(trace.graph, match)
             for node in modules:  # those that `route` has replaced
                 if node not in trace.graph.nodes and node is not match.bias:
                     path = f"{node.target}.__class__"
                     trace.constants[path] = attrgetter(path)(router)
         except UnsupportedError as reason:
             self.why_not = str(reason)
-        self.constants = tuple((path.split("."), value) for path, value in trace.constants.items())
+        self.constants = Constants(trace)
 
     def _require_optional_arguments(self, trace: Trace, override: overrides.Override) -> None:
         """The trace took every argument for a tensor, so those that it uses must not be None."""
@@ -54,15 +54,6 @@ class Rule:
             for place, each in enumerate(parameters)
             if each.name in used and each.default is not Parameter.empty
         )
-
-    def holds_for(self, router: Any) -> bool:
-        for path, constant in self.constants:
-            value = router
-            for name in path:
-                value = getattr(value, name, _ABSENT)
-            if value != constant:
-                return False
-        return True
 
     def takes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return all(
@@ -85,7 +76,7 @@ class Router(overrides.Override):
 
     def rule_for(self, router: Any) -> Rule | None:
         """Looks again after a change, such as of `top_k`. A compiler's trace cannot."""
-        if self.rule is None or not self.rule.holds_for(router):
+        if self.rule is None or not self.rule.constants.hold_for(router):
             if is_compiling():
                 return None
             self.rule = Rule(router, self)

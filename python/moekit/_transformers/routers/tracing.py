@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from torch.fx.proxy import GraphAppendingTracer
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
+_ABSENT = object()
 
 
 class UnsupportedError(Exception):
@@ -117,3 +118,19 @@ class Trace(GraphAppendingTracer):
             raise
         except Exception as error:  # whatever the model's code raises
             raise UnsupportedError(f"its code cannot be traced ({type(error).__name__})") from error
+
+
+class Constants:
+    """The attributes that a trace took for granted."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._all = tuple((path.split("."), value) for path, value in trace.constants.items())
+
+    def hold_for(self, module: Any) -> bool:
+        for path, constant in self._all:
+            value = module
+            for name in path:
+                value = getattr(value, name, _ABSENT)
+            if value != constant:
+                return False
+        return True
