@@ -9,7 +9,6 @@ import sys
 import time
 import urllib.request
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 import torch
@@ -43,7 +42,9 @@ def check(folder, family, scheme=None, **settings):
     answers, log = generate(folder, PROMPTS, 8, **settings)
     assert "moekit runs" in log and "moekit leaves" not in log
     # bfloat16 gives about 0.005. Rounding the experts to FP8 moves a model by 0.018.
-    assert error(answers, reference) < (1e-4 if settings.get("dtype") == "float32" else 0.012)
+    bound = 1e-4 if settings.get("dtype") == "float32" else 0.012
+    rounds_tokens = ON_GPU and "fp8" in str(scheme)  # in the prefill, as stock does
+    assert error(answers, reference) < (0.05 if rounds_tokens else bound)
     return answers, reference
 
 
@@ -123,6 +124,8 @@ def ask(server, port, request):
 
 
 def test_serve(tmp_path):
+    folder, prompt = tmp_path / "model", PROMPTS[1]
+    logits = write(folder, "qwen3", None)(torch.tensor([prompt])).logits[0, -1]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = [
@@ -130,22 +133,23 @@ def test_serve(tmp_path):
         for name, value in SETTINGS.items()
         if value
     ]
-    command = [Path(sys.executable).with_name("vllm"), "serve", GRANITE, *flags]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder, *flags]
     log = tmp_path / "log"
     with log.open("w") as file:
         server = subprocess.Popen(
-            [*command, "--host=127.0.0.1", f"--port={port}"],
+            [*command, "--skip-tokenizer-init", "--host=127.0.0.1", f"--port={port}"],
             env=environment("1", SETTINGS),
             stdout=file,
             stderr=file,
             start_new_session=True,
         )
     try:
-        request = {"prompt": "The capital of France is", "temperature": 0, "max_tokens": 3}
+        request = {"prompt": prompt, "temperature": 0, "max_tokens": 1, "return_token_ids": True}
         answer = ask(server, port, request)
     finally:
         if server.poll() is None:
             os.killpg(server.pid, signal.SIGTERM)
         server.wait(120)
     assert answer, log.read_text()[-6000:]
-    assert "Paris" in answer["choices"][0]["text"] and "moekit runs" in log.read_text()
+    (token,) = answer["choices"][0]["token_ids"]
+    assert logits[token] > logits.max() - 0.05 and "moekit runs" in log.read_text()

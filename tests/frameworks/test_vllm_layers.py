@@ -136,7 +136,12 @@ def test_formats(build, run, log, scheme, dtype):
     x, logits = inputs(dtype)
     for _ in range(2):  # as when a trainer sends new weights
         matrices = load(layer, scheme, dtype)
-        assert_near(run(layer, x, logits), expected(x, *routes(logits), *matrices))
+        reference = expected(x, *routes(logits), *matrices)
+        exact = 2 * E // K if ON_GPU and "fp8" in str(scheme) else T
+        assert_near(run(layer, x[:exact], logits[:exact]), reference[:exact])
+        # A GPU may round more tokens than those to FP8, and their activations too.
+        off = (run(layer, x, logits).float() - reference).norm(dim=-1)
+        assert (off <= 0.08 * reference.norm(dim=-1)).all()
     assert addresses == [parameter.data_ptr() for parameter in layer.parameters()]
     assert not log()
 

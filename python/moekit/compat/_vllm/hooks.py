@@ -31,10 +31,6 @@ def _choose_method(layer: Any, *arguments: Any, **options: Any) -> Any:
         return stock
     form = method.storage.format
     logger.info_once("moekit runs the %s experts", form or str(layer.params_dtype))
-    if form in ("mxfp4", "int4") and "cuda" in str(layer.moe_config.device):
-        logger.warning_once(
-            "moekit's GPU kernel for %s is untuned: expect vLLM's to be faster", form
-        )
     return method
 
 

@@ -20,6 +20,7 @@ class MoekitMethod(FusedMoEMethodBase):
         self.stock, self.storage = stock, storage_of(layer, stock)
         self.weight_dtype = getattr(stock, "weight_dtype", None)  # gpt-oss's loader asks
         self.options = activation_of(layer) | {"batch_invariant": envs.VLLM_BATCH_INVARIANT}
+        self.options["quantize_tokens"] = self.storage.format == "fp8"  # as stock does
 
     def create_weights(self, layer: Any, **arguments: Any) -> None:
         if self.storage.format == "int4":  # vLLM passes this only to methods that it knows by name
