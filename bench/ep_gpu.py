@@ -3,7 +3,8 @@
     python bench/ep_gpu.py                                        8 ranks on one GPU: protocol cost
     torchrun --standalone --nproc-per-node gpu bench/ep_gpu.py    a rank on each GPU
 
-Each rank replays a CUDA graph of several rounds; a time is the median until all have finished.
+Each rank replays a CUDA graph of several rounds; a time is the median until all have finished. On
+one GPU, a whole layer's `expert_ffn` follows.
 """
 
 import os
@@ -106,6 +107,34 @@ def compare(tokens: int, launched: bool) -> None:
         ep.close()
 
 
+def compare_layer(tokens: int, ranks: int = 8) -> None:
+    """Qwen3-30B-A3B's experts, shared out among ranks on this GPU."""
+    experts, hidden, width = 128, 2048, 768
+    ends = moekit.ExpertParallel.local(
+        ranks,
+        num_experts=experts,
+        top_k=TOP_K,
+        hidden=hidden,
+        max_tokens=tokens,
+        dtype=torch.bfloat16,
+        device="cuda",
+        timeout=20,
+    )
+    shapes = (ranks, tokens, hidden), (experts, 2 * width, hidden), (experts, hidden, width)
+    x, *matrices = (torch.randn(s, device="cuda", dtype=torch.bfloat16) / 16 for s in shapes)
+    ids, weights = moekit.route(torch.randn(ranks, tokens, experts, device="cuda"), TOP_K)
+    single, expected = measure([partial(moekit.expert_ffn, x, ids, weights, *matrices)])
+    own = zip(ends, x, ids, weights, *(m.chunk(ranks) for m in matrices), strict=True)
+    time, y = measure([partial(ep.expert_ffn, *arguments) for ep, *arguments in own])
+    for ep in ends:
+        ep.check()
+        ep.close()
+    if not torch.equal(y, expected.view_as(y)):
+        raise SystemExit("expert_ffn: other bits than one rank's")
+    print(f"expert_ffn, {ranks} ranks of {tokens} tokens; on one rank: {single:.1f} us")
+    print(f"  {'sharded':18} {time:9.1f} us  {time / single:.2f}x")
+
+
 def main() -> None:
     launched = "LOCAL_RANK" in os.environ
     if launched:
@@ -116,6 +145,8 @@ def main() -> None:
         compare(tokens, launched)
     if launched:
         dist.destroy_process_group()
+    else:
+        compare_layer(1024)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
 """Times expert_ffn on the GPU, beside moekit's separate steps around torch._grouped_mm.
 
 By default it prints a table of models and token counts. With --forms, it runs one size in the types
-and layouts that are harder to run.
+and layouts that are harder to run, and with --formats, quantised weights beside bfloat16.
 """
 
 import argparse
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -86,6 +87,40 @@ def shifted(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.numel() + 4)[4:].view_as(tensor).copy_(tensor)
 
 
+def time_formats(model: str, counts: list[int]) -> None:
+    """With exact tokens, unless a name says otherwise."""
+    experts, top_k, hidden, width = MODELS[model]
+    plain, odd = (make_matrices(experts, hidden, each) for each in (width, width + 8))
+    fp8 = [moekit.quantize_weights(m, "fp8") for m in plain]
+
+    def layer(matrices: list[Any], **options: bool) -> Callable[..., Tensor]:
+        return partial(moekit.expert_ffn, gate_up=matrices[0], down=matrices[1], **options)
+
+    def packed(matrices: list[Tensor], *form: Any) -> list[Any]:
+        return [moekit.quantize_weights(m, *form) for m in matrices]
+
+    layers = {
+        "bfloat16": layer(plain),
+        "fp8, quantize_tokens": layer(fp8, quantize_tokens=True),
+        "fp8": layer(fp8),
+        "fp8 by row": layer(packed(plain, "fp8", "row")),
+        "fp8, only gate_up": layer([fp8[0], plain[1]]),
+        "fp8, transposed": layer(
+            packed([m.mT.contiguous() for m in plain], "fp8"), transposed=True
+        ),
+        f"fp8, width {width + 8}": layer(packed(odd, "fp8")),
+        "mxfp4": layer(packed(plain, "mxfp4")),
+        "nvfp4": layer(packed(plain, "nvfp4")),
+        "int4": layer(packed(plain, "int4")),
+    }
+    for tokens in counts:
+        sets = [make_tokens(tokens, experts, top_k, hidden) for _ in range(8)]
+        calls = {name: [partial(f, *each) for each in sets] for name, f in layers.items()}
+        times = microseconds("cuda", calls)
+        for name, time in times.items():
+            print(f"{model:12}{tokens:7}  {name:22}{time:10.1f}{time / times['bfloat16']:7.2f}")
+
+
 def time_forms(model: str, tokens: int) -> None:
     experts, top_k, hidden, width = MODELS[model]
     x, *routes = make_tokens(tokens, experts, top_k, hidden)
@@ -112,11 +147,18 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 128, 4096, 16384])
     parser.add_argument("--backward", action="store_true", help="time both passes together")
     parser.add_argument("--forms", action="store_true", help="the first model at the last count")
+    parser.add_argument(
+        "--formats", action="store_true", help="times, and their share of bfloat16's"
+    )
     chosen = parser.parse_args()
     torch.manual_seed(0)
-    print(f"microseconds of moekit and of the steps, on {torch.cuda.get_device_name()}")
+    beside = "over bfloat16's" if chosen.formats else "of the steps"
+    print(f"microseconds of moekit, and {beside}, on {torch.cuda.get_device_name()}")
     if chosen.forms:
         time_forms(chosen.models[0], chosen.tokens[-1])
+    elif chosen.formats:
+        for name in chosen.models:
+            time_formats(name, chosen.tokens)
     else:
         for name in chosen.models:
             time_model(name, chosen.tokens, chosen.backward)
