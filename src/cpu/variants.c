@@ -95,6 +95,6 @@ int32_t mk_cpu_leading_rows(int bits, bool quantized) {
     if (!current() || current()->kernels == &mk_cpu_kernels_portable) return 0;
     if (quantized) return INT32_MAX; /* a library would have to expand the weights first */
     if (bits == 16 && strcmp(current()->name, "avx512bf16") == 0) return AHEAD_ON_ZEN_4;
-    /* AMX has not been timed against one, so nothing is claimed for it. */
+    if (bits == 16 && strcmp(current()->name, "amx") == 0) return INT32_MAX;
     return bits == 32 || has_16_bit_products() ? READING_SETS_THE_PACE : INT32_MAX;
 }

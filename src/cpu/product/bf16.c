@@ -9,9 +9,8 @@
  * Quantised weights are decoded a patch at a time, once for all the rows. */
 #include "cpu/product/bf16_operands.h"
 
-enum { MOST_INTEGER_ROWS = 16 }; /* for which integer products cost less than decoding does */
 _Static_assert(MK_STEP == MK_TILE_DEPTH && MK_STEP == MK_TWO_TILES, "a step is a tile deep");
-_Static_assert(MK_RUN_ROWS % MK_TILE == 0, "a run cut in whole tiles is within the limit");
+_Static_assert(MK_LONG_RUN_ROWS % MK_TILE == 0, "a run cut in whole tiles is within the limit");
 
 /* FP8's codes are exact in bfloat16, and a long group's scale costs least on that group's sums. */
 static bool scales_sums(const mk_weights *w) {
@@ -30,7 +29,8 @@ static bool takes(const mk_product *product, int32_t rows) {
     if (product->source.matrix.type != MK_BF16) return false;
     if (!MK_TILES_BEAT_VECTORS && parts_of_weight(w) > 1) return false;
     if (product->batch_invariant) return MK_TILES_BEAT_VECTORS;
-    if (product->quantize_tokens && mk_traits(w->format).bits == 4 && rows <= MOST_INTEGER_ROWS)
+    if (product->quantize_tokens && mk_traits(w->format).bits == 4 &&
+        rows <= MK_MOST_INTEGER_ROWS * parts_of_weight(w))
         return false;
     return rows >= (w->by_outputs ? MK_LEAST_LEFT_ROWS : MK_LEAST_TILE_ROWS);
 }
@@ -85,7 +85,7 @@ static void add_to_all_rows(mk_block b, int32_t rows, mk_fetcher *fetcher) {
     }
 }
 
-typedef vf turned_sums[BAND][MK_RUN_ROWS / MK_TILE];
+typedef vf turned_sums[BAND][MK_LONG_RUN_ROWS / MK_TILE];
 
 static void store_turned(const mk_panel *p, turned_sums sums, int64_t output, float factor) {
     for (int32_t row = 0; row < p->rows; row += MK_TILE) {
@@ -148,11 +148,13 @@ static void add_patch(const mk_panel *p, const mk_lines *l, band *b, mk_patch pa
     if (!has_whole_steps || mk_traits(l->format).bits != 4) {
         decode_along_inputs(l, patch, parts, b->decoded);
     } else if (l->format == MK_FORMAT_MXFP4) {
-        look_up_nibbles(MK_FORMAT_MXFP4, *l, patch, b->scales, first, b->decoded);
+        look_up_nibbles(MK_FORMAT_MXFP4, false, *l, patch, b->scales, first, b->decoded);
     } else if (l->format == MK_FORMAT_NVFP4) {
-        look_up_nibbles(MK_FORMAT_NVFP4, *l, patch, b->scales, first, b->decoded);
+        look_up_nibbles(MK_FORMAT_NVFP4, false, *l, patch, b->scales, first, b->decoded);
+    } else if (l->scales.type == MK_F32) {
+        look_up_nibbles(MK_FORMAT_INT4, true, *l, patch, b->scales, first, b->decoded);
     } else {
-        look_up_nibbles(MK_FORMAT_INT4, *l, patch, b->scales, first, b->decoded);
+        look_up_nibbles(MK_FORMAT_INT4, false, *l, patch, b->scales, first, b->decoded);
     }
     for (int part = 0; part < parts; part++)
         add_decoded(p, b, b->decoded + part * PART, patch.first, patch.count, b->sums, false);
@@ -175,7 +177,9 @@ static void multiply_by_inputs(const mk_panel *p, const mk_lines *l, int parts) 
                              .right_stride = pairs_stride(p->rows),
                              .rows = lines,
                              .fetches = fetches};
-        memset(b.sums, 0, sizeof b.sums);
+        for (int32_t v = 0; v * MK_TILE < p->rows; v++) {
+            for (int i = 0; i < BAND; i++) b.sums[i][v] = vf_set(0);
+        }
         mk_fetch_from(&b.fetcher, l->codes, (first_line + BAND) * l->stride);
         if (l->format == MK_FORMAT_BF16 && lines % MK_TILE == 0) {
             b.block.depth = l->length - l->length % MK_STEP;
@@ -200,7 +204,8 @@ static void multiply_by_outputs(const mk_panel *p, const mk_lines *l, int parts)
                   count = mk_round_up(skipped + p->outputs, MK_STEP);
     const int64_t first = p->first_output - skipped, bytes = mk_code_bytes(l->format, count),
                   blocks = count / BAND * parts * mk_ceil_div(p->rows, BAND);
-    mk_block b = {.fetches = mk_ceil_div(MK_TILE_DEPTH * mk_ceil_div(bytes + 63, 64), blocks),
+    const int64_t unfetched = MK_TILES_BEAT_VECTORS && l->format == MK_FORMAT_BF16 ? 0 : bytes;
+    mk_block b = {.fetches = mk_ceil_div(MK_TILE_DEPTH * mk_ceil_div(unfetched + 63, 64), blocks),
                   .sums_stride = p->sums_stride * (int64_t)sizeof(float),
                   .left_stride = mk_packed_row_bytes(inputs) / 2,
                   .right_stride = 4 * WIDTH,
@@ -214,7 +219,7 @@ static void multiply_by_outputs(const mk_panel *p, const mk_lines *l, int parts)
         for (int64_t output = 0; output < count; output += WIDTH) {
             const mk_patch patch = {input, mk_min(inputs - input, DEPTH / 2), first + output,
                                     mk_min(count - output, WIDTH)};
-            decode_along_outputs(l, patch, parts, decoded);
+            decode_along_outputs(l, patch, parts, decoded, &fetcher);
             b.depth = mk_round_up(patch.lines, MK_TILE_DEPTH);
             for (int32_t row = 0; row < p->rows; row += BAND) {
                 b.rows = mk_min(p->rows - row, BAND);
@@ -245,5 +250,5 @@ static void multiply(const mk_panel *panel) {
     mk_end_tiles();
 }
 
-const mk_microkernel MK_TILES(mk_bf16) = {MK_TILE, takes, pack, multiply,
-                                          MK_TILES(mk_sum_outer_products)};
+const mk_microkernel MK_TILES(mk_bf16) = {
+    MK_TILE, MK_LONG_RUN_ROWS, takes, pack, multiply, MK_TILES(mk_sum_outer_products)};

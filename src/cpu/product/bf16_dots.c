@@ -191,4 +191,4 @@ static void multiply(const mk_panel *p) {
     }
 }
 
-const mk_microkernel mk_bf16_dots = {TILE_ROWS, takes, pack, multiply, NULL};
+const mk_microkernel mk_bf16_dots = {TILE_ROWS, MK_RUN_ROWS, takes, pack, multiply, NULL};

@@ -38,8 +38,9 @@ MK_INLINE void decode_along_inputs(const mk_lines *l, mk_patch p, int parts, vu 
 }
 
 /* Left operands of whole steps of 4-bit codes. Each group's 16 values are scaled, and then looked
- * up. The lines' scales begin at input `scales_first`. */
-MK_INLINE void look_up_nibbles(mk_format format, mk_lines l, mk_patch p,
+ * up. The lines' scales begin at input `scales_first`. INT4 times a 16-bit scale fits two parts
+ * exactly, so only wider scales need `rounds`. */
+MK_INLINE void look_up_nibbles(mk_format format, bool rounds, mk_lines l, mk_patch p,
                                const mk_line_scales *scales, int64_t scales_first, vu *target) {
     const bool differ = 1 << mk_group_shift(format, &l) < MK_STEP;
     for (int64_t line = 0; line < p.lines; line++, scales++, target += LINE) {
@@ -55,8 +56,10 @@ MK_INLINE void look_up_nibbles(mk_format format, mk_lines l, mk_patch p,
                 if (format == MK_FORMAT_INT4) values[half] -= scales->zero_points[group];
                 rest[half] = values[half] *= scales->scales[group];
                 if (format != MK_FORMAT_INT4) continue;
-                values[half] = vf_from_bits((vf_bits(values[half]) + 0x8000) & 0xffff0000);
-                rest[half] -= values[half];
+                const vu high = (vf_bits(values[half]) + (rounds ? 0x8000 : 0)) & 0xffff0000;
+                rest[half] -= vf_from_bits(high);
+                if (!rounds) continue;
+                values[half] = vf_from_bits(high);
                 /* The lookup truncates, so half a unit is added: as a float, to keep any NaN. */
                 rest[half] = vf_fma(vf_from_bits(vf_bits(rest[half]) & 0xff800000), vf_set(0x1p-8F),
                                     rest[half]);
@@ -85,14 +88,19 @@ MK_INLINE void look_up_bytes(const mk_lines *l, mk_patch p, vu *target) {
     }
 }
 
-/* Right operands of WIDTH columns, in a step's order, filled up with lines of zeros. */
-MK_INLINE void decode_along_outputs(const mk_lines *l, mk_patch p, int parts, vu *target) {
+/* Right operands of WIDTH columns, in a step's order, filled up with lines of zeros. Tiles are
+ * done too soon to fetch bfloat16 at an even pace, so with them this fetches as much as it reads.
+ */
+MK_INLINE void decode_along_outputs(const mk_lines *l, mk_patch p, int parts, vu *target,
+                                    mk_fetcher *fetcher) {
     enum { VECTORS = WIDTH / MK_LANES };
     if (l->format == MK_FORMAT_BF16 && p.lines % MK_TILE_DEPTH == 0 &&
         p.first + p.count <= l->length) {
         const char *codes = mk_codes_at(MK_FORMAT_BF16, l, p.first_line, p.first);
         for (int64_t i = 0; i < p.lines; i += 2, codes += 2 * l->stride, target += VECTORS) {
             for (int64_t step = 0; step < p.count / MK_STEP; step++) {
+                for (int line = 0; MK_TILES_BEAT_VECTORS && line < 2; line++)
+                    mk_fetch_next_in_window(fetcher);
                 const vu upper = vu_load_bytes(codes + step * MK_TILE_BYTES),
                          lower = vu_load_bytes(codes + l->stride + step * MK_TILE_BYTES);
                 target[2 * step] = (upper & 0xffff) | lower << 16;

@@ -228,4 +228,4 @@ static void multiply(const mk_panel *panel) {
     }
 }
 
-const mk_microkernel MK_SIMD(mk_fma_dots) = {TILE_ROWS, takes, pack, multiply, NULL};
+const mk_microkernel MK_SIMD(mk_fma_dots) = {TILE_ROWS, MK_RUN_ROWS, takes, pack, multiply, NULL};

@@ -177,4 +177,4 @@ static void multiply(const mk_panel *panel) {
         MK_SIMD(mk_finish_sums)(&lines, mk_sums_row(panel, row), skipped, panel->outputs);
 }
 
-const mk_microkernel MK_SIMD(mk_fma_outer) = {TILE_ROWS, takes, pack, multiply, NULL};
+const mk_microkernel MK_SIMD(mk_fma_outer) = {TILE_ROWS, MK_RUN_ROWS, takes, pack, multiply, NULL};

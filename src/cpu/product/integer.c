@@ -211,4 +211,4 @@ static void multiply(const mk_panel *p) {
     }
 }
 
-const mk_microkernel MK_INTEGER_MICROKERNEL = {TILE_ROWS, takes, pack, multiply, NULL};
+const mk_microkernel MK_INTEGER_MICROKERNEL = {TILE_ROWS, MK_RUN_ROWS, takes, pack, multiply, NULL};

@@ -5,8 +5,9 @@
 
 #include "core/product.h"
 
-/* A run of 48 rows stays in L2. A batch of runs is packed at once, and then multiplied. */
-enum { MK_RUN_ROWS = 48, MK_BATCH_ROWS = 1024 };
+/* A run of 48 rows of float32 stays in L2, or one of twice as many in bfloat16. A batch of runs is
+ * packed at once, and then multiplied. */
+enum { MK_RUN_ROWS = 48, MK_LONG_RUN_ROWS = 2 * MK_RUN_ROWS, MK_BATCH_ROWS = 1024 };
 
 /* Panels are a multiple of MK_PANEL_STEP outputs wide, but for the matrix's last. */
 enum { MK_PANEL_STEP = 64, MK_PANEL_SLACK = 32, MK_PANEL_ROW_STEP = 16 };
@@ -47,7 +48,7 @@ typedef struct {
 
 /* A row's sums must not depend on the other rows, nor on how outputs are cut into panels. */
 typedef struct {
-    int32_t row_step; /* runs are best a multiple of this */
+    int32_t row_step, longest_run; /* runs are best a multiple of the first */
     /* Whether it suits an expert with this many rows. With `batch_invariant`, the answer must be
      * the same for any number. */
     bool (*takes)(const mk_product *product, int32_t rows);

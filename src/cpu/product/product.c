@@ -9,7 +9,8 @@
  * Short runs take the widest: reading is all their work. */
 enum { BATCH_RUNS = 512, USUAL_TILE = 128, WIDE_TILE = 256, SHORT_RUN = MK_PANEL_ROW_STEP };
 /* An odd number of cache lines between rows of sums keeps them out of each other's cache sets. */
-enum { SUMS_GAP = MK_PANEL_SLACK + 16, SUMS = MK_RUN_ROWS * (2 * WIDE_TILE + SUMS_GAP) };
+enum { SUMS_GAP = MK_PANEL_SLACK + 16, SUMS = MK_LONG_RUN_ROWS * (2 * USUAL_TILE + SUMS_GAP) };
+_Static_assert(SUMS >= MK_RUN_ROWS * (2 * WIDE_TILE + SUMS_GAP), "wide tiles fit too");
 _Static_assert(SUMS >= SHORT_RUN * (2 * MK_WIDEST_TILE + SUMS_GAP), "short runs fit too");
 _Static_assert(MK_PANEL_STEP % MK_DOT_COLUMNS == 0, "a tile holds whole parts of the dots");
 
@@ -40,7 +41,7 @@ static void pack_runs(int64_t begin, int64_t end, void *argument) {
     const batch *b = argument;
     const mk_product *p = b->product;
     const mk_type type = p->source.matrix.type;
-    const char *rows[MK_RUN_ROWS];
+    const char *rows[MK_LONG_RUN_ROWS];
     for (const run *r = b->runs + begin; r < b->runs + end; r++) {
         for (int part = 0; part < b->input_parts; part++) {
             for (int32_t i = 0; i < r->count; i++)
@@ -99,8 +100,10 @@ static void run_tiles(int64_t begin, int64_t end, void *argument) {
 }
 
 static int32_t widest_tile(const batch *b) {
-    if (b->product->weights.by_outputs)
-        return b->longest_run <= SHORT_RUN ? MK_WIDEST_TILE : WIDE_TILE;
+    if (b->product->weights.by_outputs) {
+        if (b->longest_run <= SHORT_RUN) return MK_WIDEST_TILE;
+        return b->longest_run <= MK_RUN_ROWS ? WIDE_TILE : USUAL_TILE;
+    }
     return b->has_ups ? USUAL_TILE / 2 : USUAL_TILE;
 }
 
@@ -135,7 +138,8 @@ void MK_SIMD(mk_cpu_product)(mk_call *call, const mk_product *product) {
         const mk_group group = mk_group_of(product->groups, expert);
         if (!group.count) continue;
         const mk_microkernel *microkernel = choose_microkernel(product, group.count);
-        const int32_t length = mk_run_length(group.count, MK_RUN_ROWS, microkernel->row_step);
+        const int32_t length =
+            mk_run_length(group.count, microkernel->longest_run, microkernel->row_step);
         for (int64_t done = 0; done < group.count; done += length) {
             const int32_t count = (int32_t)mk_min(group.count - done, length);
             if (b.run_count == BATCH_RUNS || b.rows + count > MK_BATCH_ROWS) run_batch(call, &b);
