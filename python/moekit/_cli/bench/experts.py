@@ -30,9 +30,10 @@ class Experts:
 
     def _random(self, outputs: int, inputs: int) -> Any:
         shape = (inputs, outputs) if self.form == "transposed" else (outputs, inputs)
-        matrices = torch.empty(
-            self.preset.experts, *shape, device=self.device, dtype=torch.bfloat16
-        ).normal_(std=inputs**-0.5)
+        # Drawing every expert's numbers takes longer than the timing, so each is the last, shifted.
+        count, size = self.preset.experts, outputs * inputs
+        pool = torch.empty(size + count - 1, device=self.device, dtype=torch.bfloat16)
+        matrices = pool.normal_(std=inputs**-0.5).unfold(0, size, 1).contiguous().view(-1, *shape)
         is_plain = self.form in ("bfloat16", "transposed")
         return matrices if is_plain else moekit.quantize_weights(matrices, self.form)
 
