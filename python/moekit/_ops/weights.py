@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 import sys
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -36,7 +37,7 @@ class QuantizedWeights:
     def __post_init__(self) -> None:
         if self.format not in FORMATS:
             names = ", ".join(map(repr, FORMATS))
-            raise ValueError(f"format: expected one of {names}, got {self.format!r}")
+            raise ValueError(f"format: expected one of {names}, got {reprlib.repr(self.format)}")
         if not is_torch(self.codes) and sys.modules.get("jax"):
             lazy.run_on_jax  # noqa: B018 (loading it lets this class pass through jit)
 
