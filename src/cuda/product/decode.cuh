@@ -67,6 +67,22 @@ template <int TYPE> MK_DEVICE uint32_t mk_int4_pair(uint32_t word, int byte, uin
     return mk_fma_pairs<TYPE>(pair, ONES, mk_fma_pairs<TYPE>(offsets, ONES, FROM_1024_TO_64));
 }
 
+/* Without zero points, one instruction can take away 8 and scale, as 8 times a scale is exact. It
+ * needs the scale times 2^133 and 2^129, so that must be below this. For bfloat16. */
+constexpr float MK_FUSED_INT4_LIMIT = 0x1p-5F;
+
+MK_DEVICE uint32_t mk_fused_int4_factors(float scale) {
+    const float large = scale * 0x1p127F;
+    return mk_round_pair<MK_BF16>(large * 64, large * 4);
+}
+
+MK_DEVICE uint32_t mk_fused_int4_pair(uint32_t word, int byte, uint32_t factors) {
+    constexpr uint32_t MINUS_2_TO_MINUS_126 = 0x80808080;
+    return mk_fma_pairs<MK_BF16>(
+        __byte_perm(word, 0, 0x1111 * byte) & 0x00f0000f, factors,
+        mk_multiply_pairs<MK_BF16>(mk_twice<true>(factors), MINUS_2_TO_MINUS_126));
+}
+
 /* Moved into place, a 4-bit float's bits are its value over this. */
 template <int TYPE> constexpr float MK_E2M1_SHRINK = TYPE == MK_BF16 ? 0x1p126F : 0x1p14F;
 

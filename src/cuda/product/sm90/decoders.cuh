@@ -5,6 +5,10 @@
 
 #include "cuda/product/sm90/scalers.cuh"
 
+/* The last three are for marked tables. MXFP4 is then enlarged by its second factors, a group at a
+ * time, and INT4 is fused. ONCE has one group for all the steps that are decoded together. */
+enum mk_scaling { MK_USUAL, MK_ENLARGED, MK_FUSED, MK_FUSED_ONCE };
+
 /* A lane has two outputs, and of each 8 inputs the pair lane % 4. */
 template <int TYPE, mk_decoder DECODER, int DEPTH> struct mk_stage_decoder {
     static constexpr bool TURNED = DECODER == MK_TURNED_E4M3;
@@ -49,6 +53,7 @@ template <int TYPE, mk_decoder DECODER, int DEPTH> struct mk_stage_decoder {
         }
     }
 
+    template <mk_scaling SCALING>
     __device__ __forceinline__ uint32_t pair(uint32_t stored, uint32_t word, int output,
                                              int step) const {
         const float wide = mk_from_bits(word);
@@ -56,6 +61,8 @@ template <int TYPE, mk_decoder DECODER, int DEPTH> struct mk_stage_decoder {
         if constexpr (DECODER == MK_MXFP4 || DECODER == MK_NVFP4) {
             return mk_multiply_pairs<TYPE>(mk_shrunk_e2m1_pair<TYPE>(stored, byte),
                                            mk_twice<true>(word));
+        } else if constexpr (SCALING == MK_FUSED || SCALING == MK_FUSED_ONCE) {
+            return mk_fused_int4_pair(stored, byte, word);
         } else if constexpr (DECODER == MK_INT4) {
             return mk_multiply_pairs<TYPE>(mk_int4_pair<TYPE>(stored, byte, mk_twice<false>(word)),
                                            mk_twice<true>(word));
@@ -71,10 +78,12 @@ template <int TYPE, mk_decoder DECODER, int DEPTH> struct mk_stage_decoder {
         }
     }
 
-    /* The steps of 16 inputs from `first` on. If their table is MARKED, they are one group. */
-    template <bool MARKED, int STEPS>
+    /* The steps of 16 inputs from `first` on. */
+    template <mk_scaling SCALING, int STEPS>
     __device__ __forceinline__ void decode(uint4 (&weights)[STEPS], int first) const {
-        constexpr bool SCALES_32 = DECODER == MK_MXFP4 || DECODER == MK_INT4;
+        constexpr int SCALE_STEPS = SCALING == MK_FUSED_ONCE                    ? STEPS
+                                    : DECODER == MK_MXFP4 || DECODER == MK_INT4 ? 2
+                                                                                : 1;
         uint32_t low[4], high[4];
         uint2 scales;
 #pragma unroll
@@ -84,16 +93,17 @@ template <int TYPE, mk_decoder DECODER, int DEPTH> struct mk_stage_decoder {
                 read_codes(low, 0, step / 2);
                 read_codes(high, 1, step / 2);
             }
-            if (i % 2 == 0 || !SCALES_32) scales = mk_read_two(words_of(step));
-            weights[i] = {pair(low[early], scales.x, 0, step), pair(high[early], scales.y, 1, step),
-                          pair(low[early + 1], scales.x, 0, step),
-                          pair(high[early + 1], scales.y, 1, step)};
+            if (i % SCALE_STEPS == 0) scales = mk_read_two(words_of(step));
+            weights[i] = {pair<SCALING>(low[early], scales.x, 0, step),
+                          pair<SCALING>(high[early], scales.y, 1, step),
+                          pair<SCALING>(low[early + 1], scales.x, 0, step),
+                          pair<SCALING>(high[early + 1], scales.y, 1, step)};
         }
         const auto enlarge = [](uint32_t two, uint32_t word) {
             return mk_multiply_pairs<TYPE>(two, mk_twice<false>(word));
         };
         for (uint4 &w : weights)
-            if (MARKED)
+            if (SCALING == MK_ENLARGED)
                 w = {enlarge(w.x, scales.x), enlarge(w.y, scales.y), enlarge(w.z, scales.x),
                      enlarge(w.w, scales.y)};
     }

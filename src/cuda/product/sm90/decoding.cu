@@ -137,10 +137,10 @@ struct progress {
 
 /* Steps of 16 inputs. They must be awaited in the same turn of any loop, or the assembler keeps
  * their registers for the whole kernel. */
-template <int TYPE, int N, int STEPS, bool MARKED, typename Decoder>
+template <int TYPE, int N, int STEPS, mk_scaling SCALING, typename Decoder>
 MK_DEVICE void start_steps(const Decoder &coded, uint64_t rows, int first, float (&sums)[N / 2]) {
     uint4 weights[STEPS];
-    coded.template decode<MARKED>(weights, first);
+    coded.template decode<SCALING>(weights, first);
     mk_begin_products();
 #pragma unroll
     for (int i = 0; i < STEPS; i++) {
@@ -151,12 +151,15 @@ MK_DEVICE void start_steps(const Decoder &coded, uint64_t rows, int first, float
     mk_commit_products();
 }
 
+template <mk_scaling HOW> using scaling = std::integral_constant<mk_scaling, HOW>;
+
 template <int TYPE, mk_decoder DECODER, int N, typename P>
 MK_DEVICE void multiply_stages(const launch_args &a, P at, progress &done, int half,
                                float (&sums)[N / 2]) {
     constexpr int DEPTH = depth_of(DECODER, P::IS_NARROW);
     /* Steps of 16 inputs that are decoded at once, as registers allow. */
     constexpr int BATCH = P::IS_NARROW && DECODER != MK_WIDE_INT4 ? 8 : 4;
+    constexpr bool FUSES = DECODER == MK_INT4 && MK_FUSES_INT4<TYPE, P>;
     using decoder = mk_stage_decoder<TYPE, DECODER, DEPTH>;
     const int output = half * MK_PANEL + mk_lane_output();
     const uint32_t own_codes = mk_keep(decoder::place_of(output));
@@ -171,8 +174,8 @@ MK_DEVICE void multiply_stages(const launch_args &a, P at, progress &done, int h
         const uint32_t own_words =
             mk_keep(mk_word_at(at, table * MK_TABLE_ENTRIES + mk_entry_of_output(output)));
         mk_await_phase(at.table_full(table), done.tables++ / MK_TABLES % 2);
-        const bool marked =
-            DECODER == MK_MXFP4 && mk_uniform(mk_shared<int>(mk_mark_of(at, table, half)));
+        const bool marked = (DECODER == MK_MXFP4 || FUSES) &&
+                            mk_uniform(mk_shared<int>(mk_mark_of(at, table, half)));
 #pragma unroll 1
         do {
             const uint32_t offset = mk_uniform(c.stage * a.ring.stage_bytes),
@@ -185,20 +188,27 @@ MK_DEVICE void multiply_stages(const launch_args &a, P at, progress &done, int h
             mk_advance(c, a.ring);
             const uint64_t rows = mk_describe_sixteenths(first_rows + offset / 16);
             is_full = false;
-            if (MK_UNLIKELY(marked)) {
-#pragma unroll 1
-                for (int first = 0; first < DEPTH / 16; first += 2) {
-                    start_steps<TYPE, N, 2, true>(coded, rows, first, sums);
-                    mk_await_products();
-                }
-            } else {
+            const auto multiply = [&](auto how) {
 #pragma unroll
                 for (int first = 0; first < DEPTH / 16; first += BATCH) {
                     if (first && input + 16 * first >= end) break;
-                    start_steps<TYPE, N, BATCH, false>(coded, rows, first, sums);
+                    start_steps<TYPE, N, BATCH, how.value>(coded, rows, first, sums);
                     if (first + BATCH == DEPTH / 16) is_full = mk_is_full(at, c);
                     mk_await_products();
                 }
+            };
+            if (FUSES && marked) {
+                if constexpr (FUSES)
+                    1 << a.group_shift >= 16 * BATCH ? multiply(scaling<MK_FUSED_ONCE>{})
+                                                     : multiply(scaling<MK_FUSED>{});
+            } else if (MK_UNLIKELY(marked)) {
+#pragma unroll 1
+                for (int first = 0; first < DEPTH / 16; first += 2) {
+                    start_steps<TYPE, N, 2, MK_ENLARGED>(coded, rows, first, sums);
+                    mk_await_products();
+                }
+            } else {
+                multiply(scaling<MK_USUAL>{});
             }
             mk_free_stage(at, stage);
         } while ((input += DEPTH) < end);

@@ -5,6 +5,7 @@
  *     MXFP4          two factors, see below         the first                  the second
  *     NVFP4                                         times both shrinks
  *     INT4                                          times its shrink           the offset
+ *     INT4, marked   mk_fused_int4_factors
  *     the wide ones  float32
  *
  * Wide INT4 has its offsets in a second table. MXFP4's first factor is the scale, up to 2, times
@@ -158,6 +159,9 @@ MK_DEVICE void mk_fill_from_bytes(P at, mk_decoder decoder, mk_panel_source pane
     }
 }
 
+/* Only narrow blocks are bound by decoding. */
+template <int TYPE, typename P> constexpr bool MK_FUSES_INT4 = (TYPE == MK_BF16) & P::IS_NARROW;
+
 template <int TYPE, typename P>
 MK_DEVICE void mk_fill_from_floats(P at, mk_decoder decoder, mk_panel_source panel, int expert,
                                    int group, int half, unsigned &tables) {
@@ -179,6 +183,15 @@ MK_DEVICE void mk_fill_from_floats(P at, mk_decoder decoder, mk_panel_source pan
     const bool is_past = group + threadIdx.x % MK_TABLE_GROUPS > places.group;
     const float factor = w.format != MK_FORMAT_INT4 ? 1 : is_past ? 0 : MK_INT4_SHRINK<TYPE>;
     uint32_t words[MK_LANE_SCALES];
+    if (MK_FUSES_INT4<TYPE, P> && decoder == MK_INT4 && !w.zero_points.data) {
+        bool fits = true;
+#pragma unroll
+        for (int i = 0; i < MK_LANE_SCALES; i++) {
+            fits &= fabsf(scales[i]) < MK_FUSED_INT4_LIMIT;
+            words[i] = mk_fused_int4_factors(is_past ? 0 : scales[i]);
+        }
+        if (__all_sync(MK_WARP, fits)) return mk_put_table<TYPE>(at, half, tables, words, true);
+    }
 #pragma unroll
     for (int i = 0; i < MK_LANE_SCALES; i++)
         words[i] = decoder == MK_INT4 ? mk_round_pair<TYPE>(offsets[i], scales[i] * factor)
