@@ -26,7 +26,8 @@ enum {
     MK_RAN_SM90_DECODING = 16,
     MK_RAN_SM80_DECODING = 32,
     MK_RAN_SM90_FP8 = 64,
-    MK_RAN_FEW_ROWS = 128
+    MK_RAN_FEW_ROWS = 128,
+    MK_RAN_LONE_TOKEN = 256
 };
 unsigned mk_cuda_take_kernels(void);
 

@@ -53,9 +53,13 @@ void expect_kernels(const problem *p, const style *s, bool backward, bool has_ro
     const bool is_small = p->without_offsets && p->counts[0] <= 16 && !p->invariant,
                is_like_router =
                    is_small && p->tidy && !backward && !s->coded && !s->transposed && !s->turned;
-    const unsigned allowed =
-        is_like_router ? MK_RAN_FEW_ROWS
-                       : allowed_kernels(p, s, backward) | (is_small ? MK_RAN_FEW_ROWS : 0);
+    const bool is_lone =
+        s->element != F32 && (s->lone || (p->without_offsets && p->counts[0] == 1));
+    const unsigned allowed = is_like_router             ? MK_RAN_FEW_ROWS
+                             : is_lone && s->suits_lone ? MK_RAN_LONE_TOKEN
+                                                        : allowed_kernels(p, s, backward) |
+                                                              (is_small ? MK_RAN_FEW_ROWS : 0) |
+                                                              (is_lone ? MK_RAN_LONE_TOKEN : 0);
     if (!ran || (ran & ~allowed))
         fail(__FILE__, __LINE__, "%s: expected the kernels %u, got %u",
              backward ? "backward" : "forward", allowed, ran);

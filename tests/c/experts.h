@@ -86,6 +86,8 @@ typedef struct {
     coding coding;
     bool may_halve, quantizes;
     bool in_fp8; /* the forward products then run on FP8 tensor cores */
+    /* The call has one token and no plan; and has weights that the kernel for that must take. */
+    bool lone, suits_lone;
 } style;
 
 /* Every third variation keeps a Hopper off its own kernels. */

@@ -163,6 +163,26 @@ static moekit_status forward(const layer *l, const array *x, const moekit_ffn_op
                                    options, tensor(y), &context);
 }
 
+static bool suits_lone_token(const layer *l, const matrices *m) {
+    if (!l->problem.tidy || m->transposed || m->turned || (m->scales && m->inputs % 32))
+        return false;
+    if (!m->coded || m->coded->how == AS_NVFP4) return true;
+    return m->coded->group >= 32 &&
+           (m->coded->how != AS_INT4 || m->scales->type == l->style.element);
+}
+
+static style style_of_forward(const layer *l, unsigned how) {
+    const matrices *gate = &l->gate_up, *up = &l->up;
+    style s = l->style;
+    s.lone =
+        l->ids && l->ids->rows == 1 && !(how & KEEPING) && !(l->weights_on_input && l->weights);
+    const bool alike =
+        !up->scales || (up->scales->type == gate->scales->type &&
+                        (!up->coded || !up->coded->zero_points == !gate->coded->zero_points));
+    s.suits_lone = s.lone && alike && suits_lone_token(l, gate) && suits_lone_token(l, &l->down);
+    return s;
+}
+
 layer_outputs run_forward(const layer *l, unsigned how) {
     const style *s = &l->style;
     const array *x = given_x(l);
@@ -184,7 +204,8 @@ layer_outputs run_forward(const layer *l, unsigned how) {
     } else {
         RUN(forward(l, x, &options, out.y));
     }
-    expect_kernels(&l->problem, s, false, l->rows > 0);
+    const style ran = style_of_forward(l, how);
+    expect_kernels(&l->problem, &ran, false, l->rows > 0);
     return out;
 }
 

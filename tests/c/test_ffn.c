@@ -83,6 +83,30 @@ void ffn_one_token(int variation) {
     check_layer(p, variation);
 }
 
+/* Lines of one stage and of many, for the GPU's kernel for one token. Keeping the preactivation
+ * takes the usual kernels, whose bits it must have. */
+void ffn_lone_token(int variation) {
+    if (!on_gpu) skip("these sizes are for the GPU's kernel");
+    problem p = {.top_k = PICK(1, 2, 5),
+                 .tidy = true,
+                 .exact_fit = true,
+                 .invariant = true,
+                 .coding = (coding)fmin(variation % (CODINGS + 6), AS_INT4)};
+    const int64_t deep = PICK(256, 1120, 2336), other = p.coding ? PICK(32, 96) : PICK(8, 72, 96);
+    p.inputs = chance(2) ? deep : other;
+    p.outputs = deep + other - p.inputs;
+    /* No expert twice: the reference takes the slots' roundings to be independent. */
+    p.experts = p.top_k;
+    p.counts = scratch(p.experts, sizeof *p.counts);
+    FOR(e, p.experts) p.counts[e] = !chance(4);
+    p.counts[below(p.experts)] = 1;
+    const layer l = random_layer(&p, variation);
+    const layer_outputs outputs[] = {run_forward(&l, chance(2) ? CAPTURED : IN_PLACE),
+                                     run_forward(&l, KEEPING)};
+    check_forward(&l, outputs, 2);
+    expect_same_bits(outputs[0].y, outputs[1].y, "y without a preactivation");
+}
+
 void ffn_without_offsets(int variation) {
     problem p = {
         .experts = 1, .inputs = 48, .outputs = 32, .exact_fit = true, .without_offsets = true};

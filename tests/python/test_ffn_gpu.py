@@ -1,6 +1,7 @@
 """The experts at real sizes, which only a GPU runs in a test's time."""
 
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -53,9 +54,10 @@ def test_the_tuned_kernels_run_and_no_others(gpu, tokens, layout):
     grad = torch.randn_like(given["x"])
     forward = kernels_of(partial(moekit.expert_ffn, **given))
     both_ways = kernels_of(partial(differentiate, moekit.expert_ffn, given, grad))
-    for kernels, products in (forward, 2), (both_ways, 6):
-        named = [name for name in kernels if "sm80" in name or "sm90" in name]
-        assert len(named) >= products and all(family in name for name in named), kernels
+    of_forward = "lone_token" if tokens == 1 and layout is dict else family
+    for kernels, products, kind in (forward, 2, of_forward), (both_ways, 6, family):
+        named = [name for name in kernels if re.search("sm80|sm90|lone_token", name)]
+        assert len(named) >= products and all(kind in name for name in named), kernels
         assert not [name for name in kernels if "at::" in name or "cutlass" in name]
 
 

@@ -67,6 +67,7 @@ static bool has_float32_loader(const mk_weights &w) {
 static unsigned loop_for(const mk_call *call, const mk_product &p) {
     if (p.coded_source) return MK_RAN_SM90_FP8;
     if (mk_few_rows_takes(p)) return MK_RAN_FEW_ROWS;
+    if (mk_lone_token_takes(p)) return MK_RAN_LONE_TOKEN;
     if (p.source.matrix.type == MK_F32)
         return has_float32_loader(p.weights) && has_float32_loader(p.more) ? MK_RAN_FLOAT32
                                                                            : MK_RAN_GENERAL;
@@ -101,6 +102,7 @@ void mk_cuda_product(mk_call *call, const mk_product *p) {
     case MK_RAN_SM80_DECODING: return mk_sm80_decoding_product(call, *p);
     case MK_RAN_FLOAT32: return mk_float32_product(call, *p);
     case MK_RAN_FEW_ROWS: return mk_few_rows_product(call, *p);
+    case MK_RAN_LONE_TOKEN: return mk_lone_token_product(call, *p);
     case MK_RAN_GENERAL: return mk_general_product(call, *p);
     }
 }

@@ -1,5 +1,5 @@
-/* The main loops that choose.cu picks from. For 16-bit rows, sm90 and sm80 add the same terms in
- * the same order, 16 inputs at a time, so on one card they give the same bits. */
+/* The main loops that choose.cu picks from. For 16-bit rows, sm90, sm80 and the lone token's add
+ * the same terms in the same order, 16 inputs at a time, so on one card they give the same bits. */
 #pragma once
 
 #include "cuda/product/schedule.cuh"
@@ -31,6 +31,10 @@ void mk_sm80_decoding_product(mk_call *call, const mk_product &p);
 /* Any card, for a few rows of one expert with few outputs. Its bits are its own. */
 bool mk_few_rows_takes(const mk_product &p);
 void mk_few_rows_product(mk_call *call, const mk_product &p);
+
+/* Any card, for one 16-bit token, and weights whose lines are whole, aligned 16-byte pieces. */
+bool mk_lone_token_takes(const mk_product &p);
+void mk_lone_token_product(mk_call *call, const mk_product &p);
 
 /* Any card, for float32 rows. */
 void mk_float32_product(mk_call *call, const mk_product &p);
