@@ -76,7 +76,9 @@ def test_router_logits_and_auxiliary_loss(family, device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v3", "nemotron_h"])
-def test_a_gpu_runs_expert_ffn_at_every_size(gpu, family, dtype):
+def test_a_gpu_runs_expert_ffn_at_every_size(gpu, family, dtype, monkeypatch):
+    # A whole block has its own product for the router; see test_whole_block.py.
+    monkeypatch.setattr("moekit._transformers.whole_block.FEW_TOKENS", 0)
     model = moekit.patch(small_model(family, gpu).to(dtype))
     for tokens in random_tokens(gpu, 1, 1), random_tokens(gpu, 64, 40):
         with torch.no_grad():

@@ -30,6 +30,17 @@ def test_logits_match_stock(family, device):
     assert names == {"layer"} if family in PLAIN else "layer" not in names
 
 
+@pytest.mark.parametrize("family", sorted(PLAIN))
+@pytest.mark.parametrize("invariant", [False, True])
+def test_a_training_pass_gives_the_same_logits(family, invariant):
+    """Without `batch_invariant`, PyTorch makes its router's product, in another order."""
+    model = moekit.patch(small_model(family).eval(), batch_invariant=invariant)
+    tokens = random_tokens("cpu", 1, 1)
+    with torch.enable_grad():
+        expected = model(tokens).logits
+    assert_close(model(tokens).logits, expected, rtol=0, atol=0 if invariant else 1e-6)
+
+
 def test_a_block_that_returns_its_weights():
     block = small_model("gpt_oss").eval().model.layers[0].mlp
     x = torch.randn(2, 3, 32)
