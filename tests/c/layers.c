@@ -168,7 +168,7 @@ static bool suits_lone_token(const layer *l, const matrices *m) {
         return false;
     if (!m->coded || m->coded->how == AS_NVFP4) return true;
     return m->coded->group >= 32 &&
-           (m->coded->how != AS_INT4 || m->scales->type == l->style.element);
+           (m->coded->how != AS_INT4 || m->coded->scales->type == l->style.element);
 }
 
 static style style_of_forward(const layer *l, unsigned how) {
