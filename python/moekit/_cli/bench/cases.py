@@ -18,6 +18,10 @@ from moekit._cli.bench.experts import Experts
 from moekit._cli.bench.shapes import Preset
 from moekit._cli.bench.timing import Call
 
+# Rounding both products' inputs moves a result by about 1% in blocks of int8. In FP8, each of the
+# gate, the up and the second product moves it by 2.7%, which makes 4.7% together.
+_INT8_ERROR, _FP8_ERROR = 3e-2, 6e-2
+
 
 def agree(got: Any, expected: Any, tolerance: float = 1e-2) -> bool:
     if isinstance(expected, tuple):
@@ -52,6 +56,7 @@ class Case:
     others: dict[str, Call] = field(default_factory=dict)
     rounding: dict[str, Call] = field(default_factory=dict)
     """Contenders that round tokens to 8 bits."""
+    rounding_error: float = _INT8_ERROR
     bind: Callable[..., Call] = partial
     """Makes a call of the stock function, plain or compiled, and its arguments."""
 
@@ -254,10 +259,15 @@ class Inputs:
         )
         if experts.form != "bfloat16":
             case.others["moekit bfloat16"] = partial(layer, *experts.plain)
-        if experts.form in ("mxfp4", "nvfp4", "int4") and not x.is_cuda:
+        if experts.form in (("fp8",) if x.is_cuda else ("mxfp4", "nvfp4", "int4")):
             case.rounding["moekit 8-bit"] = partial(layer, *experts.stored, quantize_tokens=True)
         if experts.in_ggml:
             case.rounding["ggml"] = ggml.expert_ffn(x, ids, weights, *experts.in_ggml)
+        if experts.form == "fp8":
+            case.rounding_error = _FP8_ERROR
+        for name, peer in experts.in_gpu_peers.items():
+            calls = case.rounding if experts.form == "fp8" else case.others
+            calls[name] = partial(peer.layer, x, ids, weights, *peer.matrices)
         return case
 
     def expert_ffn_both_ways(self) -> Case:
@@ -268,7 +278,7 @@ class Inputs:
         stored = [m.detach().requires_grad_() for m in stored] if learns else stored
         plain = [m.detach().requires_grad_(learns) for m in plain]
         layer = partial(moekit.expert_ffn, transposed=self.experts.form == "transposed")
-        return Case(
+        case = Case(
             _both_ways(layer, x.requires_grad_(), ids, weights.requires_grad_(), *stored),
             case.stock,
             (x, long_ids, short_weights.requires_grad_(), *plain),
@@ -276,3 +286,7 @@ class Inputs:
             partial(agree, tolerance=2e-2),  # stock rounds twice as often
             bind=_both_ways,
         )
+        for name, peer in self.experts.in_gpu_peers.items():
+            matrices = [m.detach().requires_grad_() for m in peer.matrices]
+            case.others[name] = _both_ways(peer.layer, x, ids, weights, *matrices)
+        return case

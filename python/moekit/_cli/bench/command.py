@@ -13,23 +13,32 @@ import torch
 from tqdm import tqdm
 
 import moekit
-from moekit._cli.bench import ggml, report, timing
+from moekit._cli.bench import ggml, gpu_peers, report, timing
 from moekit._cli.bench.cases import Case, Inputs, agree
 from moekit._cli.bench.experts import Experts
 from moekit._cli.bench.shapes import OPERATIONS, PRESETS, Preset
 from moekit._core import native
 
 
-def _check(label: str, case: Case) -> None:
-    expected = case.bind(case.stock, *case.stock_arguments)()
-    # Both products' inputs in blocks of int8 leave an error of about 1%.
+def _check(label: str, case: Case) -> list[str]:
+    """Gives the names of those that ran."""
+    expected, names = case.bind(case.stock, *case.stock_arguments)(), []
     for calls, agrees in (
         ({"moekit": case.ours} | case.others, case.agrees),
-        (case.rounding, partial(agree, tolerance=3e-2)),
+        (case.rounding, partial(agree, tolerance=case.rounding_error)),
     ):
         for name, call in calls.items():
-            if not agrees(call(), expected):
+            try:
+                answer = call()
+            except Exception as error:
+                if name not in gpu_peers.PEERS:
+                    raise
+                gpu_peers.leave_out(f"{label}: {name}", error)
+                continue
+            if not agrees(answer, expected):
                 raise RuntimeError(f"{label}: {name} and stock PyTorch give different answers")
+            names.append(name)
+    return names
 
 
 def _copy(case: Case, device: str) -> timing.Call:
@@ -39,7 +48,7 @@ def _copy(case: Case, device: str) -> timing.Call:
 
 def _measure(label: str, make: Callable[[], Case], options: Namespace) -> dict[str, Any]:
     first = make()
-    _check(label, first)
+    others = _check(label, first)[1:]
     cases = [first, *(make() for _ in range(timing.input_sets(first.bytes) - 1))]
     contenders: dict[str, Callable[[Case], timing.Call]] = {
         "moekit": lambda case: case.ours,
@@ -53,8 +62,7 @@ def _measure(label: str, make: Callable[[], Case], options: Namespace) -> dict[s
         compiled = torch.compile(first.stock, dynamic=False)
         contenders["torch.compile"] = lambda case: case.bind(compiled, *case.stock_arguments)
     calls = {name: [call_of(case) for case in cases] for name, call_of in contenders.items()}
-    calls |= {name: [case.others[name] for case in cases] for name in first.others}
-    calls |= {name: [case.rounding[name] for case in cases] for name in first.rounding}
+    calls |= {name: [(case.others | case.rounding)[name] for case in cases] for name in others}
     return {"bytes": first.bytes, "microseconds": timing.microseconds(options.device, calls)}
 
 
@@ -103,17 +111,21 @@ def main(options: Namespace) -> int:
         from moekit._cli.bench import model as whole  # which needs transformers
 
         return whole.main(options, title)
-    tokens = options.tokens or [1, 128, 4096 if options.device == "cuda" else 2048]
+    tokens = set(options.tokens or [1, 128, 4096 if options.device == "cuda" else 2048])
     peer = options.ggml and ggml.Library(options.ggml.absolute(), torch.get_num_threads())
-    experts = lru_cache(maxsize=1)(lambda preset, form: Experts(preset, options.device, form, peer))
+    experts = lru_cache(maxsize=1)(
+        lambda preset, form: Experts(preset, options.device, form, peer, options.backward)
+    )
     cells = [
         (operation, preset, form, count)
         for operation in options.operations or OPERATIONS
         for preset in _presets(options).items()
         for form in (options.weights if operation == "expert_ffn" else ["bfloat16"])
-        for count in tokens
+        # SonicMoE tunes its sum for the first size only, and that matters most at the largest.
+        for count in sorted(tokens, reverse=True)
     ]
-    results = []
+    results: report.Results = []
+    versions = {}
     with tqdm(cells, leave=False, disable=None) as progress:
         for operation, (model, preset), form, count in progress:
             name = model if form == "bfloat16" else f"{model} {form}"
@@ -126,12 +138,17 @@ def main(options: Namespace) -> int:
             )
             method = "expert_ffn_both_ways" if options.backward else operation
             measured = _measure(label, lambda: getattr(inputs(), method)(), options)  # noqa: B023
-            results.append({"operation": operation, "preset": name, "tokens": count, **measured})
+            result = {"operation": operation, "preset": name, "tokens": count, **measured}
+            results.insert(len(results) - len(results) % len(tokens), result)  # smallest first
+            for other in gpu_peers.PEERS.keys() & measured["microseconds"]:
+                versions[other] = experts(preset, form).in_gpu_peers[other].version
 
     if options.backward:
         title += ", forward and backward"
     if peer:
         title += f"\n{peer.describe()}"
+    if versions:
+        title += "\n" + ", ".join(map(" ".join, sorted(versions.items())))
     print(title, report.table(results), sep="\n")
     if options.json:
         setup = {"setup": title, "logits": options.logits, "skew": options.skew}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import moekit
-from moekit._cli.bench import ggml
+from moekit._cli.bench import ggml, gpu_peers
 from moekit._cli.bench.shapes import Preset
 
 
@@ -22,6 +22,7 @@ class Experts:
     device: str
     form: Any
     peer: ggml.Library | None
+    trains: bool = False
 
     @cached_property
     def stored(self) -> list[Any]:
@@ -49,6 +50,14 @@ class Experts:
         if not self.peer or self.form not in ggml.TYPES:
             return []
         return [ggml.Matrices(self.peer, matrices) for matrices in self.stored]
+
+    @cached_property
+    def in_gpu_peers(self) -> dict[str, gpu_peers.Peer]:
+        if self.device != "cuda":
+            return {}
+        if self.form == "transposed":
+            return gpu_peers.installed("bfloat16", self.plain, self.trains)
+        return gpu_peers.installed(self.form, self.stored, self.trains)
 
     @property
     def bytes_of_one(self) -> int:

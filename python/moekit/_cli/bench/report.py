@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 Results: TypeAlias = list[dict[str, Any]]
 ModelResults: TypeAlias = dict[str, dict[str, float]]
 
+_LEADS = {"moekit": "lead", "moekit 8-bit": "8-bit lead"}
 _MODEL_COLUMNS = {
     "generate": "tokens/s",
     "prefill": "tokens/s",
@@ -36,36 +37,37 @@ def _aligned(lines: list[list[str]], labels: int) -> list[str]:
     ]
 
 
+def _fastest_peer(times: dict[str, float]) -> str:
+    return min(filter(_is_peer, times), key=times.__getitem__)
+
+
 def table(results: Results) -> str:
     names = _contenders(results)
-    lines = [["operation", "preset", "tokens", *names, "GB/s", "lead"]]
+    leads = {name: lead for name, lead in _LEADS.items() if name in names}
+    lines = [["operation", "preset", "tokens", *names, "GB/s", *leads.values(), "over"]]
     for result in results:
         times = result["microseconds"]
-        lead = min(time for name, time in times.items() if _is_peer(name)) / times["moekit"]
-        cells = [f"{times[name]:.2f}" if name in times else "-" for name in names]
-        rate = result["bytes"] / times["moekit"] / 1e3
+        peer = _fastest_peer(times)
         lines.append(
             [
                 result["operation"],
                 result["preset"],
                 str(result["tokens"]),
-                *cells,
-                f"{rate:.1f}",
-                f"{lead:.2f}x",
+                *(f"{times[name]:.2f}" if name in times else "-" for name in names),
+                f"{result['bytes'] / times['moekit'] / 1e3:.1f}",
+                *(f"{times[peer] / times[name]:.2f}x" if name in times else "-" for name in leads),
+                peer,
             ]
         )
     key = "In microseconds. copy: a plain copy of as many bytes. lead: over the fastest peer."
+    if len(leads) > 1:
+        key += " 8-bit: with quantize_tokens."
     return "\n".join([*_aligned(lines, 2), key])
 
 
-def chart(title: str, results: Results, path: Path) -> None:
-    """A group of bars for each operation or, if there is one, for each of its sizes."""
-    has_several = len({result["operation"] for result in results}) > 1
-    labels = [
-        result["operation"] if has_several else f"{result['preset']}, {result['tokens']} tokens"
-        for result in results
-    ]
-    operations = list(dict.fromkeys(labels))
+def _draw_operations(results: Results) -> Figure:
+    """A bar for each operation and peer."""
+    operations = list(dict.fromkeys(result["operation"] for result in results))
     peers = [name for name in _contenders(results) if _is_peer(name)]
     figure = Figure(figsize=(8, 1.4 + 0.2 * len(operations) * len(peers)), layout="constrained")
     axes = figure.subplots()
@@ -73,11 +75,7 @@ def chart(title: str, results: Results, path: Path) -> None:
     for index, peer in enumerate(peers):
         places, leads = [], []
         for place, operation in enumerate(operations):
-            cells = [
-                result["microseconds"]
-                for result, label in zip(results, labels, strict=True)
-                if label == operation
-            ]
+            cells = [each["microseconds"] for each in results if each["operation"] == operation]
             if ratios := [times[peer] / times["moekit"] for times in cells if peer in times]:
                 places.append(place + (index - (len(peers) - 1) / 2) * height)
                 leads.append(geometric_mean(ratios))
@@ -90,10 +88,44 @@ def chart(title: str, results: Results, path: Path) -> None:
     axes.margins(x=0.08)
     axes.spines[["top", "right"]].set_visible(False)
     tokens = ", ".join(map(str, dict.fromkeys(result["tokens"] for result in results)))
-    scope = f"geometric mean at {tokens} tokens" if has_several else results[0]["operation"]
-    axes.set_xlabel(f"peer's time over moekit's ({scope})")
-    figure.suptitle(title, fontsize=9, parse_math=False, wrap=True)
+    axes.set_xlabel(f"peer's time over moekit's (geometric mean at {tokens} tokens)")
     axes.legend(frameon=False)
+    return figure
+
+
+def _draw_sizes(results: Results) -> Figure:
+    """A bar for each size, from 1 to the lead over its fastest peer, so that losses point left."""
+    bars = []
+    for preset in dict.fromkeys(result["preset"] for result in results):
+        for ours, note in zip(_LEADS, ("", ", 8-bit tokens"), strict=True):
+            for result in results:
+                if result["preset"] == preset and ours in (times := result["microseconds"]):
+                    peer = _fastest_peer(times)
+                    bars.append((preset + note, result["tokens"], peer, times[peer] / times[ours]))
+    figure = Figure(figsize=(8, 1.4 + 0.22 * len(bars)), layout="constrained")
+    axes = figure.subplots()
+    groups = list(dict.fromkeys(group for group, *_ in bars))
+    places = [index + groups.index(group) / 2 for index, (group, *_) in enumerate(bars)]
+    for place, (_, _, peer, lead) in zip(places, bars, strict=True):
+        axes.barh(place, lead - 1, left=1, color="C0" if lead >= 1 else "C3")
+        words = f"{lead:.2f}  {peer}"
+        spot = max(lead, 1), place
+        axes.annotate(words, spot, (4, 0), textcoords="offset points", va="center", fontsize=8)
+    labels = [f"{group}, {tokens} token{'s' * (tokens > 1)}" for group, tokens, *_ in bars]
+    axes.set_yticks(places, labels, fontsize=8)
+    axes.set_ylim(places[-1] + 1, -1)
+    least, most = (extreme(1, *(bar[3] for bar in bars)) for extreme in (min, max))
+    axes.set_xlim(least - 0.02, most + 0.25 * (most - least) + 0.02)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel(f"{results[0]['operation']}: the fastest peer's time over moekit's")
+    return figure
+
+
+def chart(title: str, results: Results, path: Path) -> None:
+    has_several = len({result["operation"] for result in results}) > 1
+    figure = _draw_operations(results) if has_several else _draw_sizes(results)
+    figure.suptitle(title, fontsize=9, parse_math=False, wrap=True)
     figure.savefig(path, dpi=120)
 
 

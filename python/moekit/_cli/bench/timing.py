@@ -23,27 +23,32 @@ def input_sets(bytes_a_call: int) -> int:
     return max(2, min(_MOST_SETS, -(-_ROTATION_BYTES // bytes_a_call)))
 
 
-def _on_gpu(calls: Sequence[Call]) -> float:
-    """Device time, from replays of one CUDA graph, so that Python's time is left out."""
-    count = max(len(calls), 8)
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        calls[0]()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph, stream=stream):
-        kept = [calls[i % len(calls)]() for i in range(count)]  # so that outputs rotate too
-    samples = []
-    for _ in range(_SAMPLES):
+def _on_gpu(contenders: Contenders) -> dict[str, float]:
+    """Device time, from replays of CUDA graphs, so that Python's time is left out. Contenders take
+    turns, as a card slows down when it reaches its power limit."""
+    stream, pool, graphs = torch.cuda.Stream(), torch.cuda.graph_pool_handle(), {}
+    for name, calls in contenders.items():
+        count, graph = max(len(calls), 8), torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            calls[0]()
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph, pool, stream):
+            kept = [calls[i % len(calls)]() for i in range(count)]  # so that outputs rotate too
+        del kept
+        graphs[name] = graph, count
+
+    def lap(graph: torch.cuda.CUDAGraph, count: int) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         graph.replay()  # keeps the device busy while the timed replay is submitted
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
-        samples.append(start.elapsed_time(end) * 1000 / count)
-    del kept
-    return float(statistics.median(samples))
+        return float(start.elapsed_time(end) * 1000 / count)
+
+    turns = [{name: lap(*each) for name, each in graphs.items()} for _ in range(_SAMPLES)]
+    return {name: statistics.median(turn[name] for turn in turns) for name in contenders}
 
 
 def _lap(calls: Sequence[Call], rounds: int) -> float:
@@ -78,8 +83,4 @@ def whole_runs(device: str, calls: dict[str, Call]) -> dict[str, float]:
 
 
 def microseconds(device: str, contenders: Contenders) -> dict[str, float]:
-    return (
-        _on_cpu(contenders)
-        if device == "cpu"
-        else {name: _on_gpu(calls) for name, calls in contenders.items()}
-    )
+    return _on_cpu(contenders) if device == "cpu" else _on_gpu(contenders)
