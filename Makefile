@@ -95,8 +95,8 @@ test-oldest: $(VENV)/with-$(EXTRA)
 
 # Each framework pins its own PyTorch, so each gets an environment of its own.
 FRAMEWORKS ?= vllm vllm-newest torchtitan megatron
-packages.vllm := vllm==0.26.0 'transformers==5.17.*'
-packages.vllm-newest := vllm
+packages.vllm := vllm==0.26.0 'transformers==5.17.*' matplotlib
+packages.vllm-newest := vllm matplotlib
 packages.torchtitan := torch 'torchtitan==0.4.*' 'tokenizers<1'
 # Without psutil, Megatron-Core 0.16 hangs as it saves a checkpoint.
 packages.megatron := megatron-core psutil

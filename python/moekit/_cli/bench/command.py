@@ -19,6 +19,9 @@ from moekit._cli.bench.experts import Experts
 from moekit._cli.bench.shapes import OPERATIONS, PRESETS, Preset
 from moekit._core import native
 
+# Beyond this, a copy's time is scaled up, as the largest layers leave no memory for their own.
+_LONGEST_COPY = 1 << 30
+
 
 def _check(label: str, case: Case) -> list[str]:
     """Gives the names of those that ran."""
@@ -42,7 +45,7 @@ def _check(label: str, case: Case) -> list[str]:
 
 
 def _copy(case: Case, device: str) -> timing.Call:
-    source = torch.ones(-(-case.bytes // 8), dtype=torch.float32, device=device)
+    source = torch.ones(-(-min(case.bytes, _LONGEST_COPY) // 8), dtype=torch.float32, device=device)
     return partial(torch.empty_like(source).copy_, source)
 
 
@@ -63,7 +66,9 @@ def _measure(label: str, make: Callable[[], Case], options: Namespace) -> dict[s
         contenders["torch.compile"] = lambda case: case.bind(compiled, *case.stock_arguments)
     calls = {name: [call_of(case) for case in cases] for name, call_of in contenders.items()}
     calls |= {name: [(case.others | case.rounding)[name] for case in cases] for name in others}
-    return {"bytes": first.bytes, "microseconds": timing.microseconds(options.device, calls)}
+    times = timing.microseconds(options.device, calls)
+    times["copy"] *= max(1, first.bytes / _LONGEST_COPY)
+    return {"bytes": first.bytes, "microseconds": times}
 
 
 def _presets(options: Namespace) -> dict[str, Preset]:
