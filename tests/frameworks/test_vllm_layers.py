@@ -13,13 +13,14 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.layers.activation import SwigluOAIAndMul
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import grouped_topk
+from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.plugins import load_general_plugins
 from vllm_checkpoints import BLOCK_FP8, FAMILIES, SCHEMES, integers, pack
 from vllm_engine import ON_GPU, environment
 
 import moekit
-from moekit.compat._vllm import hooks, register
+from moekit.compat._vllm import hooks, register, routing
 from moekit.compat._vllm.method import MoekitMethod
 from moekit.compat._vllm.support import Unsupported
 
@@ -239,6 +240,36 @@ def test_shared_experts(build, run):
     layer, (x, logits) = build(shared_experts=torch.nn.Tanh()), inputs()
     reference = expected(x, *routes(logits), *load(layer)) + x.float().tanh()
     assert_near(run(layer, x, logits), reference)
+
+
+def gate_of(layer):
+    """In eighths, as the tokens are, so that every order of summing gives the same logits."""
+    layer.gate.weight.data.copy_(torch.randint(-2, 3, (E, H)) / 8)
+    layer.gate.quant_method.process_weights_after_loading(layer.gate)
+    return layer.gate.weight.data.float()
+
+
+@pytest.mark.parametrize("rule", [{}, GROUPS | {"scoring_func": "sigmoid"}], ids=str)
+@pytest.mark.parametrize("scheme", [None, "fp8", "compressed-int4"])
+def test_a_few_tokens_take_one_call(build, run, monkeypatch, scheme, rule):
+    gate = ReplicatedLinear(H, E, bias=False, params_dtype=torch.bfloat16).to(DEVICE)
+    layer = build(SCHEMES[scheme][3] if scheme else None, gate=gate, **rule)
+    router, matrices, calls, whole = gate_of(layer), load(layer, scheme), [], moekit.layer
+    monkeypatch.setattr(moekit, "layer", lambda *a, **k: calls.append(a) or whole(*a, **k))
+    x = torch.randint(-8, 9, (T, H), device=DEVICE).bfloat16() / 8
+    ids, weights = moekit.route(
+        (x.float() @ router.T).bfloat16(), K, **routing.options_of(layer.router)
+    )
+    reference = expected(x, weights, ids, *matrices)
+    for count in 1, 8:
+        assert_near(run(layer, x[:count], x[:count]), reference[:count])
+    assert len(calls) == 2
+
+    # Many tokens, and routes that are being recorded, go through vLLM's steps.
+    run(layer, x, x)
+    layer.router.set_capture_fn((captured := []).append)
+    assert_near(run(layer, x[:8], x[:8]), reference[:8])
+    assert len(calls) == 2 and torch.equal(captured[0], ids[:8])
 
 
 def test_batch_invariance(build, run, monkeypatch):

@@ -13,7 +13,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-from moekit.compat._vllm import routing
+from moekit.compat._vllm import decoding, routing
 from moekit.compat._vllm.method import MoekitMethod
 from moekit.compat._vllm.support import Unsupported
 
@@ -42,6 +42,8 @@ def _build_runner(runner: Any, *arguments: Any, **options: Any) -> None:
             routing.take_over(runner.router)
         except Unsupported as reason:
             logger.info("moekit leaves the routing of %s to vLLM: %s", runner.layer_name, reason)
+        else:
+            decoding.take_over(runner)
 
 
 RoutedExperts._get_quant_method, MoERunner.__init__ = _choose_method, _build_runner

@@ -48,6 +48,17 @@ class MoekitMethod(FusedMoEMethodBase):
         scales = getattr(layer, prefix + self.storage.scales)
         return moekit.QuantizedWeights(self.storage.format, codes, scales)
 
+    def arguments(self, layer: Any) -> dict[str, Any]:
+        """Those of `expert_ffn` after the routes."""
+        return self.options | {
+            "gate_up": self._matrices(layer, "w13_"),
+            "down": self._matrices(layer, "w2_"),
+            "gate_up_bias": layer.w13_bias if self.moe.has_bias else None,
+            "down_bias": layer.w2_bias if self.moe.has_bias else None,
+            "expert_map": layer.expert_map,
+            "weights_on_input": layer.apply_router_weight_on_input,
+        }
+
     def apply(
         self,
         layer: Any,
@@ -58,15 +69,4 @@ class MoekitMethod(FusedMoEMethodBase):
         shared_experts_input: torch.Tensor | None = None,
     ) -> Any:
         """vLLM's runner calls the shared experts itself, and sums over the ranks."""
-        return moekit.expert_ffn(
-            x,
-            topk_ids,
-            topk_weights,
-            self._matrices(layer, "w13_"),
-            self._matrices(layer, "w2_"),
-            gate_up_bias=layer.w13_bias if self.moe.has_bias else None,
-            down_bias=layer.w2_bias if self.moe.has_bias else None,
-            expert_map=layer.expert_map,
-            weights_on_input=layer.apply_router_weight_on_input,
-            **self.options,
-        )
+        return moekit.expert_ffn(x, topk_ids, topk_weights, **self.arguments(layer))

@@ -19,7 +19,7 @@ _EXTRAS = {
 }
 
 
-def _options(router: Any) -> dict[str, Any]:
+def options_of(router: Any) -> dict[str, Any]:
     bias = getattr(router, "e_score_correction_bias", None)
     options = {
         "score": _SCORES[router.scoring_func],
@@ -42,7 +42,7 @@ def _route(
     *,
     input_ids: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    ids, weights = moekit.route(router_logits, router.top_k, **_options(router))
+    ids, weights = moekit.route(router_logits, router.top_k, **options_of(router))
     return weights, ids
 
 
@@ -56,7 +56,7 @@ def take_over(router: Any) -> None:
         raise Unsupported("it appends shared experts")
     if router.scoring_func not in _SCORES:
         raise Unsupported(f"its score is {router.scoring_func}")
-    options, experts = _options(router), router.global_num_experts
+    options, experts = options_of(router), router.global_num_experts
     groups = options.get("groups", 1)
     size, rest = divmod(experts, groups)
     if "groups" in options and (rest or size < 2 or size * options["top_groups"] < router.top_k):
