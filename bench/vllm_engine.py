@@ -1,6 +1,8 @@
-"""Times the whole vLLM engine, stock and with moekit, on Qwen3-30B-A3B's shapes at reduced depth.
+"""Times the whole vLLM engine, stock and with moekit, on Qwen3-30B-A3B's shapes.
 
-The weights are random. Each engine has a process of its own, and they take turns.
+The weights are random. Layers take turns with two sets of experts, which is still far more than a
+GPU's cache holds, so the whole depth needs under 10 GB. With few layers, a decoding step would take
+the time of vLLM's Python whatever the kernels. Each engine has a process of its own.
 """
 
 import argparse
@@ -11,31 +13,24 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-# Without these vLLM reports its usage, and finds its own address by probing one outside.
-os.environ.update(
-    VLLM_HOST_IP="127.0.0.1",
-    GLOO_SOCKET_IFNAME="lo",
-    NCCL_SOCKET_IFNAME="lo",
-    VLLM_NO_USAGE_STATS="1",
-    DO_NOT_TRACK="1",
-    VLLM_ENABLE_V1_MULTIPROCESSING="0",
-)
-
 import torch
 import transformers as hf
-from safetensors.torch import save_file
 
 import moekit
+from moekit._cli.bench.gpu_peers import VLLM_OFFLINE
 
-VOCABULARY, CONTEXT = 151936, 32
+os.environ.update(VLLM_OFFLINE, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+
+VOCABULARY, CONTEXT, EXPERT_SETS = 151936, 32, 2
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def write_checkpoint(folder: Path, layers: int, form: str) -> None:
-    """vLLM's own dummy weights are so small that every token would go to the same experts."""
+def write_config(folder: str, layers: int, form: str) -> None:
     config = hf.Qwen3MoeConfig(
         architectures=["Qwen3MoeForCausalLM"],
         num_hidden_layers=layers,
@@ -47,7 +42,10 @@ def write_checkpoint(folder: Path, layers: int, form: str) -> None:
         routers = [f"model.layers.{layer}.mlp.gate" for layer in range(layers)]
         config.quantization_config = FP8 | {"modules_to_not_convert": ["lm_head", *routers]}
     config.save_pretrained(folder)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def checkpoint(config: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """vLLM's own dummy weights are so small that every token would go to the same experts."""
     hidden, width = config.hidden_size, config.moe_intermediate_size
     queries, keys = 128 * config.num_attention_heads, 128 * config.num_key_value_heads
     shapes = {"q_proj": (queries, hidden), "k_proj": (keys, hidden), "v_proj": (keys, hidden)}
@@ -55,43 +53,77 @@ def write_checkpoint(folder: Path, layers: int, form: str) -> None:
     shapes = {f"self_attn.{name}": shape for name, shape in shapes.items()}
     shapes |= {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
     shapes["mlp.gate"] = config.num_experts, hidden
-    for expert in range(config.num_experts):
-        for name in "gate_proj", "up_proj", "down_proj":
-            shape = (hidden, width) if name == "down_proj" else (width, hidden)
-            shapes[f"mlp.experts.{expert}.{name}"] = shape
+    experts = {
+        f"mlp.experts.{expert}.{name}": (hidden, width) if name == "down_proj" else (width, hidden)
+        for expert in range(config.num_experts)
+        for name in ("gate_proj", "up_proj", "down_proj")
+    }
+    generator = torch.Generator(DEVICE).manual_seed(0)
 
-    torch.manual_seed(0)
+    def draw(shape: tuple[int, ...], deviation: float) -> torch.Tensor:
+        values = torch.ones(shape, dtype=torch.bfloat16, device=DEVICE)
+        return values.normal_(0, deviation, generator=generator) if shape[1:] else values
+
     # Embeddings of unit size outweigh what attention adds, so routes follow the token and spread.
-    ends = {"model.embed_tokens.weight": torch.randn(VOCABULARY, hidden, dtype=torch.bfloat16)}
-    ends["lm_head.weight"] = torch.randn(VOCABULARY, hidden, dtype=torch.bfloat16) / 50
-    ends["model.norm.weight"] = torch.ones(hidden, dtype=torch.bfloat16)
-    save_file(ends, folder / "ends.safetensors")
-    for layer in range(layers):
-        tensors = {}
-        for name, shape in shapes.items():
+    yield "model.embed_tokens.weight", draw((VOCABULARY, hidden), 1)
+    for layer in range(depth := config.num_hidden_layers):
+        for name, shape in (shapes | experts if layer < EXPERT_SETS else shapes).items():
             path = f"model.layers.{layer}.{name}.weight"
-            values = 0.02 * torch.randn(shape, device=device) if shape[1:] else torch.ones(shape)
-            tensors[path] = values.bfloat16().cpu()
-            if form == "fp8" and name.endswith("proj"):
-                tensors[path], tensors[path + "_scale_inv"] = moekit.quantize(
-                    tensors[path], block_rows=128
-                )
-        save_file(tensors, folder / f"layer{layer}.safetensors")
+            values = draw(shape, 0.1 / depth if name.endswith("o_proj") else 0.02)
+            if name.endswith("proj") and getattr(config, "quantization_config", None):
+                values, scales = moekit.quantize(values, block_rows=128)
+                yield path + "_scale_inv", scales
+            yield path, values
+    yield "model.norm.weight", draw((hidden,), 1)
+    yield "lm_head.weight", draw((VOCABULARY, hidden), 0.02)
 
 
-def measure(folder: str, options: argparse.Namespace) -> dict[str, Any]:
-    """Milliseconds for each case, and the log-probabilities of a prompt's tokens."""
+def start(folder: str, options: argparse.Namespace) -> Any:
     import vllm
+    from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
 
-    engine = vllm.LLM(
+    @register_model_loader("random")
+    class Loader(DummyModelLoader):
+        def load_weights(self, model: Any, model_config: Any) -> None:
+            sharing.remove()
+            model.load_weights(checkpoint(model_config.hf_config))
+
+    made: dict[str, list[torch.Tensor]] = {}
+
+    def share(module: Any, name: str, parameter: torch.Tensor) -> None:
+        if name.startswith(("w13_", "w2_")):
+            if len(earlier := made.setdefault(name, [])) >= EXPERT_SETS:
+                parameter.data = earlier[-EXPERT_SETS]
+            earlier.append(parameter.data)
+
+    sharing = torch.nn.modules.module.register_module_parameter_registration_hook(share)
+    return vllm.LLM(
         folder,
+        load_format="random",
         skip_tokenizer_init=True,
         enable_prefix_caching=False,
         max_model_len=max(options.prefill, CONTEXT + options.steps) + 1,
         max_num_batched_tokens=max(options.prefill, 32 * CONTEXT),
         max_num_seqs=32,
-        **{"kv_cache_memory_bytes": 2**31} | json.loads(options.engine),
+        **{"kv_cache_memory_bytes": 2**30} | json.loads(options.engine),
     )
+
+
+def kernels(profile: Any, steps: int) -> str:
+    """The time and launches of each kernel in a step. Early launches overlap, and count twice."""
+    rows = [
+        (event.device_time_total / steps, event.count / steps, event.key[:100])
+        for event in profile.key_averages()
+        if event.device_type == torch.autograd.DeviceType.CUDA
+    ]
+    rows.append((sum(row[0] for row in rows), sum(row[1] for row in rows), "all"))
+    return "\n".join("{:9.1f} us {:6.1f} x  {}".format(*row) for row in sorted(rows, reverse=True))
+
+
+def measure(engine: Any, options: argparse.Namespace) -> dict[str, Any]:
+    """Milliseconds for each case, and the log-probabilities of a prompt's tokens."""
+    import vllm
+
     ids = torch.randint(VOCABULARY, (32, options.prefill), generator=torch.manual_seed(0))
 
     def generate(batch: int, length: int, count: int, **more: Any) -> Any:
@@ -116,7 +148,12 @@ def measure(folder: str, options: argparse.Namespace) -> dict[str, Any]:
     }
     times[f"prefill of {options.prefill}"] = milliseconds(1, options.prefill, 1)
     scored = generate(1, CONTEXT, 1, prompt_logprobs=0, detokenize=False)[0].prompt_logprobs[1:]
-    return {"times": times, "answer": [next(iter(each.values())).logprob for each in scored]}
+    answer, profiles = [next(iter(each.values())).logprob for each in scored], {}
+    for batch in (1, 32) if options.profile else ():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            generate(batch, 1, 8)
+        profiles[f"batch {batch}"] = kernels(profile, 8)
+    return {"times": times, "answer": answer, "profiles": profiles}
 
 
 def in_a_process(folder: str, switch: str) -> Any:
@@ -133,26 +170,32 @@ def in_a_process(folder: str, switch: str) -> Any:
     return json.loads(Path(folder, "result").read_text())
 
 
-def main() -> None:
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     forms = ["bfloat16", "fp8"]
     parser.add_argument("--formats", nargs="+", choices=forms, default=forms)
-    parser.add_argument("--layers", type=int, default=8, help="of the model's 48")
+    parser.add_argument("--layers", type=int, default=48)
     parser.add_argument("--prefill", type=int, default=4096)
-    parser.add_argument("--steps", type=int, default=128)
-    parser.add_argument("--laps", type=int, default=7)
+    parser.add_argument("--steps", type=int, default=64)
+    parser.add_argument("--laps", type=int, default=3)
+    parser.add_argument("--profile", action="store_true", help="list a decoding step's kernels")
     parser.add_argument("--engine", default="{}", help="more arguments of vllm.LLM, as JSON")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse()
     if options.measure:
-        Path(options.measure, "result").write_text(json.dumps(measure(options.measure, options)))
+        result = measure(start(options.measure, options), options)
+        Path(options.measure, "result").write_text(json.dumps(result))
         return
-    print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU", end=", ")
+    print(torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU", end=", ")
     print(f"{options.layers} layers, milliseconds")
     print(f"{'':32}{'stock':>10}{'moekit':>10}{'lead':>8}")
     for form in options.formats:
         with tempfile.TemporaryDirectory() as folder:
-            write_checkpoint(Path(folder), options.layers, form)
+            write_config(folder, options.layers, form)
             stock, ours = in_a_process(folder, "0"), in_a_process(folder, "1")
         apart = (torch.tensor(stock["answer"]) - torch.tensor(ours["answer"])).abs().median()
         if not apart < (0.1 if form == "fp8" else 0.03):  # stock rounds the tokens to FP8 too
@@ -160,6 +203,8 @@ def main() -> None:
         for case, theirs in stock["times"].items():
             mine = ours["times"][case]
             print(f"{form:10}{case:22}{theirs:10.3f}{mine:10.3f}{theirs / mine:8.2f}")
+        for case, theirs in stock["profiles"].items():
+            print(f"stock, {case}:", theirs, f"moekit, {case}:", ours["profiles"][case], sep="\n")
 
 
 if __name__ == "__main__":
