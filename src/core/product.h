@@ -133,6 +133,9 @@ struct mk_product {
     /* Optional, if the back end `takes_codes`: these take the place of the source's and the
      * target's data. The latter needs the former, and is for activating. */
     const mk_fp8_rows *coded_source, *coded_target;
+    /* Optional, to store a lone token's rows: the product also does this to its target, which it
+     * then need not write. */
+    const mk_combine_args *combine;
 };
 
 /* gradient[e] = the sum over e's rows r of of_outputs[r] (outer product) of_inputs[r], in float32,

@@ -50,6 +50,8 @@ static void inspect_device(mk_call *call) {
         cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
         cudaDeviceGetAttribute(&facts[device].multiprocessors, cudaDevAttrMultiProcessorCount,
                                device);
+        cudaDeviceGetAttribute(&facts[device].shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
+                               device);
         facts[device].capability = 10 * major + minor;
         /* What counts is whether the code that this card runs has mk_wait_for_inputs in it. */
         __atomic_store_n(&launch_modes[call->device.index],
@@ -70,7 +72,8 @@ static thread_local struct {
 } raised[31];
 
 static cudaError_t launch_large(const mk_call *call, const cudaLaunchConfig_t &config,
-                                const void *kernel, int limit, void **parameters) {
+                                const void *kernel, int limit, bool leaves_room,
+                                void **parameters) {
     auto &slot = raised[(uintptr_t)kernel % (sizeof raised / sizeof *raised)];
     if (slot.kernel == kernel && slot.device == call->device.index) {
         const cudaError_t error = cudaLaunchKernelExC(&config, kernel, parameters);
@@ -80,6 +83,9 @@ static cudaError_t launch_large(const mk_call *call, const cudaLaunchConfig_t &c
     if (const cudaError_t error =
             cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit))
         return error;
+    if (leaves_room)
+        cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared);
     slot = {kernel, call->device.index};
     return cudaLaunchKernelExC(&config, kernel, parameters);
 }
@@ -101,8 +107,8 @@ void mk_launch_packed(mk_call *call, const void *kernel, mk_launch_shape shape, 
     const int limit = shape.most_shared_bytes ? (int)shape.most_shared_bytes : MOST_SHARED_BYTES;
     nvtxRangePushA(call->operation);
     if (!call->status)
-        error = shape.shared_bytes > DEFAULT_SHARED_BYTES
-                    ? launch_large(call, config, kernel, limit, parameters)
+        error = shape.shared_bytes > DEFAULT_SHARED_BYTES || shape.leaves_room
+                    ? launch_large(call, config, kernel, limit, shape.leaves_room, parameters)
                     : cudaLaunchKernelExC(&config, kernel, parameters);
     nvtxRangePop();
     mk_succeeded(call, error, MOEKIT_ERROR_CUDA, "launching a kernel");

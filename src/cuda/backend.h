@@ -27,7 +27,8 @@ enum {
     MK_RAN_SM80_DECODING = 32,
     MK_RAN_SM90_FP8 = 64,
     MK_RAN_FEW_ROWS = 128,
-    MK_RAN_LONE_TOKEN = 256
+    MK_RAN_LONE_TOKEN = 256,
+    MK_RAN_FEW_OUTPUTS = 512
 };
 unsigned mk_cuda_take_kernels(void);
 

@@ -15,10 +15,12 @@ struct mk_launch_shape {
     size_t shared_bytes = 0;
     size_t most_shared_bytes = 0; /* of any launch of this kernel, if not every card has so many */
     bool in_pairs = false;        /* clusters of two blocks, from sm_90 on */
+    bool leaves_room = false;     /* for the next kernel's blocks, in place of more L1 cache */
 };
 
 struct mk_facts {
     int capability, multiprocessors;
+    int shared_bytes; /* the most for one block */
 };
 
 mk_facts mk_device_facts(const mk_call *call);
@@ -77,6 +79,9 @@ MK_DEVICE void mk_start_by_grid_size() {
 MK_DEVICE void mk_prefetch(const void *address) {
     if (blockIdx.x < 1024) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
+
+/* Policies for L2, as createpolicy gives them with a fraction of 1. */
+constexpr uint64_t MK_EVICT_NORMALLY = 0x1000000000000000, MK_EVICT_FIRST = 0x12f0000000000000;
 
 #define MK_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 

@@ -28,19 +28,22 @@ static mk_product first_product(const forward *f, mk_groups *piece, mk_matrix pr
 }
 
 /* Both products of a piece. One that takes FP8 can also hand it on. */
-static void run_experts(const forward *f, mk_product first, mk_matrix target) {
+static void run_experts(const forward *f, mk_product first, mk_matrix target,
+                        const mk_combine_args *combine) {
     mk_product second = {.groups = first.groups,
                          .source = mk_dense(first.target),
                          .weights = f->layer.down,
                          .bias = f->layer.down_bias,
                          .target = target,
                          .batch_invariant = first.batch_invariant,
-                         .quantize_tokens = first.quantize_tokens};
+                         .quantize_tokens = first.quantize_tokens,
+                         .combine = first.groups->lone_rows ? combine : NULL};
     const mk_fp8_rows activated = mk_fp8_in(first.target);
     if (first.coded_source && mk_offer_codes(f->call, f->kernels, &second, &activated))
         first.coded_target = &activated;
     f->kernels->product(f->call, &first);
     f->kernels->product(f->call, &second);
+    if (combine && !second.combine) f->kernels->combine(f->call, combine);
 }
 
 static void clear_unused(const forward *f, mk_matrix offsets, mk_matrix target) {
@@ -85,13 +88,12 @@ static void run_tokens(const forward *f, mk_matrix ids, int64_t first, const int
             &(mk_gather_args){&piece, places.rows, x, on_input ? weights : (mk_matrix){0}, results},
             layer->outputs, mk_traits(layer->gate_up.format).scale_types);
     }
-    run_experts(f, product, results);
-    f->kernels->combine(f->call,
-                        &(mk_combine_args){.rows = results,
-                                           .weights = on_input ? (mk_matrix){0} : weights,
-                                           .y = mk_some_rows(f->y, first, tokens),
-                                           .places = places,
-                                           .start = mk_some_rows(f->shared, first, tokens)});
+    run_experts(f, product, results,
+                &(mk_combine_args){.rows = results,
+                                   .weights = on_input ? (mk_matrix){0} : weights,
+                                   .y = mk_some_rows(f->y, first, tokens),
+                                   .places = places,
+                                   .start = mk_some_rows(f->shared, first, tokens)});
 }
 
 moekit_status moekit_expert_ffn(const moekit_tensor *x, const moekit_tensor *ids,
@@ -157,7 +159,7 @@ static moekit_status run_rows(bool clears, int64_t first_row, const moekit_tenso
             first_product(&f, &piece, mk_rows_of_piece(layer->preactivation, &piece), NULL);
         mk_fp8_rows fp8;
         mk_give_grouped_rows(&call, f.kernels, &product, layer->x, &layer->coded, buffer, &fp8);
-        run_experts(&f, product, mk_rows_of_piece(f.y, &piece));
+        run_experts(&f, product, mk_rows_of_piece(f.y, &piece), NULL);
     }
     return call.status;
 }

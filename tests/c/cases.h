@@ -56,6 +56,7 @@
     X(grouped_rounded_tokens, 40) \
     X(grouped_every_code, 18) \
     X(grouped_batch_invariant, 18) \
+    X(grouped_router_invariant, 12) \
     X(ffn_awkward_sizes, 96) \
     X(ffn_whole_packs, 72) \
     X(ffn_one_token, 36) \

@@ -50,16 +50,20 @@ void expect_kernels(const problem *p, const style *s, bool backward, bool has_ro
     const unsigned ran = mk_cuda_take_kernels();
     if (!on_gpu || !has_rows) return;
     /* A small product of one expert has a kernel of its own, which must run if it can. */
-    const bool is_small = p->without_offsets && p->counts[0] <= 16 && !p->invariant,
-               is_like_router =
-                   is_small && p->tidy && !backward && !s->coded && !s->transposed && !s->turned;
+    const bool has_few_rows =
+        p->without_offsets && !p->invariant && p->counts[0] <= (s->element == F32 ? 16 : 4);
+    const unsigned for_rows = has_few_rows ? MK_RAN_FEW_ROWS : 0,
+                   for_router = for_rows |
+                                (p->without_offsets && s->element != F32 ? MK_RAN_FEW_OUTPUTS : 0);
+    const bool is_like_router =
+        for_router && p->tidy && !backward && !s->coded && !s->transposed && !s->turned;
     const bool is_lone =
         s->element != F32 && (s->lone || (p->without_offsets && p->counts[0] == 1));
-    const unsigned allowed = is_like_router             ? MK_RAN_FEW_ROWS
-                             : is_lone && s->suits_lone ? MK_RAN_LONE_TOKEN
-                                                        : allowed_kernels(p, s, backward) |
-                                                              (is_small ? MK_RAN_FEW_ROWS : 0) |
-                                                              (is_lone ? MK_RAN_LONE_TOKEN : 0);
+    const unsigned allowed =
+        is_like_router ? (for_rows ? for_rows : for_router)
+        : is_lone && s->suits_lone
+            ? MK_RAN_LONE_TOKEN
+            : allowed_kernels(p, s, backward) | for_router | (is_lone ? MK_RAN_LONE_TOKEN : 0);
     if (!ran || (ran & ~allowed))
         fail(__FILE__, __LINE__, "%s: expected the kernels %u, got %u",
              backward ? "backward" : "forward", allowed, ran);

@@ -87,7 +87,7 @@ void ffn_one_token(int variation) {
  * takes the usual kernels, whose bits it must have. */
 void ffn_lone_token(int variation) {
     if (!on_gpu) skip("these sizes are for the GPU's kernel");
-    problem p = {.top_k = PICK(1, 2, 5),
+    problem p = {.top_k = PICK(1, 2, 2, 5, 5, 12, 13),
                  .tidy = true,
                  .exact_fit = true,
                  .invariant = true,

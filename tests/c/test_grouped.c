@@ -257,6 +257,23 @@ void grouped_long_lines(int variation) {
     check_product(p, variation);
 }
 
+/* Of the first expert's rows. */
+static void check_smaller_batches(const product *m, const array *out, int variation) {
+    static const int64_t PARTS[] = {1, 1, 2, 7, 17, 40, 100};
+    FOR(i, LENGTH(PARTS)) {
+        const int64_t first = below(m->problem.counts[0] - PARTS[i]);
+        product part = *m;
+        part.coded_rows = (fp8){0};
+        part.style.arrangement = (layout)((i + variation) % 4);
+        part.problem.tidy &= part.style.arrangement <= PADDED;
+        part.rows = copy_rows(m->rows, first, PARTS[i], part.style.arrangement);
+        part.offsets = listed(I32, 1, 3, (double[]){0, (double)PARTS[i], (double)PARTS[i]});
+        if (chance(2)) part.matrices = moved_matrices(&m->matrices, part.style.arrangement);
+        expect_same_bits(multiply(&part, 0), copy_rows(out, first, PARTS[i], TIGHT),
+                         "out of a smaller batch");
+    }
+}
+
 void grouped_batch_invariant(int variation) {
     problem p = {.experts = 2, .tidy = variation % 4 != 3, .exact_fit = true, .invariant = true};
     p.coding = variation < 12 ? 0 : (coding)(AS_TILES + variation % CODINGS);
@@ -264,20 +281,23 @@ void grouped_batch_invariant(int variation) {
     p.outputs = p.coding ? 160 : 144;
     p.counts = (int64_t[]){on_gpu ? 3000 : 110, 30};
     const product m = random_product(&p, variation);
-    const array *out = multiply(&m, 0);
-    static const int64_t PARTS[] = {1, 1, 2, 7, 17, 40, 100};
-    FOR(i, LENGTH(PARTS)) {
-        const int64_t first = below(p.counts[0] - PARTS[i]);
-        product part = m;
-        part.coded_rows = (fp8){0};
-        part.style.arrangement = (layout)((i + variation) % 4);
-        part.problem.tidy &= part.style.arrangement <= PADDED;
-        part.rows = copy_rows(m.rows, first, PARTS[i], part.style.arrangement);
-        part.offsets = listed(I32, 1, 3, (double[]){0, (double)PARTS[i], (double)PARTS[i]});
-        if (chance(2)) part.matrices = moved_matrices(&m.matrices, part.style.arrangement);
-        expect_same_bits(multiply(&part, 0), copy_rows(out, first, PARTS[i], TIGHT),
-                         "out of a smaller batch");
-    }
+    check_smaller_batches(&m, multiply(&m, 0), variation);
+}
+
+/* One matrix with few outputs, and rows enough for the GPU's larger blocks. */
+void grouped_router_invariant(int variation) {
+    problem p = {.experts = 1,
+                 .tidy = variation % 4 != 3,
+                 .exact_fit = true,
+                 .invariant = true,
+                 .without_offsets = true};
+    p.inputs = on_gpu ? PICK(72, 592) + !p.tidy : 80;
+    p.outputs = p.tidy ? 136 : 75;
+    p.counts = (int64_t[]){on_gpu ? PICK(500, 1900) : 110};
+    const product m = random_product(&p, variation);
+    const results r = {.out = multiply(&m, 0)};
+    check_results(&m, &r, 1);
+    check_smaller_batches(&m, r.out, variation);
 }
 
 /* The CPU refuses them. The GPU may give anything, but only in its outputs. */

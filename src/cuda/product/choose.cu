@@ -52,7 +52,8 @@ bool mk_cuda_gathers_ahead(const mk_call *call, const mk_groups *groups, const m
  * So the choice depends on the batch. */
 bool mk_cuda_takes_codes(const mk_call *call, const mk_product *p, const mk_fp8_rows *source) {
     return !p->batch_invariant && has_wgmma(call) && p->source.matrix.type != MK_F32 &&
-           !p->groups->lone_rows && mk_usual_rows(*p->groups) > 4 && mk_sm90_fp8_takes(*p, *source);
+           !p->groups->lone_rows && mk_usual_rows(*p->groups) >= 4 &&
+           mk_sm90_fp8_takes(*p, *source);
 }
 
 /* The float32 loop loads floats, and FP8 tiles whose rows of scales follow on from expert to
@@ -67,6 +68,7 @@ static bool has_float32_loader(const mk_weights &w) {
 static unsigned loop_for(const mk_call *call, const mk_product &p) {
     if (p.coded_source) return MK_RAN_SM90_FP8;
     if (mk_few_rows_takes(p)) return MK_RAN_FEW_ROWS;
+    if (mk_few_outputs_takes(call, p)) return MK_RAN_FEW_OUTPUTS;
     if (mk_lone_token_takes(p)) return MK_RAN_LONE_TOKEN;
     if (p.source.matrix.type == MK_F32)
         return has_float32_loader(p.weights) && has_float32_loader(p.more) ? MK_RAN_FLOAT32
@@ -94,6 +96,12 @@ template <typename Work> static unsigned choose(mk_call *call, const Work &work)
 
 void mk_cuda_product(mk_call *call, const mk_product *p) {
     if (!p->groups->rows) return;
+    if (p->combine && !mk_lone_token_combines(call, *p)) {
+        mk_product alone = *p;
+        alone.combine = nullptr;
+        mk_cuda_product(call, &alone);
+        return mk_cuda_combine(call, p->combine);
+    }
     switch (choose(call, *p)) {
     case MK_RAN_SM90: return mk_sm90_product(call, *p);
     case MK_RAN_SM90_DECODING: return mk_sm90_decoding_product(call, *p);
@@ -101,6 +109,7 @@ void mk_cuda_product(mk_call *call, const mk_product *p) {
     case MK_RAN_SM80: return mk_sm80_product(call, *p);
     case MK_RAN_SM80_DECODING: return mk_sm80_decoding_product(call, *p);
     case MK_RAN_FLOAT32: return mk_float32_product(call, *p);
+    case MK_RAN_FEW_OUTPUTS: return mk_few_outputs_product(call, *p);
     case MK_RAN_FEW_ROWS: return mk_few_rows_product(call, *p);
     case MK_RAN_LONE_TOKEN: return mk_lone_token_product(call, *p);
     case MK_RAN_GENERAL: return mk_general_product(call, *p);

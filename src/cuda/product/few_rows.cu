@@ -44,16 +44,12 @@ static __global__ void __launch_bounds__(THREADS) few_rows_product(MK_PARAMETER 
     mk_store_float((mk_type)TYPE, mk_row(&a.target, first + own), output, sum);
 }
 
-static mk_matrix matrix_of(const mk_weights &w) {
-    return {w.data, w.outputs, w.inputs, w.output_stride, mk_traits(w.format).code};
-}
-
 bool mk_few_rows_takes(const mk_product &p) {
-    const mk_matrix weights = matrix_of(p.weights);
-    return mk_is_one_group(p.groups) && p.groups->rows <= MOST_ROWS && !p.batch_invariant &&
-           p.epilogue == MK_STORE && !p.more.data && !p.weights.by_outputs &&
-           weights.rows <= MOST_OUTPUTS && weights.type == p.source.matrix.type &&
-           mk_fits_packs(weights, 8) && mk_fits_packs(p.source.matrix, 8);
+    /* Beyond one block's rows, tensor cores are faster. */
+    const int most_rows = p.source.matrix.type == MK_F32 ? MOST_ROWS : ROWS;
+    return mk_is_one_plain_matrix(p) && p.groups->rows <= most_rows && !p.batch_invariant &&
+           p.weights.outputs <= MOST_OUTPUTS && mk_fits_packs(mk_first_matrix(p.weights), 8) &&
+           mk_fits_packs(p.source.matrix, 8);
 }
 
 void mk_few_rows_product(mk_call *call, const mk_product &p) {
@@ -63,5 +59,5 @@ void mk_few_rows_product(mk_call *call, const mk_product &p) {
               : type == MK_F16 ? few_rows_product<MK_F16>
                                : few_rows_product<MK_F32>,
               {p.weights.outputs * mk_ceil_div(p.groups->rows, ROWS), THREADS},
-              {p.source.matrix, matrix_of(p.weights), p.bias, p.target});
+              {p.source.matrix, mk_first_matrix(p.weights), p.bias, p.target});
 }

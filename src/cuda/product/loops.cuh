@@ -28,12 +28,28 @@ void mk_sm80_weight_gradient(mk_call *call, const mk_weight_gradient &g);
 bool mk_sm80_decoding_takes(const mk_product &p);
 void mk_sm80_decoding_product(mk_call *call, const mk_product &p);
 
+static inline mk_matrix mk_first_matrix(const mk_weights &w) {
+    return {w.data, w.outputs, w.inputs, w.output_stride, mk_traits(w.format).code};
+}
+
+/* As in a router's product. */
+static inline bool mk_is_one_plain_matrix(const mk_product &p) {
+    return mk_is_one_group(p.groups) && p.epilogue == MK_STORE && !p.more.data &&
+           !p.weights.by_outputs && mk_first_matrix(p.weights).type == p.source.matrix.type;
+}
+
+/* Any card, for 16-bit rows times one matrix with few outputs. Its bits are its own, and the same
+ * in any batch. */
+bool mk_few_outputs_takes(const mk_call *call, const mk_product &p);
+void mk_few_outputs_product(mk_call *call, const mk_product &p);
+
 /* Any card, for a few rows of one expert with few outputs. Its bits are its own. */
 bool mk_few_rows_takes(const mk_product &p);
 void mk_few_rows_product(mk_call *call, const mk_product &p);
 
 /* Any card, for one 16-bit token, and weights whose lines are whole, aligned 16-byte pieces. */
 bool mk_lone_token_takes(const mk_product &p);
+bool mk_lone_token_combines(const mk_call *call, const mk_product &p);
 void mk_lone_token_product(mk_call *call, const mk_product &p);
 
 /* Any card, for float32 rows. */

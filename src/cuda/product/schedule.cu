@@ -3,7 +3,10 @@
 #include "cuda/backend.h"
 #include "cuda/planner.cuh"
 
-enum { THREADS = 256, NO_LIST = 1 };
+enum { THREADS = 256 };
+/* The scratch's state: the list's limit and step or else NO_LIST, and the last counter given out.
+ */
+enum { NO_LIST = 1, SECOND_COUNTER = 1 << 30 };
 
 struct cut {
     int limit, step, most_runs;
@@ -51,7 +54,7 @@ static __global__ void list_runs(MK_PARAMETER mk_groups groups, cut how) {
         }
         __syncthreads();
     }
-    if (threadIdx.x == 0) *list = {(int)min((unsigned)total, (unsigned)how.most_runs), 0};
+    if (threadIdx.x == 0) *list = {(int)min((unsigned)total, (unsigned)how.most_runs)};
 }
 
 size_t mk_cuda_scratch_size(const mk_scratch_sizes *sizes) {
@@ -61,7 +64,8 @@ size_t mk_cuda_scratch_size(const mk_scratch_sizes *sizes) {
 
 mk_schedule mk_schedule_runs(mk_call *call, mk_groups *groups, int limit, int step) {
     const bool lone = groups->lone_rows;
-    const int32_t state = lone ? NO_LIST : limit << 8 | step;
+    const int32_t state = lone ? NO_LIST : limit << 8 | step,
+                  counter = groups->scratch_state & SECOND_COUNTER;
     const mk_schedule s = {(mk_run_list *)groups->scratch,
                            lone ? groups->top_k
                                 : mk_most_runs(groups->rows, groups->experts, limit),
@@ -69,12 +73,12 @@ mk_schedule mk_schedule_runs(mk_call *call, mk_groups *groups, int limit, int st
                            lone ? groups->lone_ids : mk_matrix{},
                            groups->scratch_state ? nullptr : groups->lone_rows,
                            groups->experts,
-                           groups->scratch_state == state};
+                           groups->scratch_state == (state | counter)};
     /* With few experts a product has few tiles, and ends more evenly if the short ones come last.
      */
     const cut how = {limit, step, (int)s.most_runs, groups->experts <= 32};
     if (!lone && !s.settled) mk_launch(call, list_runs, {1, THREADS}, *groups, how);
-    groups->scratch_state = state;
+    groups->scratch_state = state | counter;
     return s;
 }
 
@@ -89,7 +93,8 @@ uint32_t *mk_schedule_tickets(mk_call *call, mk_groups *groups) {
         mk_launch(call, clear_list, {1, 1}, list);
         groups->scratch_state = NO_LIST;
     }
-    return &list->tickets;
+    groups->scratch_state ^= SECOND_COUNTER;
+    return &list->tickets[(groups->scratch_state & SECOND_COUNTER) != 0];
 }
 
 void mk_check_tiles(mk_call *call, int64_t tiles) {

@@ -25,7 +25,7 @@ struct alignas(16) mk_band {
 
 struct alignas(16) mk_run_list {
     int32_t count;
-    uint32_t tickets; /* for a kernel that hands out tiles as they are asked for; it leaves 0 */
+    uint32_t tickets[2]; /* see mk_schedule_tickets */
 };
 
 struct alignas(16) mk_tile {
@@ -68,7 +68,8 @@ static inline int64_t mk_usual_rows(const mk_groups &groups) {
 
 /* Lists runs of up to `limit` rows, in whole steps, unless the scratch holds just those already. */
 mk_schedule mk_schedule_runs(mk_call *call, mk_groups *groups, int limit, int step);
-/* For a kernel that needs no runs. */
+/* A counter, for a kernel that hands out tiles as they are asked for and leaves it 0. Kernels take
+ * turns at two, as a settled one may draw while the one before it still does. */
 uint32_t *mk_schedule_tickets(mk_call *call, mk_groups *groups);
 /* Fails the call unless tiles can be counted in 31 bits. */
 void mk_check_tiles(mk_call *call, int64_t tiles);

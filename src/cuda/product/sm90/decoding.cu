@@ -238,7 +238,7 @@ template <typename P> MK_DEVICE void pass_stages(const launch_args &a, P at, pro
 MK_INLINE constexpr int width_step(int type, mk_decoder decoder, bool narrow) {
     if (narrow) return MK_RUN_STEP;
     if (decoder == MK_WIDE_E2M1 || decoder == MK_WIDE_INT4) return 64;
-    return type == MK_BF16 && decoder != MK_NVFP4 && decoder != MK_TURNED_E4M3 ? MK_RUN_STEP : 32;
+    return type == MK_BF16 && decoder != MK_TURNED_E4M3 ? MK_RUN_STEP : 32;
 }
 
 /* What a lane's sums are multiplied by, and what is then added. */

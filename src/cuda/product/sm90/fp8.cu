@@ -207,6 +207,7 @@ static __global__ void __launch_bounds__(pipeline::THREADS, 1)
     sm90_fp8_product(MK_PARAMETER launch_args a) {
     const int role = mk_uniform(threadIdx.x);
     mk_prefetch_maps(a);
+    mk_prefetch_first_tile<OUTPUTS, MK_BLOCK>(a);
     const pipeline at = mk_open_pipeline<pipeline>(a.ring);
     mk_start_one_ahead();
     if (role < MK_MULTIPLIERS) {
@@ -248,11 +249,12 @@ void mk_sm90_fp8_product(mk_call *call, const mk_product &p) {
     a.schedule = mk_schedule_runs(call, p.groups, ROWS << a.shares_weights, MK_PANEL);
     a.ring.paired = a.shares_weights || (mk_pairs_pay(a.blocks) && !mk_has_one_run_each(p));
     if (a.ring.paired && !a.shares_weights) a.blocks = (a.blocks + 1) / 2;
-    a.ring.tickets = &a.schedule.list->tickets;
+    a.ring.tickets = mk_schedule_tickets(call, p.groups);
     a.ring.stage_bytes = STAGE_BYTES;
     a.rows = mk_map_rows(call, a.source.codes, p.groups->rows, MK_PANEL);
     const mk_launch_shape shape =
         mk_fit_ring<pipeline>(a.ring, mk_count_pickers(call, a, 1), STAGES * ROWS * 4);
+    mk_plan_prefetch(a, OUTPUTS, shape.blocks);
     mk_launch(call,
               p.source.matrix.type == MK_BF16 ? sm90_fp8_product<MK_BF16>
                                               : sm90_fp8_product<MK_F16>,

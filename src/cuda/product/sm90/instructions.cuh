@@ -124,9 +124,6 @@ MK_DEVICE void mk_fence_for_products() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/* What createpolicy gives for these, with a fraction of 1. */
-constexpr uint64_t MK_EVICT_NORMALLY = 0x1000000000000000, MK_EVICT_FIRST = 0x12f0000000000000;
-
 MK_DEVICE void mk_prefetch_map(const CUtensorMap *map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
@@ -137,6 +134,11 @@ MK_DEVICE void mk_prefetch_range(const char *data, int bytes) {
     if (whole > 0)
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data + skipped),
                      "r"(whole));
+}
+
+MK_DEVICE void mk_prefetch_box(const CUtensorMap *map, int3 corner) {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map),
+                 "r"(corner.x), "r"(corner.y), "r"(corner.z));
 }
 
 MK_DEVICE void mk_copy_box(uint32_t target, const CUtensorMap *map, int3 corner, uint32_t barrier,

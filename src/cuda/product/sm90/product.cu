@@ -181,6 +181,7 @@ static __global__ void __launch_bounds__(pipeline<LIMIT>::THREADS, LIMIT == MK_N
     sm90_product(MK_PARAMETER mk_tiled_product a) {
     const int role = mk_uniform(threadIdx.x);
     mk_prefetch_maps(a);
+    mk_prefetch_first_tile<MK_PANEL, MK_DEPTH>(a);
     const auto at = mk_open_pipeline<pipeline<LIMIT>>(a.ring);
     /* A narrow block's loader reads only the runs and the weights. */
     if (!(at.IS_NARROW && a.schedule.settled && role == MK_MULTIPLIERS)) mk_start_one_ahead();
@@ -216,6 +217,7 @@ template <int TYPE, mk_form FORM> static void launch(mk_call *call, const mk_pro
     const int64_t pickers = mk_count_pickers(call, a, 1);
     const mk_launch_shape shape = narrow ? mk_fit_ring<pipeline<MK_NARROW>>(a.ring, pickers)
                                          : mk_fit_ring<pipeline<MK_WIDE>>(a.ring, pickers);
+    mk_plan_prefetch(a, MK_PANEL, shape.blocks);
     mk_launch(call,
               narrow ? sm90_product<TYPE, FORM, MK_NARROW> : sm90_product<TYPE, FORM, MK_WIDE>,
               shape, a);

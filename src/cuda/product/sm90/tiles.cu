@@ -38,12 +38,11 @@ mk_tiled_product mk_map_weights(mk_call *call, const mk_product &p, int panel, i
     a.steps_of_part =
         (int)mk_ceil_div(p.weights.inputs, 8 * line_bytes / mk_traits(p.weights.format).bits);
     a.steps = a.steps_of_part * (p.more.data && p.epilogue == MK_STORE ? 2 : 1);
-    /* L2 fetches 256 bytes at a time. If lines do not begin on those, two tiles share some. The
-     * FP8 kernel was measured to lose by evicting early. */
-    a.weight_policy =
-        mk_has_one_run_each(p) && mk_line_stride(p.weights) % 256 == 0 && !p.coded_source
-            ? MK_EVICT_FIRST
-            : MK_EVICT_NORMALLY;
+    /* If lines do not begin on L2's, two stages share some of those. The FP8 kernel was measured
+     * to lose by evicting early, unless its runs are short. */
+    const bool streams = mk_has_one_run_each(p) && mk_line_stride(p.weights) % 128 == 0 &&
+                         (!p.coded_source || mk_usual_rows(*p.groups) <= 16);
+    a.weight_policy = streams ? MK_EVICT_FIRST : MK_EVICT_NORMALLY;
     if (!mk_has_boxed_weights(p)) return a;
     a.weights = map_of(call, p.weights, panel, line_bytes);
     if (p.more.data) a.more = map_of(call, p.more, panel, line_bytes);
@@ -62,10 +61,19 @@ mk_tiled_product mk_tile_product(mk_call *call, const mk_product &p, int run_lim
     }
     a.ring.gathers = narrow || p.source.gathered;
     a.ring.paired = !a.ring.gathers && !mk_has_one_run_each(p) && mk_pairs_pay(a.blocks);
-    a.ring.tickets = narrow ? nullptr : &a.schedule.list->tickets;
+    a.ring.tickets = p.groups->lone_rows ? nullptr : mk_schedule_tickets(call, p.groups);
     if (a.ring.paired) a.blocks = (a.blocks + 1) / 2;
     if (!a.ring.gathers) a.rows = mk_map_rows(call, p.source.matrix, p.groups->rows, MK_BOX_ROWS);
     return a;
+}
+
+void mk_plan_prefetch(mk_tiled_product &a, int panel, int64_t blocks) {
+    const mk_groups &groups = *a.p.groups;
+    if (groups.lone_rows || !mk_has_one_run_each(a.p)) return;
+    /* A few microseconds' worth. With fewer rows than experts, the guess is mostly wrong. */
+    const int bytes = (a.schedule.settled ? 16 : groups.all_rows >= groups.experts ? 8 : 0) << 20;
+    a.prefetched_steps =
+        (int)mk_min(a.steps_of_part, bytes / (blocks * a.panels * panel * MK_LINE));
 }
 
 int64_t mk_count_pickers(mk_call *call, const mk_tiled_product &a, int sharers) {

@@ -16,6 +16,7 @@ struct mk_tiled_product {
     int steps_of_part; /* stages for the inputs of `weights`; `more` may have as many again */
     int steps;
     int panels; /* in a block: 2, or 1 and then the second multiplier's sums are dropped */
+    int prefetched_steps;
     uint64_t weight_policy;
 };
 
@@ -33,6 +34,8 @@ mk_tiled_product mk_map_weights(mk_call *call, const mk_product &p, int panel, i
 /* For kernels whose left operand is the weights. It leaves the size of a stage to them. */
 mk_tiled_product mk_tile_product(mk_call *call, const mk_product &p, int run_limit, bool narrow,
                                  int line_bytes);
+/* For mk_prefetch_first_tile, once the schedule is made. */
+void mk_plan_prefetch(mk_tiled_product &a, int panel, int64_t blocks);
 /* The blocks or pairs to launch, if `sharers` fit on a multiprocessor. */
 int64_t mk_count_pickers(mk_call *call, const mk_tiled_product &a, int sharers);
 
@@ -91,6 +94,28 @@ struct mk_tile_list {
 
 MK_DEVICE mk_tile_list mk_list_tiles(const mk_tiled_product &a) {
     return {a, mk_uniform(mk_count_runs(a.schedule)) * a.blocks};
+}
+
+/* Memory would idle while the kernel before this one ends, or while the runs are listed. So before
+ * its wait, the loader calls the start of its first tile into L2. With no list yet, it guesses that
+ * every expert has one run. A step has DEPTH inputs. */
+template <int PANEL, int DEPTH> MK_DEVICE void mk_prefetch_first_tile(const mk_tiled_product &a) {
+    if (!a.prefetched_steps || mk_uniform(threadIdx.x) != MK_MULTIPLIERS) return;
+    mk_tile tile = {(int)blockIdx.x / a.blocks, 0, 1, (int)blockIdx.x % a.blocks};
+    if (a.schedule.settled) {
+        if (blockIdx.x >= mk_count_runs(a.schedule) * a.blocks) return;
+        tile = mk_tile_at(a.schedule, blockIdx.x, a.blocks);
+    }
+    if (tile.expert >= a.schedule.experts || !mk_elect()) return;
+#pragma unroll 1
+    for (int input = 0; input < a.prefetched_steps * DEPTH; input += DEPTH) {
+        for (int half = 0; half < a.panels; half++) {
+            const int output = mk_source_of_panel<PANEL>(a, tile.block, half).first;
+            mk_prefetch_box(half && mk_has_ups_in_more(a.p) ? &a.more : &a.weights,
+                            a.p.weights.by_outputs ? int3{output, input, tile.expert}
+                                                   : int3{input, output, tile.expert});
+        }
+    }
 }
 
 struct mk_tile_copies {
