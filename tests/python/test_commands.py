@@ -101,6 +101,8 @@ def test_check_names_what_is_wrong_with_a_checkpoint(tmp_path, capsys, name, spo
     [
         (["--experts", "4"], "--top-k: expected at most 4"),
         (["--preset", "deepseek-v3", "--experts", "100"], "--experts: expected a multiple of"),
+        (["expert_ffn", "--hidden", "100"], "--hidden: expected a multiple of 8"),
+        (["--weights", "fp8"], "--weights: expected the operation expert_ffn"),
     ],
 )
 def test_bench_names_sizes_that_do_not_fit(capsys, arguments, cause):

@@ -82,7 +82,14 @@ def _presets(options: Namespace) -> dict[str, Preset]:
 def _check_options(options: Namespace) -> None:
     if unknown := [name for name in options.operations if name not in OPERATIONS]:
         raise ValueError(f"unknown operation {unknown[0]!r}; choose from {', '.join(OPERATIONS)}")
+    has_experts = not options.model and "expert_ffn" in (options.operations or OPERATIONS)
+    # PyTorch's grouped product takes rows of 16-byte pieces, and 4-bit codes have groups of 32.
+    multiple = 32 if any(form.endswith("4") for form in options.weights) else 8
     for name, preset in _presets(options).items():
+        if has_experts and preset.hidden % multiple:
+            raise ValueError(
+                f"--hidden: expected a multiple of {multiple} for expert_ffn, got {preset.hidden}"
+            )
         if preset.experts % preset.groups:
             raise ValueError(
                 f"--experts: expected a multiple of the {preset.groups} groups, in {name}"
@@ -94,6 +101,8 @@ def _check_options(options: Namespace) -> None:
             )
     if options.backward and options.operations != ["expert_ffn"]:
         raise ValueError("--backward: expected the operation expert_ffn alone")
+    if options.weights != ["bfloat16"] and not (has_experts or options.model):
+        raise ValueError("--weights: expected the operation expert_ffn, or --model")
     if options.layers and not options.model:
         raise ValueError("--layers: expected --model too")
     if options.ggml and options.device != "cpu":
