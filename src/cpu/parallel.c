@@ -1,5 +1,7 @@
 #include "cpu/parallel.h"
 
+#include <stdatomic.h>
+
 /* Waking a thread takes a few microseconds, so it should get several times that in work. */
 enum { LEAST_NANOSECONDS = 12000 };
 
@@ -37,4 +39,38 @@ void mk_parallel(const mk_call *call, int64_t count, int64_t cost, moekit_task t
     } else {
         run_on_default_threads(count, grain, task, (void *)args);
     }
+}
+
+enum { MOST_LOTS = 2048 };
+
+/* A lot is a range of items, which whoever takes it first runs. The flags order nothing else: the
+ * parallel call's return does. */
+typedef struct {
+    moekit_task task;
+    void *args;
+    int64_t items, lots;
+    atomic_bool is_all_taken, is_taken[MOST_LOTS];
+} shared_work;
+
+static void run_if_free(shared_work *w, int64_t lot) {
+    if (atomic_load_explicit(&w->is_taken[lot], memory_order_relaxed) ||
+        atomic_exchange_explicit(&w->is_taken[lot], true, memory_order_relaxed))
+        return;
+    w->task(w->items * lot / w->lots, w->items * (lot + 1) / w->lots, w->args);
+}
+
+static void run_and_steal(int64_t begin, int64_t end, void *argument) {
+    shared_work *w = argument;
+    if (atomic_load_explicit(&w->is_all_taken, memory_order_relaxed)) return;
+    for (int64_t lot = begin; lot < end; lot++) run_if_free(w, lot);
+    for (int64_t lot = begin - 1; lot >= 0; lot--) run_if_free(w, lot);
+    for (int64_t lot = w->lots - 1; lot >= end; lot--) run_if_free(w, lot);
+    atomic_store_explicit(&w->is_all_taken, true, memory_order_relaxed);
+}
+
+void mk_parallel_stealing(const mk_call *call, int64_t count, int64_t cost, moekit_task task,
+                          const void *args) {
+    if (!count) return;
+    shared_work w = {task, (void *)args, count, mk_min(count, MOST_LOTS), false, {0}};
+    mk_parallel(call, w.lots, cost * (count / w.lots), run_and_steal, &w);
 }

@@ -8,6 +8,11 @@
 void mk_parallel(const mk_call *call, int64_t count, int64_t cost, moekit_task task,
                  const void *args);
 
+/* The same, for long items. A thread that is done takes over items that others have not begun, from
+ * the ends of their ranges. */
+void mk_parallel_stealing(const mk_call *call, int64_t count, int64_t cost, moekit_task task,
+                          const void *args);
+
 /* The cost of an item that only moves memory. */
 MK_INLINE int64_t mk_cost_of_bytes(int64_t bytes) { return bytes / 16 + 1; }
 
