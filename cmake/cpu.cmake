@@ -1,7 +1,8 @@
 # The CPU's kernels, once for each instruction set. An extension of one adds only its microkernel.
 set(product ${PROJECT_SOURCE_DIR}/src/cpu/product)
 set(integer_sources ${product}/integer.c)
-set(bf16_sources ${product}/bf16.c ${product}/bf16_gradient.c)
+set(bf16_sources ${product}/bf16.c ${product}/bf16_bands.c ${product}/bf16_windows.c
+  ${product}/bf16_gradient.c)
 set(bf16_dots_sources ${product}/bf16_dots.c)
 file(GLOB simd_sources CONFIGURE_DEPENDS src/cpu/*.c src/cpu/product/*.c)
 list(REMOVE_ITEM simd_sources ${plain_cpu_sources} ${integer_sources} ${bf16_sources}

@@ -175,7 +175,7 @@ void grouped_without_offsets(int variation) {
 
 void grouped_run_lengths(int variation) {
     static const int64_t LONGEST[] = {64, 136, 264, 528};
-    const int64_t longest = on_gpu ? LONGEST[variation % 4] : 104;
+    const int64_t longest = on_gpu ? LONGEST[variation % 4] : variation % 4 ? 104 : 168;
     problem p = {.experts = on_gpu ? (longest > 264 ? 12 : longest / 8) : 13, .tidy = true};
     p.inputs = on_gpu ? PICK(16, 80) : 16;
     p.outputs = on_gpu ? PICK(48, 144) : 16;

@@ -190,6 +190,21 @@ def test_very_many_experts(device, experts):
     assert_like_float64(moekit.expert_ffn, reference.expert_ffn, given, torch.bfloat16)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_large_gradient_has_the_bits_of_its_parts(dtype):
+    """From 12 MiB on, the CPU writes it past the cache."""
+    counts = torch.tensor([0, 3, 0, 20] + [0] * 22)
+    rows, grad = torch.randn(23, 672, dtype=dtype), torch.randn(23, 400, dtype=dtype)
+
+    def gradient(experts):
+        matrices = torch.zeros(experts, 400, 672, dtype=dtype, requires_grad=True)
+        moekit.grouped_mm(rows, matrices, counts[: experts + 1].cumsum(0)).backward(grad)
+        return matrices.grad
+
+    whole = gradient(25)
+    assert torch.equal(whole[:3], gradient(3)) and whole[2].any() and not whole[3:].any()
+
+
 def shifted(tensor):
     """A copy that starts 8 bytes past an aligned address."""
     skipped = 8 // tensor.element_size()

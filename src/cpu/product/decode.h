@@ -22,7 +22,8 @@ _Static_assert(MK_STEP <= 2 * MK_LEAST_GROUP, "a step has at most two scales");
 typedef struct {
     mk_format format;
     int32_t length, group_shift;
-    bool crosses_scales; /* FP8 tiles whose rows of scales run across the lines */
+    bool crosses_scales;   /* FP8 tiles whose rows of scales run across the lines */
+    bool knows_plain_zero; /* mk_read_scales need not fill in zero points where there are none */
     const char *codes;
     int64_t stride;
     mk_scales scales;
@@ -122,6 +123,11 @@ typedef struct {
 
 MK_INLINE bool mk_is_e4m3(mk_format format) {
     return format == MK_FORMAT_FP8 || format == MK_FORMAT_FP8_GROUPS;
+}
+
+/* Then a scale costs least on the sums over MK_BLOCK inputs. */
+MK_INLINE bool mk_has_long_fp8_groups(const mk_weights *w) {
+    return mk_is_e4m3(w->format) && !w->by_outputs && 1 << w->group_shift >= MK_BLOCK;
 }
 
 MK_INLINE void mk_unpack_step(mk_format format, const char *codes, const mk_line_scales *line,

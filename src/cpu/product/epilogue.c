@@ -9,7 +9,8 @@
 MK_INLINE void round_sums(mk_type type, const mk_product *p, const mk_tile *tile, const float *sums,
                           int64_t first, int64_t count, char *target) {
     const mk_matrix bias = p->bias;
-    for (int64_t i = 0; i < count; i += MK_LANES) {
+    for (int64_t i = bias.data ? 0 : mk_round_pairs(type, sums, count, target); i < count;
+         i += MK_LANES) {
         vf sum = vf_load(MK_F32, (const char *)sums, i);
         if (bias.data)
             sum += vf_load_some(bias.type, mk_row(&bias, tile->expert), first + i, count - i);

@@ -4,7 +4,7 @@
 
 #include "cpu/kernels.h"
 
-enum { MK_WIDEST_TILE = 512 };
+enum { MK_WIDEST_TILE = 1536 };
 
 /* A run of one expert's rows by some columns of the result. A row of sums has a second part at
  * column `second`, if the product has `more` or a gated activation: the sums over the further
@@ -14,6 +14,18 @@ typedef struct {
     float *sums;
     int64_t stride, second; /* floats */
 } mk_tile;
+
+/* Rounds sums two vectors at a time, if that is quicker for the type. Says how many it took. */
+MK_INLINE int64_t mk_round_pairs(mk_type type, const float *sums, int64_t count, char *target) {
+    int64_t done = 0;
+    for (; type == MK_BF16 && done + 2 * MK_LANES <= count; done += 2 * MK_LANES) {
+        vf pair[2];
+        vf_load_pair(MK_F32, (const char *)sums, done, pair);
+        vf_unzip(pair[0], pair[1], &pair[0], &pair[1]);
+        vf_store_pair(type, target, done, pair);
+    }
+    return done;
+}
 
 void MK_SIMD(mk_cpu_epilogue)(const mk_product *product, const mk_tile *tile);
 

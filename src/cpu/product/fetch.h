@@ -8,6 +8,11 @@ MK_INLINE void mk_prefetch(const char *address, int64_t ahead) {
     __builtin_prefetch((const char *)((uintptr_t)address + (uintptr_t)ahead), 0, 2);
 }
 
+/* Into L1, for what is in L2 by now. */
+MK_INLINE void mk_prefetch_near(const char *address, int64_t ahead) {
+    __builtin_prefetch((const char *)((uintptr_t)address + (uintptr_t)ahead), 0, 3);
+}
+
 /* How many lines ahead to fetch, in whole groups, when this many bytes of each are read. 4 KiB
  * cover the memory's latency. */
 MK_INLINE int64_t mk_lines_ahead(int64_t bytes, int64_t group) {
@@ -19,6 +24,7 @@ MK_INLINE int64_t mk_lines_ahead(int64_t bytes, int64_t group) {
 typedef struct {
     uintptr_t next, pace;
     uintptr_t line_end, width, stride; /* only for a window */
+    int64_t apart, owed; /* only for mk_fetch_some; the first is bytes between its stretches */
 } mk_fetcher;
 
 MK_INLINE mk_fetcher mk_fetcher_of(int64_t bytes, int64_t fetches) {
@@ -26,12 +32,11 @@ MK_INLINE mk_fetcher mk_fetcher_of(int64_t bytes, int64_t fetches) {
                         .line_end = UINTPTR_MAX};
 }
 
-/* For `width` bytes of each line, from `ahead` lines after `start` on. */
-MK_INLINE mk_fetcher mk_fetcher_of_window(const char *start, int64_t ahead, int64_t width,
+/* For `count` cache lines at each stride, from `offset` bytes after `start` on. */
+MK_INLINE mk_fetcher mk_fetcher_of_window(const char *start, int64_t offset, int64_t count,
                                           int64_t stride) {
-    const uintptr_t first = (uintptr_t)start + (uintptr_t)(ahead * stride),
-                    touched = (uintptr_t)width + 63;
-    return (mk_fetcher){first, 64, first + touched, touched, (uintptr_t)stride};
+    const uintptr_t first = (uintptr_t)start + (uintptr_t)offset, width = 64 * (uintptr_t)count;
+    return (mk_fetcher){first, 64, first + width, width, (uintptr_t)stride, 0, 0};
 }
 
 MK_INLINE void mk_fetch_from(mk_fetcher *f, const char *start, int64_t offset) {
@@ -48,6 +53,16 @@ MK_INLINE void mk_fetch_next_in_window(mk_fetcher *f) {
     if (f->next < f->line_end) return;
     f->line_end += f->stride;
     f->next = f->line_end - f->width;
+}
+
+/* Fetches about `count` times, from stretches side by side. A Xeon's own prefetcher then works on
+ * several pages at once, and a core reads half as much again as it does from one. */
+enum { MK_STREAMS = 4 };
+MK_INLINE void mk_fetch_some(mk_fetcher *f, int64_t count) {
+    for (f->owed += count; f->owed > 0; f->owed -= MK_STREAMS) {
+        for (int i = 1; i < MK_STREAMS; i++) mk_prefetch((const char *)f->next, i * f->apart);
+        mk_fetch_next_in_window(f);
+    }
 }
 
 #endif

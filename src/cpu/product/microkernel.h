@@ -5,9 +5,9 @@
 
 #include "core/product.h"
 
-/* A run of 48 rows of float32 stays in L2, or one of twice as many in bfloat16. A batch of runs is
- * packed at once, and then multiplied. */
-enum { MK_RUN_ROWS = 48, MK_LONG_RUN_ROWS = 2 * MK_RUN_ROWS, MK_BATCH_ROWS = 1024 };
+/* A run of 48 rows of float32 stays in L2, as does a long one of bfloat16 where there are tiles. A
+ * batch of runs is packed at once, and then multiplied. */
+enum { MK_RUN_ROWS = 48, MK_LONG_RUN_ROWS = 160, MK_BATCH_ROWS = 1024 };
 
 /* Panels are a multiple of MK_PANEL_STEP outputs wide, but for the matrix's last. */
 enum { MK_PANEL_STEP = 64, MK_PANEL_SLACK = 32, MK_PANEL_ROW_STEP = 16 };
@@ -37,13 +37,17 @@ MK_INLINE float *mk_sums_row(const mk_panel *p, int64_t row) {
 }
 
 /* A tile of a weight gradient: the sum over a group's rows of the outer products of two sides. */
-enum { MK_GRADIENT_LINES = 96, MK_GRADIENT_COLUMNS = 128 };
+enum { MK_GRADIENT_LINES = 96, MK_GRADIENT_COLUMNS = 128, MK_GRADIENT_DEPTH = 160 };
 typedef struct {
     const mk_groups *groups;
     mk_group group;
     const mk_rows *of_lines, *of_columns;
     int64_t first_line, lines, first_col, cols;
     float (*sums)[MK_GRADIENT_COLUMNS];
+    /* The microkernel's own: MK_GRADIENT_DEPTH rows of the lines' side in bfloat16. It still holds
+     * what the call before left there if that had the same group and lines. */
+    char *packed_lines;
+    bool has_same_lines;
 } mk_outer_products;
 
 /* A row's sums must not depend on the other rows, nor on how outputs are cut into panels. */

@@ -5,13 +5,15 @@
 #include "cpu/product/groups.h"
 #include "cpu/product/microkernel.h"
 
-/* Weights whose outputs are contiguous take wide tiles, as memory gives long stretches fastest.
- * Short runs take the widest: reading is all their work. */
-enum { BATCH_RUNS = 512, USUAL_TILE = 128, WIDE_TILE = 256, SHORT_RUN = MK_PANEL_ROW_STEP };
 /* An odd number of cache lines between rows of sums keeps them out of each other's cache sets. */
-enum { SUMS_GAP = MK_PANEL_SLACK + 16, SUMS = MK_LONG_RUN_ROWS * (2 * USUAL_TILE + SUMS_GAP) };
-_Static_assert(SUMS >= MK_RUN_ROWS * (2 * WIDE_TILE + SUMS_GAP), "wide tiles fit too");
-_Static_assert(SUMS >= SHORT_RUN * (2 * MK_WIDEST_TILE + SUMS_GAP), "short runs fit too");
+enum { BATCH_RUNS = 512, USUAL_TILE = 128, SUMS_GAP = MK_PANEL_SLACK + 16 };
+/* Weights whose outputs are contiguous take tiles as wide as this many sums allow, as memory gives
+ * long stretches fastest. Past WIDE_TILE, they must leave enough tiles to share among threads. */
+enum {
+    MOST_SUMS = MK_LONG_RUN_ROWS * (2 * USUAL_TILE + SUMS_GAP),
+    WIDE_TILE = 512,
+    ENOUGH_TILES = 32
+};
 _Static_assert(MK_PANEL_STEP % MK_DOT_COLUMNS == 0, "a tile holds whole parts of the dots");
 
 typedef struct {
@@ -27,8 +29,10 @@ typedef struct {
     int64_t packed_row;  /* bytes for one matrix's inputs */
     int32_t input_parts; /* 2 if `more` holds further inputs */
     bool has_ups;
+    int32_t sums_parts;             /* 2 with ups or `more` */
     int32_t cols, tile_cols, tiles; /* the last is for each run */
-    int32_t run_count, rows, longest_run;
+    int32_t run_count, rows;
+    int32_t sums_rows; /* enough for any run */
     run runs[BATCH_RUNS];
 } batch;
 
@@ -63,7 +67,11 @@ static void multiply_tile(const batch *b, const run *r, const mk_tile *tile) {
                       .packed = packed_run(b, r, 0),
                       .sums = tile->sums,
                       .sums_stride = tile->stride};
+    /* If the tile has all the gates, the ups follow them in memory. */
+    const bool is_joined = b->has_ups && spread == 1 && !p->more.data && b->cols == b->tile_cols;
+    if (is_joined) panel.outputs *= 2;
     r->microkernel->multiply(&panel);
+    if (is_joined) return;
     if (p->more.data) {
         panel.weights = &p->more;
         panel.packed = packed_run(b, r, b->input_parts - 1);
@@ -76,9 +84,11 @@ static void multiply_tile(const batch *b, const run *r, const mk_tile *tile) {
     r->microkernel->multiply(&panel);
 }
 
+static int64_t sums_stride(const batch *b) { return b->sums_parts * b->tile_cols + SUMS_GAP; }
+
 static void run_tiles(int64_t begin, int64_t end, void *argument) {
     const batch *b = argument;
-    _Alignas(64) float sums[SUMS];
+    _Alignas(64) float sums[b->sums_rows * sums_stride(b)];
     for (int64_t index = begin; index < end; index++) {
         /* An expert's runs take each tile in turn, so all but the first find its weights in L2. */
         const run *first = &b->runs[index / b->tiles];
@@ -92,19 +102,19 @@ static void run_tiles(int64_t begin, int64_t end, void *argument) {
                               .first_col = first_col,
                               .cols = (int32_t)mk_min(b->cols - first_col, b->tile_cols),
                               .sums = sums,
-                              .stride = 2 * b->tile_cols + SUMS_GAP,
+                              .stride = sums_stride(b),
                               .second = b->tile_cols};
         multiply_tile(b, r, &tile);
         MK_SIMD(mk_cpu_epilogue)(b->product, &tile);
     }
 }
 
-static int32_t widest_tile(const batch *b) {
-    if (b->product->weights.by_outputs) {
-        if (b->longest_run <= SHORT_RUN) return MK_WIDEST_TILE;
-        return b->longest_run <= MK_RUN_ROWS ? WIDE_TILE : USUAL_TILE;
-    }
-    return b->has_ups ? USUAL_TILE / 2 : USUAL_TILE;
+static int64_t widest_tile(const batch *b) {
+    if (!b->product->weights.by_outputs) return USUAL_TILE / b->sums_parts;
+    const int64_t room = (MOST_SUMS / b->sums_rows - SUMS_GAP) / b->sums_parts,
+                  share = mk_clamp((int64_t)b->cols * b->run_count / ENOUGH_TILES, WIDE_TILE,
+                                   MK_WIDEST_TILE);
+    return mk_min(room, share) / MK_PANEL_STEP * MK_PANEL_STEP;
 }
 
 static void run_batch(mk_call *call, batch *b) {
@@ -115,9 +125,11 @@ static void run_batch(mk_call *call, batch *b) {
     b->tile_cols = (int32_t)mk_round_up(even_share, MK_PANEL_STEP);
     b->tiles = (int32_t)mk_ceil_div(b->cols, b->tile_cols);
     mk_parallel(call, b->run_count, mk_cost_of_bytes(run_rows * row_bytes), pack_runs, b);
-    mk_parallel(call, (int64_t)b->run_count * b->tiles,
-                mk_cost_of_bytes(b->tile_cols * row_bytes / 2 * (1 + run_rows / 4)), run_tiles, b);
-    b->run_count = b->rows = b->longest_run = 0;
+    mk_parallel_stealing(call, (int64_t)b->run_count * b->tiles,
+                         mk_cost_of_bytes(b->tile_cols * row_bytes / 2 * (1 + run_rows / 4)),
+                         run_tiles, b);
+    b->run_count = b->rows = 0;
+    b->sums_rows = MK_PANEL_ROW_STEP;
 }
 
 static const mk_microkernel *choose_microkernel(const mk_product *product, int32_t rows) {
@@ -126,20 +138,28 @@ static const mk_microkernel *choose_microkernel(const mk_product *product, int32
     return *candidate;
 }
 
+/* Past 4096 inputs, a long run would push the weights out of L2. */
+static int32_t longest_run(const mk_product *product, const mk_microkernel *microkernel) {
+    return (int32_t)mk_min(microkernel->longest_run,
+                           product->weights.inputs > 4096 ? 2 * MK_RUN_ROWS : MK_LONG_RUN_ROWS);
+}
+
 void MK_SIMD(mk_cpu_product)(mk_call *call, const mk_product *product) {
     batch b; /* not cleared as a whole, for the sake of a single token */
     b.product = product;
     b.packed_row = mk_packed_row_bytes(product->weights.inputs);
     b.input_parts = product->epilogue == MK_STORE && product->more.data ? 2 : 1;
     b.has_ups = product->epilogue == MK_ACTIVATE && product->recipe.gated;
+    b.sums_parts = b.has_ups || product->more.data ? 2 : 1;
     b.cols = b.has_ups ? (int32_t)product->target.cols : product->weights.outputs;
-    b.run_count = b.rows = b.longest_run = 0;
+    b.run_count = b.rows = 0;
+    b.sums_rows = MK_PANEL_ROW_STEP;
     for (int32_t expert = 0; expert < product->groups->experts; expert++) {
         const mk_group group = mk_group_of(product->groups, expert);
         if (!group.count) continue;
         const mk_microkernel *microkernel = choose_microkernel(product, group.count);
         const int32_t length =
-            mk_run_length(group.count, microkernel->longest_run, microkernel->row_step);
+            mk_run_length(group.count, longest_run(product, microkernel), microkernel->row_step);
         for (int64_t done = 0; done < group.count; done += length) {
             const int32_t count = (int32_t)mk_min(group.count - done, length);
             if (b.run_count == BATCH_RUNS || b.rows + count > MK_BATCH_ROWS) run_batch(call, &b);
@@ -148,7 +168,7 @@ void MK_SIMD(mk_cpu_product)(mk_call *call, const mk_product *product) {
             *r = (run){expert, group.first + (int32_t)done, count, b.rows, before, 0, microkernel};
             r[-before].runs_of_expert++;
             b.rows += count;
-            b.longest_run = (int32_t)mk_max(b.longest_run, count);
+            b.sums_rows = (int32_t)mk_max(b.sums_rows, mk_round_up(count, MK_PANEL_ROW_STEP));
         }
     }
     run_batch(call, &b);

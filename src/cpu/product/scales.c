@@ -75,7 +75,7 @@ void MK_SIMD(mk_read_scales)(const mk_lines *l, const mk_patch *patch, mk_line_s
     }
     for (int64_t i = 0; i < patch->lines; i++) {
         target[i].scales[g.count] = 0; /* for a last step's half that is past the line's end */
-        if (l->format == MK_FORMAT_INT4)
+        if (l->format == MK_FORMAT_INT4 && (l->zero_points || !l->knows_plain_zero))
             read_zero_points(l, patch->first_line + i, g, target[i].zero_points);
     }
 }

@@ -3,6 +3,7 @@
  * order: it widens DEPTH rows of both sides, and adds their outer products in register tiles of FEW
  * lines by VECTORS vectors. */
 #include "cpu/kernels.h"
+#include "cpu/product/epilogue.h"
 #include "cpu/product/groups.h"
 #include "cpu/product/microkernel.h"
 
@@ -19,14 +20,17 @@ typedef struct {
     const mk_groups *groups;
     const mk_rows *of_lines, *of_columns;
     mk_matrix first_expert; /* [lines, columns] */
-    int64_t expert_stride, tiles_down, tiles_across;
+    int64_t expert_stride, tiles_down, tiles_across, tiles;
+    bool streams;
 } job;
 
 typedef struct {
     _Alignas(64) float sums[LINES][COLUMNS];
     _Alignas(64) float of_lines[DEPTH][LINES];
     _Alignas(64) float of_columns[COLUMNS / STRIP][DEPTH][STRIP];
+    _Alignas(64) char packed_lines[LINES * MK_GRADIENT_DEPTH * 2];
     int64_t first_line, lines, first_col, cols;
+    bool has_same_lines;
 } tile;
 
 /* Register tiles are whole, so rows are filled up with zeros. */
@@ -86,9 +90,9 @@ static void sum_rows(const job *j, tile *t, mk_group group) {
 }
 
 static bool sum_by_microkernel(const job *j, tile *t, mk_group group) {
-    const mk_outer_products products = {j->groups,     group,         j->of_lines,
-                                        j->of_columns, t->first_line, t->lines,
-                                        t->first_col,  t->cols,       t->sums};
+    const mk_outer_products products = {
+        j->groups,    group,   j->of_lines, j->of_columns,   t->first_line,    t->lines,
+        t->first_col, t->cols, t->sums,     t->packed_lines, t->has_same_lines};
     for (const mk_microkernel *const *m = mk_cpu_microkernels(); *m; m++) {
         if ((*m)->sum_outer_products && (*m)->sum_outer_products(&products)) return true;
     }
@@ -100,21 +104,30 @@ MK_INLINE void store_tile(mk_type type, const job *j, const tile *t, int64_t exp
     for (int64_t line = 0; line < t->lines; line++) {
         char *target = mk_row(&j->first_expert, t->first_line + line) + expert * j->expert_stride +
                        t->first_col * mk_size(type);
-        for (int64_t i = 0; i < cols; i += MK_LANES) {
-            vf sum = vf_load(MK_F32, (const char *)t->sums[line], i);
+        _Alignas(64) char rounded[COLUMNS * sizeof(float)];
+        char *place = j->streams && !adds ? rounded : target;
+        const float *sums = t->sums[line];
+        for (int64_t i = adds ? 0 : mk_round_pairs(type, sums, cols, place); i < cols;
+             i += MK_LANES) {
+            vf sum = vf_load(MK_F32, (const char *)sums, i);
             if (adds) sum += vf_load_some(type, target, i, cols - i);
-            vf_store_some(type, target, i, cols - i, sum);
+            vf_store_some(type, place, i, cols - i, sum);
         }
+        if (place != target) mk_stream(target, place, cols * mk_size(type));
     }
 }
+
+/* Tiles go to threads a few at a time, since neighbours can share their packed lines. */
+enum { TOGETHER = 4 };
 
 static void run_tiles(int64_t begin, int64_t end, void *argument) {
     const job *j = argument;
     tile t;
-    for (int64_t index = begin; index < end; index++) {
+    for (int64_t index = begin * TOGETHER; index < mk_min(end * TOGETHER, j->tiles); index++) {
         const int64_t band = index / j->tiles_across, expert = band / j->tiles_down;
         const mk_group group = mk_group_of(j->groups, (int32_t)expert);
         if (group.update == MK_LEAVE) continue;
+        t.has_same_lines = index > begin * TOGETHER && index % j->tiles_across;
         t.first_line = band % j->tiles_down * LINES;
         t.first_col = index % j->tiles_across * COLUMNS;
         t.lines = mk_min(j->first_expert.rows - t.first_line, LINES);
@@ -122,20 +135,27 @@ static void run_tiles(int64_t begin, int64_t end, void *argument) {
         if (!sum_by_microkernel(j, &t, group)) sum_rows(j, &t, group);
         MK_BY_FLOAT_TYPE(store_tile, j->first_expert.type, j, &t, expert, group.update == MK_ADD);
     }
+    if (j->streams) mk_stream_fence();
 }
 
 void MK_SIMD(mk_cpu_weight_gradient)(mk_call *call, const mk_weight_gradient *args) {
     const bool turned = args->gradient.by_outputs;
     const mk_weights w = turned ? mk_transposed(args->gradient) : args->gradient;
+    const int64_t down = mk_ceil_div(w.outputs, LINES), across = mk_ceil_div(w.inputs, COLUMNS);
+    const bool is_aligned =
+        ((uintptr_t)w.data | (uintptr_t)(w.output_stride | w.expert_stride)) % 64 == 0;
     const job j = {
         .groups = args->groups,
         .of_lines = turned ? &args->of_inputs : &args->of_outputs,
         .of_columns = turned ? &args->of_outputs : &args->of_inputs,
         .first_expert = {w.data, w.outputs, w.inputs, w.output_stride, mk_traits(w.format).code},
         .expert_stride = w.expert_stride,
-        .tiles_down = mk_ceil_div(w.outputs, LINES),
-        .tiles_across = mk_ceil_div(w.inputs, COLUMNS)};
-    const int64_t elements = mk_min(w.outputs, LINES) * mk_min(w.inputs, COLUMNS);
-    mk_parallel(call, w.experts * j.tiles_down * j.tiles_across,
-                elements * (args->groups->rows / w.experts + 8) / 32, run_tiles, &j);
+        .tiles_down = down,
+        .tiles_across = across,
+        .tiles = w.experts * down * across,
+        .streams = is_aligned && mk_streams_rows((int64_t)w.experts * w.outputs,
+                                                 w.inputs * mk_size(mk_traits(w.format).code))};
+    const int64_t elements = TOGETHER * mk_min(w.outputs, LINES) * mk_min(w.inputs, COLUMNS);
+    mk_parallel_stealing(call, mk_ceil_div(j.tiles, TOGETHER),
+                         elements * (args->groups->rows / w.experts + 8) / 32, run_tiles, &j);
 }

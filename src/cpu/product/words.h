@@ -16,13 +16,21 @@ MK_INLINE vu vu_look_up_words(vu table, vu indices) {
     return (vu)_mm512_permutexvar_epi16((__m512i)indices, (__m512i)table);
 }
 
-/* For 32 nibbles in order, the index of the upper word of each one's float32 in a table: twice the
- * nibble, plus 1. Times 0x2002, a byte has its low nibble at bit 1 and its high one at bit 17. The
- * later 16 point into a second table. */
+/* For 32 nibbles, the index of the upper word of each one's float32 in a table: twice the nibble,
+ * plus 1. Each quarter of the vector has all the codes, and rotates another nibble of each word to
+ * bit 1, so word 8q + i is for nibble 4i + q. The later 16 nibbles point into a second table. */
 MK_INLINE vu vu_nibble_indices(const char *codes) {
-    const vu bases = {0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1},
-             spread = (vu)_mm512_madd_epi16((__m512i)vu_load_u8(codes), (__m512i)vi_set(0x2002));
+    const vu bases = {0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1},
+             turns = {31, 31, 31, 31, 3, 3, 3, 3, 7, 7, 7, 7, 11, 11, 11, 11},
+             spread = (vu)_mm512_rorv_epi32(
+                 _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)codes)), (__m512i)turns);
     return (spread & 0x001e001e) | (bases * 0x00200020 + 0x00010001);
+}
+
+/* 32 words in the order of those indices. */
+MK_INLINE vu vu_in_nibble_order(vu words) {
+    const vu firsts = {0, 8, 16, 24, 1, 9, 17, 25, 2, 10, 18, 26, 3, 11, 19, 27};
+    return vu_look_up_words(words, firsts * 0x00010001 + 0x00040000);
 }
 
 MK_INLINE vu vu_look_up_halves(bool differ, vf early, vf late, vu indices) {

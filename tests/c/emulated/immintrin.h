@@ -9,11 +9,16 @@
 #define mk_widen_rows_avx512 emulated_widen_rows
 #define mk_finish_sums_avx512 emulated_finish_sums
 #define mk_fma_dots_avx512 emulated_fma_dots
+#define mk_fma_fp8_avx512 emulated_fma_fp8
 #define mk_fma_outer_avx512 emulated_fma_outer
 #define mk_integer_vnni emulated_integer
 #define mk_bf16_avx512bf16 emulated_avx512bf16
 #define mk_bf16_dots emulated_bf16_dots
 #define mk_bf16_amx emulated_amx
+#define mk_multiply_bands_avx512bf16 emulated_bands_avx512bf16
+#define mk_multiply_bands_amx emulated_bands_amx
+#define mk_multiply_windows_avx512bf16 emulated_windows_avx512bf16
+#define mk_multiply_windows_amx emulated_windows_amx
 #define mk_sum_outer_products_avx512bf16 emulated_outer_products_avx512bf16
 #define mk_sum_outer_products_amx emulated_outer_products_amx
 
@@ -31,6 +36,7 @@
 #include <simde/x86/avx512/packus.h>
 #include <simde/x86/avx512/permutex2var.h>
 #include <simde/x86/avx512/permutexvar.h>
+#include <simde/x86/avx512/rorv.h>
 #include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/avx512/sqrt.h>
 #include <simde/x86/avx512/storeu.h>
@@ -64,6 +70,7 @@ __m256i not_emulated(__m512i x);
 #define _tile_release emulated_release_tiles
 #define _tile_zero emulated_clear_tile
 #define _tile_loadd emulated_load_tile
+#define _tile_stream_loadd emulated_load_tile
 #define _tile_stored emulated_store_tile
 #define _tile_dpbf16ps emulated_multiply_tiles
 // NOLINTEND(bugprone-reserved-identifier)

@@ -29,43 +29,68 @@ MK_INLINE void mk_begin_tiles(void) {
 /* Spares the kernel 8 KiB at each switch of threads, and lets the core sleep deeply. */
 MK_INLINE void mk_end_tiles(void) { _tile_release(); }
 
-MK_INLINE void mk_add_block(const mk_block *block, mk_fetcher *fetcher) {
-    const mk_block b = *block;
-    const bool tall = b.rows > MK_TILE, wide = b.cols > MK_TILE;
-    char *upper = (char *)b.sums, *lower = tall ? upper + MK_TILE * b.sums_stride : upper;
+/* A tile's number must be a literal. */
+#define MK_LOAD_RIGHT(tile, b, data)                                                               \
+    do {                                                                                           \
+        if ((b)->right_passes) {                                                                   \
+            _tile_stream_loadd(tile, data, (b)->right.stride);                                     \
+        } else {                                                                                   \
+            _tile_loadd(tile, data, (b)->right.stride);                                            \
+        }                                                                                          \
+    } while (0)
+
+MK_INLINE void mk_begin_block(const mk_block *b, mk_fetcher *fetcher) {
+    const bool tall = b->rows > MK_TILE, wide = b->cols > MK_TILE;
+    const int64_t stride = b->sums_stride;
+    const char *sums = (const char *)b->sums;
+    (void)fetcher;
     /* GCC does not know that loading a tile reads memory. */
-    __asm__ volatile("" : : "r"(b.sums), "r"(b.left), "r"(b.right) : "memory");
-    if (b.is_fresh) {
+    __asm__ volatile("" : : "r"(sums), "r"(b->left.data), "r"(b->right.data) : "memory");
+    _tile_loadd(4, b->left.data, b->left.stride);
+    MK_LOAD_RIGHT(6, b, b->right.data);
+    if (wide) MK_LOAD_RIGHT(7, b, b->right.data + b->right.apart);
+    if (tall) _tile_loadd(5, b->left.data + b->left.apart, b->left.stride);
+    if (b->is_fresh) {
         _tile_zero(0);
         _tile_zero(1);
         _tile_zero(2);
         _tile_zero(3);
-    } else {
-        _tile_loadd(0, upper, b.sums_stride);
-        if (wide) _tile_loadd(1, upper + MK_TILE_BYTES, b.sums_stride);
-        if (tall) _tile_loadd(2, lower, b.sums_stride);
-        if (tall && wide) _tile_loadd(3, lower + MK_TILE_BYTES, b.sums_stride);
+    } else if (!b->follows) {
+        _tile_loadd(0, sums, stride);
+        if (wide) _tile_loadd(1, sums + MK_TILE_BYTES, stride);
+        if (tall) _tile_loadd(2, sums + MK_TILE * stride, stride);
+        if (tall && wide) _tile_loadd(3, sums + MK_TILE * stride + MK_TILE_BYTES, stride);
     }
-    for (int64_t k = 0; k < b.depth; k += MK_TILE_DEPTH) {
-        const char *left = b.left + 2 * k, *right = b.right + k / 2 * b.right_stride;
-        _tile_loadd(4, left, b.left_stride);
-        _tile_loadd(6, right, b.right_stride);
-        _tile_dpbf16ps(0, 4, 6);
-        if (wide) {
-            _tile_loadd(7, right + MK_TILE_BYTES, b.right_stride);
-            _tile_dpbf16ps(1, 4, 7);
-        }
-        if (tall) {
-            _tile_loadd(5, left + MK_TILE * b.left_stride, b.left_stride);
-            _tile_dpbf16ps(2, 5, 6);
-            if (wide) _tile_dpbf16ps(3, 5, 7);
-        }
-        for (int64_t i = 0; i < b.fetches; i++) mk_fetch_next_in_window(fetcher);
-    }
-    _tile_stored(0, upper, b.sums_stride);
-    if (wide) _tile_stored(1, upper + MK_TILE_BYTES, b.sums_stride);
-    if (tall) _tile_stored(2, lower, b.sums_stride);
-    if (tall && wide) _tile_stored(3, lower + MK_TILE_BYTES, b.sums_stride);
+}
+
+/* Each operand's successor is loaded right after its last use, which is a tenth faster than loading
+ * it before its first. */
+MK_INLINE void mk_add_step(const mk_block *b, int64_t step, int part, mk_fetcher *fetcher) {
+    const bool tall = b->rows > MK_TILE, wide = b->cols > MK_TILE, has_rest = b->rest && !part,
+               loads_left = has_rest || step + 1 < b->steps, loads_right = loads_left && !has_rest;
+    const int64_t left = has_rest ? step * b->left.step + b->rest : (step + 1) * b->left.step,
+                  right = (step + 1) * b->right.step;
+    _tile_dpbf16ps(0, 4, 6);
+    if (wide) _tile_dpbf16ps(1, 4, 7);
+    if (loads_left) _tile_loadd(4, b->left.data + left, b->left.stride);
+    if (tall) _tile_dpbf16ps(2, 5, 6);
+    if (loads_right) MK_LOAD_RIGHT(6, b, b->right.data + right);
+    if (tall && wide) _tile_dpbf16ps(3, 5, 7);
+    if (loads_right && wide) MK_LOAD_RIGHT(7, b, b->right.data + right + b->right.apart);
+    if (loads_left && tall) _tile_loadd(5, b->left.data + left + b->left.apart, b->left.stride);
+    if (b->fetches) mk_fetch_some(fetcher, b->fetches);
+}
+
+MK_INLINE void mk_end_block(const mk_block *b) {
+    const bool tall = b->rows > MK_TILE, wide = b->cols > MK_TILE;
+    const int64_t stride = b->sums_stride;
+    char *sums = (char *)b->sums;
+    __asm__ volatile("" : : : "memory");
+    if (b->is_followed) return;
+    _tile_stored(0, sums, stride);
+    if (wide) _tile_stored(1, sums + MK_TILE_BYTES, stride);
+    if (tall) _tile_stored(2, sums + MK_TILE * stride, stride);
+    if (tall && wide) _tile_stored(3, sums + MK_TILE * stride + MK_TILE_BYTES, stride);
 }
 
 #endif

@@ -19,8 +19,10 @@ MK_INLINE void mk_add_strip(int height, int vectors, const mk_block *b, int64_t 
                             mk_fetcher *fetcher) {
     enum { PAIRS = 4 }; /* between fetches */
     const int64_t fetches = mk_ceil_div(b->fetches, mk_ceil_div(b->rows, MK_STRIP)),
-                  left_stride = b->left_stride, right_stride = b->right_stride;
-    const char *left = b->left + row * left_stride, *across = b->right;
+                  left_stride = b->left.stride, right_stride = b->right.stride,
+                  apart = b->right.apart;
+    const char *left = b->left.data + row / MK_TILE * b->left.apart + row % MK_TILE * left_stride,
+               *across = b->right.data;
     char *target = (char *)b->sums + row * b->sums_stride;
     vf sums[MK_STRIP][2], right[2];
     mk_fetcher f = *fetcher;
@@ -28,11 +30,11 @@ MK_INLINE void mk_add_strip(int height, int vectors, const mk_block *b, int64_t 
         MK_UNROLL for (int v = 0; v < vectors; v++) sums[i][v] =
             b->is_fresh ? vf_set(0) : vf_load(MK_F32, target + i * b->sums_stride, v * MK_LANES);
     }
-    for (int64_t pair = 0, end = b->depth / 2, owed = 0; pair < end; pair += PAIRS) {
+    for (int64_t pair = 0, end = b->steps * MK_TILE, owed = 0; pair < end; pair += PAIRS) {
         for (owed += fetches; owed > 0; owed -= MK_TILE / PAIRS) mk_fetch_next_in_window(&f);
         MK_UNROLL for (int j = 0; j < PAIRS; j++, left += 4, across += right_stride) {
             MK_UNROLL for (int v = 0; v < vectors; v++) right[v] =
-                vf_load(MK_F32, across, v * MK_LANES);
+                vf_load(MK_F32, across + v * apart, 0);
             MK_UNROLL for (int i = 0; i < height; i++) {
                 int32_t two;
                 memcpy(&two, left + i * left_stride, sizeof two);
@@ -43,6 +45,7 @@ MK_INLINE void mk_add_strip(int height, int vectors, const mk_block *b, int64_t 
                 }
             }
         }
+        if ((pair + PAIRS) % MK_TILE == 0) left += b->left.step - MK_TILE_BYTES;
     }
     *fetcher = f;
     MK_UNROLL for (int i = 0; i < height; i++) {
@@ -51,7 +54,7 @@ MK_INLINE void mk_add_strip(int height, int vectors, const mk_block *b, int64_t 
     }
 }
 
-static __attribute__((unused)) void mk_add_block(const mk_block *b, mk_fetcher *fetcher) {
+static __attribute__((unused)) void mk_add_strips(const mk_block *b, mk_fetcher *fetcher) {
     for (int64_t row = 0; row < b->rows; row += MK_STRIP) {
         if (b->cols <= MK_TILE) {
             mk_add_strip(MK_STRIP, 1, b, row, fetcher);
@@ -62,5 +65,21 @@ static __attribute__((unused)) void mk_add_block(const mk_block *b, mk_fetcher *
         }
     }
 }
+
+/* The sums do not fit the registers, so this does all the steps. */
+MK_INLINE void mk_begin_block(const mk_block *b, mk_fetcher *fetcher) {
+    mk_add_strips(b, fetcher);
+    if (!b->rest) return;
+    mk_block second = *b;
+    second.left.data += b->rest;
+    second.is_fresh = false;
+    mk_add_strips(&second, fetcher);
+}
+
+MK_INLINE void mk_add_step(const mk_block *b, int64_t step, int part, mk_fetcher *fetcher) {
+    (void)b, (void)step, (void)part, (void)fetcher;
+}
+
+MK_INLINE void mk_end_block(const mk_block *b) { (void)b; }
 
 #endif
