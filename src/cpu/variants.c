@@ -11,7 +11,7 @@ typedef struct {
     const char *name;
     const mk_kernels *kernels;
     bool (*runs_here)(void);
-    const mk_microkernel *microkernels[6];
+    const mk_microkernel *microkernels[7];
 } variant;
 
 extern const mk_kernels mk_cpu_kernels_portable, mk_cpu_kernels_avx2, mk_cpu_kernels_avx512,
@@ -19,11 +19,11 @@ extern const mk_kernels mk_cpu_kernels_portable, mk_cpu_kernels_avx2, mk_cpu_ker
 extern const mk_microkernel mk_fma_dots_portable, mk_fma_outer_portable, mk_fma_dots_avx2,
     mk_fma_outer_avx2, mk_fma_dots_avx512, mk_fma_outer_avx512, mk_fma_dots_neon, mk_fma_outer_neon,
     mk_integer_avx2, mk_integer_vnni, mk_integer_neon, mk_bf16_avx512bf16, mk_bf16_amx,
-    mk_bf16_dots;
+    mk_bf16_dots, mk_fma_fp8_portable, mk_fma_fp8_avx2, mk_fma_fp8_avx512, mk_fma_fp8_neon;
 
 static bool always(void) { return true; }
 
-#define FMA(set) &mk_fma_dots_##set, &mk_fma_outer_##set
+#define FMA(set) &mk_fma_fp8_##set, &mk_fma_dots_##set, &mk_fma_outer_##set
 
 /* A variant that only adds microkernels shares all other kernels with the one that it builds on. */
 static const variant BEST_FIRST[] = {

@@ -44,6 +44,7 @@ typedef struct {
     mk_patch patch;
     mk_fetcher fetcher;
     int64_t fetches_apart; /* bytes between those of one step */
+    bool scales_sums;
 } streams;
 
 /* Takes the whole steps of the patch. Spare streams repeat its last line. The streams take turns
@@ -91,12 +92,58 @@ MK_INLINE void add_streams(mk_format format, int count, const mk_panel *p, mk_li
     }
 }
 
+/* The same for FP8 in long groups, whose scale multiplies each block's sum and not each weight. */
+MK_INLINE void add_fp8_streams(int count, const mk_panel *p, mk_lines l, streams *s, int row) {
+    const int64_t first = s->patch.first, end = first + s->patch.count / MK_STEP * MK_STEP;
+    const char *lines[STREAMS];
+    const float *rows[PASS_ROWS];
+    mk_fetcher fetcher = s->fetcher;
+    const int64_t apart = s->fetches_apart, wrap = STREAMS * l.stride - end;
+    MK_UNROLL for (int i = 0; i < STREAMS; i++) lines[i] =
+        mk_codes_at(MK_FORMAT_FP8, &l, s->patch.first_line + mk_min(i, s->patch.lines - 1), 0);
+    MK_UNROLL for (int r = 0; r < count; r++) rows[r] = (const float *)packed_row(p, row + r);
+    for (int64_t at = first; at < end;) {
+        const int64_t group = mk_groups_at(MK_FORMAT_FP8_GROUPS, &l, first, at).of_half[0];
+        vf dots[PASS_ROWS][STREAMS] = {0};
+        /* Decoding leaves too few instructions in flight to hide L2's latency. */
+        const int64_t soon = at + 2 * MK_BLOCK + (at + 2 * MK_BLOCK < end ? 0 : wrap);
+        MK_UNROLL for (int i = 0; i < 2 * STREAMS; i++)
+            mk_prefetch_near(lines[i / 2], soon + i % 2 * 64);
+        for (const int64_t stop = mk_min(at + MK_BLOCK, end); at < stop; at += MK_STEP) {
+            mk_e4m3_part parts[STREAMS][2];
+            MK_UNROLL for (int i = 1; i < fetches(MK_FORMAT_FP8); i++)
+                mk_prefetch((const char *)fetcher.next, i * apart);
+            mk_fetch_next(&fetcher);
+            MK_UNROLL for (int i = 0; i < STREAMS; i++) mk_unpack_e4m3(lines[i] + at, parts[i]);
+            MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) {
+                MK_UNROLL for (int i = 0; i < STREAMS; i++) {
+                    const vf codes = vf_from_e4m3(parts[i], v);
+                    MK_UNROLL for (int r = 0; r < count; r++) {
+                        dots[r][i] = vf_fma(codes, ((const vf *)(rows[r] + at))[v], dots[r][i]);
+                        MK_IN_REGISTER(dots[r][i]);
+                    }
+                }
+            }
+        }
+        MK_UNROLL for (int i = 0; i < STREAMS; i++) {
+            MK_UNROLL for (int r = 0; r < count; r++) s->sums[row + r][i] =
+                vf_fma(dots[r][i], vf_set(s->scales[i].scales[group]), s->sums[row + r][i]);
+        }
+    }
+    s->fetcher = fetcher;
+}
+
 static void add_patch(const mk_panel *p, const mk_lines *l, streams *s) {
     if (!mk_repeats_scales(l, p->first_output, s->patch.first_line, STREAMS)) {
         MK_SIMD(mk_read_scales)(l, &s->patch, s->scales);
         for (int64_t i = s->patch.lines; i < STREAMS; i++) s->scales[i] = s->scales[0];
     }
     for (int row = 0; row < p->rows; row += PASS_ROWS) {
+        if (s->scales_sums) {
+            row + 1 < p->rows ? add_fp8_streams(2, p, *l, s, row)
+                              : add_fp8_streams(1, p, *l, s, row);
+            continue;
+        }
 #define ADD(name, ...)                                                                             \
     if (l->format == (name))                                                                       \
         row + 1 < p->rows ? add_streams(name, 2, p, *l, s, row)                                    \
@@ -119,8 +166,9 @@ static void add_last_step(const mk_panel *p, const mk_lines *l, streams *s) {
     }
 }
 
-static void multiply_short_run(const mk_panel *p, const mk_lines *l) {
+static void multiply_short_run(const mk_panel *p, const mk_lines *l, bool scales_sums) {
     streams s;
+    s.scales_sums = scales_sums;
     const int64_t ahead = mk_lines_ahead(l->stride, STREAMS),
                   steps = l->length / MK_STEP * mk_ceil_div(p->rows, PASS_ROWS);
     /* Memory is fastest when it is read in order within each page, and in several pages at once. */
@@ -222,10 +270,24 @@ static void multiply(const mk_panel *panel) {
     const mk_lines lines = mk_lines_of(panel->weights, panel->expert);
     /* Plain floats cost less to widen again for each pass than to store. */
     if (panel->rows <= PASS_ROWS * (mk_traits(lines.format).scale_types ? 1 : MOST_PASSES)) {
-        multiply_short_run(panel, &lines);
+        multiply_short_run(panel, &lines, false);
     } else {
         multiply_long_run(panel, &lines);
     }
 }
 
 const mk_microkernel MK_SIMD(mk_fma_dots) = {TILE_ROWS, MK_RUN_ROWS, takes, pack, multiply, NULL};
+
+/* Scaling sums is a tenth faster, but its bits are not those of a long run. */
+static bool takes_fp8(const mk_product *product, int32_t rows) {
+    const mk_weights *w = &product->weights;
+    return mk_has_long_fp8_groups(w) && rows <= PASS_ROWS && !product->batch_invariant;
+}
+
+static void multiply_fp8(const mk_panel *panel) {
+    const mk_lines lines = mk_lines_of(panel->weights, panel->expert);
+    multiply_short_run(panel, &lines, true);
+}
+
+const mk_microkernel MK_SIMD(mk_fma_fp8) = {PASS_ROWS, PASS_ROWS,    takes_fp8,
+                                            pack,      multiply_fp8, NULL};
