@@ -1,4 +1,4 @@
-/* The threads and the scratch memory of a call on the CPU.
+/* The threads of a call on the CPU.
  *
  * In the child of a fork, GNU OpenMP still counts on its parent's threads, and waits for them
  * forever. PyTorch's pool is OpenMP's too. So a child starts threads of its own for each loop. */

@@ -8,14 +8,11 @@ moekit_status moekit_balance_bias(const moekit_tensor *bias, const moekit_tensor
     mk_begin(&call, context);
     mk_check_finite(&call, "rate", rate);
     mk_balance_bias_args args = {.rate = rate};
-    args.bias = mk_check_vector(&call, "bias", bias, MK_TYPE(MK_F32), MK_ANY);
+    args.bias = mk_check_vector(&call, "bias", bias, MK_TYPE(MK_F32) | MK_IN_PLACE, MK_ANY);
     mk_check_limit(&call, "bias", "experts", args.bias.cols, 1, MOEKIT_MAX_EXPERTS);
-    /* Updating in place is allowed, so that one overlap is forgotten. */
-    if (new_bias && (uintptr_t)new_bias->data + new_bias->byte_offset == (uintptr_t)args.bias.data)
-        call.span_count = 0;
     args.counts = mk_check_vector(&call, "counts", counts, MK_INTS, args.bias.cols);
-    args.new_bias =
-        mk_check_vector(&call, "new_bias", new_bias, MK_TYPE(MK_F32) | MK_OUTPUT, args.bias.cols);
+    args.new_bias = mk_check_vector(&call, "new_bias", new_bias,
+                                    MK_TYPE(MK_F32) | MK_IN_PLACE | MK_OUTPUT, args.bias.cols);
     const mk_kernels *kernels = mk_backend(&call);
     if (kernels) kernels->balance_bias(&call, &args);
     return call.status;

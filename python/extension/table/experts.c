@@ -129,7 +129,6 @@ static moekit_status product_backward(arguments *a, const moekit_context *contex
                                       a->grad_bias, context);
 }
 
-/* In a group, R for each of this rank's own pieces. */
 /* A group's piece has room for the most rows that could arrive, which grows with the ranks. So it
  * keeps about twice the rows that one rank would, and backward computes the other pieces again. */
 static size preactivation_rows(call *c, arguments *a) {

@@ -51,7 +51,6 @@ MK_DEVICE void copy_weights(const mk_product &p, const mk_tiling &t, uint32_t st
 template <typename S>
 MK_DEVICE void copy_rows(const mk_product &p, const mk_tiling &t, const mk_tile &tile,
                          uint32_t stage, int position) {
-
     const mk_panel panel = mk_row_panel(p, t, tile, 4, position);
     if (position < t.end && t.row_unit == MK_PIECE) {
         int own[S::ROWS / MK_PASS_ROWS];

@@ -82,7 +82,6 @@ template <int COLS, int SPACING, int M, int HALVES>
 MK_DEVICE void mk_store_sums(const float4 (&sums)[M][HALVES], int first_line, int first_col) {
 #pragma unroll
     for (int j = 0; j < HALVES; j++) {
-
 #pragma unroll
         for (int i = 0; i < M; i++) {
             float *at = mk_sum_at<COLS>(first_line + threadIdx.x % 4 * 2,

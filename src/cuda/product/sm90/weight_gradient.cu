@@ -262,14 +262,10 @@ static __global__ void __launch_bounds__(pipeline::THREADS, 1)
     }
 }
 
-static int64_t line_stride(const mk_weights &w) {
-    return w.by_outputs ? w.input_stride : w.output_stride;
-}
-
 bool mk_sm90_takes(const mk_weight_gradient &g) {
     const mk_weights &w = g.gradient;
     return g.groups->rows && mk_traits(w.format).code == g.of_inputs.matrix.type &&
-           ((int64_t)w.data | line_stride(w) | w.expert_stride) % 16 == 0 &&
+           ((int64_t)w.data | mk_line_stride(w) | w.expert_stride) % 16 == 0 &&
            mk_can_load_rows(g.of_outputs.matrix) && mk_can_load_rows(g.of_inputs.matrix);
 }
 
@@ -286,7 +282,7 @@ void mk_sm90_weight_gradient(mk_call *call, const mk_weight_gradient &g) {
     a.right_cols = (int)right.cols;
     a.target = g.gradient.data;
     a.expert_stride = g.gradient.expert_stride;
-    a.line_stride = line_stride(g.gradient);
+    a.line_stride = mk_line_stride(g.gradient);
     a.left_blocks = (unsigned)mk_ceil_div(left.matrix.cols, LEFT);
     a.right_blocks = (unsigned)mk_ceil_div(right.cols, RIGHT);
     a.ring.stage_bytes = STAGE_BYTES;
