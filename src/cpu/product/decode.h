@@ -16,6 +16,23 @@
 #include "cpu/product/codes/portable.h"
 #endif
 
+#if !defined(MK_BUILD_AVX512) && !defined(MK_BUILD_AVX2)
+/* Here nothing is saved by leaving NaN to the caller, as codes/x86.h does. */
+typedef struct {
+    char unused;
+} mk_e4m3_watch;
+
+MK_INLINE void mk_unpack_finite_e4m3(const char *codes, mk_e4m3_part parts[2], mk_e4m3_watch *w) {
+    (void)w;
+    mk_unpack_e4m3(codes, parts);
+}
+
+MK_INLINE bool mk_saw_nan(const mk_e4m3_watch *w) {
+    (void)w;
+    return false;
+}
+#endif
+
 enum { MK_STEP_VECTORS = MK_STEP / MK_LANES, MK_PAIR = 2 * MK_LANES };
 _Static_assert(MK_STEP <= 2 * MK_LEAST_GROUP, "a step has at most two scales");
 

@@ -102,6 +102,7 @@ MK_INLINE void add_fp8_streams(int count, const mk_panel *p, mk_lines l, streams
     MK_UNROLL for (int i = 0; i < STREAMS; i++) lines[i] =
         mk_codes_at(MK_FORMAT_FP8, &l, s->patch.first_line + mk_min(i, s->patch.lines - 1), 0);
     MK_UNROLL for (int r = 0; r < count; r++) rows[r] = (const float *)packed_row(p, row + r);
+    mk_e4m3_watch watch = {0};
     for (int64_t at = first; at < end;) {
         const int64_t group = mk_groups_at(MK_FORMAT_FP8_GROUPS, &l, first, at).of_half[0];
         vf dots[PASS_ROWS][STREAMS] = {0};
@@ -114,7 +115,8 @@ MK_INLINE void add_fp8_streams(int count, const mk_panel *p, mk_lines l, streams
             MK_UNROLL for (int i = 1; i < fetches(MK_FORMAT_FP8); i++)
                 mk_prefetch((const char *)fetcher.next, i * apart);
             mk_fetch_next(&fetcher);
-            MK_UNROLL for (int i = 0; i < STREAMS; i++) mk_unpack_e4m3(lines[i] + at, parts[i]);
+            MK_UNROLL for (int i = 0; i < STREAMS; i++)
+                mk_unpack_finite_e4m3(lines[i] + at, parts[i], &watch);
             MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) {
                 MK_UNROLL for (int i = 0; i < STREAMS; i++) {
                     const vf codes = vf_from_e4m3(parts[i], v);
@@ -131,6 +133,12 @@ MK_INLINE void add_fp8_streams(int count, const mk_panel *p, mk_lines l, streams
         }
     }
     s->fetcher = fetcher;
+    for (int i = 0; mk_saw_nan(&watch) && i < STREAMS; i++) {
+        const size_t bytes = (size_t)(end - first);
+        if (!memchr(lines[i] + first, 0x7f, bytes) && !memchr(lines[i] + first, 0xff, bytes))
+            continue;
+        for (int r = 0; r < count; r++) s->sums[row + r][i] = vf_set(NAN);
+    }
 }
 
 static void add_patch(const mk_panel *p, const mk_lines *l, streams *s) {
@@ -278,7 +286,7 @@ static void multiply(const mk_panel *panel) {
 
 const mk_microkernel MK_SIMD(mk_fma_dots) = {TILE_ROWS, MK_RUN_ROWS, takes, pack, multiply, NULL};
 
-/* Scaling sums is a tenth faster, but its bits are not those of a long run. */
+/* Scaling sums is faster, but its bits are not those of a long run. */
 static bool takes_fp8(const mk_product *product, int32_t rows) {
     const mk_weights *w = &product->weights;
     return mk_has_long_fp8_groups(w) && rows <= PASS_ROWS && !product->batch_invariant;

@@ -24,6 +24,29 @@ MK_INLINE void mk_unpack_e4m3(const char *codes, mk_e4m3_part parts[2]) {
     }
 }
 
+/* A quicker way, which takes NaN for 480. The largest codes, unsigned and signed, show whether
+ * there was one. */
+typedef struct {
+    __m256i largest[2];
+} mk_e4m3_watch;
+
+MK_INLINE void mk_unpack_finite_e4m3(const char *codes, mk_e4m3_part parts[2], mk_e4m3_watch *w) {
+    const __m256i bytes = _mm256_loadu_si256((const void *)codes),
+                  mask = _mm256_set1_epi16(~0x407f);
+    w->largest[0] = _mm256_max_epu8(w->largest[0], bytes);
+    w->largest[1] = _mm256_max_epi8(w->largest[1], bytes);
+    parts[0] = _mm256_and_si256(_mm256_maddubs_epi16(_mm256_set1_epi16(128), bytes), mask);
+    parts[1] = _mm256_and_si256(_mm256_srai_epi16(bytes, 1), mask);
+#if MK_LANES == 8
+    __asm__ volatile("" : "+m"(parts[0]), "+m"(parts[1]));
+#endif
+}
+
+MK_INLINE bool mk_saw_nan(const mk_e4m3_watch *w) {
+    return _mm256_movemask_epi8(_mm256_cmpeq_epi8(w->largest[0], _mm256_set1_epi8(-1)) |
+                                _mm256_cmpeq_epi8(w->largest[1], _mm256_set1_epi8(127)));
+}
+
 MK_INLINE vf vf_from_e4m3(const mk_e4m3_part parts[2], int v) {
     return vf_load_f16((const uint16_t *)&parts[v % 2] + v / 2 * MK_LANES);
 }
