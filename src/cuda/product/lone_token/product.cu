@@ -1,0 +1,306 @@
+/* The grouped product for one token, on any card. Tiles would be too few to read at the memory's
+ * pace, and would spend most of their time starting. Here each warp works by itself, on 16 lines of
+ * one slot's weights: eight gates and their ups, or 16 outputs. A block's warps have one slot, and
+ * share only its token. Or they have the same outputs of all slots, and end by combining them:
+ *
+ *     token     whole, and then zeros to the end of a stage; one for each slot of the block
+ *     ring      | 128 bytes of 16 lines |  ...      for each warp
+ *     scales    of those lines, as they are stored; then any zero points
+ */
+#include "cuda/backend.h"
+#include "cuda/product/lone_token/operands.cuh"
+#include "cuda/product/loops.cuh"
+
+enum { MOST_WARPS = 12, LEAST_STAGES = 2, MOST_STAGES = 8 };
+enum { MOST_INPUTS = 16384, MOST_SCALE_BYTES = 1024 };
+/* Bytes on their way to a multiprocessor, in a first product and in a second one. With floats that
+ * is bound by memory to its end, and gains from longer rings. */
+enum { FIRST_IN_FLIGHT = 68 << 10, CODES_IN_FLIGHT = 64 << 10, FLOATS_IN_FLIGHT = 96 << 10 };
+/* Of a token's matrices, counting a gate and its up as one. With more there are tiles enough, whose
+ * bulk copies read faster. */
+enum { MOST_WEIGHTS = 48 << 20 };
+
+/* Of a lane's two lines; or if they are a gate and its up, in the first half. */
+template <int TYPE>
+MK_DEVICE mk_pack<TYPE, 2> results_of(const mk_lone_args &a, int expert, int col, float2 both) {
+    const mk_product &p = a.p;
+    float sums[2] = {both.x, both.y};
+#pragma unroll
+    for (int j = 0; j < 2; j++)
+        sums[j] = sums[j] * mk_factor_of_sums(a.sides[j].weights, expert) +
+                  (p.bias.data ? mk_get_float(&p.bias, expert, mk_output_of(a, j, col)) : -0.0F);
+    if (p.epilogue == MK_ACTIVATE) {
+        float gates[2];
+        mk_unpack(mk_make_pack<TYPE, 2>(sums), gates);
+        float ups[2] = {p.recipe.gated ? gates[1] : 0, 0};
+        mk_activate_columns<TYPE>(p.recipe, gates, ups, sums);
+    }
+    return mk_make_pack<TYPE, 2>(sums);
+}
+
+MK_DEVICE void store(const mk_product &p, int row, int col, uint32_t results) {
+    uint16_t *target = (uint16_t *)mk_row(&p.target, row);
+    if (threadIdx.x % MK_QUAD) return;
+    if (col < p.target.cols) target[col] = (uint16_t)results;
+    if (!mk_is_gated(p) && col + 8 < p.target.cols) target[col + 8] = results >> 16;
+}
+
+/* What a warp gives to a combine. An empty slot's changes no sum. */
+template <int TYPE> struct alignas(8) term {
+    mk_pack<TYPE, 2> results = {};
+    float weight = -0.0F;
+};
+
+/* With the operations of combine.cu. The terms go where the rings were. */
+template <int TYPE>
+MK_DEVICE void combine(const mk_lone_args &a, int col, term<TYPE> own, float (&sums)[2]) {
+    const auto term_of = [&](int slot) -> term<TYPE> & {
+        return *mk_shared_at<term<TYPE>>(a.rings_at + slot * a.warp_bytes +
+                                         threadIdx.x % 32 / MK_QUAD * sizeof own);
+    };
+    if (threadIdx.x % MK_QUAD == 0) term_of(threadIdx.x / 32) = own;
+    __syncthreads();
+    if (threadIdx.x >= 32) return;
+#pragma unroll 4
+    for (int slot = 0; slot < a.schedule.tokens.top_k; slot++) {
+        const term<TYPE> each = term_of(slot);
+        mk_add_pack<false>(sums, each.results, 1, each.weight, true);
+    }
+    store(a.p, 0, col, mk_make_pack<TYPE, 2>(sums).words[0]);
+}
+
+/* Until the oldest of a ring's stages has arrived. The instruction needs a constant. */
+template <int PENDING = MOST_STAGES - 1> MK_DEVICE void await_oldest(int stages) {
+    if constexpr (PENDING > 1) {
+        if (stages <= PENDING) return await_oldest<PENDING - 1>(stages);
+    }
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Read after the wait, an id may pass through L1. That spares L2 a queue of warps at one address.
+ */
+MK_DEVICE int expert_of(const mk_schedule &s, int slot) {
+    if (!s.lone_ids.data) return 0;
+    return s.settled ? mk_band_of_run(s, slot).expert
+                     : mk_expert(mk_get_int(&s.lone_ids, 0, slot), s.experts);
+}
+
+template <int TYPE, mk_line_format FORMAT>
+MK_DEVICE float2 multiply_stages(const mk_lone_args &a, const mk_code_copier &codes,
+                                 const mk_scale_copier &scales, uint32_t ring, uint32_t token_at) {
+    float4 sums = {};
+    uint32_t stored = ring;
+#pragma unroll 1
+    for (int stage = 0; stage < a.stages; stage++) {
+        if (stage == a.stage_of_next) mk_let_next_start();
+        await_oldest(a.ring_stages);
+        __syncwarp();
+        mk_lone_operands<TYPE, FORMAT> own;
+        if constexpr (FORMAT != MK_FLOAT_LINES) own.read_scales(a, scales, stage);
+        own.read(stored, token_at, stage);
+        __syncwarp();
+        codes.start(a, stored, stage + a.ring_stages);
+        mk_commit_copies();
+        own.multiply(sums);
+        stored = stored + MK_LONE_STAGE == ring + a.ring_stages * MK_LONE_STAGE
+                     ? ring
+                     : stored + MK_LONE_STAGE;
+    }
+    return {sums.x, sums.z};
+}
+
+template <int TYPE, mk_line_format FORMAT>
+static __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
+    lone_token_product(MK_PARAMETER mk_lone_args a) {
+    const mk_schedule &s = a.schedule;
+    const bool combines = a.p.combine;
+    const int warp = threadIdx.x / 32,
+              block = combines ? blockIdx.x : mk_token_of_slot(s.tokens, blockIdx.x),
+              slot = combines ? warp : blockIdx.x - block * s.tokens.top_k,
+              first_col = (combines ? block : block * (blockDim.x / 32) + warp) * a.warp_cols,
+              col = first_col + threadIdx.x % 32 / MK_QUAD;
+    const uint32_t token_at = combines ? warp * a.token_bytes : 0,
+                   ring = a.rings_at + warp * a.warp_bytes;
+    const char *token = mk_settle(mk_row(&a.p.source.matrix, a.p.source.gathered ? 0 : slot));
+    mk_code_copier codes(a, first_col);
+    mk_scale_copier scales(a, col);
+    const auto wait = [&] {
+        mk_wait_for_inputs();
+        if (!a.stage_of_next) mk_let_next_start();
+    };
+    /* The second product fills its rings while the first one runs. */
+    if (!s.settled) wait();
+    const int expert = expert_of(s, slot);
+    if (s.lone_rows && block == 0 && threadIdx.x == 0) s.lone_rows[slot] = expert < 0 ? -1 : slot;
+    if (expert >= 0) {
+        codes.turn_to(a, expert);
+        codes.start(a, ring, 0);
+        if (FORMAT != MK_FLOAT_LINES)
+            scales.start<FORMAT>(a, ring + a.ring_stages * MK_LONE_STAGE, expert);
+        if (!s.settled) mk_copy_token(a, token_at, token);
+        mk_commit_copies();
+#pragma unroll 1
+        for (int stage = 1; stage < a.ring_stages; stage++) {
+            codes.start(a, ring + stage * MK_LONE_STAGE, stage);
+            mk_commit_copies();
+        }
+        for (int j = 0; j < 2 && a.p.bias.data; j++)
+            mk_prefetch(mk_row(&a.p.bias, expert) +
+                        mk_output_of(a, j, col) * mk_size(a.p.bias.type));
+    }
+    if (s.settled) wait();
+    if (s.settled && expert >= 0) mk_copy_token(a, token_at, token);
+    term<TYPE> own;
+    float starts[2] = {};
+    for (int j = 0; j < 2 && a.start.data && warp == 0; j++)
+        starts[j] += mk_get_float(&a.start, 0, min(col + 8 * j, (int)a.start.cols - 1));
+    if (expert >= 0) {
+        own.weight = a.slot_weights.data ? mk_get_float(&a.slot_weights, 0, slot) : 1;
+        if (s.settled) asm volatile("cp.async.wait_all;" ::: "memory");
+        await_oldest(a.ring_stages);
+        if (!combines) __syncthreads();
+        const float2 sums = multiply_stages<TYPE, FORMAT>(a, codes, scales, ring, token_at);
+        own.results = results_of<TYPE>(a, expert, col, sums);
+        if (!combines) store(a.p, slot, col, own.results.words[0]);
+    }
+    if (combines) combine(a, col, own, starts);
+}
+
+static int line_bytes(const mk_weights &w) { return w.inputs * mk_traits(w.format).bits / 8; }
+
+static int count_groups(const mk_weights &w) {
+    return w.scales.data ? ((w.inputs - 1) >> w.group_shift) + 1 : 0;
+}
+
+static bool is_in_pieces(const mk_weights &w) {
+    return !w.by_outputs && !w.scales_by_outputs && w.inputs <= MOST_INPUTS &&
+           ((int64_t)w.data | w.output_stride | w.expert_stride | line_bytes(w)) % MK_PIECE == 0;
+}
+
+static bool has_decoder(const mk_weights &w, mk_type rows) {
+    const mk_scales &s = w.scales;
+    if (!s.data) return true;
+    return s.type != MK_I32 && s.col_stride == mk_size(s.type) &&
+           count_groups(w) * s.col_stride <= MOST_SCALE_BYTES &&
+           (w.format == MK_FORMAT_NVFP4 || 1 << w.group_shift >= 2 * MK_FRAGMENT) &&
+           (w.format != MK_FORMAT_INT4 || s.type == rows);
+}
+
+static bool decodes_alike(const mk_weights &a, const mk_weights &b) {
+    return a.scales.type == b.scales.type && a.scales.col_stride == b.scales.col_stride &&
+           !a.zero_points.data == !b.zero_points.data;
+}
+
+bool mk_lone_token_takes(const mk_product &p) {
+    const mk_groups &groups = *p.groups;
+    const mk_type type = p.source.matrix.type;
+    /* The same for both of a layer's products, which overlap well only with their own kind. */
+    if (p.weights.inputs * p.target.cols > MOST_WEIGHTS / mk_max(groups.top_k, 1)) return false;
+    const bool is_lone = groups.lone_rows || (mk_is_one_group(&groups) && groups.all_rows == 1),
+               is_forward = p.epilogue == MK_ACTIVATE ? !p.preactivation.data
+                                                      : p.epilogue == MK_STORE && !p.more.data;
+    return is_lone && is_forward && type != MK_F32 && mk_fits_packs(p.source.matrix, 8) &&
+           is_in_pieces(p.weights) && has_decoder(p.weights, type) &&
+           (!p.more.data || (is_in_pieces(p.more) && decodes_alike(p.weights, p.more)));
+}
+
+static mk_side second_side(const mk_product &p) {
+    const int width = (int)p.target.cols;
+    if (!mk_is_gated(p)) return {p.weights, 8, 0, 0};
+    if (p.recipe.interleaved) return {p.weights, 0, 1, 1};
+    return p.more.data ? mk_side{p.more, 0, 0, width} : mk_side{p.weights, 0, width, width};
+}
+
+template <int TYPE> static auto kernel_for(mk_format format) {
+    switch (format) {
+    case MK_FORMAT_FP8:
+    case MK_FORMAT_FP8_GROUPS: return lone_token_product<TYPE, MK_E4M3_LINES>;
+    case MK_FORMAT_MXFP4: return lone_token_product<TYPE, MK_MXFP4_LINES>;
+    case MK_FORMAT_NVFP4: return lone_token_product<TYPE, MK_NVFP4_LINES>;
+    case MK_FORMAT_INT4: return lone_token_product<TYPE, MK_INT4_LINES>;
+    default: return lone_token_product<TYPE, MK_FLOAT_LINES>;
+    }
+}
+
+/* All but the size of a block. */
+static mk_lone_args describe(const mk_product &p) {
+    const mk_weights &w = p.weights;
+    mk_lone_args a = {p, {}, {{w}, second_side(p)}};
+    a.warp_cols = mk_is_gated(p) ? MK_WARP_LINES / 2 : MK_WARP_LINES;
+    a.col_lines = mk_is_gated(p) && p.recipe.interleaved ? 2 : 1;
+    a.line_bytes = line_bytes(w);
+    a.stages = (int)mk_ceil_div(a.line_bytes, MK_LINE_SHARE);
+    a.groups = count_groups(w);
+    /* The second product's rings should be full just as the first one ends. */
+    if (p.epilogue == MK_ACTIVATE)
+        a.stage_of_next = a.stages <= 8 ? a.stages / 4 : a.stages * 2 / 3;
+    a.token_bytes = a.stages * MK_LINE_SHARE * 16 / mk_traits(w.format).bits;
+    a.rings_at = a.token_bytes * (p.combine ? p.groups->top_k : 1);
+    /* An odd number of words, with room to begin inside one. */
+    if (a.groups) a.scale_pitch = 4 * (int)(mk_ceil_div(a.groups * w.scales.col_stride + 3, 4) | 1);
+    if (p.combine) {
+        a.slot_weights = p.combine->weights;
+        a.start = p.combine->start;
+        a.p.target = p.combine->y;
+    }
+    return a;
+}
+
+static int table_bytes(const mk_lone_args &a) {
+    return MK_WARP_LINES * a.scale_pitch * (a.p.weights.zero_points.data ? 2 : 1);
+}
+
+/* Where Hopper stands in for other cards, it has no more than the least of them. */
+static int most_shared_bytes(const mk_call *call) {
+    return mk_cuda_avoids_wgmma ? MK_MOST_SHARED_BYTES : mk_device_facts(call).shared_bytes;
+}
+
+static int stages_that_fit(const mk_call *call, const mk_lone_args &a, int warps) {
+    return ((most_shared_bytes(call) - a.rings_at) / warps - table_bytes(a)) / MK_LONE_STAGE;
+}
+
+bool mk_lone_token_combines(const mk_call *call, const mk_product &p) {
+    const int slots = p.groups->top_k;
+    return mk_lone_token_takes(p) && slots <= MOST_WARPS &&
+           stages_that_fit(call, describe(p), slots) >= LEAST_STAGES;
+}
+
+/* A multiprocessor gets about one block, and as many stages as keep its share of memory busy. */
+static mk_launch_shape fit_blocks(const mk_call *call, mk_lone_args &a) {
+    const mk_facts card = mk_device_facts(call);
+    const bool is_first = a.p.epilogue == MK_ACTIVATE;
+    const int slots = a.schedule.tokens.top_k, room = most_shared_bytes(call),
+              of_slot = (int)mk_ceil_div(a.p.target.cols, a.warp_cols),
+              in_stage = of_slot * slots * MK_WARP_LINES * MK_LINE_SHARE / card.multiprocessors + 1,
+              in_flight = is_first   ? FIRST_IN_FLIGHT
+                          : a.groups ? CODES_IN_FLIGHT
+                                     : FLOATS_IN_FLIGHT;
+    int warps =
+        (int)mk_min(mk_ceil_div(of_slot, mk_max(card.multiprocessors / slots, 1)), MOST_WARPS);
+    if (a.p.combine) warps = slots;
+    while (stages_that_fit(call, a, warps) < LEAST_STAGES) warps--;
+    a.ring_stages =
+        (int)mk_clamp(mk_min((in_flight + in_stage / 2) / in_stage, a.stages), LEAST_STAGES,
+                      mk_min(stages_that_fit(call, a, warps), MOST_STAGES));
+    a.warp_bytes = a.ring_stages * MK_LONE_STAGE + table_bytes(a);
+    mk_launch_shape shape = {a.p.combine ? of_slot : mk_ceil_div(of_slot, warps) * slots,
+                             32 * warps, (size_t)(a.rings_at + warps * a.warp_bytes),
+                             (size_t)card.shared_bytes};
+    /* A block goes wherever the most like it would still fit. With over half and over a third of
+     * the memory, one of each product lands on each multiprocessor, whatever else is running. */
+    if (shape.blocks <= card.multiprocessors)
+        shape.shared_bytes = mk_max(shape.shared_bytes, is_first ? room / 2 + 512 : room / 3);
+    shape.leaves_room = true;
+    return shape;
+}
+
+void mk_lone_token_product(mk_call *call, const mk_product &p) {
+    mk_lone_args a = describe(p);
+    a.schedule.tokens = mk_make_token_finder(p.groups);
+    if (p.groups->lone_rows) a.schedule = mk_schedule_runs(call, p.groups, MK_WARP_LINES, 1);
+    const mk_launch_shape shape = fit_blocks(call, a);
+    mk_launch(call,
+              p.source.matrix.type == MK_BF16 ? kernel_for<MK_BF16>(p.weights.format)
+                                              : kernel_for<MK_F16>(p.weights.format),
+              shape, a);
+}

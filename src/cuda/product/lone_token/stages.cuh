@@ -1,0 +1,149 @@
+/* A lone token's lines of weights, and copying them to shared memory. product.cu has a sketch. */
+#pragma once
+
+#include "cuda/product/sm80/fragments.cuh"
+
+/* A line's padding spreads eight of them over the banks. */
+enum {
+    MK_WARP_LINES = 16,
+    MK_LINE_SHARE = 128,
+    MK_LONE_PITCH = MK_LINE_SHARE + MK_PIECE,
+    MK_LONE_STAGE = MK_WARP_LINES * MK_LONE_PITCH
+};
+enum { MK_QUAD = 4 }; /* the lanes that share a line */
+enum mk_line_format {
+    MK_FLOAT_LINES,
+    MK_E4M3_LINES,
+    MK_MXFP4_LINES,
+    MK_NVFP4_LINES,
+    MK_INT4_LINES
+};
+
+/* Where eight of a warp's lines lie. */
+struct mk_side {
+    mk_weights weights;
+    int first_col, first_line, first_output;
+};
+
+struct mk_lone_args {
+    mk_product p;
+    mk_schedule schedule;
+    mk_side sides[2];
+    int warp_cols, col_lines; /* the target's columns for a warp, and the lines between two */
+    int line_bytes, stages, groups;
+    int token_bytes, rings_at, warp_bytes, ring_stages, scale_pitch; /* in shared memory */
+    mk_matrix slot_weights, start; /* of a combine; the target is then its y */
+    int stage_of_next;             /* at which the next kernel may start */
+};
+
+/* From the side's first line. Past the target's last column, that one is repeated. */
+MK_DEVICE int mk_lines_before(const mk_lone_args &a, const mk_side &s, int col) {
+    return min(s.first_col + col, (int)a.p.target.cols - 1) * a.col_lines;
+}
+
+/* Counting the ups after the gates. */
+MK_DEVICE int mk_output_of(const mk_lone_args &a, int which, int col) {
+    return a.sides[which].first_output + mk_lines_before(a, a.sides[which], col);
+}
+
+/* Keeps the work on an address here, before the wait. */
+MK_DEVICE const char *mk_settle(const void *address) {
+    asm volatile("" : "+l"(address));
+    return (const char *)address;
+}
+
+MK_DEVICE void mk_copy_token(const mk_lone_args &a, uint32_t target, const char *token) {
+    const int own = a.p.combine ? threadIdx.x % 32 : threadIdx.x,
+              threads = a.p.combine ? 32 : blockDim.x;
+#pragma unroll 1
+    for (int at = own * MK_PIECE; at < a.token_bytes; at += threads * MK_PIECE)
+        mk_copy_async<MK_PIECE>(true, target + at, token + at, at < 2 * a.p.weights.inputs);
+}
+
+/* A quad copies an expert's bytes, of any alignment, and returns where the first one lands. It
+ * takes whole words, unless the last might reach past the end of the tensor. */
+MK_DEVICE uint32_t mk_copy_bytes(uint32_t target, const char *source, int bytes, bool may_be_last) {
+    const int skipped = (int)(uintptr_t)source & 3, end = skipped + bytes,
+              own = threadIdx.x % MK_QUAD, in_words = may_be_last ? end & -4 : end;
+    source -= skipped;
+#pragma unroll 1
+    for (int at = 4 * own; at < in_words; at += 4 * MK_QUAD)
+        mk_copy_async<4>(true, target + at, source + at, true);
+    if (in_words + own < end) *mk_shared_at<char>(target + in_words + own) = source[in_words + own];
+    return target + skipped;
+}
+
+/* As mk_copy_async, but the piece is the first to leave L2. The router's matrix, the ids and the
+ * kernels' own code then stay there. */
+MK_DEVICE void mk_copy_once(bool wanted, uint32_t target, const char *source, bool live) {
+    asm volatile("{ .reg .pred wanted, zeros; setp.ne.b32 wanted, %0, 0; setp.eq.b32 zeros, %1, 0; "
+                 "@wanted cp.async.cg.shared.global.L2::cache_hint.L2::256B [%2], [%3], 16, zeros, "
+                 "%4; }" ::"r"((int)wanted),
+                 "r"((int)live), "r"(mk_shared_address(target)), "l"(source), "l"(MK_EVICT_FIRST)
+                 : "memory");
+}
+
+/* Eight lanes copy a line's share of a stage. */
+struct mk_code_copier {
+    const char *sources[MK_WARP_LINES / 4];
+
+    __device__ __forceinline__ mk_code_copier(const mk_lone_args &a, int first_col) {
+#pragma unroll
+        for (int i = 0; i < MK_WARP_LINES / 4; i++) {
+            const mk_side &s = a.sides[i / 2];
+            const int line =
+                s.first_line + mk_lines_before(a, s, first_col + i % 2 * 4 + threadIdx.x % 32 / 8);
+            sources[i] = mk_settle(s.weights.data + line * s.weights.output_stride +
+                                   threadIdx.x % 8 * MK_PIECE);
+        }
+    }
+
+    __device__ __forceinline__ void turn_to(const mk_lone_args &a, int expert) {
+#pragma unroll
+        for (int i = 0; i < MK_WARP_LINES / 4; i++)
+            sources[i] += expert * a.sides[i / 2].weights.expert_stride;
+    }
+
+    __device__ __forceinline__ void start(const mk_lone_args &a, uint32_t target, int stage) const {
+        const unsigned byte = stage * MK_LINE_SHARE, own = threadIdx.x % 8 * MK_PIECE;
+#pragma unroll
+        for (int i = 0; i < MK_WARP_LINES / 4; i++)
+            mk_copy_once(stage < a.stages,
+                         target + (4 * i + threadIdx.x % 32 / 8) * MK_LONE_PITCH + own,
+                         sources[i] + byte, byte + own < a.line_bytes);
+    }
+};
+
+/* Quad g has the scales of line g of both sides. */
+struct mk_scale_copier {
+    const char *scales[2], *zero_points[2];
+    uint32_t scales_at[2], zero_points_at[2];
+
+    __device__ __forceinline__ mk_scale_copier(const mk_lone_args &a, int col) {
+#pragma unroll
+        for (int j = 0; j < 2; j++) {
+            const mk_weights &w = a.sides[j].weights;
+            const int line = a.sides[j].first_line + mk_lines_before(a, a.sides[j], col);
+            const mk_format format = w.format == MK_FORMAT_FP8 ? w.format : MK_FORMAT_FP8_GROUPS;
+            scales[j] = mk_settle(mk_scales_of_line(format, &w, 0, line).data);
+            zero_points[j] = (const char *)mk_zero_points_of_line(&w, 0, line);
+        }
+    }
+
+    template <mk_line_format FORMAT>
+    __device__ __forceinline__ void start(const mk_lone_args &a, uint32_t table, int expert) {
+#pragma unroll
+        for (int j = 0; j < 2; j++) {
+            const mk_weights &w = a.sides[j].weights;
+            const uint32_t own = table + (8 * j + threadIdx.x % 32 / MK_QUAD) * a.scale_pitch;
+            const auto copy = [&](uint32_t target, const char *first, int64_t stride, int size) {
+                return mk_copy_bytes(target, first + expert * stride, a.groups * size,
+                                     expert == w.experts - 1 || stride < 4);
+            };
+            scales_at[j] = copy(own, scales[j], w.scales_stride, (int)w.scales.col_stride);
+            if (FORMAT == MK_INT4_LINES && w.zero_points.data)
+                zero_points_at[j] = copy(own + MK_WARP_LINES * a.scale_pitch, zero_points[j],
+                                         w.zero_points.expert_stride, 1);
+        }
+    }
+};
