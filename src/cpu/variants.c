@@ -19,7 +19,8 @@ extern const mk_kernels mk_cpu_kernels_portable, mk_cpu_kernels_avx2, mk_cpu_ker
 extern const mk_microkernel mk_fma_dots_portable, mk_fma_outer_portable, mk_fma_dots_avx2,
     mk_fma_outer_avx2, mk_fma_dots_avx512, mk_fma_outer_avx512, mk_fma_dots_neon, mk_fma_outer_neon,
     mk_integer_avx2, mk_integer_vnni, mk_integer_neon, mk_bf16_avx512bf16, mk_bf16_amx,
-    mk_bf16_dots, mk_fma_fp8_portable, mk_fma_fp8_avx2, mk_fma_fp8_avx512, mk_fma_fp8_neon;
+    mk_bf16_dots, mk_bf16_dots_by_pages, mk_fma_fp8_portable, mk_fma_fp8_avx2, mk_fma_fp8_avx512,
+    mk_fma_fp8_neon;
 
 static bool always(void) { return true; }
 
@@ -32,7 +33,7 @@ static const variant BEST_FIRST[] = {
     {"amx",
      &mk_cpu_kernels_avx512,
      mk_has_amx,
-     {&mk_bf16_amx, &mk_integer_vnni, &mk_bf16_dots, FMA(avx512)}},
+     {&mk_bf16_amx, &mk_integer_vnni, &mk_bf16_dots_by_pages, FMA(avx512)}},
     {"avx512bf16",
      &mk_cpu_kernels_avx512,
      mk_has_avx512bf16,

@@ -10,7 +10,7 @@ bool has_tiles, rounds_tokens;
 
 #ifdef WITH_EMULATION
 extern const mk_microkernel emulated_fma_dots, emulated_fma_outer, emulated_integer,
-    emulated_avx512bf16, emulated_amx, emulated_bf16_dots;
+    emulated_avx512bf16, emulated_amx, emulated_bf16_dots, emulated_bf16_dots_by_pages;
 
 /* Tiles leave the rest to AVX2, which is quicker than its emulated like. */
 static bool emulate(const char *name) {
@@ -24,7 +24,8 @@ static bool emulate(const char *name) {
     } else {
         list[count++] = strcmp(name, "amx") == 0 ? &emulated_amx : &emulated_avx512bf16;
         list[count++] = mk_cpu_microkernels()[0]; /* the integer one */
-        list[count++] = &emulated_bf16_dots;
+        list[count++] =
+            strcmp(name, "amx") == 0 ? &emulated_bf16_dots_by_pages : &emulated_bf16_dots;
         for (const mk_microkernel *const *m = mk_cpu_microkernels() + 1; *m; m++)
             list[count++] = *m;
     }

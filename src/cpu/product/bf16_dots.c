@@ -104,7 +104,8 @@ MK_INLINE void add_tile(int count, mk_format format, bool has_zero_points, const
         MK_UNROLL for (int i = 0; i < STREAMS; i++) {
             const vu codes = vu_load_bytes(lines[i] + mk_code_bytes(format, at));
             vu words[MOST_VECTORS] = {codes};
-            mk_fetch_next(&fetcher);
+            mk_prefetch((const char *)fetcher.next, i * fetcher.apart);
+            if (i == STREAMS - 1) fetcher.next += fetcher.pace;
             if (vectors == 1) {
                 MK_UNROLL for (int r = 0; r < count; r++) sums[r][i] =
                     add_pairs(sums[r][i], codes, x[r * apart]);
@@ -161,20 +162,27 @@ static void add_patch(const mk_panel *p, const mk_lines *l, band *b) {
     }
 }
 
-static void multiply(const mk_panel *p) {
+/* Lines are fetched a group ahead. A Xeon reads them a quarter faster from STREAMS pages side by
+ * side, and Zen 5 reads them faster in order. */
+static void multiply(const mk_panel *p, bool in_order) {
+    enum { PAGE = 4096 };
     const mk_lines l = mk_lines_of(p->weights, p->expert);
     const int64_t span = span_of(l.format), spans = spans_of(p->weights),
-                  ahead = mk_lines_ahead(l.stride, STREAMS),
+                  ahead = in_order ? mk_lines_ahead(l.stride, STREAMS)
+                                   : STREAMS * mk_ceil_div(PAGE, mk_max(l.stride, 1)),
                   most_spans = l.format == MK_FORMAT_BF16 ? spans : MK_LONGEST_PATCH / span;
     const float factor = mk_global_scale(p->weights, p->expert);
     band b;
     b.row_vectors = spans * vectors_of(l.format);
     b.fetcher =
-        mk_fetcher_of(STREAMS * l.stride, STREAMS * spans * mk_ceil_div(p->rows, TILE_ROWS));
+        mk_fetcher_of((in_order ? STREAMS : 1) * l.stride, spans * mk_ceil_div(p->rows, TILE_ROWS));
+    b.fetcher.apart = in_order ? (int64_t)b.fetcher.pace / STREAMS : ahead / STREAMS * l.stride;
     for (int64_t output = 0; output < p->outputs; output += STREAMS) {
         b.patch.first_line = p->first_output + output;
         b.patch.lines = mk_min(p->outputs - output, STREAMS);
-        mk_fetch_from(&b.fetcher, l.codes, (b.patch.first_line + ahead) * l.stride);
+        const int64_t done = in_order ? 0 : b.patch.first_line % ahead; /* lines of the group */
+        mk_fetch_from(&b.fetcher, l.codes,
+                      (b.patch.first_line - done + ahead + done / STREAMS) * l.stride);
         for (int row = 0; row < p->rows; row++) {
             MK_UNROLL for (int i = 0; i < STREAMS; i++) b.sums[row][i] = vf_set(0);
         }
@@ -191,4 +199,9 @@ static void multiply(const mk_panel *p) {
     }
 }
 
-const mk_microkernel mk_bf16_dots = {TILE_ROWS, MK_RUN_ROWS, takes, pack, multiply, NULL};
+static void multiply_in_order(const mk_panel *p) { multiply(p, true); }
+static void multiply_by_pages(const mk_panel *p) { multiply(p, false); }
+
+const mk_microkernel mk_bf16_dots = {TILE_ROWS, MK_RUN_ROWS, takes, pack, multiply_in_order, NULL};
+const mk_microkernel mk_bf16_dots_by_pages = {TILE_ROWS, MK_RUN_ROWS,       takes,
+                                              pack,      multiply_by_pages, NULL};

@@ -14,6 +14,7 @@
 #define mk_integer_vnni emulated_integer
 #define mk_bf16_avx512bf16 emulated_avx512bf16
 #define mk_bf16_dots emulated_bf16_dots
+#define mk_bf16_dots_by_pages emulated_bf16_dots_by_pages
 #define mk_bf16_amx emulated_amx
 #define mk_multiply_bands_avx512bf16 emulated_bands_avx512bf16
 #define mk_multiply_bands_amx emulated_bands_amx
