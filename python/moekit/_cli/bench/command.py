@@ -20,7 +20,7 @@ from moekit._cli.bench.shapes import OPERATIONS, PRESETS, Preset
 from moekit._core import native
 
 # Beyond this, a copy's time is scaled up, as the largest layers leave no memory for their own.
-_LONGEST_COPY = 1 << 30
+_LONGEST_COPY = 600 * 10**6
 
 
 def _check(label: str, case: Case) -> list[str]:

@@ -13,6 +13,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
+from moekit._core.types import dtype_name
 from moekit.compat._vllm import decoding, routing
 from moekit.compat._vllm.method import MoekitMethod
 from moekit.compat._vllm.support import Unsupported
@@ -30,7 +31,7 @@ def _choose_method(layer: Any, *arguments: Any, **options: Any) -> Any:
         logger.warning("moekit leaves %s to vLLM: %s", layer.layer_name, reason)
         return stock
     form = method.storage.format
-    logger.info_once("moekit runs the %s experts", form or str(layer.params_dtype))
+    logger.info_once("moekit runs the %s experts", form or dtype_name(layer.params_dtype))
     return method
 
 
