@@ -66,10 +66,13 @@ def checkpoint(config: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
     # Embeddings of unit size outweigh what attention adds, so routes follow the token and spread.
     yield "model.embed_tokens.weight", draw((VOCABULARY, hidden), 1)
-    for layer in range(depth := config.num_hidden_layers):
+    # The experts add little too, or a route that rounding flips would flip more in later layers.
+    depth = config.num_hidden_layers
+    deviations = {"o_proj": 0.1 / depth, "down_proj": 0.02 * (2 / depth) ** 0.5}
+    for layer in range(depth):
         for name, shape in (shapes | experts if layer < EXPERT_SETS else shapes).items():
             path = f"model.layers.{layer}.{name}.weight"
-            values = draw(shape, 0.1 / depth if name.endswith("o_proj") else 0.02)
+            values = draw(shape, deviations.get(name.rpartition(".")[2], 0.02))
             if name.endswith("proj") and getattr(config, "quantization_config", None):
                 values, scales = moekit.quantize(values, block_rows=128)
                 yield path + "_scale_inv", scales
@@ -198,7 +201,8 @@ def main() -> None:
             write_config(folder, options.layers, form)
             stock, ours = in_a_process(folder, "0"), in_a_process(folder, "1")
         apart = (torch.tensor(stock["answer"]) - torch.tensor(ours["answer"])).abs().median()
-        if not apart < (0.1 if form == "fp8" else 0.03):  # stock rounds the tokens to FP8 too
+        # Rounding to bfloat16 leaves up to 0.015, and FP8 tokens add to it. Wrong experts give 0.1.
+        if not apart < (0.05 if form == "fp8" else 0.03):
             sys.exit(f"{form}: log-probabilities are {apart:.3f} from stock's")
         for case, theirs in stock["times"].items():
             mine = ours["times"][case]
