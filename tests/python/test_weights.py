@@ -230,7 +230,8 @@ def test_numpy_and_jax():
     ("arguments", "words"),
     [
         (("int8",), "format: expected one of 'fp8', 'mxfp4', 'nvfp4', 'int4', got 'int8'"),
-        (("mxfp4", 16), "group: expected 32 or None with mxfp4"),
+        (("mxfp4", 16), "group: expected 32 or None with mxfp4, got 16"),
+        (("nvfp4", "row"), "group: expected 16 or None with nvfp4, got 'row'"),
         (("int4", 48), "group: expected a power of two from 16 on, got 48"),
         (("int4", 64), "matrix: expected rows of whole groups of 64, got 96"),
         (("int4", "tensor"), "group: expected a number or 'row' with int4"),

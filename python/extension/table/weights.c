@@ -26,8 +26,10 @@ static void check_group(call *c, const arguments *a, int64_t group, size length)
     const int64_t format = a->quantization.format;
     const char *name = WEIGHT_FORMATS[format];
     const int fixed = format == MOEKIT_MXFP4 ? MX_GROUP : format == MOEKIT_NVFP4 ? NV_GROUP : 0;
-    if (fixed && (a->whole || group != fixed))
-        complain(c, "group: expected %d or None with %s, got another", fixed, name);
+    if (fixed && a->whole)
+        complain(c, "group: expected %d or None with %s, got '%s'", fixed, name, WHOLES[a->whole]);
+    if (fixed && group != fixed)
+        complain(c, "group: expected %d or None with %s, got %lld", fixed, name, (long long)group);
     if (format == MOEKIT_INT4 && a->whole == BY_TENSOR)
         complain(c, "group: expected a number or 'row' with int4, got 'tensor'");
     if (a->has_zero_points && format != MOEKIT_INT4)
