@@ -47,7 +47,6 @@
     X(grouped_whole_packs, 48) \
     X(grouped_without_offsets, 48) \
     X(grouped_run_lengths, 24) \
-    X(grouped_many_short_runs, 6) \
     X(grouped_many_tiles, 12) \
     X(grouped_pieces, 12) \
     X(grouped_quantized, 72) \

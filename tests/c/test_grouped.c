@@ -183,14 +183,6 @@ void grouped_run_lengths(int variation) {
     check_product(p, variation);
 }
 
-/* From 32 short runs on, AMX takes wider tiles. */
-void grouped_many_short_runs(int variation) {
-    problem p = {.experts = 33, .inputs = 32, .outputs = 144, .tidy = true};
-    p.counts = random_counts(p.experts, 1);
-    FOR(e, p.experts) p.counts[e] = 1 + e % 4;
-    check_product(p, variation);
-}
-
 /* Odd and even numbers of tiles along the outputs, and more tiles than multiprocessors. */
 void grouped_many_tiles(int variation) {
     const bool deep = variation % 2;

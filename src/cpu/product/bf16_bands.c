@@ -46,13 +46,6 @@ typedef struct {
     mk_fetcher of_codes, of_scales;
 } band;
 
-MK_INLINE bool is_usual_int4(const mk_lines *l) {
-    return l->format == MK_FORMAT_INT4 && l->scales.type != MK_F32 &&
-           1 << l->group_shift >= MK_STEP;
-}
-
-MK_INLINE bool splits_scales(const mk_lines *l) { return is_usual_int4(l) && !l->zero_points; }
-
 MK_INLINE void fetch_band_after(band *b, int64_t line) {
     mk_fetch_from(&b->of_codes, b->l->codes, (line + BAND) * b->l->stride);
 }
@@ -71,10 +64,6 @@ static void begin_patch(const mk_panel *p, band *b, int64_t output, int64_t firs
     if (first % MK_LONGEST_PATCH == 0) {
         b->scales_first = first;
         MK_SIMD(mk_read_scales)(l, &(mk_patch){line, lines, first, MK_LONGEST_PATCH}, b->scales);
-        const int64_t groups =
-            ((mk_min(l->length - first, MK_LONGEST_PATCH) - 1) >> l->group_shift) + 1;
-        for (int64_t i = 0; splits_scales(l) && i < lines; i++)
-            split_scales(l->scales.type, groups, &b->scales[i]);
     }
     for (int64_t at = 0; b->scales_sums && at < count; at += MK_BLOCK) {
         const int64_t group = mk_groups_at(l->format, l, b->scales_first, first + at).of_half[0];
@@ -104,8 +93,6 @@ static void finish_patch(band *b) {
         LOOK_UP(.format = MK_FORMAT_NVFP4, .has_two_groups = true);
     } else if (l->format != MK_FORMAT_INT4) {
         decode_along_inputs(l, rest, b->parts, target);
-    } else if (splits_scales(l)) {
-        LOOK_UP(.format = MK_FORMAT_INT4, .splits_scales = true);
     } else if (l->scales.type == MK_F32) {
         LOOK_UP(MK_FORMAT_INT4, 1 << l->group_shift < MK_STEP, l->zero_points, .rounds = true);
     } else {
@@ -244,6 +231,11 @@ MK_INLINE void add_patch(code_kind kind, const mk_panel *p, band *b, int64_t out
     b->of_codes.next = early.fetched;
 }
 
+MK_INLINE bool is_usual_int4(const mk_lines *l) {
+    return l->format == MK_FORMAT_INT4 && l->scales.type != MK_F32 &&
+           1 << l->group_shift >= MK_STEP;
+}
+
 static void add_patches(const mk_panel *p, band *b, int64_t output, int64_t start,
                         int64_t fetches) {
     const mk_lines *l = b->l;
@@ -262,7 +254,7 @@ static void add_patches(const mk_panel *p, band *b, int64_t output, int64_t star
         } else if (l->zero_points) {
             ADD(.format = MK_FORMAT_INT4, .has_zero_points = true);
         } else {
-            ADD(.format = MK_FORMAT_INT4, .splits_scales = true);
+            ADD(.format = MK_FORMAT_INT4);
         }
     }
     scale_sums(b);

@@ -63,34 +63,14 @@ MK_INLINE void decode_along_inputs(const mk_lines *l, mk_patch p, int parts, vu 
  * scales need `rounds`. */
 typedef struct {
     mk_format format;
-    bool has_two_groups, has_zero_points, rounds, splits_scales;
+    bool has_two_groups, has_zero_points, rounds;
 } code_kind;
-
-/* INT4 without zero points has three bits, so its product with five bits of a scale is exact in
- * bfloat16. A scale of 16 bits is the sum of two such, for float16 if the first is rounded. The
- * second takes the place of the zero point. */
-MK_INLINE void split_scales(mk_type type, int64_t groups, mk_line_scales *line) {
-    enum { DROPPED = 1 << 19 }; /* of float32's 24 bits */
-    for (int64_t i = 0; i < groups; i += MK_LANES) {
-        const vf whole = vf_load(MK_F32, (const char *)line->scales, i),
-                 high = vf_from_bits((vf_bits(whole) + (type == MK_F16 ? DROPPED / 2 : 0)) &
-                                     -(uint32_t)DROPPED);
-        vf_store(MK_F32, (char *)line->scales, i, high);
-        vf_store(MK_F32, (char *)line->zero_points, i, whole - high);
-    }
-}
 
 /* A step of 4-bit codes, in vu_nibble_indices' order. Each group's 16 values are scaled, and then
  * looked up. */
 MK_INLINE void look_up_step(code_kind kind, const char *codes, const mk_line_scales *scales,
                             int64_t first_group, vu *target) {
     const vu indices = vu_nibble_indices(codes);
-    if (kind.splits_scales) {
-        const vf whole = vf_nibble_values(MK_FORMAT_INT4) - (float)MK_INT4_ZERO;
-        *target = vu_look_up_words(vf_bits(whole * scales->scales[first_group]), indices);
-        target[REST] = vu_look_up_words(vf_bits(whole * scales->zero_points[first_group]), indices);
-        return;
-    }
     vf values[2], rest[2];
     MK_UNROLL for (int half = 0; half < 2; half++) {
         const int64_t group = first_group + (kind.has_two_groups ? half : 0);

@@ -28,7 +28,7 @@ typedef struct {
     const mk_product *product;
     int64_t packed_row;  /* bytes for one matrix's inputs */
     int32_t input_parts; /* 2 if `more` holds further inputs */
-    bool has_ups, has_amx;
+    bool has_ups;
     int32_t sums_parts;             /* 2 with ups or `more` */
     int32_t cols, tile_cols, tiles; /* the last is for each run */
     int32_t run_count, rows;
@@ -110,12 +110,7 @@ static void run_tiles(int64_t begin, int64_t end, void *argument) {
 }
 
 static int64_t widest_tile(const batch *b) {
-    if (!b->product->weights.by_outputs) {
-        /* AMX starts each panel with nothing decoded, and many short runs can afford fewer. */
-        const bool is_wide =
-            b->has_amx && b->sums_rows <= 2 * MK_PANEL_ROW_STEP && b->run_count >= ENOUGH_TILES;
-        return (is_wide ? WIDE_TILE : USUAL_TILE) / b->sums_parts;
-    }
+    if (!b->product->weights.by_outputs) return USUAL_TILE / b->sums_parts;
     const int64_t room = (MOST_SUMS / b->sums_rows - SUMS_GAP) / b->sums_parts,
                   share = mk_clamp((int64_t)b->cols * b->run_count / ENOUGH_TILES, WIDE_TILE,
                                    MK_WIDEST_TILE);
@@ -157,14 +152,12 @@ void MK_SIMD(mk_cpu_product)(mk_call *call, const mk_product *product) {
     b.has_ups = product->epilogue == MK_ACTIVATE && product->recipe.gated;
     b.sums_parts = b.has_ups || product->more.data ? 2 : 1;
     b.cols = b.has_ups ? (int32_t)product->target.cols : product->weights.outputs;
-    b.has_amx = false;
     b.run_count = b.rows = 0;
     b.sums_rows = MK_PANEL_ROW_STEP;
     for (int32_t expert = 0; expert < product->groups->experts; expert++) {
         const mk_group group = mk_group_of(product->groups, expert);
         if (!group.count) continue;
         const mk_microkernel *microkernel = choose_microkernel(product, group.count);
-        b.has_amx |= microkernel->longest_run == MK_LONG_RUN_ROWS;
         const int32_t length =
             mk_run_length(group.count, longest_run(product, microkernel), microkernel->row_step);
         for (int64_t done = 0; done < group.count; done += length) {
