@@ -144,13 +144,37 @@ MK_INLINE void vf_transpose(vf square[MK_LANES]) {
     }
 }
 
-/* In an order that depends on the lane count: not for results that all back ends must share. */
-MK_INLINE float vf_sum_lanes(vf x) {
-    mk_lanes lanes = {.floats = x};
-    MK_UNROLL for (int half = MK_LANES / 2; half > 0; half /= 2) {
-        MK_UNROLL for (int i = 0; i < half; i++) lanes.f[i] += lanes.f[i + half];
+/* Adds each vector's upper half to its lower, and alternates the results of the two. */
+MK_INLINE vf vf_fold(vf a, vf b) {
+    vf low, high;
+    vf_zip(a, b, &low, &high);
+    return low + high;
+}
+
+/* Lane i of the result is the sum of the lanes of x[i]. `count` is a constant power of two, up to
+ * MK_LANES. The order depends on the lane count alone, so it is not for results that all back ends
+ * must share. */
+MK_INLINE vf vf_sum_each(int count, const vf *x) {
+    vf sums[MK_LANES], odd;
+    MK_UNROLL for (int i = 0; i < count; i++) sums[i] = x[i];
+    MK_UNROLL for (int half = count / 2; half > 0; half /= 2) {
+        MK_UNROLL for (int i = 0; i < half; i++) sums[i] = vf_fold(sums[i], sums[i + half]);
     }
-    return lanes.f[0];
+    MK_UNROLL for (int n = count; n < MK_LANES; n *= 2) sums[0] = vf_fold(sums[0], sums[0]);
+    MK_UNROLL for (int n = count; count > 1 && n < MK_LANES; n *= 2)
+        vf_unzip(sums[0], sums[0], &sums[0], &odd);
+    return sums[0];
+}
+
+MK_INLINE float vf_sum_lanes(vf x) { return (mk_lanes){.floats = vf_sum_each(1, &x)}.f[0]; }
+
+/* target[i] = factor * vf_sum_lanes(x[i]), for a constant power of two of them. */
+MK_INLINE void vf_store_sums(int count, const vf *x, float factor, float *target) {
+    const int together = count < MK_LANES ? count : MK_LANES;
+    MK_UNROLL for (int i = 0; i < count; i += together) {
+        const vf sums = vf_sum_each(together, x + i) * factor;
+        memcpy(target + i, &sums, (size_t)together * sizeof *target);
+    }
 }
 
 MK_INLINE int32_t vi_max_lane(vi x) {

@@ -192,10 +192,8 @@ static void multiply(const mk_panel *p, bool in_order) {
             b.patch.count = mk_min(b.end_span * span, l.length) - b.patch.first;
             add_patch(p, &l, &b);
         }
-        for (int row = 0; row < p->rows; row++) {
-            for (int64_t i = 0; i < b.patch.lines; i++)
-                mk_sums_row(p, row)[output + i] = vf_sum_lanes(b.sums[row][i]) * factor;
-        }
+        for (int row = 0; row < p->rows; row++)
+            vf_store_sums(STREAMS, b.sums[row], factor, mk_sums_row(p, row) + output);
     }
 }
 

@@ -15,7 +15,7 @@ enum { TILE_OUTPUTS = 3, TILE_ROWS = 4 };
 enum { TILE_OUTPUTS = 4, TILE_ROWS = 6 };
 #endif
 enum { STREAMS = 4, PASS_ROWS = 2, MOST_PASSES = 4, BAND = 2 * TILE_OUTPUTS, CHUNK = 512 };
-enum { CHUNK_VECTORS = CHUNK / MK_LANES, PAGE = 4096 };
+enum { CHUNK_VECTORS = CHUNK / MK_LANES, PAGE = 4096, BAND_SUMS = 8 /* a power of two */ };
 _Static_assert(MK_RUN_ROWS % TILE_ROWS == 0, "a run cut in whole steps is within the limit");
 
 static bool takes(const mk_product *product, int32_t rows) {
@@ -198,15 +198,13 @@ static void multiply_short_run(const mk_panel *p, const mk_lines *l, bool scales
             add_patch(p, l, &s);
         }
         if (l->length % MK_STEP) add_last_step(p, l, &s);
-        for (int row = 0; row < p->rows; row++) {
-            for (int64_t i = 0; i < lines; i++)
-                mk_sums_row(p, row)[output + i] = vf_sum_lanes(s.sums[row][i]) * l->factor;
-        }
+        for (int row = 0; row < p->rows; row++)
+            vf_store_sums(STREAMS, s.sums[row], l->factor, mk_sums_row(p, row) + output);
     }
 }
 
 typedef struct {
-    vf weights[BAND][CHUNK_VECTORS], sums[MK_RUN_ROWS][BAND];
+    vf weights[BAND][CHUNK_VECTORS], sums[MK_RUN_ROWS][BAND_SUMS];
     int64_t first_vector, vectors; /* the chunk */
     mk_fetcher fetcher;
 } band;
@@ -222,8 +220,10 @@ MK_INLINE void add_tile(int count, const mk_panel *p, band *b, int output, int r
     for (int64_t pair = 0, end = b->vectors; pair < end; pair += 2) {
         mk_fetch_next(&fetcher);
         MK_UNROLL for (int v = 0; v < 2; v++) {
-            MK_UNROLL for (int i = 0; i < TILE_OUTPUTS; i++) weights[i] =
-                b->weights[output + i][pair + v];
+            MK_UNROLL for (int i = 0; i < TILE_OUTPUTS; i++) {
+                weights[i] = b->weights[output + i][pair + v];
+                MK_IN_REGISTER(weights[i]);
+            }
             MK_UNROLL for (int r = 0; r < count; r++) {
                 vf x = rows[r][pair + v];
                 MK_IN_REGISTER(x);
@@ -267,10 +267,8 @@ static void multiply_long_run(const mk_panel *p, const mk_lines *l) {
             b.vectors = chunk.count / MK_LANES;
             add_chunk(p, &b, outputs);
         }
-        for (int row = 0; row < p->rows; row++) {
-            for (int64_t i = 0; i < outputs; i++)
-                mk_sums_row(p, row)[output + i] = vf_sum_lanes(b.sums[row][i]) * l->factor;
-        }
+        for (int row = 0; row < p->rows; row++)
+            vf_store_sums(BAND_SUMS, b.sums[row], l->factor, mk_sums_row(p, row) + output);
     }
 }
 

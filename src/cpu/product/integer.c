@@ -106,7 +106,7 @@ static void pack(const mk_weights *w, mk_type type, const char *const *rows, int
 /* Some outputs by some spans, for a tile of rows. */
 typedef struct {
     mk_line_scales scales[BAND];
-    vf sums[BAND][TILE_ROWS];
+    vf sums[TILE_ROWS][BAND];
     mk_patch patch;
     int64_t first_span, end_span, spans; /* the last is a row's */
     const packed_span *rows;
@@ -166,10 +166,10 @@ MK_INLINE void add_band(int count, mk_format format, mk_lines l, band *b) {
     for (int64_t line = 0; line < b->patch.lines; line++) {
         vf sums[TILE_ROWS];
         MK_UNROLL for (int r = 0; r < count; r++) sums[r] =
-            b->first_span ? b->sums[line][r] : vf_set(0);
+            b->first_span ? b->sums[r][line] : vf_set(0);
         for (int64_t span = b->first_span; span < b->end_span; span++)
             add_span(count, format, &l, b, line, span, sums);
-        MK_UNROLL for (int r = 0; r < count; r++) b->sums[line][r] = sums[r];
+        MK_UNROLL for (int r = 0; r < count; r++) b->sums[r][line] = sums[r];
     }
 }
 
@@ -204,8 +204,8 @@ static void multiply(const mk_panel *p) {
             b.patch.lines = mk_min(p->outputs - output, BAND);
             multiply_band(&lines, &b, count);
             for (int r = 0; r < count; r++) {
-                for (int64_t i = 0; i < b.patch.lines; i++)
-                    mk_sums_row(p, row + r)[output + i] = vf_sum_lanes(b.sums[i][r]) * factor;
+                for (int64_t i = b.patch.lines; i < BAND; i++) b.sums[r][i] = vf_set(0);
+                vf_store_sums(BAND, b.sums[r], factor, mk_sums_row(p, row + r) + output);
             }
         }
     }
