@@ -16,11 +16,15 @@
 
 #define MK_UNROLL _Pragma("GCC unroll 16")
 
-/* Pins a vector in a register here, where the compiler's own order of work would spill. */
-#if defined(__AVX512F__) || (defined(__AVX2__) && MK_LANES == 8)
+/* The first pins a vector in a register here, where the compiler's own order of work would spill.
+ * The second is vf_fma in place, for tiles that leave no register for GCC's copies. */
+#if (defined(__AVX512F__) && MK_LANES == 16) || (defined(__AVX2__) && MK_LANES == 8)
 #define MK_IN_REGISTER(x) __asm__ volatile("" : "+v"(x))
+#define MK_ADD_PRODUCT(sum, a, b)                                                                  \
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #else
 #define MK_IN_REGISTER(x) (void)0
+#define MK_ADD_PRODUCT(sum, a, b) ((sum) = vf_fma(a, b, sum))
 #endif
 
 /* Calls an inline function with its first argument, a float type, made a constant. */

@@ -63,17 +63,13 @@ void MK_TILES(mk_multiply_windows)(const mk_panel *p, const mk_lines *l, int par
                   count = mk_round_up(skipped + p->outputs, MK_STEP);
     /* Deep windows save moving sums, and shallow ones are read faster. */
     const int64_t depth = parts == 2 || p->rows <= BAND ? DEPTH / 4 : DEPTH / 2;
-    const bool is_aligned =
-        ((uintptr_t)mk_codes_at(l->format, l, 0, first) | (uintptr_t)l->stride) % 64 == 0;
-    const int64_t line_fetches =
-                      mk_ceil_div(mk_code_bytes(l->format, count) + (is_aligned ? 0 : 63), 64),
-                  blocks = count / BAND * parts * mk_ceil_div(p->rows, BAND);
+    const int64_t blocks = count / BAND * parts * mk_ceil_div(p->rows, BAND);
     window w;
     w.l = l;
     w.parts = parts;
     w.turn = 0;
     w.first = first;
-    w.fetches = mk_ceil_div(MK_STEP * line_fetches, blocks);
+    w.fetches = mk_ceil_div(MK_STEP * mk_cache_lines(l, first, count), blocks);
     w.fetcher = (mk_fetcher){0};
     for (int32_t row = 0; !inputs && row < p->rows; row++)
         memset(mk_sums_row(p, row), 0, (size_t)count * sizeof(float));
@@ -85,13 +81,7 @@ void MK_TILES(mk_multiply_windows)(const mk_panel *p, const mk_lines *l, int par
             add_wide_patch(p, &w, ready, next);
             ready = next;
             if (output) continue;
-            /* After the last window comes the next panel's first. */
-            const bool is_last = input + depth >= inputs;
-            w.fetcher = mk_fetcher_of_window(l->codes,
-                                             is_last ? mk_code_bytes(l->format, first + count)
-                                                     : (input + depth) * l->stride +
-                                                           mk_code_bytes(l->format, first),
-                                             line_fetches, l->stride);
+            w.fetcher = mk_fetcher_after(l, &(mk_patch){input, depth, first, count}, inputs);
             w.fetcher.apart = depth / MK_STREAMS * l->stride;
         }
     }

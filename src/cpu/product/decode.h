@@ -90,6 +90,24 @@ typedef struct {
     int64_t first_line, lines, first, count;
 } mk_patch;
 
+/* How many cache lines some weights of a line can touch. */
+MK_INLINE int64_t mk_cache_lines(const mk_lines *l, int64_t first, int64_t count) {
+    const bool is_aligned =
+        ((uintptr_t)mk_codes_at(l->format, l, 0, first) | (uintptr_t)l->stride) % 64 == 0;
+    return mk_ceil_div(mk_code_bytes(l->format, count) + (is_aligned ? 0 : 63), 64);
+}
+
+/* For the window below this one. After the last of `all_lines` comes the next panel's first. */
+MK_INLINE mk_fetcher mk_fetcher_after(const mk_lines *l, const mk_patch *window,
+                                      int64_t all_lines) {
+    const int64_t below = window->first_line + window->lines;
+    const int64_t offset = below < all_lines
+                               ? below * l->stride + mk_code_bytes(l->format, window->first)
+                               : mk_code_bytes(l->format, window->first + window->count);
+    return mk_fetcher_of_window(l->codes, offset, mk_cache_lines(l, window->first, window->count),
+                                l->stride);
+}
+
 /* The scales of a line of a patch, from that of its first weight on. */
 enum { MK_MOST_GROUPS = 256, MK_LONGEST_PATCH = MK_MOST_GROUPS * MK_LEAST_GROUP };
 typedef struct {
@@ -136,6 +154,7 @@ MK_INLINE vf vf_of_groups(const float *values, mk_step_groups groups, int v) {
 typedef struct {
     mk_e4m3_part e4m3[2];
     mk_e2m1_part e2m1[2];
+    vf int4[MK_STEP_VECTORS];
 } mk_step;
 
 MK_INLINE bool mk_is_e4m3(mk_format format) {
@@ -147,27 +166,43 @@ MK_INLINE bool mk_has_long_fp8_groups(const mk_weights *w) {
     return mk_is_e4m3(w->format) && !w->by_outputs && 1 << w->group_shift >= MK_BLOCK;
 }
 
+MK_INLINE void mk_decode_int4(const char *codes, const mk_line_scales *line, mk_step_groups groups,
+                              vf weights[MK_STEP_VECTORS]) {
+#if MK_LANES == 16
+    const int64_t group = groups.of_half[0];
+    if (groups.of_half[1] == group) {
+        const vf values = (vf_int4_values() - line->zero_points[group]) * line->scales[group];
+        mk_look_up_nibbles(codes, values, weights);
+        return;
+    }
+#endif
+    MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) {
+        const vu bytes = vu_load_u8(codes + v / 2 * MK_LANES);
+        const vf value = vf_from_ints((vi)(v % 2 ? bytes >> 4 : bytes & 15));
+        weights[v] = (value - vf_of_groups(line->zero_points, groups, v)) *
+                     vf_of_groups(line->scales, groups, v);
+    }
+}
+
 MK_INLINE void mk_unpack_step(mk_format format, const char *codes, const mk_line_scales *line,
                               mk_step_groups groups, mk_step *step) {
     if (mk_is_e4m3(format)) mk_unpack_e4m3(codes, step->e4m3);
     if (format == MK_FORMAT_MXFP4)
         mk_unpack_e2m1(codes, line->scales[groups.of_half[0]], step->e2m1);
     if (format == MK_FORMAT_NVFP4) mk_unpack_e2m1(codes, 1, step->e2m1);
+    if (format == MK_FORMAT_INT4) mk_decode_int4(codes, line, groups, step->int4);
 }
 
 /* Vector v of the step that was unpacked from these codes. */
 MK_INLINE vf vf_decode(mk_format format, const char *codes, const mk_step *step,
                        const mk_line_scales *line, mk_step_groups groups, int v) {
     if (format == MK_FORMAT_MXFP4) return vf_from_e2m1(step->e2m1, v);
+    if (format == MK_FORMAT_INT4) return step->int4[v];
     vf value;
     if (mk_is_e4m3(format)) {
         value = vf_from_e4m3(step->e4m3, v);
     } else if (format == MK_FORMAT_NVFP4) {
         value = vf_from_e2m1(step->e2m1, v);
-    } else if (format == MK_FORMAT_INT4) {
-        const vu bytes = vu_load_u8(codes + v / 2 * MK_LANES);
-        value = vf_from_ints((vi)(v % 2 ? bytes >> 4 : bytes & 15)) -
-                vf_of_groups(line->zero_points, groups, v);
     } else {
         vf pair[2];
         vf_load_pair(mk_traits(format).code, codes, v / 2 * MK_PAIR, pair);

@@ -15,7 +15,8 @@ enum { TILE_OUTPUTS = 3, TILE_ROWS = 4 };
 enum { TILE_OUTPUTS = 4, TILE_ROWS = 6 };
 #endif
 enum { STREAMS = 4, PASS_ROWS = 2, MOST_PASSES = 4, BAND = 2 * TILE_OUTPUTS, CHUNK = 512 };
-enum { CHUNK_VECTORS = CHUNK / MK_LANES, PAGE = 4096, BAND_SUMS = 8 /* a power of two */ };
+enum { CHUNK_VECTORS = CHUNK / MK_LANES, PAGE = 4096 };
+enum { BAND_SUMS = 8 }; /* BAND, rounded up to a power of two */
 _Static_assert(MK_RUN_ROWS % TILE_ROWS == 0, "a run cut in whole steps is within the limit");
 
 static bool takes(const mk_product *product, int32_t rows) {
@@ -214,23 +215,24 @@ MK_INLINE void add_tile(int count, const mk_panel *p, band *b, int output, int r
     vf sums[TILE_ROWS][TILE_OUTPUTS], weights[TILE_OUTPUTS];
     MK_UNROLL for (int r = 0; r < count; r++) {
         rows[r] = packed_row(p, row + r) + b->first_vector;
-        MK_UNROLL for (int i = 0; i < TILE_OUTPUTS; i++) sums[r][i] = b->sums[row + r][output + i];
+        MK_UNROLL for (int i = 0; i < TILE_OUTPUTS; i++) sums[r][i] = vf_set(0);
+    }
+    if (b->first_vector) {
+        MK_UNROLL for (int r = 0; r < count; r++) {
+            MK_UNROLL for (int i = 0; i < TILE_OUTPUTS; i++) sums[r][i] =
+                b->sums[row + r][output + i];
+        }
     }
     mk_fetcher fetcher = b->fetcher;
     for (int64_t pair = 0, end = b->vectors; pair < end; pair += 2) {
         mk_fetch_next(&fetcher);
         MK_UNROLL for (int v = 0; v < 2; v++) {
-            MK_UNROLL for (int i = 0; i < TILE_OUTPUTS; i++) {
-                weights[i] = b->weights[output + i][pair + v];
-                MK_IN_REGISTER(weights[i]);
-            }
+            MK_UNROLL for (int i = 0; i < TILE_OUTPUTS; i++) weights[i] =
+                b->weights[output + i][pair + v];
             MK_UNROLL for (int r = 0; r < count; r++) {
-                vf x = rows[r][pair + v];
-                MK_IN_REGISTER(x);
-                MK_UNROLL for (int i = 0; i < TILE_OUTPUTS; i++) {
-                    sums[r][i] = vf_fma(weights[i], x, sums[r][i]);
-                    MK_IN_REGISTER(sums[r][i]);
-                }
+                const vf x = rows[r][pair + v];
+                MK_UNROLL for (int i = 0; i < TILE_OUTPUTS; i++)
+                    MK_ADD_PRODUCT(sums[r][i], weights[i], x);
             }
         }
     }
@@ -253,11 +255,11 @@ static void multiply_long_run(const mk_panel *p, const mk_lines *l) {
     const int64_t length = mk_round_up(l->length, MK_STEP),
                   turns =
                       length / MK_PAIR * (BAND / TILE_OUTPUTS) * mk_ceil_div(p->rows, TILE_ROWS);
+    memset(b.sums, 0, (size_t)p->rows * sizeof *b.sums); /* for the spare outputs */
     b.fetcher = mk_fetcher_of(BAND * l->stride, turns);
     for (int64_t output = 0; output < p->outputs; output += BAND) {
         const int64_t first_line = p->first_output + output,
                       outputs = mk_min(p->outputs - output, BAND);
-        memset(b.sums, 0, (size_t)p->rows * sizeof *b.sums);
         mk_fetch_from(&b.fetcher, l->codes, (first_line + BAND) * l->stride);
         for (int64_t i = outputs; i % TILE_OUTPUTS; i++) memset(b.weights[i], 0, sizeof *b.weights);
         for (int64_t first = 0; first < length; first += CHUNK) {

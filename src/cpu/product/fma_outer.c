@@ -1,17 +1,22 @@
 /* The microkernel of fused multiply-adds for weights whose outputs are contiguous. Lanes are
  * outputs, and each sum takes its inputs in order, as outer products.
  *
- *     short runs   a step of outputs by STREAMS inputs by PASS_ROWS rows, decoded in
- * registers long runs    WIDTH outputs by DEPTH inputs are decoded into L1, once for all the rows,
- * and multiplied in register tiles of TILE_VECTORS by TILE_ROWS
+ *     short runs   a step of outputs by STREAMS inputs by PASS_ROWS rows, decoded in registers
+ *     long runs    WIDTH outputs by DEPTH inputs are decoded into L1, once for all the rows, and
+ *                  multiplied in register tiles of up to TILE_VECTORS by TILE_ROWS
  *
  * The ups begin at any output, so a panel is widened to begin with a whole step. */
 #include "cpu/product/decode.h"
 #include "cpu/product/microkernel.h"
 
-enum { TILE_VECTORS = MK_LANES == 4 ? 4 : 2, TILE_ROWS = 6, TILE_WIDTH = TILE_VECTORS * MK_LANES };
+#ifdef MK_BUILD_AVX2
+enum { MOST_SUMS = 12 };
+#else
+enum { MOST_SUMS = 24 };
+#endif
+enum { TILE_VECTORS = 4, TILE_ROWS = 6, TILE_WIDTH = TILE_VECTORS * MK_LANES };
 enum { STREAMS = 8, PASS_ROWS = 2, MOST_PASSES = 4, WIDTH = 64, DEPTH = 64 };
-_Static_assert(MK_STEP % TILE_WIDTH == 0 && MK_STEP <= MK_PANEL_SLACK, "tiles fit the sums");
+_Static_assert(MK_STEP % MK_PAIR == 0 && MK_STEP <= MK_PANEL_SLACK, "tiles fit the sums");
 
 typedef struct {
     const char *packed;
@@ -96,60 +101,66 @@ static void multiply_short_run(const task *t, const mk_lines *l, int64_t count) 
 typedef struct {
     vf weights[DEPTH][WIDTH / MK_LANES];
     mk_patch patch;
-    /* Each tile fetches one cache line of each line of the next patch. */
-    const char *codes;
-    int64_t ahead, stride;
+    mk_fetcher fetcher;
 } block;
 
-MK_INLINE void add_tile(int count, const task *t, const block *b, int64_t output, int row) {
+MK_INLINE void add_tile(int count, int vectors, const task *t, block *b, int64_t output, int row) {
     const float *rows[TILE_ROWS];
-    vf sums[TILE_ROWS][TILE_VECTORS], weights[TILE_VECTORS], *targets[TILE_ROWS];
+    vf sums[TILE_ROWS][TILE_VECTORS], weights[TILE_VECTORS];
+    const int64_t col = b->patch.first - t->first + output;
     MK_UNROLL for (int r = 0; r < count; r++) {
         rows[r] = packed_row(t, row + r) + b->patch.first_line;
-        targets[r] = sums_at(t, row + r, b->patch.first - t->first + output);
-        MK_UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = targets[r][v];
+        MK_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = sums_at(t, row + r, col)[v];
     }
     const vf *line = b->weights[0] + output / MK_LANES;
-    for (int64_t i = 0, ahead = b->ahead; i < b->patch.lines; i++, ahead += b->stride) {
-        mk_prefetch(b->codes, ahead);
-        MK_UNROLL for (int v = 0; v < TILE_VECTORS; v++) weights[v] = line[v];
-        line += WIDTH / MK_LANES;
-        MK_UNROLL for (int r = 0; r < count; r++) {
-            const vf x = vf_set(rows[r][i]);
-            MK_UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] =
-                vf_fma(weights[v], x, sums[r][v]);
+    mk_fetcher fetcher = b->fetcher;
+    for (int64_t pair = 0, end = b->patch.lines; pair < end; pair += 2) {
+        mk_fetch_next_in_window(&fetcher);
+        MK_UNROLL for (int i = 0; i < 2; i++, line += WIDTH / MK_LANES) {
+            MK_UNROLL for (int v = 0; v < vectors; v++) weights[v] = line[v];
+            MK_UNROLL for (int r = 0; r < count; r++) {
+                const vf x = vf_set(rows[r][pair + i]);
+                MK_UNROLL for (int v = 0; v < vectors; v++)
+                    MK_ADD_PRODUCT(sums[r][v], weights[v], x);
+            }
         }
     }
+    b->fetcher = fetcher;
     MK_UNROLL for (int r = 0; r < count; r++) {
-        MK_UNROLL for (int v = 0; v < TILE_VECTORS; v++) targets[r][v] = sums[r][v];
+        MK_UNROLL for (int v = 0; v < vectors; v++) sums_at(t, row + r, col)[v] = sums[r][v];
     }
 }
 
-static void add_block(const task *t, const mk_lines *l, block *b) {
-    const int64_t bytes = mk_code_bytes(l->format, b->patch.count);
-    int64_t fetched = 0;
-    b->codes = mk_codes_at(l->format, l, b->patch.first_line, b->patch.first);
-    for (int row = 0, count; row < t->rows; row += count) {
-        count = mk_next_tile(t->rows - row, TILE_ROWS);
-        for (int64_t output = 0; output < b->patch.count; output += TILE_WIDTH, fetched += 64) {
-            const bool fetches = fetched < bytes + 64;
-            b->ahead = fetches ? DEPTH * l->stride + mk_min(fetched, bytes - 1) : 0;
-            b->stride = fetches ? l->stride : 0;
-            MK_BY_COUNT(add_tile, count, TILE_ROWS, t, b, output, row);
-        }
-    }
+/* The widest tiles whose sums fit the registers, and then pairs of vectors. */
+MK_INLINE void add_tiles(int count, const task *t, block *b, int row) {
+    const int64_t wide = count * TILE_VECTORS <= MOST_SUMS ? b->patch.count / TILE_WIDTH : 0;
+    for (int64_t i = 0; i < wide; i++) add_tile(count, TILE_VECTORS, t, b, i * TILE_WIDTH, row);
+    for (int64_t output = wide * TILE_WIDTH; output < b->patch.count; output += MK_PAIR)
+        add_tile(count, 2, t, b, output, row);
 }
 
-/* Takes the outputs from `first` on. */
+/* Takes the outputs from `first` on, a window of DEPTH lines at a time, and fetches the next. */
 static void multiply_long_run(const task *t, const mk_lines *l, int64_t first) {
     block b;
-    const int64_t end = t->first + t->count;
+    const int64_t end = t->first + t->count,
+                  tiles = mk_ceil_div(t->rows, TILE_ROWS) *
+                          mk_ceil_div(end - first, MOST_SUMS / TILE_ROWS * MK_LANES);
     for (int64_t input = 0; first < end && input < t->inputs; input += DEPTH) {
+        const mk_patch window = {input, mk_min(t->inputs - input, DEPTH), first, end - first};
+        b.fetcher = mk_fetcher_after(l, &window, t->inputs);
+        /* A tile fetches once for two lines, and the last step along a line may be short. */
+        b.fetcher.pace =
+            (uintptr_t)mk_min(mk_ceil_div(2 * (int64_t)b.fetcher.width + 128, tiles), 64);
+        /* An odd last line's partner meets a row's zeros, and adding -0 changes no bit. */
+        for (int v = 0; window.lines % 2 && v < WIDTH / MK_LANES; v++)
+            b.weights[window.lines][v] = vf_set(-0.0F);
         for (int64_t at = first; at < end; at += WIDTH) {
-            b.patch =
-                (mk_patch){input, mk_min(t->inputs - input, DEPTH), at, mk_min(end - at, WIDTH)};
+            b.patch = (mk_patch){input, window.lines, at, mk_min(end - at, WIDTH)};
             MK_SIMD(mk_decode)(l, b.patch, b.weights[0], WIDTH / MK_LANES);
-            add_block(t, l, &b);
+            for (int row = 0, count; row < t->rows; row += count) {
+                count = mk_next_tile(t->rows - row, TILE_ROWS);
+                MK_BY_COUNT(add_tiles, count, TILE_ROWS, t, &b, row);
+            }
         }
     }
 }

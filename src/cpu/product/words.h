@@ -7,8 +7,7 @@
 
 /* The values of the 16 codes, before any zero point or scale. */
 MK_INLINE vf vf_nibble_values(mk_format format) {
-    if (format == MK_FORMAT_INT4) return (vf){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return vf_e2m1_values();
+    return format == MK_FORMAT_INT4 ? vf_int4_values() : vf_e2m1_values();
 }
 
 /* Only the low five bits of each index count. */

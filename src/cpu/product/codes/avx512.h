@@ -6,16 +6,23 @@
 
 typedef vf mk_e2m1_part;
 
+MK_INLINE vf vf_int4_values(void) {
+    return (vf){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+}
+
 MK_INLINE vf vf_e2m1_values(void) {
     return (vf){0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
 }
 
 /* The permutation reads only the low four bits of an index. */
-MK_INLINE void mk_unpack_e2m1(const char *codes, float power, mk_e2m1_part parts[2]) {
-    const vf values = vf_e2m1_values() * power;
+MK_INLINE void mk_look_up_nibbles(const char *codes, vf values, vf parts[2]) {
     const vu bytes = vu_load_u8(codes);
     parts[0] = _mm512_permutexvar_ps((__m512i)bytes, values);
     parts[1] = _mm512_permutexvar_ps((__m512i)(bytes >> 4), values);
+}
+
+MK_INLINE void mk_unpack_e2m1(const char *codes, float power, mk_e2m1_part parts[2]) {
+    mk_look_up_nibbles(codes, vf_e2m1_values() * power, parts);
 }
 
 MK_INLINE vf vf_from_e2m1(const mk_e2m1_part parts[2], int v) { return parts[v]; }
