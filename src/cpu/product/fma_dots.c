@@ -68,9 +68,9 @@ MK_INLINE void add_streams(mk_format format, int count, const mk_panel *p, mk_li
         const mk_step_groups groups = mk_groups_at(format, &l, first, at);
         const int64_t offset = mk_code_bytes(format, at);
         mk_step steps[STREAMS];
-        MK_UNROLL for (int i = 1; i < fetches(format); i++)
-            mk_prefetch((const char *)fetcher.next, i * apart);
-        mk_fetch_next(&fetcher);
+        MK_UNROLL for (int i = 0; i < fetches(format); i++)
+            mk_prefetch_near((const char *)fetcher.next, i * apart);
+        fetcher.next += fetcher.pace;
         MK_UNROLL for (int some = 0; some < STREAMS; some += together) {
             MK_UNROLL for (int i = some; i < some + together; i++)
                 mk_unpack_step(format, lines[i] + offset, &s->scales[i], groups, &steps[i]);

@@ -64,7 +64,6 @@ MK_INLINE void add_step(mk_format format, int count, const task *t, const mk_lin
     }
     for (int64_t i = 0; i < s->patch.lines; i++, codes += l->stride) {
         mk_step step;
-        /* With the hint for L2, a Xeon takes up to a quarter longer over parts of lines. */
         mk_prefetch_near(codes, s->ahead);
         mk_unpack_step(format, codes, &s->scales[i], groups, &step);
         MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) {
