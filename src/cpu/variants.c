@@ -82,20 +82,18 @@ const mk_microkernel *const *mk_cpu_microkernels(void) {
     return mk_cpu_emulated_microkernels ? mk_cpu_emulated_microkernels : current()->microkernels;
 }
 
-/* Whether vendors' libraries have instructions for 16-bit products here. On Arm we assume so. */
-static bool has_16_bit_products(void) {
-#ifdef __x86_64__
-    return __builtin_cpu_supports("avx512bf16");
-#else
-    return true;
-#endif
-}
-
 int32_t mk_cpu_leading_rows(int bits, bool quantized) {
-    enum { READING_SETS_THE_PACE = 2, AHEAD_ON_ZEN_4 = 32 };
     if (!current() || current()->kernels == &mk_cpu_kernels_portable) return 0;
     if (quantized) return INT32_MAX; /* a library would have to expand the weights first */
-    if (bits == 16 && strcmp(current()->name, "avx512bf16") == 0) return AHEAD_ON_ZEN_4;
-    if (bits == 16 && strcmp(current()->name, "amx") == 0) return INT32_MAX;
-    return bits == 32 || has_16_bit_products() ? READING_SETS_THE_PACE : INT32_MAX;
+    enum { READING_SETS_THE_PACE = 2 };
+#ifdef __x86_64__
+    enum { AHEAD_ON_ICE_LAKE = 32, AHEAD_ON_ZEN_4 = 32 };
+    if (bits == 32) return AHEAD_ON_ICE_LAKE;
+    if (strcmp(current()->name, "avx512bf16") == 0) return AHEAD_ON_ZEN_4;
+    /* Without these instructions, a library has no better ones for 16 bits than we do. */
+    if (strcmp(current()->name, "amx") == 0 || !__builtin_cpu_supports("avx512bf16"))
+        return INT32_MAX;
+#endif
+    (void)bits;
+    return READING_SETS_THE_PACE;
 }
