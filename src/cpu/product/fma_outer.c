@@ -48,13 +48,20 @@ MK_INLINE vf *sums_at(const task *t, int64_t row, int64_t output) {
 typedef struct {
     mk_line_scales scales[STREAMS];
     mk_patch patch; /* of whole steps */
-    int64_t ahead;  /* bytes */
 } streams;
+
+/* Each stream fetches along its line, and from the panel's edge on, along its next one. */
+MK_INLINE int64_t bytes_ahead(mk_format format, const mk_lines *l, const mk_patch *p, int64_t at) {
+    const int64_t width = mk_code_bytes(format, p->count), ahead = mk_min(width, 4096 / STREAMS);
+    const bool wraps = mk_code_bytes(format, at - p->first) + ahead >= width;
+    return wraps ? ahead - width + STREAMS * l->stride : ahead;
+}
 
 MK_INLINE void add_step(mk_format format, int count, const task *t, const mk_lines *l,
                         const streams *s, int64_t at, int row) {
     const mk_step_groups groups = mk_groups_at(format, l, s->patch.first, at);
     const char *codes = mk_codes_at(format, l, s->patch.first_line, at);
+    const int64_t ahead = bytes_ahead(format, l, &s->patch, at);
     const float *rows[PASS_ROWS];
     vf *targets[PASS_ROWS], sums[PASS_ROWS][MK_STEP_VECTORS];
     MK_UNROLL for (int r = 0; r < count; r++) {
@@ -64,7 +71,7 @@ MK_INLINE void add_step(mk_format format, int count, const task *t, const mk_lin
     }
     for (int64_t i = 0; i < s->patch.lines; i++, codes += l->stride) {
         mk_step step;
-        mk_prefetch_near(codes, s->ahead);
+        mk_prefetch_near(codes, ahead);
         mk_unpack_step(format, codes, &s->scales[i], groups, &step);
         MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) {
             const vf weights = vf_decode(format, codes, &step, &s->scales[i], groups, v);
@@ -88,7 +95,6 @@ MK_INLINE void add_streams(mk_format format, task t, mk_lines l, const streams *
 
 static void multiply_short_run(const task *t, const mk_lines *l, int64_t count) {
     streams s;
-    s.ahead = mk_lines_ahead(mk_code_bytes(l->format, count), STREAMS) * l->stride;
     for (int64_t input = 0; input < t->inputs; input += STREAMS) {
         s.patch = (mk_patch){input, mk_min(t->inputs - input, STREAMS), t->first, count};
         MK_SIMD(mk_read_scales)(l, &s.patch, s.scales);
