@@ -22,6 +22,7 @@ SMALL = dict(
     hidden_size=32,
     embed_dim=32,
     intermediate_size=16,
+    moe_hidden_size=32,
     moe_intermediate_size=16,
     expert_ffn_hidden_size=16,
     shared_expert_intermediate_size=16,
