@@ -127,6 +127,8 @@ struct mk_product {
     const int32_t *kept_rows;
     mk_matrix slot_weights, activated, dots; /* each optional; [T, k], [rows, I] and float32 */
     bool batch_invariant;
+    /* With `batch_invariant`, only such a product may have other bits without offsets than with. */
+    bool may_be_router;
     /* The product may round its source to 8 bits, in blocks of one row, if the weights are
      * quantised. With `batch_invariant`, whether it does must not depend on the rows. */
     bool quantize_tokens;

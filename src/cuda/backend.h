@@ -28,7 +28,8 @@ enum {
     MK_RAN_SM90_FP8 = 64,
     MK_RAN_FEW_ROWS = 128,
     MK_RAN_LONE_TOKEN = 256,
-    MK_RAN_FEW_OUTPUTS = 512
+    MK_RAN_FEW_OUTPUTS = 512,
+    MK_RAN_FLOAT32_FEW_OUTPUTS = 1024
 };
 unsigned mk_cuda_take_kernels(void);
 

@@ -86,6 +86,7 @@ moekit_status moekit_grouped_mm(const moekit_tensor *rows, const moekit_tensor *
                               .bias = mk_some_columns(o.bias, 0, width),
                               .target = mk_some_columns(results, 0, width),
                               .batch_invariant = o.options.batch_invariant,
+                              .may_be_router = true,
                               .quantize_tokens = o.options.quantize_tokens};
         mk_fp8_rows fp8;
         mk_give_grouped_rows(&call, kernels, &product, o.rows, &o.coded,

@@ -57,6 +57,7 @@
     X(grouped_every_code, 18) \
     X(grouped_batch_invariant, 18) \
     X(grouped_router_invariant, 12) \
+    X(grouped_float32_router, 24) \
     X(ffn_awkward_sizes, 96) \
     X(ffn_whole_packs, 72) \
     X(ffn_one_token, 36) \

@@ -10,11 +10,12 @@ style begin_problem(const problem *p, int variation) {
                                                                                "shifted", "ragged"};
     style s = {.coding = p->coding, .quantizes = p->quantizes};
     s.element = p->tidy ? (type)PICK(BF16, BF16, F16) : any_float();
+    if (p->in_float32) s.element = F32;
     s.arrangement = p->tidy ? (layout)PICK(TIGHT, PADDED) : any_layout();
-    s.transposed = chance(3) && !p->quantizes;
+    s.transposed = chance(3) && !p->quantizes && !p->in_float32;
     s.turned = chance(6);
     s.coded = chance(4) && (!p->tidy || (p->inputs % 16 == 0 && p->outputs % 16 == 0));
-    if (p->coding) s.coded = s.turned = false;
+    if (p->coding || p->in_float32) s.coded = s.turned = false;
     describe("%s, %s, E %d, sizes %d and %d, k %d%s%s%s%s%s", TYPES[s.element],
              LAYOUTS[s.arrangement], (int)p->experts, (int)p->inputs, (int)p->outputs,
              (int)p->top_k, s.transposed ? ", transposed" : "", s.turned ? ", turned" : "",
@@ -53,10 +54,11 @@ void expect_kernels(const problem *p, const style *s, bool backward, bool has_ro
     const bool has_few_rows =
         p->without_offsets && !p->invariant && p->counts[0] <= (s->element == F32 ? 16 : 4);
     const unsigned for_rows = has_few_rows ? MK_RAN_FEW_ROWS : 0,
-                   for_router = for_rows |
-                                (p->without_offsets && s->element != F32 ? MK_RAN_FEW_OUTPUTS : 0);
-    const bool is_like_router =
-        for_router && p->tidy && !backward && !s->coded && !s->transposed && !s->turned;
+                   for_outputs =
+                       s->element == F32 ? MK_RAN_FLOAT32_FEW_OUTPUTS : MK_RAN_FEW_OUTPUTS,
+                   for_router = for_rows | (p->without_offsets ? for_outputs : 0);
+    const bool is_like_router = for_router && (p->tidy || p->in_float32) && !backward &&
+                                !s->coded && !s->transposed && !s->turned;
     const bool is_lone =
         s->element != F32 && (s->lone || (p->without_offsets && p->counts[0] == 1));
     const unsigned allowed =

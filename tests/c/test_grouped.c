@@ -300,6 +300,23 @@ void grouped_router_invariant(int variation) {
     check_smaller_batches(&m, r.out, variation);
 }
 
+/* Every size of the GPU's blocks comes up between the whole batch and the smaller ones. */
+void grouped_float32_router(int variation) {
+    problem p = {.experts = 1,
+                 .tidy = variation % 4 != 3,
+                 .exact_fit = true,
+                 .invariant = true,
+                 .in_float32 = true,
+                 .without_offsets = true};
+    p.inputs = on_gpu ? PICK(4, 132, 1160, 2308) + !p.tidy : 80;
+    p.outputs = variation % 6 ? PICK(76, 136) + !p.tidy : 1;
+    p.counts = (int64_t[]){on_gpu ? (p.inputs > 200 ? 300 : 4500) : 110};
+    const product m = random_product(&p, variation);
+    const results r = {.out = multiply(&m, 0)};
+    check_results(&m, &r, 1);
+    check_smaller_batches(&m, r.out, variation);
+}
+
 /* The CPU refuses them. The GPU may give anything, but only in its outputs. */
 void grouped_bad_offsets(int variation) {
     problem p = {.experts = 6, .inputs = 64, .outputs = 80, .tidy = variation < 3};

@@ -3,7 +3,7 @@
 #include "experts.h"
 
 enum { ROUTER, BIAS, GATE_UP, DOWN, SHARED_GATE_UP, SHARED_DOWN, GATE, X, INPUTS };
-enum { E = 5, K = 2, H = 24, WIDTH = 8, SHARED_WIDTH = 12 };
+enum { E = 5, K = 2, H = 24, WIDTH = 8, SHARED_WIDTH = 76 };
 
 typedef struct {
     array *in[INPUTS]; /* null for what the layer lacks */
@@ -93,10 +93,9 @@ static array *shared_by_steps(const whole *w) {
     array *ids = input(I32, w->tokens, 1, TIGHT), *weights = NULL;
     if (w->in[GATE]) {
         array *logits = output(element, w->tokens, 1, TIGHT);
-        const array *gate = as_stack(copy_rows(w->in[GATE], 0, 1, TIGHT), 1),
-                    *offsets = listed(I32, 1, 2, (double[]){0, (double)w->tokens});
+        const array *gate = as_stack(copy_rows(w->in[GATE], 0, 1, TIGHT), 1);
         give_workspace(1 << 19);
-        RUN(moekit_grouped_mm(tensor(w->in[X]), tensor(gate), tensor(offsets),
+        RUN(moekit_grouped_mm(tensor(w->in[X]), tensor(gate), NULL,
                               OPTIONS(moekit_grouped_mm_options, .batch_invariant = 1),
                               tensor(logits), &context));
         ids = output(I32, w->tokens, 1, TIGHT);

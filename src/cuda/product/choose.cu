@@ -69,6 +69,7 @@ static unsigned loop_for(const mk_call *call, const mk_product &p) {
     if (p.coded_source) return MK_RAN_SM90_FP8;
     if (mk_few_rows_takes(p)) return MK_RAN_FEW_ROWS;
     if (mk_few_outputs_takes(call, p)) return MK_RAN_FEW_OUTPUTS;
+    if (mk_float32_few_outputs_takes(call, p)) return MK_RAN_FLOAT32_FEW_OUTPUTS;
     if (mk_lone_token_takes(p)) return MK_RAN_LONE_TOKEN;
     if (p.source.matrix.type == MK_F32)
         return has_float32_loader(p.weights) && has_float32_loader(p.more) ? MK_RAN_FLOAT32
@@ -110,6 +111,7 @@ void mk_cuda_product(mk_call *call, const mk_product *p) {
     case MK_RAN_SM80_DECODING: return mk_sm80_decoding_product(call, *p);
     case MK_RAN_FLOAT32: return mk_float32_product(call, *p);
     case MK_RAN_FEW_OUTPUTS: return mk_few_outputs_product(call, *p);
+    case MK_RAN_FLOAT32_FEW_OUTPUTS: return mk_float32_few_outputs_product(call, *p);
     case MK_RAN_FEW_ROWS: return mk_few_rows_product(call, *p);
     case MK_RAN_LONE_TOKEN: return mk_lone_token_product(call, *p);
     case MK_RAN_GENERAL: return mk_general_product(call, *p);

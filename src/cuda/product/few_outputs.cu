@@ -104,7 +104,8 @@ static int64_t count_blocks(const mk_product &p, int m, int n) {
 bool mk_few_outputs_takes(const mk_call *call, const mk_product &p) {
     return mk_is_one_plain_matrix(p) && p.weights.outputs <= MOST_OUTPUTS &&
            p.source.matrix.type != MK_F32 &&
-           (p.batch_invariant || count_blocks(p, 4, 8) <= mk_device_facts(call).multiprocessors);
+           (p.batch_invariant ? p.may_be_router
+                              : count_blocks(p, 4, 8) <= mk_device_facts(call).multiprocessors);
 }
 
 template <int TYPE, bool WHOLE, int M, int N, int AHEAD>

@@ -33,15 +33,23 @@ static inline mk_matrix mk_first_matrix(const mk_weights &w) {
 }
 
 /* As in a router's product. */
-static inline bool mk_is_one_plain_matrix(const mk_product &p) {
+static inline bool mk_is_one_matrix_of_floats(const mk_product &p) {
     return mk_is_one_group(p.groups) && p.epilogue == MK_STORE && !p.more.data &&
-           !p.weights.by_outputs && mk_first_matrix(p.weights).type == p.source.matrix.type;
+           !p.weights.by_outputs && !mk_traits(p.weights.format).scale_types;
+}
+
+static inline bool mk_is_one_plain_matrix(const mk_product &p) {
+    return mk_is_one_matrix_of_floats(p) && mk_first_matrix(p.weights).type == p.source.matrix.type;
 }
 
 /* Any card, for 16-bit rows times one matrix with few outputs. Its bits are its own, and the same
  * in any batch. */
 bool mk_few_outputs_takes(const mk_call *call, const mk_product &p);
 void mk_few_outputs_product(mk_call *call, const mk_product &p);
+
+/* The same for float32 rows. */
+bool mk_float32_few_outputs_takes(const mk_call *call, const mk_product &p);
+void mk_float32_few_outputs_product(mk_call *call, const mk_product &p);
 
 /* Any card, for a few rows of one expert with few outputs. Its bits are its own. */
 bool mk_few_rows_takes(const mk_product &p);
