@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import time
 from functools import partial
 
 import numpy as np
@@ -122,11 +121,9 @@ def test_the_host_does_not_wait(jax_device):
         return jax.grad(layer)(x * big[:300, :128], *others)
 
     after_long_work(big, *given).block_until_ready()
-    start = time.perf_counter()
     result = after_long_work(big, *given)
-    queued = time.perf_counter() - start
-    result.block_until_ready()
-    assert queued < (time.perf_counter() - start) / 2
+    assert not result.is_ready()
+    assert jnp.isfinite(result).all()
 
 
 def test_a_plan_passes_through_jit(jax_device):
