@@ -36,10 +36,10 @@ MK_INLINE vu load_words(const char *row, int64_t count) {
 MK_INLINE void load_pairs(const side *s, int64_t pair, int64_t at, vf *early, vf *late) {
     const vu lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15},
              order = lanes * 0x00010001 + 0x00200000;
-    const vf upper = vf_from_bits(load_words(s->rows[2 * pair] + 2 * at, s->count - at)),
-             lower = vf_from_bits(load_words(s->rows[2 * pair + 1] + 2 * at, s->count - at));
-    *early = vf_from_bits(vu_look_up_halves(true, upper, lower, order));
-    *late = vf_from_bits(vu_look_up_halves(true, upper, lower, order + 0x00100010));
+    const __m512i upper = (__m512i)load_words(s->rows[2 * pair] + 2 * at, s->count - at),
+                  lower = (__m512i)load_words(s->rows[2 * pair + 1] + 2 * at, s->count - at);
+    *early = (vf)_mm512_permutex2var_epi16(upper, (__m512i)order, lower);
+    *late = (vf)_mm512_permutex2var_epi16(upper, (__m512i)(order + 0x00100010), lower);
 }
 
 typedef vf left_operands[MK_GRADIENT_LINES][STEPS];

@@ -15,15 +15,20 @@ MK_INLINE vu vu_look_up_words(vu table, vu indices) {
     return (vu)_mm512_permutexvar_epi16((__m512i)indices, (__m512i)table);
 }
 
-/* For 32 nibbles, the index of the upper word of each one's float32 in a table: twice the nibble,
- * plus 1. Each quarter of the vector has all the codes, and rotates another nibble of each word to
- * bit 1, so word 8q + i is for nibble 4i + q. The later 16 nibbles point into a second table. */
+/* For 32 nibbles, the indices of the upper two bytes of each one's float32 in a table: four times
+ * the nibble, plus 2 and 3. Each quarter of the vector has all the codes, and takes another nibble
+ * of each word, so word 8q + i is for nibble 4i + q. The later 16 nibbles point into a second
+ * table.
+ */
 MK_INLINE vu vu_nibble_indices(const char *codes) {
-    const vu bases = {0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1},
-             turns = {31, 31, 31, 31, 3, 3, 3, 3, 7, 7, 7, 7, 11, 11, 11, 11},
-             spread = (vu)_mm512_rorv_epi32(
-                 _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)codes)), (__m512i)turns);
-    return (spread & 0x001e001e) | (bases * 0x00200020 + 0x00010001);
+    const vu later = {0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1},
+             nibbles = {0, 8, 0, 8, 1, 9, 1, 9, 2, 10, 2, 10, 3, 11, 3, 11};
+    /* A byte starts two bits below its nibble, modulo 64, and a lane's second word four nibbles on.
+     */
+    const vu starts = nibbles * 0x04040404 + 0x10100000 + 0x3e3e3e3e;
+    const vu spread = (vu)_mm512_multishift_epi64_epi8(
+        (__m512i)starts, _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)codes)));
+    return (spread & 0x3c3c3c3c) | (later * 0x40404040 + 0x03020302);
 }
 
 /* 32 words in the order of those indices. */
@@ -32,9 +37,10 @@ MK_INLINE vu vu_in_nibble_order(vu words) {
     return vu_look_up_words(words, firsts * 0x00010001 + 0x00040000);
 }
 
+/* On a Xeon, looking up bytes takes one operation and words take two. */
 MK_INLINE vu vu_look_up_halves(bool differ, vf early, vf late, vu indices) {
-    if (!differ) return vu_look_up_words(vf_bits(early), indices);
-    return (vu)_mm512_permutex2var_epi16((__m512i)early, (__m512i)indices, (__m512i)late);
+    if (!differ) return (vu)_mm512_permutexvar_epi8((__m512i)indices, (__m512i)early);
+    return (vu)_mm512_permutex2var_epi8((__m512i)early, (__m512i)indices, (__m512i)late);
 }
 
 /* Of each 16 codes, words[0] has the first 8 and words[1] the others. */
