@@ -97,13 +97,15 @@ MK_INLINE int64_t mk_cache_lines(const mk_lines *l, int64_t first, int64_t count
     return mk_ceil_div(mk_code_bytes(l->format, count) + (is_aligned ? 0 : 63), 64);
 }
 
-/* For the window below this one. After the last of `all_lines` comes the next panel's first. */
+/* For the window below this one. After the last of `all_lines` comes the next panel's first, which
+ * for whole lines is the next expert's. */
 MK_INLINE mk_fetcher mk_fetcher_after(const mk_lines *l, const mk_patch *window,
                                       int64_t all_lines) {
     const int64_t below = window->first_line + window->lines;
-    const int64_t offset = below < all_lines
-                               ? below * l->stride + mk_code_bytes(l->format, window->first)
-                               : mk_code_bytes(l->format, window->first + window->count);
+    const int64_t offset =
+        below < all_lines || window->count >= l->length
+            ? mk_min(below, all_lines) * l->stride + mk_code_bytes(l->format, window->first)
+            : mk_code_bytes(l->format, window->first + window->count);
     return mk_fetcher_of_window(l->codes, offset, mk_cache_lines(l, window->first, window->count),
                                 l->stride);
 }

@@ -10,7 +10,7 @@ enum { BATCH_RUNS = 512, USUAL_TILE = 128, SUMS_GAP = MK_PANEL_SLACK + 16 };
 /* Weights whose outputs are contiguous take tiles as wide as this many sums allow, as memory gives
  * long stretches fastest. Past WIDE_TILE, they must leave enough tiles to share among threads. */
 enum {
-    MOST_SUMS = MK_LONG_RUN_ROWS * (2 * USUAL_TILE + SUMS_GAP),
+    MOST_SUMS = 2 * MK_PANEL_ROW_STEP * (MK_WIDEST_TILE + SUMS_GAP),
     WIDE_TILE = 512,
     ENOUGH_TILES = 32
 };
