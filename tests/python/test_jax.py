@@ -136,7 +136,9 @@ def test_a_symbolic_token_count(jax_device):
     (tokens,) = jax.export.symbolic_shape("tokens")
     shapes = [jax.ShapeDtypeStruct((tokens, 4), jnp.float32)] * 2
     allowed = [jax.export.DisabledSafetyCheck.custom_call("moekit")]
-    exported, x = jax.export.export(function, disabled_checks=allowed)(*shapes), jnp.eye(5, 4)
+    platforms = ["cpu" if jax_device.platform == "cpu" else "cuda"]
+    exported = jax.export.export(function, platforms=platforms, disabled_checks=allowed)(*shapes)
+    x = jnp.eye(5, 4)
     np.testing.assert_array_equal(exported.call(x, x), function(x, x))
 
 

@@ -1,6 +1,7 @@
 """`moekit.layer` and `moekit.nn.MoE` on one rank, against every expert run on every token."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -206,3 +207,12 @@ def test_decoding_matches_the_reference(device, tokens):
     y, logits, *_ = moekit.layer(**found, top_k=TOP_K, return_routing=True)
     expected = reference(**each(torch.Tensor.double, found))
     torch.testing.assert_close((y, logits), expected, check_dtype=False, atol=1e-5, rtol=1e-5)
+
+
+def test_compiled_code_leaves_the_table_of_modules_alone(device):
+    """Tracing that table fails now and then, and a guard on it can fail after any import."""
+    layer = partial(moekit.layer, **arguments(device, 3), top_k=TOP_K, float32_logits=True)
+    guards = torch._dynamo.explain(lambda: layer())().out_guards
+    assert guards and not [
+        guard.name for guard in guards if "sys.modules" in guard.name.replace("']", "")
+    ]

@@ -41,7 +41,7 @@ def options_of(function: Callable[..., Any], *rest: Any, **options: Any) -> Argu
 
 
 def is_traced(first: Array) -> bool:
-    return is_torch(first) and sys.modules["torch"].compiler.is_compiling()
+    return is_torch(first) and lazy.torch.compiler.is_compiling()
 
 
 def _run_elsewhere(name: str, arguments: Arguments, out: Outputs | None) -> Outputs:
@@ -94,12 +94,8 @@ def materialize(labels: Sequence[str], *values: Any) -> Sequence[Any]:
 
 
 def needs_gradient(*values: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return (
-        torch is not None
-        and torch.is_grad_enabled()
-        and any(is_torch(value) and value.requires_grad for value in values)
-    )
+    asks = any(is_torch(value) and value.requires_grad for value in values)
+    return asks and lazy.torch.is_grad_enabled()
 
 
 def kind_and_host(name: str, first: Array) -> tuple[Kind, Host]:

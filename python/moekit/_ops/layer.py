@@ -3,7 +3,6 @@ For decoding there is a short cut, as one call of C."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,7 +44,7 @@ def _multiply(x: Array, router: Array, bias: Array | None, batch_invariant: bool
     # One expert's few outputs would occupy few of a GPU's multiprocessors.
     if is_torch(x) and x.is_cuda and not batch_invariant:
         router, bias = (a if a is None else a.to(x.dtype) for a in (router, bias))
-        return sys.modules["torch"].nn.functional.linear(x, router, bias)
+        return lazy.torch.nn.functional.linear(x, router, bias)
     bias = None if bias is None else bias[None]
     return grouped_mm(x, router[None], None, bias=bias, batch_invariant=batch_invariant)
 
@@ -66,7 +65,7 @@ def _logits(
     if is_torch(x) and lazy.torch_gate.autocast_dtype(x) is not None:
         if not in_float32:
             return _multiply(x, router, bias, invariant)
-        with sys.modules["torch"].autocast(x.device.type, enabled=False):
+        with lazy.torch.autocast(x.device.type, enabled=False):
             return _multiply(x.float(), router, bias, invariant)
     widens = in_float32 or dtype_name(router.dtype) != dtype_name(x.dtype)
     return _multiply(_in_float32(x) if widens else x, router, bias, invariant)

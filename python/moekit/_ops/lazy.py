@@ -1,7 +1,8 @@
 """Each framework's glue, loaded by its first use.
 
 After that an attribute here is a plain look-up, which torch.compile can follow. An import statement
-in the caller would cost every call 0.4 us.
+in the caller would cost every call 0.4 us. Nor may compiled code read sys.modules: PyTorch 2.11
+goes through all of it, and fails if that imports anything.
 """
 
 from typing import Any
@@ -12,7 +13,9 @@ STRUCTS: list[type] = []
 
 def __getattr__(name: str) -> Any:
     found: Any
-    if name == "run_on_torch":
+    if name == "torch":
+        import torch as found
+    elif name == "run_on_torch":
         from moekit._torch import run as found
     elif name == "try_on_torch":
         from moekit._torch.calls import try_directly as found
