@@ -1,7 +1,7 @@
 """With this folder on the path, vLLM's CUDA wheel runs on a CPU.
 
 That wheel has the CPU platform's Python but not its compiled operators. These are plain versions
-of the few that attention needs. None computes experts or routes.
+of the few that attention and sampling need. None computes experts or routes.
 """
 
 import torch
@@ -46,6 +46,7 @@ def _attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, bl
 def supply_operators():
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
     from vllm.v1.attention.backends.cpu_attn import ops
+    from vllm.v1.sample.ops import topk_topp_sampler as sampler
 
     torch.ops._C.silu_and_mul = None  # looked up, but not called without custom operators
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
@@ -53,6 +54,7 @@ def supply_operators():
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = _store
     ops.cpu_attention_with_kv_cache = _attend
+    sampler.apply_top_k_top_p_cpu = sampler.apply_top_k_top_p_pytorch  # for a compiled warm-up
     # vLLM makes a layer's weights only once it has picked a kernel, which moekit never calls.
     for name, kernel in vars(cpu_moe).items():
         if "CPU" in name and hasattr(kernel, "is_supported_config"):
