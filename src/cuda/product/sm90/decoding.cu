@@ -18,7 +18,7 @@ template <bool NARROW> struct shape {
     static constexpr int LIMIT = NARROW ? (int)MK_RUN_STEP : MK_WIDE;
     static constexpr int THREADS = NARROW ? 384 : 512, GATHERERS = NARROW ? 32 : 64, SCALERS = 64;
     static constexpr int MULTIPLIER_REGISTERS = 192, OTHER_REGISTERS = 64;
-    static constexpr int DEPOSIT = LIMIT, RESULT_LINES = NARROW ? LIMIT : 0;
+    static constexpr int DEPOSIT = LIMIT, RESULT_LINES = NARROW ? LIMIT : 0, FREEING_LANES = 1;
     MK_DEVICE int writers(const mk_ring &ring) { return ring.gathers ? GATHERERS : 0; }
 };
 

@@ -21,6 +21,9 @@ struct shape {
     static constexpr int THREADS = 384, GATHERERS = 0, SCALERS = 64;
     static constexpr int MULTIPLIER_REGISTERS = 224, OTHER_REGISTERS = 56;
     static constexpr int RESULT_LINES = MK_MULTIPLIERS / 32 * MK_STAGING_BYTES / (2 * MK_LINE);
+    /* Every lane reads a stage's scales. One could arrive for all, and save under 1% of the time,
+     * but racecheck would not see that their reads come before the next write. */
+    static constexpr int FREEING_LANES = 32;
     MK_DEVICE int writers(const mk_ring &) { return SCALERS; }
 };
 

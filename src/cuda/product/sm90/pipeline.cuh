@@ -59,6 +59,8 @@ template <int LIMIT_> struct mk_float_shape {
     /* The most lines in a deposit, and the lines that the results have room for, or 0 if the ring
      * says that. */
     static constexpr int DEPOSIT = IS_NARROW ? LIMIT : 128, RESULT_LINES = DEPOSIT;
+    /* The lanes of a multiplier's warp that free a stage in their own block. */
+    static constexpr int FREEING_LANES = 1;
     /* The arrivals that fill a stage, besides the loader's. */
     MK_DEVICE int writers(const mk_ring &ring) { return ring.gathers ? GATHERERS : 0; }
 };
@@ -133,7 +135,7 @@ template <typename P> MK_DEVICE P mk_open_pipeline(const mk_ring &ring) {
     }
     if (threadIdx.x < MK_MOST_STAGES) {
         mk_init_barrier(at.full(threadIdx.x), 1 + P::writers(ring));
-        mk_init_barrier(at.empty(threadIdx.x), ring.paired ? 2 * WARPS : WARPS);
+        mk_init_barrier(at.empty(threadIdx.x), WARPS * (at.FREEING_LANES + ring.paired));
     }
     if (at.SCALERS && threadIdx.x < MK_TABLES) {
         mk_init_barrier(at.table_full(threadIdx.x), at.SCALERS);
@@ -263,7 +265,10 @@ template <typename P, typename Work> MK_DEVICE void mk_load_tiles(P at, const Wo
 
 template <typename P> MK_DEVICE void mk_free_stage(P at, int stage) {
     const int lane = threadIdx.x % 32;
-    if (at.IS_NARROW) {
+    if (at.FREEING_LANES == 32) {
+        mk_arrive(at.empty(stage));
+        if (at.ring.paired && lane == 0) mk_arrive_in_block(at.empty(stage), at.rank() ^ 1);
+    } else if (at.IS_NARROW) {
         if (lane == 0) mk_arrive(at.empty(stage));
     } else if (lane <= at.ring.paired) {
         mk_arrive_in_block(at.empty(stage), lane);
