@@ -29,9 +29,9 @@ static void run_on_default_threads(int64_t count, int64_t grain, moekit_task tas
 }
 #endif
 
-void mk_parallel(const mk_call *call, int64_t count, int64_t cost, moekit_task task,
-                 const void *args) {
-    int64_t grain = LEAST_NANOSECONDS / mk_max(cost, 1) + 1;
+void mk_parallel_stretches(const mk_call *call, int64_t count, int64_t cost, int64_t least,
+                           moekit_task task, const void *args) {
+    int64_t grain = mk_max(LEAST_NANOSECONDS / mk_max(cost, 1) + 1, least);
     if (count < 2 * grain) {
         task(0, count, (void *)args);
     } else if (call->context.parallel_for) {
@@ -39,6 +39,11 @@ void mk_parallel(const mk_call *call, int64_t count, int64_t cost, moekit_task t
     } else {
         run_on_default_threads(count, grain, task, (void *)args);
     }
+}
+
+void mk_parallel(const mk_call *call, int64_t count, int64_t cost, moekit_task task,
+                 const void *args) {
+    mk_parallel_stretches(call, count, cost, 1, task, args);
 }
 
 enum { MOST_LOTS = 2048 };

@@ -8,6 +8,10 @@
 void mk_parallel(const mk_call *call, int64_t count, int64_t cost, moekit_task task,
                  const void *args);
 
+/* The same, for items that cost less together: the grain is at least `least`. */
+void mk_parallel_stretches(const mk_call *call, int64_t count, int64_t cost, int64_t least,
+                           moekit_task task, const void *args);
+
 /* The same, for long items. A thread that is done takes over items that others have not begun, from
  * the ends of their ranges. */
 void mk_parallel_stealing(const mk_call *call, int64_t count, int64_t cost, moekit_task task,

@@ -12,7 +12,7 @@ style begin_problem(const problem *p, int variation) {
     s.element = p->tidy ? (type)PICK(BF16, BF16, F16) : any_float();
     if (p->in_float32) s.element = F32;
     s.arrangement = p->tidy ? (layout)PICK(TIGHT, PADDED) : any_layout();
-    s.transposed = chance(3) && !p->quantizes && !p->in_float32;
+    s.transposed = (chance(3) || p->transposed) && !p->quantizes && !p->in_float32;
     s.turned = chance(6);
     s.coded = chance(4) && (!p->tidy || (p->inputs % 16 == 0 && p->outputs % 16 == 0));
     if (p->coding || p->in_float32) s.coded = s.turned = false;

@@ -72,7 +72,7 @@ typedef struct {
     int64_t top_k;                    /* 0 for grouped rows */
     bool tidy;                        /* 16-bit types, and everything a multiple of 16 bytes */
     bool exact_fit;                   /* no more slots than the rows need */
-    bool in_pieces, invariant, non_finite;
+    bool in_pieces, invariant, non_finite, transposed;
     bool in_float32;      /* the rows, with weights of floats that lie by output */
     bool without_offsets; /* for one expert and an exact fit */
     bool quantizes;       /* its tokens, and has the weights and rows for which a Hopper does */

@@ -83,6 +83,17 @@ void ffn_one_token(int variation) {
     check_layer(p, variation);
 }
 
+/* Around the CPU's widest tiles: those of short runs, whose weights' outputs are contiguous. */
+void ffn_long_lines(int variation) {
+    problem p = {.experts = 2, .tidy = true, .exact_fit = true, .transposed = variation % 4 != 3};
+    const int64_t wide = PICK(2880, 3072, 3072 + 96);
+    p.inputs = chance(4) ? wide : 32;
+    p.outputs = wide + 32 - p.inputs;
+    p.top_k = PICK(0, 2);
+    p.counts = (int64_t[]){PICK(1, 2), PICK(0, 1, 6, 7)};
+    check_layer(p, variation);
+}
+
 /* Lines of one stage and of many, for the GPU's kernel for one token. Keeping the preactivation
  * takes the usual kernels, whose bits it must have. */
 void ffn_lone_token(int variation) {

@@ -29,7 +29,8 @@ static bool takes(const mk_product *product, int32_t rows) {
     if (product->quantize_tokens && mk_traits(w->format).bits == 4 &&
         rows <= MK_MOST_INTEGER_ROWS * parts_of_weight(w))
         return false;
-    return rows >= (w->by_outputs ? MK_LEAST_LEFT_ROWS : MK_LEAST_TILE_ROWS);
+    if (!w->by_outputs) return rows >= MK_LEAST_TILE_ROWS;
+    return rows >= (w->format == MK_FORMAT_BF16 ? MK_LEAST_PLAIN_LEFT_ROWS : MK_LEAST_LEFT_ROWS);
 }
 
 /* Stores a tile of tokens as the left operand, or turned as the right one. */

@@ -4,7 +4,7 @@
 
 #include "cpu/kernels.h"
 
-enum { MK_WIDEST_TILE = 2048 };
+enum { MK_WIDEST_TILE = 3072 };
 
 /* A run of one expert's rows by some columns of the result. A row of sums has a second part at
  * column `second`, if the product has `more` or a gated activation: the sums over the further

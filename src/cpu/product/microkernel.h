@@ -10,7 +10,7 @@
 enum { MK_RUN_ROWS = 48, MK_LONG_RUN_ROWS = 160, MK_BATCH_ROWS = 1024 };
 
 /* Panels are a multiple of MK_PANEL_STEP outputs wide, but for the matrix's last. */
-enum { MK_PANEL_STEP = 64, MK_PANEL_SLACK = 32, MK_PANEL_ROW_STEP = 16 };
+enum { MK_PANEL_STEP = 64, MK_PANEL_SLACK = 32 };
 
 /* Room for a packed row: float32 in an odd number of 128-byte steps, so that rows read side by side
  * do not compete for cache sets. */
@@ -27,7 +27,7 @@ typedef struct {
     const char *packed;
     /* The result, [rows, outputs], with rows aligned to 64 bytes. They may be written up to a
      * multiple of MK_PANEL_STEP, and MK_PANEL_SLACK further, and so may the rows up to a multiple
-     * of MK_PANEL_ROW_STEP. */
+     * of the microkernel's `row_step`. */
     float *sums;
     int64_t sums_stride; /* floats */
 } mk_panel;

@@ -1,6 +1,7 @@
 /* The grouped product's driver. Each expert's rows are cut into runs, and a batch of runs is
  * gathered and packed into the scratch. Then a task takes one tile: a run by some of the result's
  * columns, from the microkernel's sums to the epilogue. */
+#include "cpu/product/decode.h"
 #include "cpu/product/epilogue.h"
 #include "cpu/product/groups.h"
 #include "cpu/product/microkernel.h"
@@ -8,12 +9,10 @@
 /* An odd number of cache lines between rows of sums keeps them out of each other's cache sets. */
 enum { BATCH_RUNS = 512, USUAL_TILE = 128, SUMS_GAP = MK_PANEL_SLACK + 16 };
 /* Weights whose outputs are contiguous take tiles as wide as this many sums allow, as memory gives
- * long stretches fastest. Past WIDE_TILE, they must leave enough tiles to share among threads. */
-enum {
-    MOST_SUMS = 2 * MK_PANEL_ROW_STEP * (MK_WIDEST_TILE + SUMS_GAP),
-    WIDE_TILE = 512,
-    ENOUGH_TILES = 32
-};
+ * whole lines fastest. Past WIDE_TILE, they must leave enough tiles to share among threads. */
+enum { MOST_SUMS = 32 * (2048 + SUMS_GAP), WIDE_TILE = 512, ENOUGH_TILES = 32, LEAST_SHARE = 256 };
+/* A run of up to this many rows takes about as long as reading its weights, if they are floats. */
+enum { SHORT_RUN = 6 };
 _Static_assert(MK_PANEL_STEP % MK_DOT_COLUMNS == 0, "a tile holds whole parts of the dots");
 
 typedef struct {
@@ -68,7 +67,8 @@ static void multiply_tile(const batch *b, const run *r, const mk_tile *tile) {
                       .sums = tile->sums,
                       .sums_stride = tile->stride};
     /* If the tile has all the gates, the ups follow them in memory. */
-    const bool is_joined = b->has_ups && spread == 1 && !p->more.data && b->cols == b->tile_cols;
+    const bool is_joined = b->has_ups && spread == 1 && !p->more.data && tile->cols == b->cols &&
+                           tile->second == b->cols;
     if (is_joined) panel.outputs *= 2;
     r->microkernel->multiply(&panel);
     if (is_joined) return;
@@ -86,6 +86,20 @@ static void multiply_tile(const batch *b, const run *r, const mk_tile *tile) {
 
 static int64_t sums_stride(const batch *b) { return b->sums_parts * b->tile_cols + SUMS_GAP; }
 
+/* `width` is a multiple of MK_PANEL_STEP, and may reach past the last column. */
+static void run_tile(const batch *b, const run *r, int64_t first_col, int64_t width, float *sums) {
+    const mk_tile tile = {.expert = r->expert,
+                          .first_row = r->first,
+                          .rows = r->count,
+                          .first_col = (int32_t)first_col,
+                          .cols = (int32_t)mk_min(b->cols - first_col, width),
+                          .sums = sums,
+                          .stride = sums_stride(b),
+                          .second = width};
+    multiply_tile(b, r, &tile);
+    MK_SIMD(mk_cpu_epilogue)(b->product, &tile);
+}
+
 static void run_tiles(int64_t begin, int64_t end, void *argument) {
     const batch *b = argument;
     _Alignas(64) float sums[b->sums_rows * sums_stride(b)];
@@ -95,25 +109,39 @@ static void run_tiles(int64_t begin, int64_t end, void *argument) {
         first -= first->runs_before;
         const int64_t turn = index - (first - b->runs) * b->tiles;
         const run *r = first + turn % first->runs_of_expert;
-        const int32_t first_col = (int32_t)(turn / first->runs_of_expert) * b->tile_cols;
-        const mk_tile tile = {.expert = r->expert,
-                              .first_row = r->first,
-                              .rows = r->count,
-                              .first_col = first_col,
-                              .cols = (int32_t)mk_min(b->cols - first_col, b->tile_cols),
-                              .sums = sums,
-                              .stride = sums_stride(b),
-                              .second = b->tile_cols};
-        multiply_tile(b, r, &tile);
-        MK_SIMD(mk_cpu_epilogue)(b->product, &tile);
+        run_tile(b, r, turn / first->runs_of_expert * b->tile_cols, b->tile_cols, sums);
     }
 }
 
+/* Takes a range of all the runs' steps of columns, in as few tiles as fit. */
+static void run_steps(int64_t begin, int64_t end, void *argument) {
+    const batch *b = argument;
+    _Alignas(64) float sums[b->sums_rows * sums_stride(b)];
+    const int64_t of_run = mk_ceil_div(b->cols, MK_PANEL_STEP);
+    while (begin < end) {
+        const int64_t first = begin % of_run, left = mk_min(end - begin, of_run - first),
+                      steps = mk_ceil_div(left, mk_ceil_div(left * MK_PANEL_STEP, b->tile_cols));
+        run_tile(b, &b->runs[begin / of_run], first * MK_PANEL_STEP, steps * MK_PANEL_STEP, sums);
+        begin += steps;
+    }
+}
+
+/* A few short runs are not cut beforehand, which would narrow their tiles for threads that may not
+ * be there. They cost alike, so no thread need take over another's. */
+static bool is_cut_by_threads(const batch *b) {
+    const mk_weights *w = &b->product->weights;
+    return w->by_outputs && !mk_traits(w->format).scale_types && b->run_count < ENOUGH_TILES &&
+           b->sums_rows <= SHORT_RUN;
+}
+
 static int64_t widest_tile(const batch *b) {
-    if (!b->product->weights.by_outputs) return USUAL_TILE / b->sums_parts;
-    const int64_t room = (MOST_SUMS / b->sums_rows - SUMS_GAP) / b->sums_parts,
-                  share = mk_clamp((int64_t)b->cols * b->run_count / ENOUGH_TILES, WIDE_TILE,
-                                   MK_WIDEST_TILE);
+    const mk_weights *w = &b->product->weights;
+    if (!w->by_outputs) return USUAL_TILE / b->sums_parts;
+    /* The scales of a line of gates and ups are read at once. */
+    const int64_t most = mk_traits(w->format).scale_types ? MK_LONGEST_PATCH / 2 : MK_WIDEST_TILE,
+                  room = (MOST_SUMS / b->sums_rows - SUMS_GAP) / b->sums_parts,
+                  tiles = is_cut_by_threads(b) ? 1 : ENOUGH_TILES,
+                  share = mk_clamp((int64_t)b->cols * b->run_count / tiles, WIDE_TILE, most);
     return mk_min(room, share) / MK_PANEL_STEP * MK_PANEL_STEP;
 }
 
@@ -125,11 +153,16 @@ static void run_batch(mk_call *call, batch *b) {
     b->tile_cols = (int32_t)mk_round_up(even_share, MK_PANEL_STEP);
     b->tiles = (int32_t)mk_ceil_div(b->cols, b->tile_cols);
     mk_parallel(call, b->run_count, mk_cost_of_bytes(run_rows * row_bytes), pack_runs, b);
-    mk_parallel_stealing(call, (int64_t)b->run_count * b->tiles,
-                         mk_cost_of_bytes(b->tile_cols * row_bytes / 2 * (1 + run_rows / 4)),
-                         run_tiles, b);
-    b->run_count = b->rows = 0;
-    b->sums_rows = MK_PANEL_ROW_STEP;
+    const int64_t col_bytes = row_bytes / 2 * (1 + run_rows / 4);
+    if (is_cut_by_threads(b)) {
+        mk_parallel_stretches(call, b->run_count * mk_ceil_div(b->cols, MK_PANEL_STEP),
+                              mk_cost_of_bytes(MK_PANEL_STEP * col_bytes),
+                              LEAST_SHARE / MK_PANEL_STEP, run_steps, b);
+    } else {
+        mk_parallel_stealing(call, (int64_t)b->run_count * b->tiles,
+                             mk_cost_of_bytes(b->tile_cols * col_bytes), run_tiles, b);
+    }
+    b->run_count = b->rows = b->sums_rows = 0;
 }
 
 static const mk_microkernel *choose_microkernel(const mk_product *product, int32_t rows) {
@@ -152,8 +185,7 @@ void MK_SIMD(mk_cpu_product)(mk_call *call, const mk_product *product) {
     b.has_ups = product->epilogue == MK_ACTIVATE && product->recipe.gated;
     b.sums_parts = b.has_ups || product->more.data ? 2 : 1;
     b.cols = b.has_ups ? (int32_t)product->target.cols : product->weights.outputs;
-    b.run_count = b.rows = 0;
-    b.sums_rows = MK_PANEL_ROW_STEP;
+    b.run_count = b.rows = b.sums_rows = 0;
     for (int32_t expert = 0; expert < product->groups->experts; expert++) {
         const mk_group group = mk_group_of(product->groups, expert);
         if (!group.count) continue;
@@ -168,7 +200,7 @@ void MK_SIMD(mk_cpu_product)(mk_call *call, const mk_product *product) {
             *r = (run){expert, group.first + (int32_t)done, count, b.rows, before, 0, microkernel};
             r[-before].runs_of_expert++;
             b.rows += count;
-            b.sums_rows = (int32_t)mk_max(b.sums_rows, mk_round_up(count, MK_PANEL_ROW_STEP));
+            b.sums_rows = (int32_t)mk_max(b.sums_rows, mk_round_up(count, microkernel->row_step));
         }
     }
     run_batch(call, &b);

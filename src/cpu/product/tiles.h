@@ -10,8 +10,7 @@
 
 /* A tile has 16 rows of 64 bytes, and a block is up to two tiles by two. */
 enum { MK_TILE = 16, MK_TILE_BYTES = 64, MK_TILE_DEPTH = 32, MK_TWO_TILES = 2 * MK_TILE };
-_Static_assert(MK_TILE == MK_LANES && MK_TILE == (int)MK_PANEL_ROW_STEP,
-               "a tile's row is a vector");
+_Static_assert(MK_TILE == MK_LANES, "a tile's row is a vector");
 
 /* Bytes from a tile's row to the next, to the block's other tile, and to the next step's tile. */
 typedef struct {

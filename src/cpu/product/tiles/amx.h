@@ -10,7 +10,8 @@
 #define MK_TILES(name) name##_amx
 
 /* For fewer rows, vectors read the weights faster. A row's bits must not depend on that choice. */
-enum { MK_LEAST_TILE_ROWS = 3, MK_LEAST_LEFT_ROWS = 3, MK_TILES_BEAT_VECTORS = true };
+enum { MK_LEAST_TILE_ROWS = 3, MK_LEAST_LEFT_ROWS = 3, MK_LEAST_PLAIN_LEFT_ROWS = 7 };
+enum { MK_TILES_BEAT_VECTORS = true };
 enum { MK_MOST_INTEGER_ROWS = 4 }; /* for which integer products cost less than decoding a part */
 
 /* Other libraries set up the same thread's tiles their own way, so no setting is relied on twice.

@@ -8,7 +8,8 @@
 
 /* As the right operand, tokens must fill most lanes. As the left, they must pay for pairing lines.
  */
-enum { MK_LEAST_TILE_ROWS = 14, MK_LEAST_LEFT_ROWS = 4, MK_TILES_BEAT_VECTORS = false };
+enum { MK_LEAST_TILE_ROWS = 14, MK_LEAST_LEFT_ROWS = 4, MK_LEAST_PLAIN_LEFT_ROWS = 4 };
+enum { MK_TILES_BEAT_VECTORS = false };
 enum { MK_MOST_INTEGER_ROWS = 16 }; /* for which integer products cost less than decoding does */
 enum { MK_STRIP = 8 };
 
