@@ -15,7 +15,7 @@ enum { MOST_SUMS = 12 };
 enum { MOST_SUMS = 24 };
 #endif
 enum { TILE_VECTORS = 4, TILE_ROWS = 6, TILE_WIDTH = TILE_VECTORS * MK_LANES };
-enum { STREAMS = 8, PASS_ROWS = 2, MOST_PASSES = 4, WIDTH = 64, DEPTH = 64 };
+enum { STREAMS = 8, PASS_ROWS = 2, MOST_PASSES = 4, WIDTH = 64, DEPTH = 64, WIDEST_WINDOW = 2048 };
 _Static_assert(MK_STEP % MK_PAIR == 0 && MK_STEP <= MK_PANEL_SLACK, "tiles fit the sums");
 
 typedef struct {
@@ -145,13 +145,12 @@ MK_INLINE void add_tiles(int count, const task *t, block *b, int row) {
         add_tile(count, 2, t, b, output, row);
 }
 
-/* Takes the outputs from `first` on, a window of DEPTH lines at a time, and fetches the next. */
-static void multiply_long_run(const task *t, const mk_lines *l, int64_t first) {
+/* Takes some outputs a window of DEPTH lines at a time, and fetches the next. */
+static void multiply_windows(const task *t, const mk_lines *l, int64_t first, int64_t end) {
     block b;
-    const int64_t end = t->first + t->count,
-                  tiles = mk_ceil_div(t->rows, TILE_ROWS) *
+    const int64_t tiles = mk_ceil_div(t->rows, TILE_ROWS) *
                           mk_ceil_div(end - first, MOST_SUMS / TILE_ROWS * MK_LANES);
-    for (int64_t input = 0; first < end && input < t->inputs; input += DEPTH) {
+    for (int64_t input = 0; input < t->inputs; input += DEPTH) {
         const mk_patch window = {input, mk_min(t->inputs - input, DEPTH), first, end - first};
         b.fetcher = mk_fetcher_after(l, &window, t->inputs);
         /* A tile fetches once for two lines, and the last step along a line may be short. */
@@ -168,6 +167,15 @@ static void multiply_long_run(const task *t, const mk_lines *l, int64_t first) {
                 MK_BY_COUNT(add_tiles, count, TILE_ROWS, t, &b, row);
             }
         }
+    }
+}
+
+/* Takes the outputs from `first` on, in windows that are narrow enough to stay in L2. */
+static void multiply_long_run(const task *t, const mk_lines *l, int64_t first) {
+    for (int64_t left = t->first + t->count - first, width; left > 0;
+         left -= width, first += width) {
+        width = mk_min(mk_round_up(left / mk_ceil_div(left, WIDEST_WINDOW), WIDTH), left);
+        multiply_windows(t, l, first, first + width);
     }
 }
 
