@@ -162,7 +162,8 @@ static void run_batch(mk_call *call, batch *b) {
         mk_parallel_stealing(call, (int64_t)b->run_count * b->tiles,
                              mk_cost_of_bytes(b->tile_cols * col_bytes), run_tiles, b);
     }
-    b->run_count = b->rows = b->sums_rows = 0;
+    b->run_count = b->rows = 0;
+    b->sums_rows = 1;
 }
 
 static const mk_microkernel *choose_microkernel(const mk_product *product, int32_t rows) {
@@ -185,7 +186,8 @@ void MK_SIMD(mk_cpu_product)(mk_call *call, const mk_product *product) {
     b.has_ups = product->epilogue == MK_ACTIVATE && product->recipe.gated;
     b.sums_parts = b.has_ups || product->more.data ? 2 : 1;
     b.cols = b.has_ups ? (int32_t)product->target.cols : product->weights.outputs;
-    b.run_count = b.rows = b.sums_rows = 0;
+    b.run_count = b.rows = 0;
+    b.sums_rows = 1;
     for (int32_t expert = 0; expert < product->groups->experts; expert++) {
         const mk_group group = mk_group_of(product->groups, expert);
         if (!group.count) continue;
