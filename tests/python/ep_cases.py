@@ -175,7 +175,7 @@ def run_process(groups, barrier, rank, ranks, device, engines):
         if device == "cpu" and window_ranks != 2:
             for case in ep_failures.IN_STEP:
                 case(make)
-            for case in ep_failures.OF_PROCESSES[bool(window_ranks) * 2 :]:
+            for case in ep_failures.OF_PROCESSES[bool(window_ranks) * 3 :]:
                 case(make, partial(barrier, group))
         if hasattr(group, "Iallreduce"):
             ep_failures.mpi_makes_progress_during_a_wait(make, group)

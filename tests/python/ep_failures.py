@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -149,6 +150,29 @@ def a_failure_at_each_point_of_creation(make, barrier):
     barrier()
 
 
+def a_failure_while_others_open_its_window(make, barrier):
+    """The last rank fails after the others have found its file, the last that they look for."""
+    with make(**SIZES) as ep:
+        check_in_step(ep, 0)
+    read_link, found = os.readlink, []
+
+    def read_slowly(path):
+        found.append(read_link(path))
+        if len(found) == ep.ranks:
+            time.sleep(0.1 if is_last(ep) else 0.4)
+            if is_last(ep):
+                raise Injected
+        return found[-1]
+
+    words = None if is_last(ep) else f"rank {ep.ranks - 1} could not .*Injected"
+    with (
+        pytest.raises(Injected if is_last(ep) else RuntimeError, match=words),
+        mock.patch("os.readlink", read_slowly),
+    ):
+        make(**SIZES)
+    barrier()
+
+
 @contextlib.contextmanager
 def without_descriptors():
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -220,6 +244,7 @@ def cut_short(ep, how):
 
 OF_PROCESSES = [
     a_failure_at_each_point_of_creation,
+    a_failure_while_others_open_its_window,
     a_rank_that_cannot_join,
     a_wait_that_is_cut_short,
 ]

@@ -104,7 +104,8 @@ class Engine:
         """Each rank's window, or None. Ranks of one machine open each other's memory files, which
         have no name to leave behind and do not count against /dev/shm."""
         label = f"moekit-{uuid.uuid4()}"
-        with open(os.memfd_create(label), "r+b") as file:
+        # A rank that fails says so before it closes its file, which others may be about to open.
+        with open(os.memfd_create(label), "r+b") as file, self.meeting.all_or_none():
             file.truncate(size)
             offers = self.gather((f"/proc/{os.getpid()}/fd/{file.fileno()}", label))
             windows: list[Any] = [None] * self.ranks
