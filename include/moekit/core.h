@@ -30,7 +30,7 @@
 #define MOEKIT_API __attribute__((visibility("default")))
 #endif
 
-#define MOEKIT_VERSION "0.1.0"
+#define MOEKIT_VERSION "0.2.0"
 
 #define MOEKIT_MAX_EXPERTS 4096
 #define MOEKIT_MAX_TOP_K 256
