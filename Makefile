@@ -30,7 +30,7 @@ CMAKE := cmake
 endif
 
 # $(call build,folder,target,CMake options)
-build = $(CMAKE) -S . -B build/$(1) --log-level=WARNING $(CMAKE_ARGS) $(3) && \
+build = $(CMAKE) -S . -B build/$(1) --log-level=NOTICE $(CMAKE_ARGS) $(3) && \
 	$(CMAKE) --build build/$(1) --target $(2) -j $(JOBS) -- --no-print-directory
 
 .PHONY: run test test-c test-ep test-python test-oldest test-protocol test-threads test-node test-sanitizers \

@@ -1,33 +1,19 @@
-# Adds the CUDA kernels if the toolkit is there, and sets moekit_has_cuda.
-set(moekit_has_cuda OFF)
-if(MOEKIT_CUDA STREQUAL "AUTO")
-  find_package(CUDAToolkit 12.0 QUIET)
-elseif(MOEKIT_CUDA)
-  find_package(CUDAToolkit 12.0 REQUIRED)
-endif()
-
-if(MOEKIT_CUDA AND CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
-  # nvcc also needs a C++ compiler that it supports.
-  get_filename_component(cuda_bin ${CUDAToolkit_NVCC_EXECUTABLE} DIRECTORY)
-  set(ENV{PATH} "${cuda_bin}:$ENV{PATH}")
-  include(CheckLanguage)
-  check_language(CUDA)
-  if(CMAKE_CUDA_COMPILER OR NOT MOEKIT_CUDA STREQUAL "AUTO")
-    set(moekit_has_cuda ON)
+# Adds the CUDA kernels if they can be built, and sets moekit_has_cuda.
+include(${CMAKE_CURRENT_LIST_DIR}/find_cuda.cmake)
+if(moekit_without_cuda)
+  if(MOEKIT_CUDA STREQUAL "AUTO")
+    message(NOTICE "moekit: building for the CPU alone, as ${moekit_without_cuda}")
+  elseif(MOEKIT_CUDA)
+    message(FATAL_ERROR "moekit: MOEKIT_CUDA is on, but ${moekit_without_cuda}")
   endif()
-endif()
-if(NOT moekit_has_cuda)
-  message(STATUS "moekit: building without CUDA")
+  # pip hides the line above, so the error of a call on a GPU repeats it.
+  set_source_files_properties(src/ops/backend.c PROPERTIES
+    COMPILE_DEFINITIONS "MOEKIT_WITHOUT_CUDA=\"${moekit_without_cuda}\"")
+  set(moekit_has_cuda OFF)
   return()
 endif()
 
-if(NOT CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
-  # Machine code for all that the toolkit knows, since an older driver cannot load its PTX.
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
-  if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
-    list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
-  endif()
-endif()
+set(moekit_has_cuda ON)
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)

@@ -16,8 +16,8 @@ const mk_kernels *mk_backend(mk_call *call) {
     return mk_cuda_backend(call);
 #else
     mk_fail(call, MOEKIT_ERROR_NO_GPU,
-            "cuda:%d: no GPU support, as moekit was built without the CUDA toolkit",
-            call->device.index);
+            "cuda:%d: no GPU support; moekit was built without it, as %s", call->device.index,
+            MOEKIT_WITHOUT_CUDA);
     return NULL;
 #endif
 }
