@@ -7,6 +7,8 @@ endif()
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS extension/*.c)
 add_library(_native MODULE ${sources})
 set_target_properties(_native PROPERTIES PREFIX "" SUFFIX ".abi3.so" LINKER_LANGUAGE C)
+# For the lists of names alone.
+target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030A0000)
 # A call makes about a hundred calls into Python's library; spare each its jump through a stub.
 target_compile_options(_native PRIVATE -fno-plt)

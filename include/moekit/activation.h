@@ -4,17 +4,21 @@
 
 #include "moekit/core.h"
 
-/* With g = min(gate, limit) and u = clamp(up, -limit, limit) + up_offset: */
+/* With g = min(gate, limit), u = clamp(up, -up_limit, up_limit) + up_offset,
+ * s(v) = sigmoid(alpha * v) and cap(v, c) = c * tanh(v / c): */
 enum {
-    MOEKIT_SWIGLU = 0,     /* g * sigmoid(alpha * g) * u */
+    MOEKIT_SWIGLU = 0,     /* g * s(g) * u */
     MOEKIT_GEGLU = 1,      /* gelu(g) * u */
     MOEKIT_GEGLU_TANH = 2, /* the same, with gelu's tanh form */
-    /* The rest are ungated, so x has no up half. */
-    MOEKIT_RELU2 = 3,    /* max(g, 0)^2 */
-    MOEKIT_RELU = 4,     /* max(g, 0) */
-    MOEKIT_SILU = 5,     /* g * sigmoid(alpha * g) */
-    MOEKIT_GELU = 6,     /* gelu(g) */
-    MOEKIT_GELU_TANH = 7 /* gelu's tanh form */
+    /* These five are ungated, so x has no up half. */
+    MOEKIT_RELU2 = 3,     /* max(g, 0)^2 */
+    MOEKIT_RELU = 4,      /* max(g, 0) */
+    MOEKIT_SILU = 5,      /* g * s(g) */
+    MOEKIT_GELU = 6,      /* gelu(g) */
+    MOEKIT_GELU_TANH = 7, /* gelu's tanh form */
+    /* These two are gated, and need a limit. */
+    MOEKIT_SWIGLU_STEP = 8, /* min(gate * s(gate), limit) * u */
+    MOEKIT_SITU = 9         /* cap(gate, limit) * s(gate) * (cap(up, up_limit) + up_offset) */
 };
 
 typedef struct moekit_activate_options {
@@ -28,6 +32,7 @@ typedef struct moekit_activate_options {
     float alpha;          /* 0 means 1 */
     float up_offset;
     int64_t by_multiplier; /* non-zero: Paddle's FP8 formula (fp8.h), with an epsilon of 0 */
+    float up_limit;        /* 0 means the same as limit, and infinity none */
 } moekit_activate_options;
 
 /* x: float [R, 2 * I], or [R, I] if ungated.  y: [R, I], of x's type or FP8.
@@ -37,7 +42,8 @@ MOEKIT_API moekit_status moekit_activate(const moekit_tensor *x,
                                          const moekit_tensor *y, const moekit_context *context);
 
 /* grad_y: [R, I] and grad_x: like x, both of x's type.  grad_weights: float32 [R], or null.
- * Takes the forward call's options and ignores their scales. */
+ * Takes the forward call's options and ignores their scales. A value exactly at its limit still
+ * passes its gradient. */
 MOEKIT_API moekit_status moekit_activate_backward(
     const moekit_tensor *grad_y, const moekit_tensor *x, const moekit_activate_options *options,
     const moekit_tensor *grad_x, const moekit_tensor *grad_weights, const moekit_context *context);

@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from moekit._ep.shards import Shards, experts_and_matrices
 from moekit._ops import balance
+from moekit._ops.activation import GATED
 from moekit._ops.ffn import expert_ffn
 from moekit._ops.layer import run_layer
 
 __all__ = ["MoE", "keep_sharded"]
-
-_GATED = "swiglu", "geglu", "geglu_tanh"
 
 
 def _draw(matrix: Tensor, generator: torch.Generator | None = None) -> None:
@@ -96,7 +95,7 @@ class MoE(nn.Module):
         self.top_k, self.options = top_k, options
         self.float32_logits = options.pop("float32_logits", False)
         self.balance_loss, self.z_loss, self.bias_rate = balance_loss, z_loss, bias_rate
-        halves = 2 if options.get("activation", "swiglu") in _GATED else 1
+        halves = 2 if options.get("activation", "swiglu") in GATED else 1
         factory: dict[str, Any] = {"device": device, "dtype": dtype or torch.get_default_dtype()}
 
         def matrix(rows: int, columns: int, is_wanted: object = True) -> Any:

@@ -3,7 +3,7 @@
 #include "cpu/halves.h"
 #include "cpu/kernels.h"
 
-#include "math/activation.h"
+#include "math/curves.h"
 
 typedef struct {
     vf gate[MK_BLOCK_VECTORS], up[MK_BLOCK_VECTORS];
@@ -31,7 +31,7 @@ MK_INLINE void activate_row(mk_type type, const mk_activate_args *args, int64_t 
         load_halves(type, &recipe, args->y.cols, mk_row(&args->x, row), col, &h);
         for (int v = 0; v < MK_BLOCK_VECTORS; v++) {
             mk_clamp_halves(&recipe, &h.gate[v], &h.up[v]);
-            y[v] = mk_activate(recipe.kind, &recipe, h.gate[v], h.up[v]) * weight;
+            y[v] = mk_activate(recipe.curve, false, &recipe, h.gate[v], h.up[v]) * weight;
         }
         if (args->scales.data) {
             mk_quantize_block(y, &args->y, &args->scales, row, col, length);
@@ -62,8 +62,8 @@ MK_INLINE void differentiate_row(mk_type type, const mk_activate_args *args, int
         load_halves(type, &recipe, args->y.cols, mk_row(&args->x, row), col, &h);
         mk_load_block(type, mk_row(&args->y, row), col, length, grad);
         for (int v = 0; v < MK_BLOCK_VECTORS; v++) {
-            mk_activation_grads grads =
-                mk_activate_backward(recipe.kind, &recipe, grad[v], h.gate[v], h.up[v], weight);
+            mk_activation_grads grads = mk_activate_backward(recipe.curve, false, &recipe, grad[v],
+                                                             h.gate[v], h.up[v], weight);
             h.gate[v] = grads.gate;
             h.up[v] = grads.up;
             grad_weight += grads.weight;

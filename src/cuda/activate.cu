@@ -1,7 +1,7 @@
 #include "cuda/kernels.cuh"
 #include "cuda/packs.cuh"
 
-#include "math/activation.h"
+#include "math/curves.h"
 
 template <int N> struct halves { float gate[N], up[N]; };
 
@@ -52,12 +52,20 @@ MK_INLINE constexpr int pack_length(int type, bool fp8) {
     return fp8 && type != MK_GENERAL ? 16 : mk_pack_length(type);
 }
 
+/* The curves from this one on are rare, and share kernels that tell them apart as they run. */
+enum { RARE = MK_CLAMPED_SWISH };
+
+template <int CURVE> MK_DEVICE int curve_of(const mk_activation &recipe) {
+    return CURVE == RARE && recipe.curve > CURVE ? recipe.curve : CURVE;
+}
+
 /* With FP8 output the arithmetic takes as long as the memory, so PLAIN leaves out the limit, the
  * weights, interleaving and ungated twins. */
-template <int TYPE, int KIND, bool FP8, bool PLAIN>
+template <int TYPE, int CURVE, bool FP8, bool PLAIN>
 static __global__ void activate(mk_activate_args args, MK_PARAMETER mk_items items) {
     if (PLAIN) args.recipe.interleaved = false;
-    if (PLAIN || KIND >= MOEKIT_RELU2) args.recipe.gated = KIND < MOEKIT_RELU2;
+    if (PLAIN || (CURVE != RARE && !mk_may_be_gated(CURVE)))
+        args.recipe.gated = mk_may_be_gated(CURVE);
     constexpr int N = pack_length(TYPE, FP8);
     const mk_item item = mk_item_at(items, mk_thread_index());
     const int64_t row = item.row, col = item.index * N;
@@ -73,7 +81,8 @@ static __global__ void activate(mk_activate_args args, MK_PARAMETER mk_items ite
 #pragma unroll
     for (int i = 0; i < N; i++) {
         if (!PLAIN) mk_clamp_halves(&args.recipe, &h.gate[i], &h.up[i]);
-        y[i] = mk_activate(KIND, &args.recipe, h.gate[i], h.up[i]) * weight;
+        y[i] = mk_activate(curve_of<CURVE>(args.recipe), false, &args.recipe, h.gate[i], h.up[i]) *
+               weight;
     }
     if (FP8 && !PLAIN && args.scales.most_multiplier)
         return mk_quantize_and_store<TYPE, true>(args.y, args.scales, row, col, y, live);
@@ -82,7 +91,7 @@ static __global__ void activate(mk_activate_args args, MK_PARAMETER mk_items ite
 }
 
 /* Returns these elements' part in the gradient of the row's weight. */
-template <int TYPE, int KIND>
+template <int TYPE, int CURVE>
 MK_DEVICE float differentiate(const mk_activate_args &args, int64_t row, int64_t col) {
     constexpr int N = mk_pack_length(TYPE);
     float weight = mk_get_weight(&args.weights, 0, row), grad[N], grad_weight = 0;
@@ -91,8 +100,8 @@ MK_DEVICE float differentiate(const mk_activate_args &args, int64_t row, int64_t
     mk_unpack(grad_pack, grad);
 #pragma unroll
     for (int i = 0; i < N; i++) {
-        mk_activation_grads grads =
-            mk_activate_backward(KIND, &args.recipe, grad[i], h.gate[i], h.up[i], weight);
+        mk_activation_grads grads = mk_activate_backward(
+            curve_of<CURVE>(args.recipe), false, &args.recipe, grad[i], h.gate[i], h.up[i], weight);
         h.gate[i] = grads.gate;
         h.up[i] = grads.up;
         grad_weight += grads.weight;
@@ -103,7 +112,7 @@ MK_DEVICE float differentiate(const mk_activate_args &args, int64_t row, int64_t
 
 /* An item is a pack or, when the weights' gradient needs a sum, a lane of the warp that has the
  * row. */
-template <int TYPE, int KIND>
+template <int TYPE, int CURVE>
 static __global__ void activate_backward(MK_PARAMETER mk_activate_args args,
                                          MK_PARAMETER mk_items items) {
     constexpr int N = mk_pack_length(TYPE);
@@ -112,13 +121,14 @@ static __global__ void activate_backward(MK_PARAMETER mk_activate_args args,
     if (item.row >= args.x.rows) return;
     float grad_weight = 0;
     for (int64_t col = item.index * N; col < args.y.cols; col += items.width * N)
-        grad_weight += differentiate<TYPE, KIND>(args, item.row, col);
+        grad_weight += differentiate<TYPE, CURVE>(args, item.row, col);
     if (!args.grad_weights.data) return;
     grad_weight = mk_team_sum<32>(grad_weight);
     if (item.index == 0) mk_floats(&args.grad_weights, 0)[item.row] = grad_weight;
 }
 
-template <int KIND> static void launch(mk_call *call, const mk_activate_args *args, bool backward) {
+template <int CURVE>
+static void launch(mk_call *call, const mk_activate_args *args, bool backward) {
     bool fp8 = args->scales.data;
     int n = pack_length(args->x.type, fp8);
     bool fits = mk_fits_packs(args->x, n) && mk_fits_packs(args->y, n) &&
@@ -127,31 +137,29 @@ template <int KIND> static void launch(mk_call *call, const mk_activate_args *ar
         args->grad_weights.data
             ? mk_make_items(args->x.rows, 32)
             : mk_pack_items(args->x.rows, args->y.cols, fits ? n : mk_pack_length(MK_GENERAL), fp8);
-    auto forward = fp8 ? MK_BY_PACK_TYPE(fits, args->x.type, activate, KIND, true, false)
-                       : MK_BY_PACK_TYPE(fits, args->x.type, activate, KIND, false, false);
-    bool plain = args->recipe.limit == INFINITY && !args->weights.data &&
-                 !args->recipe.interleaved && !args->scales.most_multiplier &&
-                 args->recipe.gated == (KIND < MOEKIT_RELU2);
-    if (plain && fits && args->x.type == MK_BF16)
-        forward = fp8 ? activate<MK_BF16, KIND, true, true> : activate<MK_BF16, KIND, false, true>;
+    auto forward = fp8 ? MK_BY_PACK_TYPE(fits, args->x.type, activate, CURVE, true, false)
+                       : MK_BY_PACK_TYPE(fits, args->x.type, activate, CURVE, false, false);
+    if constexpr (CURVE != RARE) {
+        const mk_activation &recipe = args->recipe;
+        const bool plain = recipe.gate_limit == INFINITY && recipe.up_limit == INFINITY &&
+                           !args->weights.data && !recipe.interleaved &&
+                           !args->scales.most_multiplier && recipe.gated == mk_may_be_gated(CURVE);
+        if (plain && fits && args->x.type == MK_BF16)
+            forward =
+                fp8 ? activate<MK_BF16, CURVE, true, true> : activate<MK_BF16, CURVE, false, true>;
+    }
     mk_launch(call,
-              backward ? MK_BY_PACK_TYPE(fits, args->x.type, activate_backward, KIND) : forward,
+              backward ? MK_BY_PACK_TYPE(fits, args->x.type, activate_backward, CURVE) : forward,
               mk_cover(items.count), *args, items);
 }
 
-static void launch_kind(mk_call *call, const mk_activate_args *args, bool backward) {
-    switch (args->recipe.kind) {
-    case MOEKIT_SWIGLU: return launch<MOEKIT_SWIGLU>(call, args, backward);
-    case MOEKIT_GEGLU: return launch<MOEKIT_GEGLU>(call, args, backward);
-    case MOEKIT_GEGLU_TANH: return launch<MOEKIT_GEGLU_TANH>(call, args, backward);
-    case MOEKIT_RELU: return launch<MOEKIT_RELU>(call, args, backward);
-    default: return launch<MOEKIT_RELU2>(call, args, backward);
-    }
-}
+#define LAUNCHER(curve, unused) launch < (int)curve<RARE ? (int)curve : RARE>,
+static void (*const LAUNCHERS[])(mk_call *, const mk_activate_args *,
+                                 bool) = {MK_CURVES(LAUNCHER, 0)};
 
 void mk_cuda_activate(mk_call *call, const mk_activate_args *args) {
-    launch_kind(call, args, false);
+    LAUNCHERS[args->recipe.curve](call, args, false);
 }
 void mk_cuda_activate_backward(mk_call *call, const mk_activate_args *args) {
-    launch_kind(call, args, true);
+    LAUNCHERS[args->recipe.curve](call, args, true);
 }

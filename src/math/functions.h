@@ -9,8 +9,12 @@ MK_INLINE vf mk_horner(vf sum, vf x, float coefficient) {
     return vf_fma(sum, x, vf_set(coefficient));
 }
 
-/* e^x for x <= 0, within about one ulp; 0 below -87.7. */
-MK_INLINE vf mk_exp(vf x) {
+/* e^x = power * (1 + r * sum), for x <= 0. The power of two is 0 below -87.7. */
+typedef struct {
+    vf power, r, sum;
+} mk_exp_parts;
+
+MK_INLINE mk_exp_parts mk_split_exp(vf x) {
     /* x = n ln 2 + r. Adding `anchor` rounds n to an integer and leaves n + 127 in the low bits,
      * one shift away from being 2^n. The floor makes that shift give 0 at the bottom. */
     const float anchor = 0x1.8p23F + 127;
@@ -23,8 +27,21 @@ MK_INLINE vf mk_exp(vf x) {
     sum = mk_horner(sum, r, 0.041668389F);
     sum = mk_horner(sum, r, 0.166665211F);
     sum = mk_horner(sum, r, 0.49999994F);
-    sum = mk_horner(mk_horner(sum, r, 1.0F), r, 1.0F);
-    return sum * vf_from_bits(vf_bits(anchored) << 23);
+    const mk_exp_parts parts = {vf_from_bits(vf_bits(anchored) << 23), r, mk_horner(sum, r, 1.0F)};
+    return parts;
+}
+
+/* e^x for x <= 0, within about one ulp. */
+MK_INLINE vf mk_exp(vf x) {
+    const mk_exp_parts e = mk_split_exp(x);
+    return mk_horner(e.sum, e.r, 1.0F) * e.power;
+}
+
+/* tanh |x| = -m / (2 + m), where m = e^(-2|x|) - 1. Near 0 the power is 1, so nothing cancels. */
+MK_INLINE vf mk_tanh(vf x) {
+    const mk_exp_parts e = mk_split_exp(-2.0F * vf_abs(x));
+    const vf m = vf_fma(e.sum * e.r, e.power, e.power - 1.0F), t = m * vf_reciprocal(m + 2.0F);
+    return vf_select(x < 0.0F, t, -t);
 }
 
 MK_INLINE vf mk_sigmoid(vf x) {

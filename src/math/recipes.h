@@ -2,8 +2,8 @@
 #ifndef MK_MATH_RECIPES_H
 #define MK_MATH_RECIPES_H
 
+#include "math/activations.h"
 #include "math/element.h"
-#include "moekit/activation.h"
 #include "moekit/route.h"
 
 typedef struct {
@@ -22,12 +22,20 @@ MK_INLINE bool mk_needs_whole_row(const mk_weighting *rule) {
     return rule->score == MOEKIT_SCORE_SOFTMAX && !mk_is_scale_free(rule);
 }
 
-/* An ungated activation has the kind of its gated twin, if there is one. Its ups count as zeros and
- * its up_offset is 1, so one formula serves both. */
 typedef struct {
-    int32_t kind; /* MOEKIT_SWIGLU to MOEKIT_RELU */
+    float value, reciprocal;
+} mk_cap;
+
+/* An ungated activation's ups count as zeros and its up_offset is 1, so one formula serves it and
+ * its gated twin. */
+typedef struct {
+    int32_t curve;
     bool gated, interleaved;
-    float limit, alpha, up_offset;
+    float gate_limit, up_limit; /* of the clamps before the curve; infinite for none */
+    float alpha, up_offset;
+    mk_cap gate_cap, up_cap; /* for the curves that apply the limits themselves */
 } mk_activation;
+
+MK_INLINE bool mk_may_be_gated(int32_t curve) { return MK_GATED_CURVES >> curve & 1; }
 
 #endif

@@ -3,21 +3,42 @@
 
 #include "ops/ops.h"
 
+#define ROW(number, name, gated, curve) [number] = {name, gated, curve},
+static const struct {
+    const char *name;
+    bool gated;
+    int32_t curve;
+} ACTIVATIONS[MK_ACTIVATION_COUNT] = {MK_ACTIVATIONS(ROW)};
+
+static float check_limit(mk_call *call, const char *name, float limit, float otherwise) {
+    if (!(limit >= 0))
+        mk_fail(call, MOEKIT_ERROR_VALUE, "%s: expected a positive number, got %g", name, limit);
+    return limit > 0 ? limit : otherwise;
+}
+
 mk_activation mk_check_activation(mk_call *call, const moekit_activate_options *options) {
-    mk_check_range(call, "activation", options->activation, MOEKIT_SWIGLU, MOEKIT_GELU_TANH);
-    if (!(options->limit >= 0))
-        mk_fail(call, MOEKIT_ERROR_VALUE, "limit: expected a positive number, got %g",
-                options->limit);
+    mk_check_range(call, "activation", options->activation, 0, MK_ACTIVATION_COUNT - 1);
+    const int64_t number = mk_min(mk_max(options->activation, 0), MK_ACTIVATION_COUNT - 1);
+    const int32_t curve = ACTIVATIONS[number].curve;
+    const bool gated = ACTIVATIONS[number].gated, caps_up = curve == MK_SOFT_CAPPED_SWISH,
+               caps_gate = caps_up || curve == MK_CLAMPED_SWISH;
+    const float limit = check_limit(call, "limit", options->limit, INFINITY),
+                up_limit = check_limit(call, "up_limit", options->up_limit, limit);
+    if (caps_gate && options->limit == 0) {
+        mk_fail(call, MOEKIT_ERROR_VALUE, "limit: expected a positive number for %s, got none",
+                ACTIVATIONS[number].name);
+    }
     mk_check_finite(call, "alpha", options->alpha);
     mk_check_finite(call, "up_offset", options->up_offset);
-    const int32_t given = options->activation;
-    const bool gated = given < MOEKIT_RELU2;
-    return (mk_activation){.kind = given < MOEKIT_SILU ? given : given - MOEKIT_SILU,
+    return (mk_activation){.curve = curve,
                            .gated = gated,
                            .interleaved = gated && options->interleaved,
-                           .limit = options->limit == 0 ? INFINITY : options->limit,
+                           .gate_limit = caps_gate ? INFINITY : limit,
+                           .up_limit = caps_up ? INFINITY : up_limit,
                            .alpha = options->alpha == 0 ? 1 : options->alpha,
-                           .up_offset = gated ? options->up_offset : 1};
+                           .up_offset = gated ? options->up_offset : 1,
+                           .gate_cap = {limit, 1 / limit},
+                           .up_cap = {up_limit, 1 / up_limit}};
 }
 
 /* Leaves the result's width in y.cols. */

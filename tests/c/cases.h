@@ -113,8 +113,11 @@ double log_sum_exp(const double *logs, int64_t count);
 void reference_weights(const moekit_route_options *options, const double *logits, int64_t experts,
                        const int64_t *ids, int64_t top_k, double *weights);
 void read_row(const array *a, int64_t row, double *values);
+enum { ACTIVATIONS = MOEKIT_SITU + 1 };
+/* Sets the limits that the activation needs, and sometimes gives the ups their own. */
+void draw_limits(moekit_activate_options *options);
 static inline bool is_gated(const moekit_activate_options *options) {
-    return options->activation < MOEKIT_RELU2;
+    return options->activation < MOEKIT_RELU2 || options->activation > MOEKIT_GELU_TANH;
 }
 double reference_activation(const moekit_activate_options *options, double gate, double up);
 double reference_slope(const moekit_activate_options *options, double gate, double up, bool of_up);

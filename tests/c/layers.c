@@ -54,13 +54,15 @@ static void draw_routes(layer *l) {
 static void draw_experts(layer *l, int variation) {
     const problem *p = &l->problem;
     moekit_activate_options *a = &l->activation;
-    *a = (moekit_activate_options){.size = sizeof *a, .activation = chance(3) ? 0 : variation % 8};
+    *a = (moekit_activate_options){.size = sizeof *a,
+                                   .activation = chance(3) ? 0 : variation % ACTIVATIONS};
     a->interleaved = is_gated(a) && chance(3);
     if (chance(3)) {
         a->limit = 1.5F;
         a->alpha = 1.702F;
         a->up_offset = 1;
     }
+    draw_limits(a);
     const bool apart = is_gated(a) && !a->interleaved && chance(3);
     describe(", activation %d%s%s%s", a->activation, a->interleaved ? ", interleaved" : "",
              a->limit ? ", clamped" : "", apart ? ", up apart" : "");

@@ -75,10 +75,21 @@ routing random_routing(int64_t tokens) {
     return r;
 }
 
+void draw_limits(moekit_activate_options *options) {
+    if (options->activation >= MOEKIT_SWIGLU_STEP && options->limit == 0) options->limit = 1.25F;
+    if (chance(3)) options->up_limit = chance(3) ? INFINITY : 2.5F;
+}
+
+static double soft_cap(double value, double cap) {
+    return isinf(cap) ? value : cap * tanh(value / cap);
+}
+
 double reference_activation(const moekit_activate_options *options, double gate, double up) {
     const double limit = options->limit == 0 ? INFINITY : options->limit,
                  alpha = options->alpha == 0 ? 1 : options->alpha, g = gate > limit ? limit : gate,
-                 clamped = fabs(up) > limit ? copysign(limit, up) : up,
+                 up_limit = options->up_limit == 0 ? limit : options->up_limit,
+                 sigmoid = 1 / (1 + exp(-alpha * gate)),
+                 clamped = fabs(up) > up_limit ? copysign(up_limit, up) : up,
                  u = is_gated(options) ? clamped + options->up_offset : 1;
     switch (options->activation) {
     case MOEKIT_SWIGLU:
@@ -88,6 +99,9 @@ double reference_activation(const moekit_activate_options *options, double gate,
     case MOEKIT_GEGLU_TANH:
     case MOEKIT_GELU_TANH:
         return g * (1 + tanh(sqrt(2 / M_PI) * (g + 0.044715 * g * g * g))) / 2 * u;
+    case MOEKIT_SWIGLU_STEP: return (gate * sigmoid > limit ? limit : gate * sigmoid) * u;
+    case MOEKIT_SITU:
+        return soft_cap(gate, limit) * sigmoid * (soft_cap(up, up_limit) + options->up_offset);
     case MOEKIT_RELU: return g < 0 ? 0 : g;
     default: return g < 0 ? 0 : g * g;
     }

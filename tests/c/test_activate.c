@@ -8,13 +8,13 @@ typedef struct {
 
 static problem random_problem(int variation) {
     problem p = {.width = PICK(1, 9, 17, 128, 136, 272, 768),
-                 .options = {.size = sizeof p.options, .activation = variation % 8}};
+                 .options = {.size = sizeof p.options, .activation = variation % ACTIVATIONS}};
     int64_t rows = variation % 31 == 0 ? 0 : PICK(1, 3, 70);
-    bool plain = variation % 5 == 0; /* bfloat16 without options has kernels of its own */
+    bool plain = variation % 7 == 0; /* bfloat16 without options has kernels of its own */
     type element = plain ? BF16 : any_float();
     p.x = noise(element, rows, is_gated(&p.options) ? 2 * p.width : p.width,
                 plain ? TIGHT : any_layout(), variation % 3 ? 2 : 8);
-    if (plain) return p;
+    if (plain && p.options.activation < MOEKIT_SWIGLU_STEP) return p;
     p.weights = chance(2) ? noise(any_float(), rows, 1, TIGHT, 1) : NULL;
     p.options.weights = tensor(p.weights);
     p.options.interleaved = chance(2);
@@ -23,6 +23,7 @@ static problem random_problem(int variation) {
         p.options.alpha = 1.702F;
         p.options.up_offset = 1;
     }
+    draw_limits(&p.options);
     return p;
 }
 

@@ -35,7 +35,11 @@ static void forward_refusals(void) {
 #define ACTIVATION(...) .activation = OPTIONS(moekit_activate_options, __VA_ARGS__)
     REFUSES(FFN(gate, y, 0), VALUE, "gate_up: expected shape [3, 16, 16], got [3, 8, 16]");
     REFUSES(FFN(gate_up, y, .transposed = 1), VALUE, "down: expected shape [3, 16, 16]");
-    REFUSES(FFN(gate_up, y, ACTIVATION(.activation = 8)), VALUE, "activation: expected 0 to 7");
+    REFUSES(FFN(gate_up, y, ACTIVATION(.activation = ACTIVATIONS)), VALUE,
+            "activation: expected 0 to 9");
+    REFUSES(FFN(gate_up, y, ACTIVATION(.activation = MOEKIT_SITU)), VALUE,
+            "limit: expected a positive number for situ");
+    REFUSES(FFN(gate_up, y, ACTIVATION(.up_limit = -1)), VALUE, "up_limit: expected a positive");
     REFUSES(FFN(halves, y, .up = gate), DTYPE, "gate_up: expected bfloat16, got float16");
     REFUSES(FFN(gate, y, .up = halves), DTYPE, "up: expected bfloat16, got float16");
     REFUSES(FFN(gate, y, .up = gate_up), VALUE, "up: expected shape [3, 8, 16], got [3, 16, 16]");

@@ -66,7 +66,7 @@ moekit_status layer(void) {
     stretch_batch();
     const moekit_activate_options a = activation();
     const form f = any_form();
-    const bool routed = below(3), backward = below(2), gated = a.activation < MOEKIT_RELU2,
+    const bool routed = below(3), backward = below(2), gated = is_gated(&a),
                apart = below(8) < (gated && !a.interleaved ? 4 : 1),
                of_tokens = routed || !below(16);
     const int64_t width = any_width(f, T > 256 ? 4 : 20), outputs = gated ? 2 * width : width,

@@ -40,9 +40,9 @@ static moekit_plan_tensors plan(int64_t slots) {
 }
 
 moekit_activate_options activation(void) {
-    return *OPTIONS(moekit_activate_options, .activation = CHOICE(8), .interleaved = CHOICE(2),
+    return *OPTIONS(moekit_activate_options, .activation = CHOICE(10), .interleaved = CHOICE(2),
                     .power_of_two = CHOICE(2), .limit = real(3), .alpha = real(1),
-                    .up_offset = real(0), .by_multiplier = below(2));
+                    .up_offset = real(0), .by_multiplier = below(2), .up_limit = real(2));
 }
 
 static moekit_status route_or_plan(void) {
@@ -110,7 +110,7 @@ static moekit_status cast_or_activate(void) {
     moekit_activate_options a = activation();
     a.weights = MAYBE(vector(F32, T));
     a.scales = coded ? scales(T, H) : NULL;
-    const int64_t width = a.activation < MOEKIT_RELU2 ? 2 * H : H;
+    const int64_t width = is_gated(&a) ? 2 * H : H;
     switch (below(4)) {
     case 0:
         return moekit_quantize(stack(F, K, T, H), &q, stack(E4M3, K, rows, cols),

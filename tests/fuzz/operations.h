@@ -14,6 +14,9 @@ extern type F; /* the rows' */
 static inline int64_t blocks(int64_t size) { return (size + 127) / 128; }
 const moekit_tensor *scales(int64_t rows, int64_t cols);
 moekit_activate_options activation(void);
+static inline bool is_gated(const moekit_activate_options *a) {
+    return a->activation < MOEKIT_RELU2 || a->activation > MOEKIT_GELU_TANH;
+}
 
 /* experts.c */
 moekit_status layer(void);

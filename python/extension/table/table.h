@@ -8,10 +8,11 @@
 #include <Python.h>
 #include <stdbool.h>
 
+#include "math/activations.h"
 #include "moekit/moekit.h"
 
 /* The module refuses to load if a row has more parameters, and a call fails past MOST_OUTPUTS. */
-enum { MOST_PARAMETERS = 48, MOST_OUTPUTS = 12, MOST_DIMENSIONS = 64, MOST_SYMBOLS = 48 };
+enum { MOST_PARAMETERS = 52, MOST_OUTPUTS = 12, MOST_DIMENSIONS = 64, MOST_SYMBOLS = 48 };
 
 /* ---- Where arguments and outputs go: into C's own structs, wherever C has a field for them. */
 
@@ -270,13 +271,16 @@ extern const char *const SCORES[],
 
 static inline element decoded(const arguments *a) { return a->dtype ? (element)a->dtype : DECODED; }
 static inline bool is_power_of_two(const arguments *a) { return a->scale_format > SCALES_FLOAT32; }
-static inline bool is_gated(const arguments *a) { return a->activate.activation < MOEKIT_RELU2; }
+static inline bool is_gated(const arguments *a) {
+    return MK_GATED_ACTIVATIONS >> a->activate.activation & 1;
+}
 
 #define ACTIVATION_OPTIONS                                                                         \
     CHOICE("activation", activate.activation, .choices = ACTIVATIONS),                             \
         FLAG("interleaved", activate.interleaved),                                                 \
         NONZERO("limit", activate.limit, .flags = OPTIONAL), NONZERO("alpha", activate.alpha),     \
         REAL("up_offset", activate.up_offset)
+#define UP_LIMIT NONZERO("up_limit", activate.up_limit, .flags = LATER | OPTIONAL)
 
 // clang-format off
 #define WEIGHTING_OPTIONS \

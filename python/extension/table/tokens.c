@@ -3,8 +3,8 @@
 
 const char *const SCORES[] = {"softmax", "sigmoid", "sqrt_softplus", NULL};
 const char *const SCALE_FORMATS[] = {"", "float32", "float32_pow2", "ue8m0", "ue8m0_packed", NULL};
-const char *const ACTIVATIONS[] = {"swiglu", "geglu", "geglu_tanh", "relu2", "relu",
-                                   "silu",   "gelu",  "gelu_tanh",  NULL};
+#define NAME(number, name, gated, curve) [number] = (name),
+const char *const ACTIVATIONS[MK_ACTIVATION_COUNT + 1] = {MK_ACTIVATIONS(NAME)};
 /* In the order of `element`. */
 const char *const FLOATS[] = {"", "float32", "float16", "bfloat16", NULL};
 
@@ -271,11 +271,11 @@ const operation TOKEN_OPERATIONS[] = {
         POSITIVE("block_rows", quantize.block_rows),
         DTYPE("dtype", dtype, .flags = OPTIONAL, .choices = FLOATS)),
      dequantize_outputs, .run = dequantize},
-    {"activate", PARAMETERS(ACTIVATE_INPUTS, SCALE_OPTIONS(OPTIONAL)),
+    {"activate", PARAMETERS(ACTIVATE_INPUTS, SCALE_OPTIONS(OPTIONAL), UP_LIMIT),
      activate_outputs, .run = activate},
     {"activate_backward", PARAMETERS(
         TENSOR("grad_y", grad_y, .flags = DIFFERENTIABLE),
-        ACTIVATE_INPUTS),
+        ACTIVATE_INPUTS, UP_LIMIT),
      activate_backward_outputs, .run = activate_backward},
     {0}};
 // clang-format on

@@ -62,6 +62,7 @@ def experts(
     limit: float | None = None,
     alpha: float = 1.0,
     up_offset: float = 0.0,
+    up_limit: float | None = None,
     batch_invariant: bool = False,
     out: Array | None = None,
     quantize_tokens: bool = False,
@@ -105,6 +106,7 @@ def experts(
         row_scales,
         dtype_name(dtype),
         quantize_tokens,
+        up_limit,
     )
     return run("experts", arguments, None if out is None else (out,))[0]
 
@@ -125,6 +127,7 @@ def expert_ffn(
     limit: float | None = None,
     alpha: float = 1.0,
     up_offset: float = 0.0,
+    up_limit: float | None = None,
     out: Array | None = None,
     up: Matrices | None = None,
     expert_map: Array | None = None,
@@ -175,5 +178,6 @@ def expert_ffn(
         *of_down,
         *of_up,
         quantize_tokens,
+        up_limit,
     )
     return run("expert_ffn", arguments, None if out is None else (out,))[0]

@@ -19,7 +19,7 @@ _OF_ROUTE = (
     *("ids", "epsilon", "mask"),
 )
 _OF_SHARED_EXPERT_TOO = (
-    *("activation", "transposed", "interleaved", "limit", "alpha", "up_offset"),
+    *("activation", "transposed", "interleaved", "limit", "alpha", "up_offset", "up_limit"),
     *("batch_invariant", "quantize_tokens"),
 )
 FEW_TOKENS = 16

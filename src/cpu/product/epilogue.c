@@ -3,7 +3,7 @@
 #include "cpu/halves.h"
 #include "cpu/product/groups.h"
 
-#include "math/activation.h"
+#include "math/curves.h"
 
 /* Adds the bias of outputs from `first` on, and rounds. */
 MK_INLINE void round_sums(mk_type type, const mk_product *p, const mk_tile *tile, const float *sums,
@@ -46,7 +46,7 @@ MK_INLINE void activate_row(mk_type type, const mk_product *p, const mk_tile *ti
         mk_load_halves(type, &recipe, tile->second, rounded, i, cols - i, &gate, &up);
         mk_clamp_halves(&recipe, &gate, &up);
         vf_store_some(type, target, tile->first_col + i, cols - i,
-                      mk_activate(recipe.kind, &recipe, gate, up));
+                      mk_activate(recipe.curve, false, &recipe, gate, up));
     }
 }
 
@@ -64,12 +64,10 @@ MK_INLINE void differentiate_row(mk_type type, const mk_product *p, const mk_til
         mk_load_halves(type, &recipe, width, preactivation, col, count, &gate, &up);
         const vf sum = vf_load_some(MK_F32, (const char *)sums, i, count);
         const mk_activation_grads grads =
-            mk_activate_backward(recipe.kind, &recipe, sum, gate, up, weight);
-        mk_clamp_halves(&recipe, &gate, &up);
-        const vf activated = mk_activate(recipe.kind, &recipe, gate, up);
+            mk_activate_backward(recipe.curve, false, &recipe, sum, gate, up, weight);
         mk_store_halves(type, &recipe, width, target, col, count, grads.gate, grads.up);
         if (p->activated.data)
-            vf_store_some(type, mk_row(&p->activated, row), col, count, activated * weight);
+            vf_store_some(type, mk_row(&p->activated, row), col, count, grads.result * weight);
         dot += grads.weight;
         if (p->dots.data && (count <= MK_LANES || (col + MK_LANES) % MK_DOT_COLUMNS == 0)) {
             mk_floats(&p->dots, row)[col / MK_DOT_COLUMNS] = vf_sum_lanes(dot);

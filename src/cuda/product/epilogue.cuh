@@ -7,7 +7,7 @@
 #include "core/product.h"
 #include "cuda/packs.cuh"
 
-#include "math/activation.h"
+#include "math/curves.h"
 
 template <int TYPE> using mk_octet = mk_pack<TYPE, 8>;
 
@@ -98,32 +98,16 @@ MK_DEVICE void mk_unpack_halves(const mk_activation &recipe, mk_halves<TYPE> hal
     mk_unpack(halves.second, ups);
 }
 
-/* Hopper's few finishers would fall behind with the exact sigmoid, and for 16-bit results the
- * hardware's approximations, good to about 1e-6, do as well. */
-template <int TYPE> MK_DEVICE mk_curve mk_epilogue_curve(int kind, float alpha, float gate) {
-    if (TYPE == MK_F32 || kind != MOEKIT_SWIGLU) return mk_gate_curve(kind, alpha, gate);
-    constexpr float LOG2_E = 1.44269504F;
-    float power, sigmoid;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(gate * (alpha * -LOG2_E)));
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1.0F + power));
-    return mk_swish_curve(gate, sigmoid, alpha);
-}
-
-/* Runs a statement for i from 0 to count - 1, with the recipe's kind as the constant KIND. */
-#define MK_FOR_KIND(kind, count, ...)                                                              \
-    case kind: {                                                                                   \
-        constexpr int KIND = kind;                                                                 \
+/* Runs a statement for i from 0 to count - 1, with the recipe's curve as the constant CURVE. */
+#define MK_CURVE_CASE(curve, count, ...)                                                           \
+    case curve: {                                                                                  \
+        constexpr int CURVE = curve;                                                               \
         _Pragma("unroll") for (int i = 0; i < count; i++) { __VA_ARGS__; }                         \
         break;                                                                                     \
     }
 #define MK_FOR_COLUMNS(recipe, count, ...)                                                         \
-    switch ((recipe).kind) {                                                                       \
-    default:                                                                                       \
-        MK_FOR_KIND(MOEKIT_SWIGLU, count, __VA_ARGS__)                                             \
-        MK_FOR_KIND(MOEKIT_GEGLU, count, __VA_ARGS__)                                              \
-        MK_FOR_KIND(MOEKIT_GEGLU_TANH, count, __VA_ARGS__)                                         \
-        MK_FOR_KIND(MOEKIT_RELU2, count, __VA_ARGS__)                                              \
-        MK_FOR_KIND(MOEKIT_RELU, count, __VA_ARGS__)                                               \
+    switch ((recipe).curve) {                                                                      \
+    default: MK_CURVES(MK_CURVE_CASE, count, __VA_ARGS__)                                          \
     }
 
 /* The preactivation's row for a run's first row. The run's other rows follow it. */
@@ -135,8 +119,7 @@ template <int TYPE, int COUNT>
 MK_DEVICE void mk_activate_columns(const mk_activation &recipe, float (&gates)[COUNT],
                                    float (&ups)[COUNT], float (&y)[COUNT]) {
     MK_FOR_COLUMNS(recipe, COUNT, mk_clamp_halves(&recipe, &gates[i], &ups[i]);
-                   y[i] = mk_epilogue_curve<TYPE>(KIND, recipe.alpha, gates[i]).value *
-                          mk_up_factor(KIND, &recipe, ups[i]))
+                   y[i] = mk_activate(CURVE, TYPE != MK_F32, &recipe, gates[i], ups[i]))
 }
 
 /* MK_ACTIVATE, of sums that are already rounded to the target's type. */
@@ -159,10 +142,8 @@ MK_DEVICE float mk_differentiate_octet(const mk_product &p, int row, int col,
     float gates[8], ups[8], y[8], dot = 0;
     mk_unpack_halves(p.recipe, preactivation, gates, ups);
     MK_FOR_COLUMNS(p.recipe, 8,
-                   const mk_curve curve = mk_epilogue_curve<TYPE>(
-                       KIND, p.recipe.alpha, vf_at_most(gates[i], p.recipe.limit));
-                   const mk_activation_grads grads =
-                       mk_grads_on_curve(KIND, &p.recipe, curve, sums[i], gates[i], ups[i], weight);
+                   const mk_activation_grads grads = mk_activate_backward(
+                       CURVE, TYPE != MK_F32, &p.recipe, sums[i], gates[i], ups[i], weight);
                    gates[i] = grads.gate; ups[i] = grads.up; y[i] = grads.result;
                    dot = fmaf(sums[i], y[i], dot))
     mk_halves<TYPE> grads = {mk_make_pack<TYPE, 8>(gates), mk_make_pack<TYPE, 8>(ups)};
