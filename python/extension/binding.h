@@ -6,8 +6,9 @@
 
 /* ---- module.c */
 
-/* The row that a Python string names. */
-const operation *find_operation(PyObject *name);
+/* Begins a call of the operation that a Python string names. `given` is a dict of arguments by
+ * name, and `values` borrows each parameter's, or None if it was left out. */
+bool bind_call(call *c, PyObject *name, PyObject *given, PyObject *values[MOST_PARAMETERS]);
 /* Raises the latest C error, and returns null. */
 PyObject *raise_status(moekit_status status);
 /* Raises the call's complaint, unless Python has raised already, and returns null. */
@@ -17,9 +18,6 @@ PyObject *raise_complaint(const call *c);
 
 /* Reads a parameter that is not a tensor. */
 bool read_value(call *c, int index, PyObject *value);
-/* The argument of a parameter, borrowed. One that is LATER and was left off is None. */
-PyObject *argument_at(const call *c, PyObject *values, int index);
-bool check_argument_count(const call *c, PyObject *values);
 /* An output's sizes, as a tuple. */
 PyObject *sizes_of(call *c, const shape *s);
 

@@ -94,12 +94,11 @@ static void append(PyObject **list, PyObject *item) {
     Py_XDECREF(item);
 }
 
-static PyObject *describe(traced_call *t, PyObject *values) {
+static PyObject *describe(traced_call *t, PyObject *const *values) {
     call *c = &t->call;
-    if (!check_argument_count(c, values)) return NULL;
     int count = 0;
     for (; c->operation->parameters[count].name; count++) {
-        if (!read_argument(t, count, argument_at(c, values, count))) return NULL;
+        if (!read_argument(t, count, values[count])) return NULL;
     }
     if (!declare_outputs(c)) return raise_complaint(c);
     const moekit_status status =
@@ -119,16 +118,14 @@ static PyObject *describe(traced_call *t, PyObject *values) {
 PyObject *describe_from_python(PyObject *module, PyObject *values) {
     (void)module;
     traced_call t;
-    PyObject *name = NULL, *given = NULL, *minimum = NULL;
-    if (!PyArg_ParseTuple(values, "UO!OO", &name, &PyTuple_Type, &given, &t.symbol_type, &minimum))
+    PyObject *name = NULL, *given = NULL, *minimum = NULL, *bound[MOST_PARAMETERS];
+    if (!PyArg_ParseTuple(values, "UOOO", &name, &given, &t.symbol_type, &minimum) ||
+        !bind_call(&t.call, name, given, bound))
         return NULL;
-    const operation *row = find_operation(name);
-    if (!row) return NULL;
-    begin_call(&t.call, row);
     t.call.symbolic_words = t.symbolic_words;
     t.call.minimum = minimum;
     t.has_symbols = false;
-    PyObject *description = describe(&t, given);
+    PyObject *description = describe(&t, bound);
     for (int i = 0; i < t.call.symbol_count; i++) Py_DECREF(t.call.symbols[i]);
     return description;
 }

@@ -18,26 +18,41 @@ PyObject *raise_complaint(const call *c) {
     return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "%s", c->complaint);
 }
 
-const operation *find_operation(PyObject *name) {
-    PyObject *address = PyDict_GetItemWithError(rows_by_name, name);
-    if (!address && !PyErr_Occurred()) PyErr_SetObject(PyExc_KeyError, name);
-    return address ? PyLong_AsVoidPtr(address) : NULL;
+bool bind_call(call *c, PyObject *name, PyObject *given, PyObject *values[MOST_PARAMETERS]) {
+    PyObject *entry = PyDict_GetItem(rows_by_name, name), *key = NULL, *value = NULL;
+    if (!entry || !PyDict_Check(given))
+        return PyErr_Format(PyExc_TypeError, "expected an operation and a dict, got %R", name);
+    begin_call(c, PyLong_AsVoidPtr(PyTuple_GetItem(entry, 0)));
+    for (int i = 0; i < MOST_PARAMETERS; i++) values[i] = Py_None;
+    PyObject *places = PyTuple_GetItem(entry, 1);
+    for (Py_ssize_t at = 0; PyDict_Next(given, &at, &key, &value);) {
+        PyObject *place = PyDict_GetItem(places, key);
+        if (!place) return PyErr_Format(PyExc_TypeError, "%S: is no argument of %S", key, name);
+        values[PyLong_AsLong(place)] = value;
+    }
+    return true;
 }
 
-/* A call's arrays are sized for MOST_PARAMETERS, so a longer row must never be used. */
+/* Takes a new reference, or null. After a failure the dict is null. */
+static void insert(PyObject **dict, const char *key, PyObject *item) {
+    if (*dict && (!item || PyDict_SetItemString(*dict, key, item))) Py_CLEAR(*dict);
+    Py_XDECREF(item);
+}
+
+/* Maps each operation's name to its row's address, and to a dict of its parameters' places. */
 static bool index_table(void) {
     rows_by_name = PyDict_New();
     const operation *row = NULL;
     for (int index = 0; rows_by_name && (row = operation_at(index)); index++) {
+        PyObject *places = PyDict_New();
         int count = 0;
-        while (row->parameters[count].name) count++;
+        for (; row->parameters[count].name; count++)
+            insert(&places, row->parameters[count].name, PyLong_FromLong(count));
+        insert(&rows_by_name, row->name,
+               Py_BuildValue("NN", PyLong_FromVoidPtr((void *)row), places));
         if (count > MOST_PARAMETERS)
             return PyErr_Format(PyExc_ImportError, "%s: expected at most %d parameters, got %d",
                                 row->name, MOST_PARAMETERS, count);
-        PyObject *address = PyLong_FromVoidPtr((void *)row);
-        if (!address || PyDict_SetItemString(rows_by_name, row->name, address))
-            Py_CLEAR(rows_by_name);
-        Py_XDECREF(address);
     }
     return rows_by_name;
 }

@@ -1,11 +1,11 @@
 /* A call on arrays with data: read, allocate, run. */
 #include "binding.h"
 
-static bool read_inputs(eager_call *e, PyObject *values, bool has_out, bool *may_autocast) {
+static bool read_inputs(eager_call *e, PyObject *const *values, bool has_out, bool *may_autocast) {
     call *c = &e->call;
     for (int i = 0; c->operation->parameters[i].name; i++) {
         const parameter *p = &c->operation->parameters[i];
-        PyObject *value = argument_at(c, values, i);
+        PyObject *value = values[i];
         if (p->type != IS_TENSOR) {
             if (!read_value(c, i, value)) return false;
         } else if (value == Py_None && (p->flags & OPTIONAL)) {
@@ -103,12 +103,10 @@ static bool launch(eager_call *e) {
     return !status || raise_status(status);
 }
 
-static PyObject *run(eager_call *e, PyObject *values, PyObject *out) {
+static PyObject *run(eager_call *e, PyObject *const *values, PyObject *out) {
     call *c = &e->call;
     bool may_autocast = false;
-    if (!check_argument_count(c, values) || !open_gate(e) ||
-        !read_inputs(e, values, out != NULL, &may_autocast))
-        return NULL;
+    if (!open_gate(e) || !read_inputs(e, values, out != NULL, &may_autocast)) return NULL;
     const int autocasts = may_autocast ? is_autocast_on(e) : 0, input_count = c->operand_count;
     if (autocasts > 0) e->detour = NEEDS_AUTOCAST;
     if (!autocasts && e->needs_gradient && !out) e->detour = NEEDS_GRADIENT;
@@ -154,10 +152,10 @@ static void end(eager_call *e) {
 PyObject *run_from_python(PyObject *module, PyObject *const *values, Py_ssize_t count) {
     (void)module;
     eager_call e;
-    const operation *row = begin(&e, values, count == 4) ? find_operation(values[1]) : NULL;
-    if (!row) return NULL;
-    begin_call(&e.call, row);
-    PyObject *outputs = run(&e, values[2], values[3] == Py_None ? NULL : values[3]);
+    PyObject *bound[MOST_PARAMETERS];
+    if (!begin(&e, values, count == 4) || !bind_call(&e.call, values[1], values[2], bound))
+        return NULL;
+    PyObject *outputs = run(&e, bound, values[3] == Py_None ? NULL : values[3]);
     end(&e);
     return e.detour ? PyLong_FromLong(e.detour) : outputs;
 }

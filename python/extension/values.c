@@ -87,23 +87,6 @@ bool read_value(call *c, int index, PyObject *value) {
     return true;
 }
 
-bool check_argument_count(const call *c, PyObject *values) {
-    const Py_ssize_t given = PyTuple_Size(values);
-    const parameter *parameters = c->operation->parameters;
-    Py_ssize_t known = 0;
-    while (known < given && parameters[known].name) known++;
-    if (known == given && (!parameters[known].name || (parameters[known].flags & LATER)))
-        return true;
-    if (!PyErr_Occurred())
-        PyErr_Format(PyExc_TypeError, "%s: cannot take %zd arguments", c->operation->name, given);
-    return false;
-}
-
-PyObject *argument_at(const call *c, PyObject *values, int index) {
-    const bool may_lack = c->operation->parameters[index].flags & LATER;
-    return may_lack && index >= PyTuple_Size(values) ? Py_None : PyTuple_GetItem(values, index);
-}
-
 PyObject *sizes_of(call *c, const shape *s) {
     PyObject *sizes = PyTuple_New(rank_of(s));
     for (int d = 0; sizes && d < rank_of(s); d++) {

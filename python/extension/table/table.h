@@ -1,7 +1,8 @@
 /* The table of operations. A row gives an operation's parameters, the shapes of its outputs and the
  * C call. Eager calls, PyTorch's schemas and fake kernels, and JAX's custom calls all follow it.
  *
- * Parameters are positional, and exported programs hold their order: new ones go last, as LATER. */
+ * Arguments come by name, and one that is left out is None, or False. Only exported programs hold
+ * the parameters' order, so new ones go last, as LATER. */
 #ifndef EXTENSION_TABLE_H
 #define EXTENSION_TABLE_H
 
@@ -12,7 +13,7 @@
 #include "moekit/moekit.h"
 
 /* The module refuses to load if a row has more parameters, and a call fails past MOST_OUTPUTS. */
-enum { MOST_PARAMETERS = 52, MOST_OUTPUTS = 12, MOST_DIMENSIONS = 64, MOST_SYMBOLS = 48 };
+enum { MOST_PARAMETERS = 64, MOST_OUTPUTS = 12, MOST_DIMENSIONS = 64, MOST_SYMBOLS = 48 };
 
 /* ---- Where arguments and outputs go: into C's own structs, wherever C has a field for them. */
 
@@ -65,7 +66,7 @@ typedef enum {
 
 enum {
     OPTIONAL = 1,       /* may be None */
-    LATER = 2,          /* may be left off the end, and is then None or False */
+    LATER = 2,          /* older programs lack it, so PyTorch's schema gives it a default */
     DIFFERENTIABLE = 4, /* an output depends smoothly on it, whether or not we have the formula */
     AUTOCAST = 8,       /* autocast rounds it, as it does the arguments of `linear` */
     STACK = 16          /* matrices, which are large, and are read in either layout */

@@ -23,17 +23,16 @@ def execute_on_copies(
     host: Host, name: str, arguments: Arguments, out: Outputs | None, refusal: str
 ) -> Any:
     """Copies only the arguments whose layouts C refuses, as the matrices may be gigabytes."""
-    operation, values = OPERATIONS[name], list(arguments)
-    left = [place for place in operation.tensors if values[place] is not None]
+    operation = OPERATIONS[name]
+    left, arguments = operation.arrays(arguments), dict(arguments)
     while left:
-        blamed = [p for p in left if refusal.startswith(f"{operation.labels[p]}:")]
-        small = [p for p in left if not operation.parameters[p].stack]
-        for place in blamed or small or list(left):
-            array = values[place]
-            values[place] = kind_of(operation.labels[place], array).contiguous(array)
-            left.remove(place)
+        blamed = [n for n in left if refusal.startswith(f"{operation.labels[n]}:")]
+        small = [n for n in left if not operation.parameters[n].stack]
+        for each in blamed or small or list(left):
+            array = left.pop(each)
+            arguments[each] = kind_of(operation.labels[each], array).contiguous(array)
         try:
-            return native.run(host, name, tuple(values), out)
+            return native.run(host, name, arguments, out)
         except native.LayoutError as error:
             refusal = str(error)
     raise native.LayoutError(refusal)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from moekit._core import native
 
-Arguments: TypeAlias = tuple[Any, ...]
+Arguments: TypeAlias = dict[str, Any]
+"""By name. One that is left out is None, or False."""
 Outputs: TypeAlias = tuple[Any, ...]
 
 
@@ -16,7 +17,7 @@ class Parameter(NamedTuple):
     label: str  # what messages call it
     type: str  # as in a PyTorch schema
     optional: bool
-    later: bool  # may be left off the end
+    later: bool  # has a default in the schema
     differentiable: bool
     autocast: bool
     stack: bool  # matrices, which are large, and are read in either layout
@@ -25,22 +26,33 @@ class Parameter(NamedTuple):
 class Operation:
     def __init__(self, name: str, parameters: list[tuple[Any, ...]], has_operator: bool) -> None:
         self.name, self.has_operator = name, has_operator
-        self.parameters = tuple(Parameter(*fields) for fields in parameters)
-        self.names = tuple(p.name for p in self.parameters)
-        self.labels = tuple(p.label for p in self.parameters)
-        self.defaults = tuple(None if p.optional else False for p in self.parameters)
-        places = list(enumerate(self.parameters))
-        self.tensors = tuple(place for place, p in places if p.type == "Tensor")
-        self.differentiable = tuple(place for place, p in places if p.differentiable)
-        self.autocast = tuple(place for place, p in places if p.autocast)
+        self.parameters = {fields[0]: Parameter(*fields) for fields in parameters}
+        self.first: str = parameters[0][0]
+        each = self.parameters.values()
+        self.labels = {p.name: p.label for p in each if p.type == "Tensor"}
+        self.required = tuple(p.name for p in each if p.type == "Tensor" and not p.optional)
+        self.differentiable = tuple(p.name for p in each if p.differentiable)
+        self.autocast = tuple(p.name for p in each if p.autocast)
+        self._blanks = {
+            p.name: False if p.type == "bool" and not p.optional else None for p in each
+        }
 
-    def bind(self, values: Mapping[str, Any]) -> Arguments:
-        """The arguments, picked by name from `values`."""
-        return tuple([values[name] for name in self.names])
+    def arrays(self, arguments: Arguments) -> Arguments:
+        """The arrays that were given, and None for any that should have been."""
+        given = [n for n in self.labels if n in self.required or arguments.get(n) is not None]
+        return {name: arguments.get(name) for name in given}
 
-    def complete(self, arguments: Arguments) -> Arguments:
-        """PyTorch leaves trailing arguments off if they have their defaults."""
-        return (*arguments, *self.defaults[len(arguments) :])
+    def pick(self, values: Mapping[str, Any]) -> Arguments:
+        """Those of `values` that this operation takes."""
+        return {name: value for name, value in values.items() if name in self.parameters}
+
+    def in_order(self, arguments: Arguments) -> list[Any]:
+        """For PyTorch's operators, which alone take their arguments by position."""
+        return [arguments.get(name, blank) for name, blank in self._blanks.items()]
+
+    def by_name(self, values: Sequence[Any]) -> Arguments:
+        """The way back. PyTorch leaves trailing arguments off if they have their defaults."""
+        return dict(zip(self.parameters, values, strict=False))
 
 
 _rows, ELEMENTS = native.table()

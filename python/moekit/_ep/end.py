@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from moekit._core import native
 from moekit._core.host import ROW_MAJOR, Host
 from moekit._core.kinds import Kind, NumpyKind, kind_of
-from moekit._core.table import Outputs
+from moekit._core.table import OPERATIONS, Arguments, Outputs
 from moekit._core.types import Array, Shape, count_rows, dtype_name
 from moekit._ep.engine import Engine
 from moekit._ep.options import Options
@@ -70,7 +70,7 @@ def with_shape(matrix: Array, shape: Shape) -> Array:
 
 def _close(address: int, engine: Engine, host: Host, anchor: Array | None) -> None:
     try:
-        native.run(host, "ep_close", (anchor, address), None)
+        native.run(host, "ep_close", {"window": anchor, "group": address}, None)
     finally:
         engine.close()
 
@@ -96,7 +96,11 @@ class End:
         self._closer = weakref.finalize(self, _forget, self._address, engine)
         self._closer.atexit = False
         _, self.rows, local_experts, route_length = native.ep_measure(settings, *place)
-        self._handle_sizes = local_experts, engine.ranks, route_length
+        self._handle_sizes = {
+            "local_experts": local_experts,
+            "ranks": engine.ranks,
+            "route_length": route_length,
+        }
         self._views: dict[tuple[Any, ...], Array] = {}
         self._host, self._anchor = _NOWHERE, None if engine.gpu is None else engine.window
         self.in_flight: Sequence[Any] = ()
@@ -163,22 +167,25 @@ class End:
 
     def on_stream(self, name: str) -> None:
         """Runs a call that has no arrays where the latest one with arrays ran."""
-        native.run(self._host, name, (self._anchor, self.address), None)
+        native.run(self._host, name, {"window": self._anchor, "group": self.address}, None)
 
     def follow_stream(self, kind: Kind, host: Host, first: Array) -> None:
         if self._anchor is not None and host != self._host:
             self._host, self._anchor = host, kind.allocate(first, (1,), "uint8", ROW_MAJOR)
 
-    def _call(self, name: str, label: str, inputs: Sequence[Array], *rest: Any) -> Outputs:
-        """The inputs, of which `label` names the first, must have been materialised."""
-        kind, host = kind_and_host(label, inputs[0])
+    def _call(self, name: str, arguments: Arguments) -> Outputs:
+        """The arrays must have been materialised."""
+        operation, arguments = OPERATIONS[name], arguments | {"group": self.address}
+        kind, host = kind_and_host(operation.first, arguments[operation.first])
         try:
-            outputs: Outputs = native.run(host, name, (*inputs, *rest, self.address), None)
+            outputs: Outputs = native.run(host, name, arguments, None)
         except native.LayoutError:  # nothing has been sent
-            inputs = [a if a is None else kind_of(label, a).contiguous(a) for a in inputs]
-            outputs = native.run(host, name, (*inputs, *rest, self.address), None)
-        self.follow_stream(kind, host, inputs[0])
-        self.in_flight = (inputs, rest, outputs)
+            for each, array in operation.arrays(arguments).items():
+                if not each.startswith("borrowed"):
+                    arguments[each] = kind_of(each, array).contiguous(array)
+            outputs = native.run(host, name, arguments, None)
+        self.follow_stream(kind, host, arguments[operation.first])
+        self.in_flight = (arguments, outputs)
         return outputs
 
     def _view(self, kind: Kind, which: int, dtype: Any) -> Array:
@@ -214,9 +221,16 @@ class End:
     ) -> tuple[list[Array], Handle]:
         kind, tokens = kind_and_host("x", x)[0], shape_of("ids", ids)[:-1]
         borrowed = self._borrow(kind, x, scales, scale_format) if borrow else (None, None)
-        options = scale_format, defer, *borrowed, self.rows, *self._handle_sizes
+        arguments = {
+            "x": x,
+            "scales": scales,
+            "ids": ids,
+            "scale_format": scale_format,
+            "defer": defer,
+        }
+        arguments |= {"borrowed_rows": borrowed[0], "borrowed_scales": borrowed[1]}
         counts, offsets, cumulative, invalid, route, sources, *rows = self._call(
-            "ep_dispatch", "x", (x, scales, ids), *options
+            "ep_dispatch", arguments | self._handle_sizes | {"row_count": self.rows}
         )
         handle = Handle(counts, offsets, sources, cumulative, invalid, route, tokens)
         if borrow:
@@ -226,7 +240,7 @@ class End:
 
     def restore(self, ids: Array, sources: Array) -> Handle:
         counts, offsets, cumulative, invalid, route = self._call(
-            "ep_restore", "ids", (ids, sources), *self._handle_sizes
+            "ep_restore", {"ids": ids, "sources": sources} | self._handle_sizes
         )
         return Handle(counts, offsets, sources, cumulative, invalid, route, tuple(ids.shape)[:-1])
 
@@ -240,9 +254,10 @@ class End:
         defer: bool,
     ) -> Array:
         """The result is [T, H]."""
-        sizes = math.prod(handle._tokens), self.options.hidden, self.dtype
-        options = handle._route, sum_per_rank, defer, *sizes
-        return self._call("ep_combine", "rows", (rows, scales, weights), *options)[0]
+        arguments = {"rows": rows, "scales": scales, "weights": weights, "route": handle._route}
+        arguments |= {"tokens": math.prod(handle._tokens), "hidden": self.options.hidden}
+        arguments |= {"dtype": self.dtype, "sum_per_rank": sum_per_rank, "defer": defer}
+        return self._call("ep_combine", arguments)[0]
 
     def combine_backward(
         self,
@@ -252,8 +267,7 @@ class End:
         handle: Handle,
         weights: Array | None,
     ) -> tuple[Array, Array | None]:
-        sizes = count_rows(row_shape), row_shape[-1] if row_shape else 0
-        grad_rows, *rest = self._call(
-            "ep_combine_backward", "grad_y", (grad_y, rows, weights), handle._route, *sizes
-        )
+        arguments = {"grad_y": grad_y, "rows": rows, "weights": weights, "route": handle._route}
+        sizes = {"row_count": count_rows(row_shape), "hidden": row_shape[-1] if row_shape else 0}
+        grad_rows, *rest = self._call("ep_combine_backward", arguments | sizes)
         return with_shape(grad_rows, row_shape), rest[0] if rest else None

@@ -9,27 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moekit._core.table import Arguments, Operation, Outputs
+from moekit._core.table import OPERATIONS, Arguments, Operation, Outputs
 from moekit._ep.ffn import BACKWARD, FORWARD, GROUPS
-from moekit._ep.ffn_gradients import admit_all
 from moekit._torch import autograd, gate, operators, shortcuts
 
 _LIBRARY = torch.library.Library("moekit_groups", "DEF")
 
 
-def _kernel(operation: Operation, *arguments: Any) -> list[Tensor]:
-    group = GROUPS.get(arguments[-1])
+def _kernel(operation: Operation, *values: Any) -> list[Tensor]:
+    arguments = operation.by_name(values)
+    group = GROUPS.get(arguments["group"])
     if group is None:
         raise ValueError("the group that this graph was compiled for no longer exists")
-    return list(group._run_compiled(arguments[0], operation.name, arguments))
+    return list(group._run_compiled(values[0], operation.name, arguments))
 
 
 def _call(name: str, arguments: Arguments) -> Outputs:
-    return tuple(getattr(torch.ops.moekit_groups, name)(*arguments))
-
-
-def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
-    return tuple(autograd.backward(_call, FORWARD, ctx, grads))
+    return tuple(getattr(torch.ops.moekit_groups, name)(*OPERATIONS[name].in_order(arguments)))
 
 
 for _operation in FORWARD, BACKWARD:
@@ -38,16 +34,11 @@ for _operation in FORWARD, BACKWARD:
     _LIBRARY.impl(_operation.name, partial(_kernel, _operation), "CompositeExplicitAutograd")
     torch.library.register_fake(_path, partial(operators.fake, _operation), lib=_LIBRARY)
     shortcuts.keep_in_order(_path, _LIBRARY)
-torch.library.register_autograd(
-    f"moekit_groups::{FORWARD.name}",
-    _backward,
-    setup_context=partial(autograd.setup_context, FORWARD),
-    lib=_LIBRARY,
-)
+autograd.register(f"moekit_groups::{FORWARD.name}", FORWARD, _call, _LIBRARY)
 
 
 def trace_forward(arguments: Arguments, out: Tensor | None) -> Any:
-    arguments = tuple(admit_all(FORWARD, arguments))
+    arguments = gate.admit_all(FORWARD, arguments)
     if out is None:
         arguments = gate.autocast(FORWARD, arguments)
     if torch.is_grad_enabled():

@@ -19,9 +19,10 @@ from moekit._ep.ffn import GROUPS, run_plain, run_without_torch
 from moekit._ep.moving import fetch_experts
 from moekit._ep.options import Options
 from moekit._ops import lazy
-from moekit._ops.dispatch import arguments_of, is_traced, materialize, needs_gradient
-from moekit._ops.ffn import expert_ffn
+from moekit._ops.dispatch import is_traced, materialize, needs_gradient, with_defaults
+from moekit._ops.ffn import FFN_DEFAULTS
 from moekit._ops.rows import split_source
+from moekit._ops.weights import spell_out
 
 Result = TypeVar("Result")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -117,7 +118,11 @@ class ExpertParallel:
     def _adopt(self, end: End, group: Any, may_move: bool) -> None:
         self._end, self._group, self._may_move = end, group, may_move
         self._number = next(_NUMBERS)
-        self._for_experts = end.options.count("max_tokens"), end.rows, self._number
+        self._for_experts = {
+            "max_tokens": end.options.count("max_tokens"),
+            "max_rows": end.rows,
+            "group": self._number,
+        }
         GROUPS[self._number] = self
 
     @classmethod
@@ -319,8 +324,11 @@ class ExpertParallel:
         More than `max_tokens` tokens go in even pieces, or in at least `pieces`. GPUs that map each
         other must all have the same number. With `scale_format`, tokens travel in FP8.
         """
-        arguments = arguments_of(expert_ffn, x, ids, weights, gate_up, down, activation, **options)
-        arguments = (*arguments, pieces, scale_format, *self._for_experts)
+        arguments = {"x": x, "ids": ids, "weights": weights, "gate_up": gate_up, "down": down}
+        arguments |= with_defaults(FFN_DEFAULTS, options) | self._for_experts
+        arguments = spell_out(
+            arguments | {"activation": activation, "pieces": pieces, "scale_format": scale_format}
+        )
         if not is_torch(x):
             return run_without_torch(self._end, arguments, out)
         if is_traced(x):

@@ -37,11 +37,8 @@ jax.ffi.register_ffi_target(_TARGET, native.xla_handler(True), platform="CUDA")
 
 def _describe(operation: Operation, arguments: Arguments) -> tuple[list[Any], bytes]:
     """The outputs' types, and the arguments' words. C makes its checks here, while tracing."""
-    values = list(arguments)
-    for place in operation.tensors:
-        if (array := values[place]) is not None:
-            values[place] = tuple(array.shape), array.dtype.name, False
-    outputs, words = native.describe(operation.name, tuple(values), None, jax.core.min_dim)
+    types = {n: (a.shape, a.dtype.name, False) for n, a in operation.arrays(arguments).items()}
+    outputs, words = native.describe(operation.name, arguments | types, None, jax.core.min_dim)
     if any(layout == COLUMN_MAJOR for _, _, layout in outputs):
         raise ValueError("column_major: jax.numpy arrays have no strides")
     dtype = kind_of_namespace(jnp).dtype
@@ -51,7 +48,7 @@ def _describe(operation: Operation, arguments: Arguments) -> tuple[list[Any], by
 def _launch(operation: Operation, arguments: Arguments) -> Outputs:
     outputs, words = _describe(operation, arguments)
     call = jax.ffi.ffi_call(_TARGET, outputs, vmap_method="sequential")
-    operands = [arguments[place] for place in operation.tensors if arguments[place] is not None]
+    operands = operation.arrays(arguments).values()
     return tuple(call(*operands, operation=operation.name, words=np.frombuffer(words, np.int64)))
 
 
@@ -67,18 +64,18 @@ def _with_gradient(operation: Operation, options: dict[str, Any]) -> Callable[..
     """A function of the arrays, by name."""
 
     def primal(arrays: dict[str, Any]) -> Outputs:
-        return _launch(operation, operation.bind(options | arrays))
+        return _launch(operation, options | arrays)
 
     def forward(primals: dict[str, Any]) -> tuple[Outputs, Any]:
         arrays = {name: primal.value for name, primal in primals.items()}
         needs = _Needs({n: (a.shape, a.dtype) for n, a in arrays.items() if primals[n].perturbed})
         if operation.name not in RULES:
             raise missing_derivative(operation.name)
-        arguments = for_backward(operation, operation.bind(options | arrays))
+        arguments = for_backward(operation, options | arrays)
         outputs = run(operation.name, arguments)
         kept = RULES[operation.name].keep(options | arrays, outputs)
         count = len(outputs) - (
-            "keeps_preactivation" in options and not options["keeps_preactivation"]
+            arguments.get("keeps_preactivation", 0) > options.get("keeps_preactivation", 0)
         )
         return outputs[:count], (kept, needs, dict.fromkeys(arrays))
 
@@ -102,18 +99,17 @@ def _with_gradient(operation: Operation, options: dict[str, Any]) -> Callable[..
 @functools.lru_cache(maxsize=256)
 def _compile(name: str, static: tuple[tuple[str, Any], ...]) -> Callable[..., Outputs]:
     operation, options = OPERATIONS[name], dict(static)
-    differentiable = {operation.names[place] for place in operation.differentiable}
     function = _with_gradient(operation, options)
 
     def call(arrays: dict[str, Any]) -> Outputs:
         arrays = {
             name: array
-            if name in differentiable and array.dtype.itemsize > 1
+            if name in operation.differentiable and array.dtype.itemsize > 1
             else jax.lax.stop_gradient(array)
             for name, array in arrays.items()
         }
         outputs = function(arrays)
-        varying = len(outputs) - count_constant_outputs(options | arrays)
+        varying = len(outputs) - count_constant_outputs(operation, options | arrays)
         return (*outputs[:varying], *jax.lax.stop_gradient(outputs[varying:]))
 
     call.__name__ = name
@@ -134,21 +130,13 @@ def run(name: str, arguments: Arguments, out: Outputs | None = None) -> Outputs:
     if out is not None:
         raise ValueError("out: jax.numpy arrays cannot be written to")
     operation = OPERATIONS[name]
-    values = [
-        _as_array(p.label, value)
-        if p.type == "Tensor" and (value is not None or not p.optional)
-        else value
-        for p, value in zip(operation.parameters, arguments, strict=True)
+    arrays = {n: _as_array(operation.labels[n], a) for n, a in operation.arrays(arguments).items()}
+    _describe(operation, arguments | arrays)  # so that only what C takes is converted below
+    static = [
+        (p.name, _SCALARS[p.type](arguments[p.name]))
+        for p in operation.parameters.values()
+        if p.type != "Tensor" and arguments.get(p.name) is not None
     ]
-    _describe(operation, tuple(values))  # so that only what C takes is converted below
-    arrays, static = {}, []
-    for p, value in zip(operation.parameters, values, strict=True):
-        if value is None and p.optional:
-            static.append((p.name, None))
-        elif p.type == "Tensor":
-            arrays[p.name] = value
-        else:
-            static.append((p.name, _SCALARS[p.type](value)))
     return _compile(name, tuple(static))(arrays)
 
 

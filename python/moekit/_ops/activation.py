@@ -39,18 +39,18 @@ def activate(
     `scale_format`, the result is FP8.
     """
     count = 1 if scale_format is None else 2
-    arguments = (
-        x,
-        activation,
-        interleaved,
-        limit,
-        alpha,
-        up_offset,
-        weights,
-        scale_format,
-        column_major,
-        up_limit,
-    )
+    arguments = {
+        "x": x,
+        "activation": activation,
+        "interleaved": interleaved,
+        "limit": limit,
+        "up_limit": up_limit,
+        "alpha": alpha,
+        "up_offset": up_offset,
+        "weights": weights,
+        "scale_format": scale_format,
+        "column_major": column_major,
+    }
     y = run("activate", arguments, expect_arrays(out, count))
     return y[0] if count == 1 else tuple(y)
 
@@ -68,6 +68,16 @@ def activate_backward(
     weights: Array | None = None,
 ) -> tuple[Array, Array | None]:
     """The gradients of `activate`'s input and, if it had them, weights."""
-    arguments = (grad_y, x, activation, interleaved, limit, alpha, up_offset, weights, up_limit)
+    arguments = {
+        "grad_y": grad_y,
+        "x": x,
+        "activation": activation,
+        "interleaved": interleaved,
+        "limit": limit,
+        "up_limit": up_limit,
+        "alpha": alpha,
+        "up_offset": up_offset,
+        "weights": weights,
+    }
     grads = run("activate_backward", arguments)
     return grads[0], None if weights is None else grads[1]

@@ -11,7 +11,8 @@ def count(
     ids: Array, num_experts: int, *, mask: Array | None = None, per_sequence: bool = False
 ) -> Array:
     """How many slots each expert has: int32 [E], or [..., E] for ids [..., S, k] `per_sequence`."""
-    return run("count", (ids, num_experts, mask, per_sequence))[0]
+    arguments = {"ids": ids, "num_experts": num_experts, "mask": mask, "per_sequence": per_sequence}
+    return run("count", arguments)[0]
 
 
 def balance_loss(
@@ -45,12 +46,12 @@ def balance_loss(
         expected = (*logits.shape[:-2], logits.shape[-1]) if per_sequence else logits.shape[-1:]
         if count_rows(counts.shape) != count_rows(expected):
             raise ValueError(f"counts: expected shape {[*expected]}, got {[*counts.shape]}")
-    return run("loss", (logits, counts, score, mask))[0]
+    return run("loss", {"logits": logits, "counts": counts, "score": score, "mask": mask})[0]
 
 
 def z_loss(logits: Array, *, mask: Array | None = None) -> Array:
     """The mean over tokens of logsumexp(logits) squared."""
-    return run("loss", (logits, None, "softmax", mask))[0]
+    return run("loss", {"logits": logits, "score": "softmax", "mask": mask})[0]
 
 
 def balance_bias(
@@ -60,12 +61,13 @@ def balance_bias(
 
     `out=bias` updates it in place.
     """
-    return run("balance_bias", (bias, counts, rate), expect_arrays(out, 1))[0]
+    arguments = {"bias": bias, "counts": counts, "rate": rate}
+    return run("balance_bias", arguments, expect_arrays(out, 1))[0]
 
 
 def random_routing(ids: Array, weights: Array, draws: Array) -> Array:
     """GShard's gate: `ids` [..., 2], with -1 in the second slot where 2 * its weight < the draw."""
-    return run("random_routing", (ids, weights, draws))[0]
+    return run("random_routing", {"ids": ids, "weights": weights, "draws": draws})[0]
 
 
 def drop(
@@ -76,10 +78,11 @@ def drop(
     An expert keeps its earliest slots or, given `weights`, its heaviest.
     """
     capacity = with_local_shape("capacity", capacity)
-    limits = (0, capacity) if getattr(capacity, "shape", ()) else (capacity, None)
-    return run("drop", (ids, num_experts, *limits, weights))[0]
+    limits = {"capacities" if getattr(capacity, "shape", ()) else "capacity": capacity}
+    arguments = {"ids": ids, "num_experts": num_experts, "capacity": 0, "weights": weights}
+    return run("drop", arguments | limits)[0]
 
 
 def share_capacity(counts: Array, capacities: Array) -> Array:
     """What each worker gets of the `counts` [W, E] it asks for, served in order from [E]."""
-    return run("share_capacity", (counts, capacities))[0]
+    return run("share_capacity", {"counts": counts, "capacities": capacities})[0]

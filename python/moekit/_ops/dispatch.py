@@ -5,6 +5,7 @@ Neither PyTorch nor JAX is imported until one of its arrays arrives.
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,66 +14,70 @@ from moekit._core import native
 from moekit._core.execute import execute
 from moekit._core.host import Host
 from moekit._core.kinds import Kind, is_torch, kind_of
-from moekit._core.table import OPERATIONS, Arguments, Outputs
+from moekit._core.table import OPERATIONS, Arguments, Operation, Outputs
 from moekit._core.types import Array
 from moekit._ops import lazy
 
 
-class _NoArray:
-    """A first argument for which `run` gives the arguments back."""
-
-
 def run(name: str, arguments: Arguments, out: Outputs | None = None) -> Outputs:
-    if hasattr(arguments[0], "__torch_function__"):
+    if hasattr(arguments[OPERATIONS[name].first], "__torch_function__"):
         return lazy.run_on_torch(name, arguments, out)  # type: ignore[no-any-return]
-    return _run_elsewhere(name, arguments, out)
+    return _run_elsewhere(OPERATIONS[name], arguments, out)
 
 
-def arguments_of(
-    function: Callable[..., Any], first: Array, *rest: Any, **options: Any
-) -> Arguments:
-    """What a public function with one result would hand to its operation."""
-    return first, *function(_NoArray, *rest, **options)[1:]
+def defaults_of(function: Callable[..., Any]) -> Arguments:
+    """A public function's options, for another that passes them on."""
+    parameters = inspect.signature(function).parameters.values()
+    return {p.name: p.default for p in parameters if p.default is not p.empty and p.name != "out"}
 
 
-def options_of(function: Callable[..., Any], *rest: Any, **options: Any) -> Arguments:
-    """Likewise for one with several results, and without its first argument."""
-    return function(_NoArray, *rest, **options)[0][1:]  # type: ignore[no-any-return]
+def with_defaults(defaults: Arguments, options: Arguments) -> Arguments:
+    arguments = defaults | options
+    if len(arguments) > len(defaults):
+        unknown = next(name for name in options if name not in defaults)
+        raise TypeError(f"got an unexpected keyword argument '{unknown}'")
+    return arguments
 
 
 def is_traced(first: Array) -> bool:
     return is_torch(first) and lazy.torch.compiler.is_compiling()
 
 
-def _run_elsewhere(name: str, arguments: Arguments, out: Outputs | None) -> Outputs:
-    if arguments[0] is _NoArray:
-        return (arguments,)
-    labels, first = OPERATIONS[name].labels, arguments[0]
-    if "jax" in sys.modules and _is_for_jax(arguments):
-        return lazy.run_on_jax(name, tuple(map(without_gradient, labels, arguments)), out)  # type: ignore[no-any-return]
-    host = kind_of(labels[0], first).host(first)
+def _run_elsewhere(operation: Operation, arguments: Arguments, out: Outputs | None) -> Outputs:
+    name, label, first = (
+        operation.name,
+        operation.labels[operation.first],
+        arguments[operation.first],
+    )
+    if "jax" in sys.modules and _is_for_jax(first, arguments):
+        return lazy.run_on_jax(name, without_gradients(operation, arguments), out)  # type: ignore[no-any-return]
+    host = kind_of(label, first).host(first)
     outputs = execute(host, name, arguments, out)
     if type(outputs) is tuple:
         return outputs
     if any(map(is_torch, out or ())):
-        raise TypeError(f"out: expected arrays of the same kind as {labels[0]}, got a tensor")
-    arguments = tuple(map(without_gradient, labels, arguments))
+        raise TypeError(f"out: expected arrays of the same kind as {label}, got a tensor")
+    arguments = without_gradients(operation, arguments)
     return execute(host._replace(gate=True), name, arguments, out)  # type: ignore[no-any-return]
 
 
-def _is_for_jax(arguments: Arguments) -> bool:
+def _is_for_jax(first: Array, arguments: Arguments) -> bool:
     jax = sys.modules["jax"]
     return jax is not None and (
-        isinstance(arguments[0], jax.Array)
-        or any(isinstance(value, jax.core.Tracer) for value in arguments)
+        isinstance(first, jax.Array)
+        or any(isinstance(value, jax.core.Tracer) for value in arguments.values())
     )
 
 
-def without_gradient(label: str, value: Any) -> Any:
-    """A PyTorch tensor among another library's arrays, whose results cannot carry its gradient."""
-    if needs_gradient(value):
-        raise ValueError(f"{label}: needs a gradient, which only a call on PyTorch tensors gives")
-    return materialize([label], value)[0]
+def without_gradients(operation: Operation, arguments: Arguments) -> Arguments:
+    """For tensors among another library's arrays, whose results cannot carry their gradients."""
+    for name, array in operation.arrays(arguments).items():
+        if needs_gradient(array):
+            label = operation.labels[name]
+            raise ValueError(
+                f"{label}: needs a gradient, which only a call on PyTorch tensors gives"
+            )
+    return materialize_all(operation, arguments)
 
 
 def with_local_shape(label: str, value: Any) -> Any:
@@ -91,6 +96,12 @@ def materialize(labels: Sequence[str], *values: Any) -> Sequence[Any]:
         lazy.torch_gate.materialize(label, value) if is_torch(value) else value
         for label, value in pairs
     ]
+
+
+def materialize_all(operation: Operation, arguments: Arguments) -> Arguments:
+    arrays = operation.arrays(arguments)
+    plain = materialize([operation.labels[name] for name in arrays], *arrays.values())
+    return arguments | dict(zip(arrays, plain, strict=True))
 
 
 def needs_gradient(*values: Any) -> bool:

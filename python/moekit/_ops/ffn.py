@@ -6,8 +6,8 @@ from typing import Any
 
 from moekit._core.types import Array, Rows, dtype_name, split_rows
 from moekit._ops.activation import Activation
-from moekit._ops.dispatch import run
-from moekit._ops.weights import Matrices, split_matrices
+from moekit._ops.dispatch import defaults_of, run
+from moekit._ops.weights import Matrices, spell_out
 
 
 def grouped_mm(
@@ -30,21 +30,18 @@ def grouped_mm(
     `expert_ffn`, and FP8 rows and `dtype` as in `experts`.
     """
     rows, row_scales = split_rows("rows", rows)
-    matrices, scales, of_matrices = split_matrices("matrices", matrices)
-    arguments = (
-        rows,
-        matrices,
-        offsets,
-        scales,
-        bias,
-        transposed,
-        batch_invariant,
-        *of_matrices,
-        row_scales,
-        dtype_name(dtype),
-        quantize_tokens,
-    )
-    return run("grouped_mm", arguments, None if out is None else (out,))[0]
+    arguments = {
+        "rows": rows,
+        "row_scales": row_scales,
+        "matrices": matrices,
+        "offsets": offsets,
+        "bias": bias,
+        "transposed": transposed,
+        "batch_invariant": batch_invariant,
+        "quantize_tokens": quantize_tokens,
+        "dtype": dtype_name(dtype),
+    }
+    return run("grouped_mm", spell_out(arguments), None if out is None else (out,))[0]
 
 
 def experts(
@@ -78,37 +75,27 @@ def experts(
     default that is gate_up's or, if it is quantised, bfloat16 (float32 in NumPy).
     """
     rows, row_scales = split_rows("rows", rows)
-    gate_up, gate_up_scales, of_gate_up = split_matrices("gate_up", gate_up)
-    down, down_scales, of_down = split_matrices("down", down)
-    up, up_scales, of_up = split_matrices("up", up)
-    arguments = (
-        rows,
-        offsets,
-        gate_up,
-        down,
-        gate_up_scales,
-        down_scales,
-        gate_up_bias,
-        down_bias,
-        transposed,
-        activation,
-        interleaved,
-        limit,
-        alpha,
-        up_offset,
-        False,  # keeps_preactivation, which differentiation sets
-        up,
-        up_scales,
-        batch_invariant,
-        *of_gate_up,
-        *of_down,
-        *of_up,
-        row_scales,
-        dtype_name(dtype),
-        quantize_tokens,
-        up_limit,
-    )
-    return run("experts", arguments, None if out is None else (out,))[0]
+    arguments = {
+        "rows": rows,
+        "row_scales": row_scales,
+        "offsets": offsets,
+        "gate_up": gate_up,
+        "up": up,
+        "down": down,
+        "gate_up_bias": gate_up_bias,
+        "down_bias": down_bias,
+        "transposed": transposed,
+        "activation": activation,
+        "interleaved": interleaved,
+        "limit": limit,
+        "up_limit": up_limit,
+        "alpha": alpha,
+        "up_offset": up_offset,
+        "batch_invariant": batch_invariant,
+        "quantize_tokens": quantize_tokens,
+        "dtype": dtype_name(dtype),
+    }
+    return run("experts", spell_out(arguments), None if out is None else (out,))[0]
 
 
 def expert_ffn(
@@ -148,36 +135,29 @@ def expert_ffn(
     With `batch_invariant`, a token's result has the same bits alone and among any others.
     `quantize_tokens` allows products with quantised weights to round their inputs to 8 bits.
     """
-    gate_up, gate_up_scales, of_gate_up = split_matrices("gate_up", gate_up)
-    down, down_scales, of_down = split_matrices("down", down)
-    up, up_scales, of_up = split_matrices("up", up)
-    arguments = (
-        x,
-        ids,
-        weights,
-        gate_up,
-        down,
-        gate_up_scales,
-        down_scales,
-        gate_up_bias,
-        down_bias,
-        shared,
-        transposed,
-        activation,
-        interleaved,
-        limit,
-        alpha,
-        up_offset,
-        False,  # keeps_preactivation, which differentiation sets
-        up,
-        up_scales,
-        expert_map,
-        weights_on_input,
-        batch_invariant,
-        *of_gate_up,
-        *of_down,
-        *of_up,
-        quantize_tokens,
-        up_limit,
-    )
-    return run("expert_ffn", arguments, None if out is None else (out,))[0]
+    arguments = {
+        "x": x,
+        "ids": ids,
+        "weights": weights,
+        "gate_up": gate_up,
+        "up": up,
+        "down": down,
+        "gate_up_bias": gate_up_bias,
+        "down_bias": down_bias,
+        "transposed": transposed,
+        "activation": activation,
+        "interleaved": interleaved,
+        "limit": limit,
+        "up_limit": up_limit,
+        "alpha": alpha,
+        "up_offset": up_offset,
+        "batch_invariant": batch_invariant,
+        "quantize_tokens": quantize_tokens,
+        "shared": shared,
+        "expert_map": expert_map,
+        "weights_on_input": weights_on_input,
+    }
+    return run("expert_ffn", spell_out(arguments), None if out is None else (out,))[0]
+
+
+FFN_DEFAULTS = defaults_of(expert_ffn)

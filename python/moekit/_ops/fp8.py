@@ -23,7 +23,13 @@ def quantize(
     `block_rows=128` gives one scale for each 128 x 128 tile. `transpose` quantises `x` with its
     last two dimensions swapped. A block that holds NaN or infinity becomes NaN throughout.
     """
-    arguments = (x, scale_format, column_major, block_rows, transpose)
+    arguments = {
+        "x": x,
+        "scale_format": scale_format,
+        "column_major": column_major,
+        "block_rows": block_rows,
+        "transpose": transpose,
+    }
     codes, scales = run("quantize", arguments, expect_arrays(out, 2))
     return codes, scales
 
@@ -35,5 +41,10 @@ def dequantize(
 
     The scales' own dtype tells their format.
     """
-    arguments = (codes, scales, block_rows, dtype_name(dtype))
+    arguments = {
+        "codes": codes,
+        "scales": scales,
+        "block_rows": block_rows,
+        "dtype": dtype_name(dtype),
+    }
     return run("dequantize", arguments, expect_arrays(out, 1))[0]

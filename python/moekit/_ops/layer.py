@@ -9,15 +9,13 @@ from typing import Any
 from moekit._core.kinds import is_torch
 from moekit._core.types import Array, dtype_name
 from moekit._ops import lazy
-from moekit._ops.dispatch import arguments_of, is_traced, options_of, with_local_shape
-from moekit._ops.ffn import expert_ffn, experts, grouped_mm
+from moekit._ops.dispatch import defaults_of, is_traced, with_defaults, with_local_shape
+from moekit._ops.ffn import FFN_DEFAULTS, expert_ffn, experts, grouped_mm
 from moekit._ops.routing import route
-from moekit._ops.weights import split_matrices
+from moekit._ops.weights import spell_out
 
-_OF_ROUTE = (
-    *("score", "normalize", "bias", "scale", "groups", "top_groups", "group_score"),
-    *("ids", "epsilon", "mask"),
-)
+_OF_ROUTE = defaults_of(route)
+_DEFAULTS = _OF_ROUTE | FFN_DEFAULTS
 _OF_SHARED_EXPERT_TOO = (
     *("activation", "transposed", "interleaved", "limit", "alpha", "up_offset", "up_limit"),
     *("batch_invariant", "quantize_tokens"),
@@ -91,21 +89,22 @@ def _run_shared_expert(
 
 
 def in_one_call(
-    inputs: tuple[Any, ...],
-    of_route: dict[str, Any],
-    matrices: tuple[Any, Any],
-    of_experts: dict[str, Any],
+    x: Array,
+    router: Array,
+    gate_up: Any,
+    down: Any,
+    top_k: int,
+    router_bias: Array | None,
+    returns_routing: bool,
+    options: dict[str, Any],
 ) -> tuple[Array, ...] | None:
     """For a few tokens that need no gradient: y, and on request the routing. Else None."""
-    x, router, top_k, router_bias, returns_routing = inputs
-    ffn = arguments_of(expert_ffn, x, None, None, *matrices, **of_experts)[3:]
-    if (
-        x.dtype != getattr(router, "dtype", None)
-        or getattr(ffn[0], "shape", ())[:1] != router.shape[:1]
-    ):
+    if x.dtype != getattr(router, "dtype", None):
         return None
-    arguments = x, router, router_bias, returns_routing, *options_of(route, top_k, **of_route), *ffn
-    return lazy.try_on_torch("layer", arguments)  # type: ignore[no-any-return]
+    arguments = with_defaults(_DEFAULTS, options)
+    arguments |= {"x": x, "router": router, "gate_up": gate_up, "down": down, "top_k": top_k}
+    arguments |= {"router_bias": router_bias, "returns_routing": returns_routing}
+    return lazy.try_on_torch("layer", spell_out(arguments))  # type: ignore[no-any-return]
 
 
 def _may_take_one_call(x: Array, router: Array, extras: tuple[Any, ...]) -> bool:
@@ -142,7 +141,7 @@ def layer(
     """
 
     def run_experts(x: Array, ids: Array, weights: Array, **rest: Any) -> Array:
-        held: Any = getattr(split_matrices("gate_up", gate_up)[0], "shape", ())
+        held = getattr(spell_out({"gate_up": gate_up})["gate_up"], "shape", ())
         if len(held) == 3 and held[0] != router.shape[0] and rest.get("expert_map") is None:
             raise ValueError(
                 f"router: expected a row for each of {held[0]} experts, got {list(router.shape)}"
@@ -152,9 +151,7 @@ def layer(
     extras = router_bias, float32_logits, shared_expert, shared_gate
     results = None
     if _may_take_one_call(x, router, extras) and "out" not in options:
-        inputs = x, router, top_k, router_bias, return_routing
-        of_route, of_experts = _split(options)
-        results = in_one_call(inputs, of_route, (gate_up, down), of_experts)
+        results = in_one_call(x, router, gate_up, down, top_k, router_bias, return_routing, options)
     results = results or run_layer(run_experts, (x, router, top_k), extras, options)
     return results if return_routing else results[0]
 

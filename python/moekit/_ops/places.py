@@ -7,11 +7,12 @@ from moekit._ops.dispatch import run
 
 
 def permute_by(x: Array, rows: Array, slots: Array) -> Array:
-    return run("permute", (x, None, None, False, rows, slots))[0]
+    return run("permute", {"x": x, "plan_rows": rows, "slots": slots})[0]
 
 
 def combine_by(values: Array, rows: Array, slots: Array, weights: Array | None = None) -> Array:
-    return run("combine", (values, None, rows, slots, weights, None))[0]
+    arguments = {"rows": values, "plan_rows": rows, "slots": slots, "weights": weights}
+    return run("combine", arguments)[0]
 
 
 def _column(array: Array) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from moekit._core.table import Outputs
+from moekit._core.table import Arguments, Outputs
 from moekit._core.types import Array
 from moekit._ops.dispatch import expect_arrays, expect_tuple, run
 from moekit._ops.lazy import STRUCTS
@@ -37,8 +37,8 @@ class Plan:
 
     def block_experts(self, block: int) -> Array:
         """The expert of each `block` rows, or -1 where a block starts with padding."""
-        arguments = (self.rows, self.slots, self.counts, self.offsets, block)
-        return run("block_experts", arguments)[0]
+        arguments = {"counts": self.counts, "offsets": self.offsets, "block": block}
+        return run("block_experts", places_of(self) | arguments)[0]
 
     def row_experts(self) -> Array:
         """[R]: each row's expert, or -1 for padding."""
@@ -52,6 +52,11 @@ def plan_arrays(name: str, plan: Plan) -> Outputs:
     if not isinstance(plan, Plan):
         raise TypeError(f"{name}: expected a moekit.Plan, got {type(plan).__name__}")
     return plan.counts, plan.offsets, plan.rows, plan.slots, plan.invalid
+
+
+def places_of(plan: Plan) -> Arguments:
+    _, _, rows, slots, _ = plan_arrays("plan", plan)
+    return {"plan_rows": rows, "slots": slots}
 
 
 def route(
@@ -79,20 +84,20 @@ def route(
     Given `ids` are weighed instead of chosen. Where `mask` [...] is zero, a token gets ids -1 and
     weights 0.
     """
-    arguments = (
-        logits,
-        top_k,
-        score,
-        normalize,
-        scale,
-        epsilon,
-        mask,
-        bias,
-        groups,
-        top_groups,
-        group_score,
-        ids,
-    )
+    arguments = {
+        "logits": logits,
+        "top_k": top_k,
+        "score": score,
+        "normalize": normalize,
+        "scale": scale,
+        "epsilon": epsilon,
+        "mask": mask,
+        "bias": bias,
+        "groups": groups,
+        "top_groups": top_groups,
+        "group_score": group_score,
+        "ids": ids,
+    }
     return run("route", arguments, None if out is None else expect_tuple(out, 2)[::-1])[::-1]
 
 
@@ -113,7 +118,16 @@ def route_backward(
     out: Array | None = None,
 ) -> Array:
     """The gradient of `logits`. Takes `route`'s options; the bias and groups change nothing."""
-    arguments = (grad_weights, logits, ids, score, normalize, scale, epsilon, mask)
+    arguments = {
+        "grad_weights": grad_weights,
+        "logits": logits,
+        "ids": ids,
+        "score": score,
+        "normalize": normalize,
+        "scale": scale,
+        "epsilon": epsilon,
+        "mask": mask,
+    }
     return run("route_backward", arguments, expect_arrays(out, 1))[0]
 
 
@@ -132,5 +146,12 @@ def plan(
     `fixed`, every expert spans exactly the aligned capacity.
     """
     arrays = None if out is None else plan_arrays("out", out)
-    arrays = run("plan", (ids, num_experts, align, capacity, fixed), arrays)
+    arguments = {
+        "ids": ids,
+        "num_experts": num_experts,
+        "align": align,
+        "capacity": capacity,
+        "fixed": fixed,
+    }
+    arrays = run("plan", arguments, arrays)
     return Plan(*arrays) if out is None else out

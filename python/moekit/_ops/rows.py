@@ -6,7 +6,7 @@ from typing import Any
 
 from moekit._core.types import Array, Rows, ScaleFormat, dtype_name, split_rows
 from moekit._ops.dispatch import expect_arrays, expect_tuple, run
-from moekit._ops.routing import GroupScore, Plan, Score, plan_arrays
+from moekit._ops.routing import GroupScore, Plan, Score, places_of, plan_arrays
 
 
 def split_source(x: Rows, scale_format: ScaleFormat | None) -> tuple[Array, Array | None, int]:
@@ -31,8 +31,13 @@ def permute(
     FP8 rows keep their scales. With `scale_format`, other rows are quantised on the way.
     """
     x, scales, count = split_source(x, scale_format)
-    arguments = (x, scales, scale_format, column_major, *plan_arrays("plan", plan)[2:4])
-    rows = run("permute", arguments, expect_arrays(out, count))
+    arguments = {
+        "x": x,
+        "scales": scales,
+        "scale_format": scale_format,
+        "column_major": column_major,
+    }
+    rows = run("permute", arguments | places_of(plan), expect_arrays(out, count))
     return rows[0] if count == 1 else tuple(rows)
 
 
@@ -59,31 +64,36 @@ def route_permute(
     out: tuple[Array, Array, Plan, Rows] | None = None,
 ) -> tuple[Array, Array, Plan, Rows]:
     """`route`, `plan` and `permute` in one call. Returns ids, weights, the plan and the rows."""
-    # The usual case avoids the helpers, each of which would add 1 or 2% to one token's time.
-    scales, count = None, 1
+    arguments, count = (
+        {
+            "x": x,
+            "logits": logits,
+            "top_k": top_k,
+            "score": score,
+            "normalize": normalize,
+            "scale": scale,
+            "epsilon": epsilon,
+            "mask": mask,
+            "bias": bias,
+            "groups": groups,
+            "top_groups": top_groups,
+            "group_score": group_score,
+            "ids": ids,
+            "align": align,
+        },
+        1,
+    )
+    # The usual case avoids the helpers and the rarer options, each 1 or 2% of one token's time.
+    if capacity is not None or fixed:
+        arguments |= {"capacity": capacity, "fixed": fixed}
     if scale_format is not None or isinstance(x, tuple):
         x, scales, count = split_source(x, scale_format)
-    arguments = (
-        x,
-        scales,
-        scale_format,
-        column_major,
-        logits,
-        top_k,
-        score,
-        normalize,
-        scale,
-        epsilon,
-        mask,
-        bias,
-        groups,
-        top_groups,
-        group_score,
-        ids,
-        align,
-        capacity,
-        fixed,
-    )
+        arguments |= {
+            "x": x,
+            "scales": scales,
+            "scale_format": scale_format,
+            "column_major": column_major,
+        }
     if out is None:
         weights, ids, counts, offsets, places, slots, invalid, *made = run(
             "route_permute", arguments
@@ -115,8 +125,8 @@ def combine(
     rows, scales = split_rows("rows", rows)
     if scales is None and dtype is not None:
         raise ValueError("dtype: expected None, as only FP8 rows change type")
-    arguments = (rows, scales, *plan_arrays("plan", plan)[2:4], weights, dtype_name(dtype))
-    return run("combine", arguments, expect_arrays(out, 1))[0]
+    arguments = {"rows": rows, "scales": scales, "weights": weights, "dtype": dtype_name(dtype)}
+    return run("combine", arguments | places_of(plan), expect_arrays(out, 1))[0]
 
 
 def combine_backward(
@@ -128,6 +138,6 @@ def combine_backward(
     out: tuple[Array, Array] | None = None,
 ) -> tuple[Array, Array]:
     """The gradients of `combine`'s rows and (in float32) weights."""
-    arguments = (grad_y, rows, *plan_arrays("plan", plan)[2:4], weights)
+    arguments = {"grad_y": grad_y, "rows": rows, "weights": weights} | places_of(plan)
     grad_rows, grad_weights = run("combine_backward", arguments, expect_arrays(out, 2))
     return grad_rows, grad_weights

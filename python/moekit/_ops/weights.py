@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from moekit._core.kinds import is_torch
+from moekit._core.table import Arguments
 from moekit._core.types import Array, Shape, dtype_name, split_rows
 from moekit._ops import lazy
 from moekit._ops.dispatch import run
@@ -16,6 +17,12 @@ Format: TypeAlias = Literal["fp8", "mxfp4", "nvfp4", "int4"]
 FORMATS = ("fp8", "mxfp4", "nvfp4", "int4")
 Matrices: TypeAlias = Any
 """An array, QuantizedWeights, or FP8 as the pair (codes, scales)."""
+
+_PARTS = "format", "scales", "global_scales", "zero_points"
+_KEYS = {
+    name: {part: f"{name}_{part}" for part in _PARTS}
+    for name in ("matrices", "gate_up", "up", "down")
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,19 +56,25 @@ class QuantizedWeights:
 
     def dequantize(self, dtype: Any = None) -> Array:
         """The matrices as `dtype`: by default bfloat16, or float32 in NumPy."""
-        codes, scales, rest = split_matrices("matrices", self)
-        return run("dequantize_weights", (codes, scales, *rest, dtype_name(dtype)))[0]
+        arguments = {part: getattr(self, part) for part in ("codes", *_PARTS)}
+        return run("dequantize_weights", arguments | {"dtype": dtype_name(dtype)})[0]
 
 
 lazy.STRUCTS.append(QuantizedWeights)
 
 
-def split_matrices(name: str, matrices: Matrices) -> tuple[Array, Array | None, tuple[Any, ...]]:
-    """The codes or floats, the scales, and then the format, global scales and zero points."""
-    if isinstance(matrices, QuantizedWeights):
-        rest = matrices.format, matrices.global_scales, matrices.zero_points
-        return matrices.codes, matrices.scales, rest
-    return *split_rows(name, matrices), (None, None, None)
+def spell_out(arguments: Arguments) -> Arguments:
+    """Operations take only arrays and scalars. So quantised matrices `m`, however they are written,
+    become the codes `m`, `m_format`, `m_scales` and so on. It changes `arguments` itself."""
+    for name, keys in _KEYS.items():
+        matrices = arguments.get(name)
+        if isinstance(matrices, tuple):
+            matrices = QuantizedWeights("fp8", *split_rows(name, matrices))
+        if isinstance(matrices, QuantizedWeights):
+            arguments[name] = matrices.codes
+            for part, key in keys.items():
+                arguments[key] = getattr(matrices, part)
+    return arguments
 
 
 def quantize_weights(
@@ -77,8 +90,9 @@ def quantize_weights(
     default FP8 has 128 x 128 tiles, and may also have one scale for an expert's whole "tensor".
     MXFP4's groups are 32 and NVFP4's 16. INT4's are 32 by default, and may have `zero_points`.
     """
-    size, whole = (None, group) if isinstance(group, str) else (group, None)
-    codes, scales, *more = run("quantize_weights", (matrix, format, size, whole, zero_points))
+    arguments = {"matrix": matrix, "format": format, "zero_points": zero_points}
+    arguments["whole" if isinstance(group, str) else "group"] = group
+    codes, scales, *more = run("quantize_weights", arguments)
     if zero_points:
         return QuantizedWeights(format, codes, scales, zero_points=more[0])
     return QuantizedWeights(format, codes, scales, *more)

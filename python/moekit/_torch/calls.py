@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -48,11 +49,11 @@ def _take_detour(
     if type(result) is tuple:
         return result
     if result == NEEDS_GRADIENT:
-        arguments, is_needed = autograd.prepare(operation, arguments)
-        if is_needed:
-            return _Direct.apply(operation, *arguments)  # type: ignore[no-any-return]
+        arguments, inputs = autograd.prepare(operation, arguments)
+        if inputs:
+            return _Direct.apply(operation, arguments, *inputs.values())  # type: ignore[no-any-return]
         return execute(ADMITTED, operation.name, arguments)  # type: ignore[no-any-return]
-    if shortcuts.may_skip_function_modes() and gate.are_plain(*arguments, *out or ()):
+    if shortcuts.may_skip_function_modes() and gate.are_plain(*arguments.values(), *out or ()):
         with shortcuts.WITHOUT_FUNCTION_MODES():
             return run(operation.name, arguments, out)
     return _run_unusual(operation, arguments, out)
@@ -62,61 +63,56 @@ class _Direct(torch.autograd.Function):
     """The registered gradients without the dispatcher, which costs more than a small kernel."""
 
     @staticmethod
-    def forward(ctx: Any, operation: Operation, *arguments: Any) -> Outputs:
+    def forward(ctx: Any, operation: Operation, arguments: Arguments, *inputs: Tensor) -> Outputs:
         outputs: Outputs = execute(ADMITTED, operation.name, arguments)
-        ctx.operation = operation
         autograd.setup_context(operation, ctx, arguments, outputs)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *autograd.backward(run, ctx.operation, ctx, grads)
+        return None, None, *autograd.backward(run, ctx, grads).values()
 
 
 class Transformable(torch.autograd.Function):
     """The same for torch.func, which takes only this slower form."""
 
     @staticmethod
-    def forward(operation: Operation, *arguments: Any) -> Outputs:
-        return _dispatch(operation, arguments)
+    def forward(operation: Operation, *values: Any) -> Outputs:
+        return _dispatch(operation, values)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Arguments, output: Outputs) -> None:
-        ctx.operation = inputs[0]
-        autograd.setup_context(inputs[0], ctx, inputs[1:], output)
+    def setup_context(ctx: Any, inputs: Outputs, output: Outputs) -> None:
+        autograd.setup_context(inputs[0], ctx, inputs[0].by_name(inputs[1:]), output)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *autograd.backward(run, ctx.operation, ctx, grads)
+        return None, *map(autograd.backward(run, ctx, grads).get, ctx.operation.parameters)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         raise NotImplementedError(f"{ctx.operation.name}: moekit has no forward mode")
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[int | None, ...], operation: Operation, *arguments: Any) -> Any:
+    def vmap(info: Any, dims: tuple[int | None, ...], operation: Operation, *values: Any) -> Any:
         """One call for each member of the batch."""
         if not info.batch_size:
             raise ValueError(f"{operation.name}: expected a batch of at least one under vmap")
-        pairs = list(zip(arguments, dims[1:], strict=True))
-        results = [
-            run(operation.name, tuple(a if dim is None else a.select(dim, i) for a, dim in pairs))
+        pairs = list(zip(values, dims[1:], strict=True))
+        members = (
+            [a if dim is None else a.select(dim, i) for a, dim in pairs]
             for i in range(info.batch_size)
-        ]
+        )
+        results = [run(operation.name, operation.by_name(member)) for member in members]
         outputs = tuple(torch.stack(parts) for parts in zip(*results, strict=True))
         return outputs, (0,) * len(outputs)
 
 
-def _dispatch(operation: Operation, arguments: Arguments) -> Outputs:
-    return tuple(getattr(torch.ops.moekit, operation.name)(*arguments))
+def _dispatch(operation: Operation, values: Sequence[Any]) -> Outputs:
+    return tuple(getattr(torch.ops.moekit, operation.name)(*values))
 
 
 def _run_unusual(operation: Operation, arguments: Arguments, out: Outputs | None) -> Outputs:
-    values = list(arguments)
-    for place in operation.tensors:
-        if values[place] is not None or not operation.parameters[place].optional:
-            values[place] = gate.admit_array(operation.labels[place], values[place])
-    arguments = tuple(values)
+    arguments = gate.admit_all(operation, arguments)
     if out is not None:
         return _copy_out(operation, arguments, out)
     return _run_admitted(operation, gate.autocast(operation, arguments))
@@ -125,9 +121,10 @@ def _run_unusual(operation: Operation, arguments: Arguments, out: Outputs | None
 def _run_admitted(operation: Operation, arguments: Arguments) -> Outputs:
     if torch.is_grad_enabled():
         arguments = autograd.prepare(operation, arguments)[0]
-    if not is_dynamo_compiling() and any(map(gate.is_transformed, arguments)):
-        return Transformable.apply(operation, *arguments)  # type: ignore[no-any-return]
-    return _dispatch(operation, arguments)
+    values = operation.in_order(arguments)
+    if not is_dynamo_compiling() and any(map(gate.is_transformed, values)):
+        return Transformable.apply(operation, *values)  # type: ignore[no-any-return]
+    return _dispatch(operation, values)
 
 
 def _copy_out(operation: Operation, arguments: Arguments, out: Outputs) -> Outputs:
@@ -137,11 +134,11 @@ def _copy_out(operation: Operation, arguments: Arguments, out: Outputs) -> Outpu
             raise TypeError(f"out: expected a tensor, got {type(target).__name__}")
         targets.append(gate.admit("out", target))
     if not is_dynamo_compiling() and torch.is_grad_enabled():  # noqa: SIM102
-        if any(isinstance(t, Tensor) and t.requires_grad for t in (*arguments, *out)):
+        if any(isinstance(t, Tensor) and t.requires_grad for t in (*arguments.values(), *out)):
             raise ValueError(
                 "out: cannot be used with tensors that need gradients; try torch.no_grad()"
             )
-    with torch.autocast("cuda" if arguments[0].is_cuda else "cpu", enabled=False):
+    with torch.autocast("cuda" if arguments[operation.first].is_cuda else "cpu", enabled=False):
         results = _run_admitted(operation, arguments)[: len(targets)]
     for target, result in zip(targets, results, strict=True):
         if target.dtype != result.dtype:

@@ -61,13 +61,18 @@ def admit(label: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def admit_array(label: str, array: Any) -> Tensor:
-    """Other libraries' arrays may come along with tensors."""
+def _admit_array(label: str, array: Any) -> Tensor:
     if isinstance(array, Tensor):
         return admit(label, array)
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"{label}: expected an array, got {type(array).__name__}")
     return from_dlpack(kind_of(label, array).contiguous(array))
+
+
+def admit_all(operation: Operation, arguments: Arguments) -> Arguments:
+    """Other libraries' arrays may come along with tensors."""
+    arrays = operation.arrays(arguments).items()
+    return arguments | {name: _admit_array(operation.labels[name], a) for name, a in arrays}
 
 
 def materialize(label: str, tensor: Tensor) -> Tensor:
@@ -97,15 +102,15 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
 
 def autocast(operation: Operation, arguments: Arguments) -> Arguments:
     """As for `linear`: float64 and FP8 stay as they are, and the casts carry the gradients back."""
-    dtype = autocast_dtype(arguments[0]) if operation.autocast else None
+    dtype = autocast_dtype(arguments[operation.first]) if operation.autocast else None
     if dtype is None:
         return arguments
-    values = list(arguments)
-    for place in operation.autocast:
-        tensor = values[place]
+    arguments = dict(arguments)
+    for name in operation.autocast:
+        tensor = arguments.get(name)
         if isinstance(tensor, Tensor) and tensor.dtype != dtype and tensor.dtype in _AUTOCAST_TYPES:
-            values[place] = tensor.to(dtype)
-    return tuple(values)
+            arguments[name] = tensor.to(dtype)
+    return arguments
 
 
 def convert_under_autocast(tensor: Tensor, dtype: str) -> Tensor:

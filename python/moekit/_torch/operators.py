@@ -25,47 +25,44 @@ def _declare(parameter: Parameter) -> str:
 
 
 def schema(operation: Operation) -> str:
-    return f"{operation.name}({', '.join(map(_declare, operation.parameters))}) -> Tensor[]"
+    return (
+        f"{operation.name}({', '.join(map(_declare, operation.parameters.values()))}) -> Tensor[]"
+    )
 
 
-def _kernel(operation: Operation, *arguments: Any) -> list[Tensor]:
-    arguments = operation.complete(arguments)
-    for place in operation.tensors:
-        if arguments[place] is not None:
-            gate.refuse_tangent(operation.labels[place], arguments[place])
+def _kernel(operation: Operation, *values: Any) -> list[Tensor]:
+    arguments = operation.by_name(values)
+    for name, tensor in operation.arrays(arguments).items():
+        gate.refuse_tangent(operation.labels[name], tensor)
     return list(execute(ADMITTED, operation.name, arguments))
 
 
-def fake(operation: Operation, *arguments: Any) -> list[Tensor]:
-    first, values = arguments[0], list(operation.complete(arguments))
-    for place in operation.tensors:
-        if (tensor := values[place]) is None:
-            continue
+def fake(operation: Operation, *values: Any) -> list[Tensor]:
+    first, arguments = values[0], operation.by_name(values)
+    for name, tensor in operation.arrays(arguments).items():
         if tensor.device != first.device:
             raise ValueError(
-                f"{operation.labels[place]}: expected a tensor on {first.device}, like "
-                f"{operation.labels[0]}, got one on {tensor.device}"
+                f"{operation.labels[name]}: expected a tensor on {first.device}, like "
+                f"{operation.labels[operation.first]}, got one on {tensor.device}"
             )
-        is_stack = operation.parameters[place].stack and tensor.ndim == 3
+        is_stack = operation.parameters[name].stack and tensor.ndim == 3
         turned = is_stack and tensor.stride(1) == 1 and tensor.stride(2) != 1
-        values[place] = tuple(tensor.shape), dtype_name(tensor.dtype), turned
-    outputs, _ = native.describe(operation.name, tuple(values), torch.SymInt, torch.sym_min)
+        arguments[name] = tuple(tensor.shape), dtype_name(tensor.dtype), turned
+    outputs, _ = native.describe(operation.name, arguments, torch.SymInt, torch.sym_min)
     return [KIND.allocate(first, *output) for output in outputs]
 
 
-def _backward(operation: Operation, ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
-    return tuple(autograd.backward(calls.run, operation, ctx, grads))[: len(ctx.needs_input_grad)]
-
-
-def _under_autocast(operation: Operation, device: str, *arguments: Any) -> Any:
-    arguments = gate.autocast(operation, operation.complete(arguments))
+def _under_autocast(operation: Operation, device: str, *values: Any) -> Any:
+    arguments = gate.autocast(operation, operation.by_name(values))
     with torch.autocast(device, enabled=False):
-        return getattr(torch.ops.moekit, operation.name)(*arguments)
+        return getattr(torch.ops.moekit, operation.name)(*operation.in_order(arguments))
 
 
-def _under_transforms(operation: Operation, *arguments: Any) -> list[Tensor]:
+def _under_transforms(operation: Operation, *values: Any) -> list[Tensor]:
     """Without this, an operator that a compiled or exported program calls would drop tangents."""
-    return list(calls.Transformable.apply(operation, *operation.complete(arguments)))
+    return list(
+        calls.Transformable.apply(operation, *operation.in_order(operation.by_name(values)))
+    )
 
 
 def _register(operation: Operation) -> None:
@@ -73,12 +70,7 @@ def _register(operation: Operation) -> None:
     _LIBRARY.define(schema(operation))
     _LIBRARY.impl(name, partial(_kernel, operation), "CompositeExplicitAutograd")
     torch.library.register_fake(path, partial(fake, operation), lib=_LIBRARY)
-    torch.library.register_autograd(
-        path,
-        partial(_backward, operation),
-        setup_context=partial(autograd.setup_context, operation),
-        lib=_LIBRARY,
-    )
+    autograd.register(path, operation, calls.run, _LIBRARY)
     with suppress(RuntimeError):
         _LIBRARY.impl(name, partial(_under_transforms, operation), shortcuts.TRANSFORMS_KEY)
     for device in ("cpu", "cuda") if operation.autocast else ():

@@ -131,8 +131,8 @@ class WholeBlock(overrides.Override):
             return None
         gate_up, down, options = whole_arguments(experts, settings, down)
         weight, bias = plain.operands(router)
-        inputs = x, weight, plain.top_k, bias, self.shape.returns_weights
-        results = in_one_call(inputs, plain.options, (gate_up, down), options)
+        inputs = x, weight, gate_up, down, plain.top_k, bias
+        results = in_one_call(*inputs, self.shape.returns_weights, plain.options | options)
         if results is None:
             return None
         return (results[0], results[3].flatten(0, 1)) if self.shape.returns_weights else results[0]

@@ -36,7 +36,7 @@ def _is_mask(map_type: str) -> bool:
 
 
 def _pack(row_map: Tensor) -> Array:
-    return run("pack_row_map", (row_map, None))[0]
+    return run("pack_row_map", {"row_map": row_map})[0]
 
 
 def _stack(planes: Sequence[Tensor], slots: Tensor) -> Tensor:
@@ -67,9 +67,13 @@ def _plan_mask(
     if rows < 0:
         raise ValueError(f"num_out_tokens: expected the number of routed tokens, got {rows}")
     rows = rows if len(inp) else 0
-    counts, offsets, row_map, slots, _ = run(
-        "plan_exactly", (routing_map, routing_map.shape[1], align, rows, True)
-    )
+    arguments = {
+        "ids": routing_map,
+        "num_experts": routing_map.shape[1],
+        "align": align,
+        "rows": rows,
+    }
+    counts, offsets, row_map, slots, _ = run("plan_exactly", arguments | {"from_mask": True})
     if inp.is_cpu and not torch.compiler.is_compiling() and offsets[-1] > rows:
         raise ValueError(
             f"routing_map: needs {int(offsets[-1])} rows, but there is room for {rows}"
@@ -118,7 +122,8 @@ def _plan_indices(routing_map: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     if routing_map.is_cpu and not torch.compiler.is_compiling() and (routing_map >= last).any():
         raise ValueError(f"routing_map: expected ids below {last}, got {int(routing_map.max())}")
     keys = torch.where(routing_map < 0, last, routing_map.int().clamp_max(last))
-    plan = run("plan_exactly", (keys, native.MOEKIT_MAX_EXPERTS, 1, rows or keys.numel(), False))
+    sizes = {"num_experts": native.MOEKIT_MAX_EXPERTS, "align": 1, "rows": rows or keys.numel()}
+    plan = run("plan_exactly", {"ids": keys} | sizes)
     return plan[2], plan[3]
 
 
@@ -205,10 +210,8 @@ def moe_unpermute(
 
 def _plan_chunks(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Sequence[Tensor]:
     _check_rows(inp)
-    return run(
-        "plan_chunks",
-        (split_sizes.to(inp.device), sorted_index.to(inp.device), len(inp)),
-    )
+    sizes, order = split_sizes.to(inp.device), sorted_index.to(inp.device)
+    return run("plan_chunks", {"sizes": sizes, "order": order, "rows": len(inp)})
 
 
 def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Array:

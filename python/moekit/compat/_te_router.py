@@ -101,10 +101,9 @@ def fused_topk_with_score_function(
         epsilon=0.0 if softmax else _EPSILON,
         **_groups(experts, topk, num_groups, group_topk, softmax and not use_pre_softmax),
     )
-    dense = run(
-        "to_dense",
-        (ids, weights, experts, dtype_name(logits.dtype), mask if topk_indices is None else None),
-    )
+    arguments = {"ids": ids, "values": weights, "num_experts": experts}
+    types = {"dtype": dtype_name(logits.dtype), "mask": mask if topk_indices is None else None}
+    dense = run("to_dense", arguments | types)
     return dense[0], dense[1] if topk_indices is None else topk_indices.copy_(ids)
 
 
@@ -117,7 +116,8 @@ def fused_compute_score_for_moe_aux_loss(
     """Returns the routing map, and float32 scores that are normalised over all experts."""
     score, mask = _check_score(logits, score_function), _mask_dtype(routing_map_format)
     ids = route(logits.detach(), topk)[0]  # every score rises with its logit
-    routing_map = run("to_dense", (ids, None, logits.shape[-1], "float32", mask))[0]
+    arguments = {"ids": ids, "num_experts": logits.shape[-1], "dtype": "float32", "mask": mask}
+    routing_map = run("to_dense", arguments)[0]
     if score == "softmax":
         return routing_map, logits.softmax(-1, torch.float32)
     if score == "sigmoid":

@@ -116,9 +116,10 @@ def moe_permute(
     if count < 0:
         claimed = [int(n) for n in tokens_per_expert]
         count = sum(-(-max(n, 0) // padding_alignment) for n in claimed) * padding_alignment
-    sizes = num_experts, padding_alignment, count, False
-    plan = moekit.Plan(*run("plan_exactly", (_skip_invalid(ids, num_experts), *sizes)))
-    row_map = run("to_dense", (ids, plan.rows, num_experts, "int32", None))[0]
+    sizes = {"num_experts": num_experts, "align": padding_alignment, "rows": count}
+    plan = moekit.Plan(*run("plan_exactly", {"ids": _skip_invalid(ids, num_experts)} | sizes))
+    dense = {"ids": ids, "values": plan.rows, "num_experts": num_experts, "dtype": "int32"}
+    row_map = run("to_dense", dense)[0]
     if claimed is not None or _on_cpu(ids):  # a given buffer size is there to avoid this wait
         _check_counts(plan, row_map, claimed)
     kind = kind_of("hidden_states", x)
@@ -157,8 +158,9 @@ def moe_unpermute(
         _expect_shape("token_prob_unzipped", probs, x.shape[0])
     kind = kind_of("hidden_states_unzipped", x)
     slots = kind.empty(x, (x.shape[0],), kind.dtype("int32"))  # a combine takes only its length
-    slot_probs = rows_to_slots(probs, run("from_dense", (row_map, ids))[0], slots)
-    rows, *weights = run("pack_row_map", (row_map, probs if using_weighted_combine else None))
+    slot_probs = rows_to_slots(probs, run("from_dense", {"dense": row_map, "ids": ids})[0], slots)
+    row_weights = probs if using_weighted_combine else None
+    rows, *weights = run("pack_row_map", {"row_map": row_map, "row_weights": row_weights})
     return combine_by(x, rows, slots, *weights), slot_probs
 
 
@@ -166,7 +168,7 @@ def fused_act_dequant(x: Array, x_scale: Array) -> Array:
     """Codes times scales, which are float32, or int32 holding four UE8M0 bytes each."""
     x, x_scale = _adopt(x, x_scale)
     _expect_dtype("x_scale", x_scale, "float32", "int32")
-    return run("dequantize_flat", (x, x_scale))[0]
+    return run("dequantize_flat", {"codes": x, "scales": x_scale})[0]
 
 
 def _for_each_row(tile_scales: Array, rows: int, transposed: bool) -> Array:
@@ -200,11 +202,13 @@ def fp8_quant_blockwise(
     scale_format = (
         "ue8m0_packed" if using_ue8m0_scale else "float32_pow2" if using_pow2_scale else "float32"
     )
-    options = x, epsilon, scale_format, 1 if quant_method == "1x128" else 128
+    block_rows = 1 if quant_method == "1x128" else 128
+    options = {"x": x, "epsilon": epsilon, "scale_format": scale_format, "block_rows": block_rows}
     turns = (False,) if not input_transpose else (True,) if return_transpose_only else (False, True)
     results: list[Array] = []
     for turn in turns:
-        codes, scales = run("quantize_by_multiplier", (*options, turn, output_scale_transpose))
+        layout = {"transpose": turn, "transpose_scales": output_scale_transpose}
+        codes, scales = run("quantize_by_multiplier", options | layout)
         if using_ue8m0_scale and quant_method == "128x128":
             scales = _for_each_row(scales, codes.shape[0], output_scale_transpose)
         results += codes, scales
@@ -215,7 +219,9 @@ def fused_weighted_swiglu_act_quant(
     x: Array, prob: Array | None = None, using_pow2_scaling: bool = False, name: str | None = None
 ) -> tuple[Array, Array]:
     """SwiGLU of each row's two halves, times its `prob`, as codes and float32 scales."""
-    codes, scales = run("swiglu_by_multiplier", (*_adopt(x, prob), using_pow2_scaling))
+    x, prob = _adopt(x, prob)
+    arguments = {"x": x, "weights": prob, "power_of_two": using_pow2_scaling}
+    codes, scales = run("swiglu_by_multiplier", arguments)
     return codes, scales
 
 
