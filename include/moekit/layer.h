@@ -45,7 +45,8 @@ MOEKIT_API size_t moekit_layer_workspace_size(const moekit_tensor *x, const moek
                                               moekit_direction direction, size_t budget);
 
 /* x, y: float [T, H], which may be the very same tensor.  router: float [E, H], with either
- * dimension contiguous. The bits are those of moekit_grouped_mm with one expert for the logits,
+ * dimension contiguous, and with an `expert_map` a row for each of its entries instead.
+ * The bits are those of moekit_grouped_mm with one expert for the logits,
  * then moekit_route, then moekit_expert_ffn with the shared expert's result as `shared`. */
 MOEKIT_API moekit_status moekit_layer(const moekit_tensor *x, const moekit_tensor *router,
                                       const moekit_tensor *gate_up, const moekit_tensor *down,

@@ -102,6 +102,12 @@ void mk_check_moe(mk_moe *moe, const moekit_tensor *x, const moekit_tensor *rout
     if (o.shared_expert) check_shared_expert(moe, o.shared_expert);
     if (call->shapes_only) return;
 
+    const mk_matrix map =
+        mk_check_vector(call, "expert_map", b->options.expert_map, MK_INTS | MK_OPTIONAL, MK_ANY);
+    if (b->options.expert_map && map.cols != b->experts)
+        mk_fail(call, MOEKIT_ERROR_VALUE,
+                "router: expected a row for each of expert_map's %" PRId64 " entries, got %" PRId64,
+                map.cols, (int64_t)b->experts);
     const unsigned use = direction == MOEKIT_FORWARD ? MK_OUTPUT | MK_OPTIONAL : 0;
     mk_check_matrix(call, "logits", o.logits, MK_TYPE(b->logit_type) | use, tokens, b->experts);
     mk_check_matrix(call, "ids", o.ids, MK_TYPE(MK_I32) | use, tokens, top_k);

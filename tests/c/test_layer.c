@@ -217,6 +217,9 @@ void layer_refusals(int variation) {
     w.experts.shared = tensor(w.in[X]);
     REFUSED(LAYER, MOEKIT_ERROR_VALUE, "shared: expected none with a shared expert");
     w.experts.shared = NULL;
+    w.experts.expert_map = tensor(input(I32, 1, 7, TIGHT));
+    REFUSED(LAYER, MOEKIT_ERROR_VALUE, "router: expected a row for each of expert_map's 7 entries");
+    w.experts.expert_map = NULL;
     w.shared.gate = tensor(w.in[ROUTER]);
     REFUSED(LAYER, MOEKIT_ERROR_VALUE, "shared_expert.gate: expected shape [1, 24], got [5, 24]");
     w.in[ROUTER] = w.in[GATE];

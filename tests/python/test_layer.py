@@ -143,12 +143,33 @@ def test_numpy_and_jax():
         ({"shared_expert": None}, "shared_gate: expected none"),
         ({"shared_expert": torch.ones(2)}, r"shared_expert: expected \(gate_up, down\)"),
         ({"shared": torch.ones(15, HIDDEN)}, "shared: expected none"),
+        (
+            {"shared_expert": (torch.ones(2, 40, HIDDEN), torch.ones(2, HIDDEN, 20))},
+            r"shared_expert: expected one expert's matrices, got \[2, 40, 24\]",
+        ),
+        (
+            {"expert_map": torch.arange(8) % EXPERTS},
+            "router: expected a row for each of expert_map's 8 entries",
+        ),
+        (
+            {"down": np.ones((EXPERTS, HIDDEN, WIDTH), np.float32)},
+            "down: expected a tensor, as another argument needs a gradient, got ndarray",
+        ),
         ({"scores": "sigmoid"}, "unexpected keyword argument 'scores'"),
     ],
 )
 def test_wrong_arguments(mistake, words):
     with pytest.raises((TypeError, ValueError), match=words):
         moekit.layer(**arguments("cpu", 3) | mistake, top_k=TOP_K)
+
+
+@torch.no_grad()
+def test_decoding_refuses_a_router_that_does_not_fit_the_map(device):
+    found = arguments(device)
+    for entries in 4, 8:
+        expert_map = torch.arange(entries, device=device) % EXPERTS
+        with pytest.raises(ValueError, match=f"router: .* expert_map's {entries} entries, got 6"):
+            moekit.layer(**found, top_k=TOP_K, expert_map=expert_map)
 
 
 def test_the_module(device):

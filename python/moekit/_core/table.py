@@ -32,7 +32,8 @@ class Operation:
         self.labels = {p.name: p.label for p in each if p.type == "Tensor"}
         self.required = tuple(p.name for p in each if p.type == "Tensor" and not p.optional)
         self.differentiable = tuple(p.name for p in each if p.differentiable)
-        self.autocast = tuple(p.name for p in each if p.autocast)
+        # A backward pass has the types of its forward pass, wherever it is called.
+        self.autocast = tuple(p.name for p in each if p.autocast and "backward" not in name)
         self._blanks = {
             p.name: False if p.type == "bool" and not p.optional else None for p in each
         }

@@ -3,11 +3,12 @@ For decoding there is a short cut, as one call of C."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from moekit._core.kinds import is_torch
-from moekit._core.types import Array, dtype_name
+from moekit._core.types import Array, Shape, dtype_name
 from moekit._ops import lazy
 from moekit._ops.dispatch import defaults_of, is_traced, with_defaults, with_local_shape
 from moekit._ops.ffn import FFN_DEFAULTS, expert_ffn, experts, grouped_mm
@@ -32,6 +33,11 @@ def _split(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 def _as_stack(label: str, matrix: Any) -> Any:
     matrix = with_local_shape(label, matrix)
     return matrix[None] if getattr(matrix, "ndim", 3) == 2 else matrix
+
+
+def _shape_of(matrices: Any) -> Shape:
+    """Of the floats or the codes."""
+    return tuple(getattr(spell_out({"matrices": matrices})["matrices"], "shape", ()))
 
 
 def _in_float32(x: Array) -> Array:
@@ -60,9 +66,9 @@ def _logits(
         )
     if bias is not None and tuple(bias.shape) != (router.shape[0],):
         raise ValueError(f"router_bias: expected shape [{router.shape[0]}], got {list(bias.shape)}")
-    if is_torch(x) and lazy.torch_gate.autocast_dtype(x) is not None:
-        if not in_float32:
-            return _multiply(x, router, bias, invariant)
+    if is_torch(x) and (dtype := lazy.torch_gate.autocast_dtype(x)) is not None:
+        if not in_float32:  # rounded at every size, so that the routes are those of `linear`
+            return _multiply(x, router.to(dtype) if is_torch(router) else router, bias, invariant)
         with lazy.torch.autocast(x.device.type, enabled=False):
             return _multiply(x.float(), router, bias, invariant)
     widens = in_float32 or dtype_name(router.dtype) != dtype_name(x.dtype)
@@ -77,6 +83,10 @@ def _run_shared_expert(
     if options.get("shared") is not None:
         raise ValueError("shared: expected none with a shared expert, got one")
     gate_up, *ups, down = [_as_stack("shared_expert", matrix) for matrix in matrices]
+    for matrix in gate_up, *ups, down:
+        shape = _shape_of(matrix)
+        if len(shape) == 3 and shape[0] != 1:
+            raise ValueError(f"shared_expert: expected one expert's matrices, got {list(shape)}")
     form = {name: options[name] for name in _OF_SHARED_EXPERT_TOO if name in options}
     form["up"] = ups[0] if ups else None
     if gate is None:
@@ -141,7 +151,7 @@ def layer(
     """
 
     def run_experts(x: Array, ids: Array, weights: Array, **rest: Any) -> Array:
-        held = getattr(spell_out({"gate_up": gate_up})["gate_up"], "shape", ())
+        held = _shape_of(gate_up)
         if len(held) == 3 and held[0] != router.shape[0] and rest.get("expert_map") is None:
             raise ValueError(
                 f"router: expected a row for each of {held[0]} experts, got {list(router.shape)}"
@@ -167,6 +177,12 @@ def run_layer(
     router_bias, float32_logits, shared_expert, shared_gate = extras
     x, invariant = with_local_shape("x", x), options.get("batch_invariant", False)
     logits = _logits("router", x, router, router_bias, float32_logits, invariant)
+    mapped = getattr(options.get("expert_map"), "shape", ())
+    if mapped and math.prod(mapped) != router.shape[0]:
+        raise ValueError(
+            f"router: expected a row for each of expert_map's {math.prod(mapped)} entries, "
+            f"got {list(router.shape)}"
+        )
     of_route, rest = _split(options)
     ids, weights = route(logits, top_k, **of_route)
     if shared_expert is not None:

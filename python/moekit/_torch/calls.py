@@ -13,7 +13,7 @@ from moekit._core import native
 from moekit._core.execute import execute, execute_on_copies
 from moekit._core.host import NEEDS_AUTOCAST, NEEDS_GRADIENT
 from moekit._core.table import OPERATIONS, Arguments, Operation, Outputs
-from moekit._torch import autograd, gate, shortcuts
+from moekit._torch import autocast, autograd, gate, shortcuts
 from moekit._torch.hosts import ADMITTED, AUTOCAST_DONE, EAGER
 
 
@@ -40,12 +40,16 @@ def try_directly(name: str, arguments: Arguments) -> Outputs | None:
     return result if type(result) is tuple else None
 
 
+def _run_after_autocast(operation: Operation, arguments: Arguments) -> Outputs:
+    result = execute(AUTOCAST_DONE, operation.name, arguments)
+    return _take_detour(operation, arguments, None, result)
+
+
 def _take_detour(
     operation: Operation, arguments: Arguments, out: Outputs | None, result: Any
 ) -> Outputs:
     if result == NEEDS_AUTOCAST:
-        arguments = gate.autocast(operation, arguments)
-        result = execute(AUTOCAST_DONE, operation.name, arguments)
+        return autocast.apply(_run_after_autocast, operation, arguments)
     if type(result) is tuple:
         return result
     if result == NEEDS_GRADIENT:
@@ -78,7 +82,7 @@ class Transformable(torch.autograd.Function):
 
     @staticmethod
     def forward(operation: Operation, *values: Any) -> Outputs:
-        return _dispatch(operation, values)
+        return dispatch(operation, values)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Outputs, output: Outputs) -> None:
@@ -107,7 +111,7 @@ class Transformable(torch.autograd.Function):
         return outputs, (0,) * len(outputs)
 
 
-def _dispatch(operation: Operation, values: Sequence[Any]) -> Outputs:
+def dispatch(operation: Operation, values: Sequence[Any]) -> Outputs:
     return tuple(getattr(torch.ops.moekit, operation.name)(*values))
 
 
@@ -115,7 +119,7 @@ def _run_unusual(operation: Operation, arguments: Arguments, out: Outputs | None
     arguments = gate.admit_all(operation, arguments)
     if out is not None:
         return _copy_out(operation, arguments, out)
-    return _run_admitted(operation, gate.autocast(operation, arguments))
+    return autocast.apply(_run_admitted, operation, arguments)
 
 
 def _run_admitted(operation: Operation, arguments: Arguments) -> Outputs:
@@ -124,7 +128,7 @@ def _run_admitted(operation: Operation, arguments: Arguments) -> Outputs:
     values = operation.in_order(arguments)
     if not is_dynamo_compiling() and any(map(gate.is_transformed, values)):
         return Transformable.apply(operation, *values)  # type: ignore[no-any-return]
-    return _dispatch(operation, values)
+    return dispatch(operation, values)
 
 
 def _copy_out(operation: Operation, arguments: Arguments, out: Outputs) -> Outputs:

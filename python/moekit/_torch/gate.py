@@ -14,7 +14,7 @@ from moekit._core.kinds import kind_of
 from moekit._core.table import Arguments, Operation
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def are_plain(*values: Any) -> bool:
@@ -108,12 +108,12 @@ def autocast(operation: Operation, arguments: Arguments) -> Arguments:
     arguments = dict(arguments)
     for name in operation.autocast:
         tensor = arguments.get(name)
-        if isinstance(tensor, Tensor) and tensor.dtype != dtype and tensor.dtype in _AUTOCAST_TYPES:
+        if isinstance(tensor, Tensor) and tensor.dtype != dtype and tensor.dtype in AUTOCAST_TYPES:
             arguments[name] = tensor.to(dtype)
     return arguments
 
 
 def convert_under_autocast(tensor: Tensor, dtype: str) -> Tensor:
     wanted = getattr(torch, dtype)
-    converts = tensor.dtype != wanted and {tensor.dtype, wanted} <= set(_AUTOCAST_TYPES)
+    converts = tensor.dtype != wanted and {tensor.dtype, wanted} <= set(AUTOCAST_TYPES)
     return tensor.to(wanted) if converts and autocast_dtype(tensor) else tensor

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from moekit._core import native
 from moekit._core.execute import execute
-from moekit._core.table import OPERATIONS, Operation, Parameter
+from moekit._core.table import OPERATIONS, Arguments, Operation, Outputs, Parameter
 from moekit._core.types import dtype_name
-from moekit._torch import autograd, calls, gate, shortcuts
+from moekit._torch import autocast, autograd, calls, gate, shortcuts
 from moekit._torch.hosts import ADMITTED, KIND
 
 _LIBRARY = torch.library.Library("moekit", "DEF")
@@ -52,17 +52,18 @@ def fake(operation: Operation, *values: Any) -> list[Tensor]:
     return [KIND.allocate(first, *output) for output in outputs]
 
 
-def _under_autocast(operation: Operation, device: str, *values: Any) -> Any:
-    arguments = gate.autocast(operation, operation.by_name(values))
+def _below_autocast(device: str, operation: Operation, arguments: Arguments) -> Outputs:
     with torch.autocast(device, enabled=False):
-        return getattr(torch.ops.moekit, operation.name)(*operation.in_order(arguments))
+        return calls.dispatch(operation, operation.in_order(arguments))
 
 
-def _under_transforms(operation: Operation, *values: Any) -> list[Tensor]:
+def _transformable(operation: Operation, arguments: Arguments) -> Outputs:
     """Without this, an operator that a compiled or exported program calls would drop tangents."""
-    return list(
-        calls.Transformable.apply(operation, *operation.in_order(operation.by_name(values)))
-    )
+    return calls.Transformable.apply(operation, *operation.in_order(arguments))  # type: ignore[no-any-return]
+
+
+def _with_autocast(run: Any, operation: Operation, *values: Any) -> list[Tensor]:
+    return list(autocast.apply(run, operation, operation.by_name(values)))
 
 
 def _register(operation: Operation) -> None:
@@ -72,11 +73,11 @@ def _register(operation: Operation) -> None:
     torch.library.register_fake(path, partial(fake, operation), lib=_LIBRARY)
     autograd.register(path, operation, calls.run, _LIBRARY)
     with suppress(RuntimeError):
-        _LIBRARY.impl(name, partial(_under_transforms, operation), shortcuts.TRANSFORMS_KEY)
+        kernel = partial(_with_autocast, _transformable, operation)
+        _LIBRARY.impl(name, kernel, shortcuts.TRANSFORMS_KEY)
     for device in ("cpu", "cuda") if operation.autocast else ():
-        _LIBRARY.impl(
-            name, partial(_under_autocast, operation, device), f"Autocast{device.upper()}"
-        )
+        kernel = partial(_with_autocast, partial(_below_autocast, device), operation)
+        _LIBRARY.impl(name, kernel, f"Autocast{device.upper()}")
 
 
 for _operation in OPERATIONS.values():
