@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -193,3 +194,7 @@ assert "torch" not in sys.modules
     subprocess.run(
         [sys.executable, "-c", code], env=os.environ | {"JAX_PLATFORMS": "cpu"}, check=True
     )
+
+
+def test_a_mesh_gives_one_devices_results_and_gradients():
+    subprocess.run([sys.executable, Path(__file__).with_name("jax_mesh_cases.py")], check=True)

@@ -22,6 +22,7 @@ from moekit._core.gradients import (
 from moekit._core.host import COLUMN_MAJOR
 from moekit._core.kinds import kind_of_namespace
 from moekit._core.table import OPERATIONS, Arguments, Operation, Outputs
+from moekit._jax import meshes
 
 _TARGET = "moekit"
 _SCALARS: dict[str, Callable[[Any], Any]] = {
@@ -49,7 +50,8 @@ def _launch(operation: Operation, arguments: Arguments) -> Outputs:
     outputs, words = _describe(operation, arguments)
     call = jax.ffi.ffi_call(_TARGET, outputs, vmap_method="sequential")
     operands = operation.arrays(arguments).values()
-    return tuple(call(*operands, operation=operation.name, words=np.frombuffer(words, np.int64)))
+    results = call(*operands, operation=operation.name, words=np.frombuffer(words, np.int64))
+    return tuple(meshes.varying_like(result, operands) for result in results)
 
 
 @jax.tree_util.register_static
@@ -74,9 +76,7 @@ def _with_gradient(operation: Operation, options: dict[str, Any]) -> Callable[..
         arguments = for_backward(operation, options | arrays)
         outputs = run(operation.name, arguments)
         kept = RULES[operation.name].keep(options | arrays, outputs)
-        count = len(outputs) - (
-            arguments.get("keeps_preactivation", 0) > options.get("keeps_preactivation", 0)
-        )
+        count = len(outputs) - ("keeps_preactivation" in arguments.keys() - options.keys())
         return outputs[:count], (kept, needs, dict.fromkeys(arrays))
 
     def backward(residuals: Any, cotangents: Outputs) -> tuple[dict[str, Any]]:
@@ -108,9 +108,10 @@ def _compile(name: str, static: tuple[tuple[str, Any], ...]) -> Callable[..., Ou
             else jax.lax.stop_gradient(array)
             for name, array in arrays.items()
         }
-        outputs = function(arrays)
-        varying = len(outputs) - count_constant_outputs(operation, options | arrays)
-        return (*outputs[:varying], *jax.lax.stop_gradient(outputs[varying:]))
+        outputs = function(meshes.in_common(arrays))
+        outputs = tuple(meshes.sharded_like(each, arrays[operation.first]) for each in outputs)
+        smooth = len(outputs) - count_constant_outputs(operation, options | arrays)
+        return (*outputs[:smooth], *jax.lax.stop_gradient(outputs[smooth:]))
 
     call.__name__ = name
     return jax.jit(call)
