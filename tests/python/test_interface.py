@@ -10,7 +10,9 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 
 import moekit._torch
@@ -137,6 +139,24 @@ def test_a_program_exported_without_gradients_still_has_them():
 def test_importing_after_pytorch_is_enough_to_load_one():
     code = "import sys, torch, moekit; torch.export.load(sys.argv[1])"
     subprocess.run([sys.executable, "-c", code, RECORD.with_name("released.pt2")], check=True)
+
+
+@pytest.mark.parametrize(
+    "name", sorted(OPERATIONS.keys() & set(moekit.__all__) - {"layer", "route_backward"})
+)
+def test_every_option_reaches_its_operation_under_its_own_name(name):
+    """As one that is left out counts as None or False, nothing else would notice."""
+    function, parameters = getattr(moekit, name), OPERATIONS[name].parameters
+    given = {each: torch.empty(1) for each in inspect.signature(function).parameters}
+    special = {"plan": moekit.plan(torch.tensor([[0]]), 1), "out": None, "dtype": None}
+    given |= {each: value for each, value in special.items() if each in given}
+    given |= {each: torch.empty(()) for each in given.keys() & {"capacity", "fixed"}}
+    module = sys.modules[function.__module__]
+    with mock.patch.object(module, "run", side_effect=EOFError) as run, pytest.raises(EOFError):
+        function(**given)
+    passed = run.call_args.args[1]
+    assert passed.keys() <= parameters.keys()
+    assert all(passed[each] is given[each] for each in given.keys() - {"plan", "out"})
 
 
 def test_what_counts_as_a_break():

@@ -253,16 +253,19 @@ static moekit_status group_ffn_backward(arguments *a, const moekit_context *cont
 }
 
 // clang-format off
+/* A new option of the experts goes at the end of these, and so reaches every row that has them. */
+#define NEWER_OPTIONS UP_LIMIT
 #define FFN_FORWARD SLOTS, AFTER_SLOTS
 #define AFTER_SLOTS \
     EXPERTS, \
     TENSOR("shared", ffn.shared, .flags = OPTIONAL | OPERAND), \
-    FORM, KEEPS, UPS, SLOT_OPTIONS, INVARIANCE, EXPERT_FORMATS, ROUNDING(ffn), UP_LIMIT
+    FORM, KEEPS, UPS, SLOT_OPTIONS, INVARIANCE, EXPERT_FORMATS, ROUNDING(ffn), NEWER_OPTIONS
 #define FFN_BACKWARD \
     GRAD_Y, PREACTIVATION, \
     FLAG("needs_x", needs.x), \
     FLAG("needs_weights", needs.weights), \
-    NEEDS_OF_EXPERTS, SLOTS, EXPERTS, FORM, UPS, SLOT_OPTIONS, INVARIANCE, EXPERT_FORMATS, UP_LIMIT
+    NEEDS_OF_EXPERTS, SLOTS, EXPERTS, FORM, UPS, SLOT_OPTIONS, INVARIANCE, EXPERT_FORMATS, \
+    NEWER_OPTIONS
 #define IN_A_GROUP \
     INTEGER("pieces", ep_ffn.pieces, .flags = LATER | OPTIONAL), \
     CHOICE("scale_format", scale_format, .flags = LATER | OPTIONAL, .choices = SCALE_FORMATS), \
@@ -297,13 +300,13 @@ const operation EXPERT_OPERATIONS[] = {
      ffn_backward_outputs, .run = group_ffn_backward, group_workspace, .collective = true},
     {"experts", PARAMETERS(
         GROUPED_ROWS, EXPERTS, FORM, KEEPS, UPS, INVARIANCE,
-        EXPERT_FORMATS, ROW_SCALES, RESULT_TYPE, ROUNDING(ffn), UP_LIMIT),
+        EXPERT_FORMATS, ROW_SCALES, RESULT_TYPE, ROUNDING(ffn), NEWER_OPTIONS),
      ffn_outputs, .run = experts, ffn_workspace},
     {"experts_backward", PARAMETERS(
         GRAD_Y, PREACTIVATION,
         FLAG("needs_rows", needs.x),
         NEEDS_OF_EXPERTS, GROUPED_ROWS, EXPERTS, FORM, UPS, INVARIANCE, EXPERT_FORMATS, ROW_SCALES,
-        UP_LIMIT),
+        NEWER_OPTIONS),
      ffn_backward_outputs, .run = experts_backward, ffn_workspace},
     {0}};
 // clang-format on

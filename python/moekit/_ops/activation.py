@@ -40,17 +40,10 @@ def activate(
     """
     count = 1 if scale_format is None else 2
     arguments = {
-        "x": x,
-        "activation": activation,
-        "interleaved": interleaved,
-        "limit": limit,
-        "up_limit": up_limit,
-        "alpha": alpha,
-        "up_offset": up_offset,
-        "weights": weights,
-        "scale_format": scale_format,
-        "column_major": column_major,
-    }
+        "x": x, "weights": weights, "activation": activation, "interleaved": interleaved,
+        "limit": limit, "up_limit": up_limit, "alpha": alpha, "up_offset": up_offset,
+        "scale_format": scale_format, "column_major": column_major,
+    }  # fmt: skip
     y = run("activate", arguments, expect_arrays(out, count))
     return y[0] if count == 1 else tuple(y)
 
@@ -69,15 +62,9 @@ def activate_backward(
 ) -> tuple[Array, Array | None]:
     """The gradients of `activate`'s input and, if it had them, weights."""
     arguments = {
-        "grad_y": grad_y,
-        "x": x,
-        "activation": activation,
-        "interleaved": interleaved,
-        "limit": limit,
-        "up_limit": up_limit,
-        "alpha": alpha,
-        "up_offset": up_offset,
-        "weights": weights,
-    }
+        "grad_y": grad_y, "x": x, "weights": weights,
+        "activation": activation, "interleaved": interleaved,
+        "limit": limit, "up_limit": up_limit, "alpha": alpha, "up_offset": up_offset,
+    }  # fmt: skip
     grads = run("activate_backward", arguments)
     return grads[0], None if weights is None else grads[1]

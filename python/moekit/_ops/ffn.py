@@ -31,16 +31,10 @@ def grouped_mm(
     """
     rows, row_scales = split_rows("rows", rows)
     arguments = {
-        "rows": rows,
-        "row_scales": row_scales,
-        "matrices": matrices,
-        "offsets": offsets,
-        "bias": bias,
-        "transposed": transposed,
-        "batch_invariant": batch_invariant,
-        "quantize_tokens": quantize_tokens,
-        "dtype": dtype_name(dtype),
-    }
+        "rows": rows, "row_scales": row_scales, "offsets": offsets, "dtype": dtype_name(dtype),
+        "matrices": matrices, "bias": bias, "transposed": transposed,
+        "batch_invariant": batch_invariant, "quantize_tokens": quantize_tokens,
+    }  # fmt: skip
     return run("grouped_mm", spell_out(arguments), None if out is None else (out,))[0]
 
 
@@ -76,25 +70,13 @@ def experts(
     """
     rows, row_scales = split_rows("rows", rows)
     arguments = {
-        "rows": rows,
-        "row_scales": row_scales,
-        "offsets": offsets,
-        "gate_up": gate_up,
-        "up": up,
-        "down": down,
-        "gate_up_bias": gate_up_bias,
-        "down_bias": down_bias,
-        "transposed": transposed,
-        "activation": activation,
-        "interleaved": interleaved,
-        "limit": limit,
-        "up_limit": up_limit,
-        "alpha": alpha,
-        "up_offset": up_offset,
-        "batch_invariant": batch_invariant,
-        "quantize_tokens": quantize_tokens,
-        "dtype": dtype_name(dtype),
-    }
+        "rows": rows, "row_scales": row_scales, "offsets": offsets, "dtype": dtype_name(dtype),
+        "gate_up": gate_up, "up": up, "down": down, "transposed": transposed,
+        "gate_up_bias": gate_up_bias, "down_bias": down_bias,
+        "activation": activation, "interleaved": interleaved,
+        "limit": limit, "up_limit": up_limit, "alpha": alpha, "up_offset": up_offset,
+        "batch_invariant": batch_invariant, "quantize_tokens": quantize_tokens,
+    }  # fmt: skip
     return run("experts", spell_out(arguments), None if out is None else (out,))[0]
 
 
@@ -136,27 +118,14 @@ def expert_ffn(
     `quantize_tokens` allows products with quantised weights to round their inputs to 8 bits.
     """
     arguments = {
-        "x": x,
-        "ids": ids,
-        "weights": weights,
-        "gate_up": gate_up,
-        "up": up,
-        "down": down,
-        "gate_up_bias": gate_up_bias,
-        "down_bias": down_bias,
-        "transposed": transposed,
-        "activation": activation,
-        "interleaved": interleaved,
-        "limit": limit,
-        "up_limit": up_limit,
-        "alpha": alpha,
-        "up_offset": up_offset,
-        "batch_invariant": batch_invariant,
-        "quantize_tokens": quantize_tokens,
-        "shared": shared,
-        "expert_map": expert_map,
-        "weights_on_input": weights_on_input,
-    }
+        "x": x, "ids": ids, "weights": weights, "shared": shared,
+        "expert_map": expert_map, "weights_on_input": weights_on_input,
+        "gate_up": gate_up, "up": up, "down": down, "transposed": transposed,
+        "gate_up_bias": gate_up_bias, "down_bias": down_bias,
+        "activation": activation, "interleaved": interleaved,
+        "limit": limit, "up_limit": up_limit, "alpha": alpha, "up_offset": up_offset,
+        "batch_invariant": batch_invariant, "quantize_tokens": quantize_tokens,
+    }  # fmt: skip
     return run("expert_ffn", spell_out(arguments), None if out is None else (out,))[0]
 
 

@@ -24,12 +24,9 @@ def quantize(
     last two dimensions swapped. A block that holds NaN or infinity becomes NaN throughout.
     """
     arguments = {
-        "x": x,
-        "scale_format": scale_format,
-        "column_major": column_major,
-        "block_rows": block_rows,
-        "transpose": transpose,
-    }
+        "x": x, "scale_format": scale_format, "column_major": column_major,
+        "block_rows": block_rows, "transpose": transpose,
+    }  # fmt: skip
     codes, scales = run("quantize", arguments, expect_arrays(out, 2))
     return codes, scales
 
@@ -41,10 +38,5 @@ def dequantize(
 
     The scales' own dtype tells their format.
     """
-    arguments = {
-        "codes": codes,
-        "scales": scales,
-        "block_rows": block_rows,
-        "dtype": dtype_name(dtype),
-    }
+    arguments = dict(codes=codes, scales=scales, block_rows=block_rows, dtype=dtype_name(dtype))
     return run("dequantize", arguments, expect_arrays(out, 1))[0]

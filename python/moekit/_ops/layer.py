@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from moekit._core.kinds import is_torch
+from moekit._core.table import OPERATIONS
 from moekit._core.types import Array, Shape, dtype_name
 from moekit._ops import lazy
 from moekit._ops.dispatch import defaults_of, is_traced, with_defaults, with_local_shape
@@ -17,17 +18,10 @@ from moekit._ops.weights import spell_out
 
 _OF_ROUTE = defaults_of(route)
 _DEFAULTS = _OF_ROUTE | FFN_DEFAULTS
-_OF_SHARED_EXPERT_TOO = (
-    *("activation", "transposed", "interleaved", "limit", "alpha", "up_offset", "up_limit"),
-    *("batch_invariant", "quantize_tokens"),
-)
+_OF_SHARED_EXPERT_TOO = [
+    p.name for p in OPERATIONS["experts"].parameters.values() if p.type != "Tensor"
+]
 FEW_TOKENS = 16
-
-
-def _split(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Into `route`'s and `expert_ffn`'s."""
-    of_route = {name: value for name, value in options.items() if name in _OF_ROUTE}
-    return of_route, {name: value for name, value in options.items() if name not in of_route}
 
 
 def _as_stack(label: str, matrix: Any) -> Any:
@@ -183,7 +177,8 @@ def run_layer(
             f"router: expected a row for each of expert_map's {math.prod(mapped)} entries, "
             f"got {list(router.shape)}"
         )
-    of_route, rest = _split(options)
+    of_route = {name: value for name, value in options.items() if name in _OF_ROUTE}
+    rest = {name: value for name, value in options.items() if name not in _OF_ROUTE}
     ids, weights = route(logits, top_k, **of_route)
     if shared_expert is not None:
         rest["shared"] = _run_shared_expert(x, shared_expert, shared_gate, options)

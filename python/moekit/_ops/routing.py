@@ -85,19 +85,10 @@ def route(
     weights 0.
     """
     arguments = {
-        "logits": logits,
-        "top_k": top_k,
-        "score": score,
-        "normalize": normalize,
-        "scale": scale,
-        "epsilon": epsilon,
-        "mask": mask,
-        "bias": bias,
-        "groups": groups,
-        "top_groups": top_groups,
-        "group_score": group_score,
-        "ids": ids,
-    }
+        "logits": logits, "top_k": top_k, "ids": ids, "mask": mask,
+        "score": score, "normalize": normalize, "scale": scale, "epsilon": epsilon,
+        "bias": bias, "groups": groups, "top_groups": top_groups, "group_score": group_score,
+    }  # fmt: skip
     return run("route", arguments, None if out is None else expect_tuple(out, 2)[::-1])[::-1]
 
 
@@ -119,15 +110,9 @@ def route_backward(
 ) -> Array:
     """The gradient of `logits`. Takes `route`'s options; the bias and groups change nothing."""
     arguments = {
-        "grad_weights": grad_weights,
-        "logits": logits,
-        "ids": ids,
-        "score": score,
-        "normalize": normalize,
-        "scale": scale,
-        "epsilon": epsilon,
-        "mask": mask,
-    }
+        "grad_weights": grad_weights, "logits": logits, "ids": ids, "mask": mask,
+        "score": score, "normalize": normalize, "scale": scale, "epsilon": epsilon,
+    }  # fmt: skip
     return run("route_backward", arguments, expect_arrays(out, 1))[0]
 
 
@@ -146,12 +131,6 @@ def plan(
     `fixed`, every expert spans exactly the aligned capacity.
     """
     arrays = None if out is None else plan_arrays("out", out)
-    arguments = {
-        "ids": ids,
-        "num_experts": num_experts,
-        "align": align,
-        "capacity": capacity,
-        "fixed": fixed,
-    }
+    arguments = dict(ids=ids, num_experts=num_experts, align=align, capacity=capacity, fixed=fixed)
     arrays = run("plan", arguments, arrays)
     return Plan(*arrays) if out is None else out

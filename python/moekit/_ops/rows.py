@@ -31,12 +31,7 @@ def permute(
     FP8 rows keep their scales. With `scale_format`, other rows are quantised on the way.
     """
     x, scales, count = split_source(x, scale_format)
-    arguments = {
-        "x": x,
-        "scales": scales,
-        "scale_format": scale_format,
-        "column_major": column_major,
-    }
+    arguments = dict(x=x, scales=scales, scale_format=scale_format, column_major=column_major)
     rows = run("permute", arguments | places_of(plan), expect_arrays(out, count))
     return rows[0] if count == 1 else tuple(rows)
 
@@ -64,36 +59,18 @@ def route_permute(
     out: tuple[Array, Array, Plan, Rows] | None = None,
 ) -> tuple[Array, Array, Plan, Rows]:
     """`route`, `plan` and `permute` in one call. Returns ids, weights, the plan and the rows."""
-    arguments, count = (
-        {
-            "x": x,
-            "logits": logits,
-            "top_k": top_k,
-            "score": score,
-            "normalize": normalize,
-            "scale": scale,
-            "epsilon": epsilon,
-            "mask": mask,
-            "bias": bias,
-            "groups": groups,
-            "top_groups": top_groups,
-            "group_score": group_score,
-            "ids": ids,
-            "align": align,
-        },
-        1,
-    )
+    arguments = {
+        "x": x, "logits": logits, "top_k": top_k, "ids": ids, "mask": mask, "align": align,
+        "score": score, "normalize": normalize, "scale": scale, "epsilon": epsilon,
+        "bias": bias, "groups": groups, "top_groups": top_groups, "group_score": group_score,
+    }  # fmt: skip
+    count = 1
     # The usual case avoids the helpers and the rarer options, each 1 or 2% of one token's time.
     if capacity is not None or fixed:
-        arguments |= {"capacity": capacity, "fixed": fixed}
+        arguments.update(capacity=capacity, fixed=fixed)
     if scale_format is not None or isinstance(x, tuple):
         x, scales, count = split_source(x, scale_format)
-        arguments |= {
-            "x": x,
-            "scales": scales,
-            "scale_format": scale_format,
-            "column_major": column_major,
-        }
+        arguments.update(x=x, scales=scales, scale_format=scale_format, column_major=column_major)
     if out is None:
         weights, ids, counts, offsets, places, slots, invalid, *made = run(
             "route_permute", arguments
