@@ -30,16 +30,27 @@ find_package(OpenMP COMPONENTS C)
 set(moekit_objects "")
 set(moekit_libraries m pthread)
 
+# Calls must fit small stacks, and one that does not must stop at the guard page. Only an optimised
+# build without sanitizers has the frames that the manual promises.
+include(CheckCCompilerFlag)
+check_c_compiler_flag("-Werror -fstack-clash-protection" MOEKIT_PROBES_STACK)
+set(moekit_has_small_frames $<AND:$<CONFIG:Release>,$<NOT:$<BOOL:${MOEKIT_SANITIZE}>>>)
+set(moekit_stack_options -Wvla $<${moekit_has_small_frames}:-Wframe-larger-than=40960>)
+if(MOEKIT_PROBES_STACK)
+  list(APPEND moekit_stack_options -fstack-clash-protection)
+endif()
+
 # Compiles sources once, for both the shared and the static library.
 function(moekit_part name)
   add_library(${name} OBJECT ${ARGN})
   target_include_directories(${name} PRIVATE include src)
+  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:C>:${moekit_stack_options}>")
   set(moekit_objects ${moekit_objects} $<TARGET_OBJECTS:${name}> PARENT_SCOPE)
 endfunction()
 
 file(GLOB host_sources CONFIGURE_DEPENDS src/core/*.c src/ops/*.c src/ep/*.c)
 set(plain_cpu_sources dense.c gates.c parallel.c plan.c processor.c product/codes/table.c
-  product/groups.c variants.c weights.c)
+  product/groups.c scratchpad.c variants.c weights.c)
 list(TRANSFORM plain_cpu_sources PREPEND ${PROJECT_SOURCE_DIR}/src/cpu/)
 moekit_part(moekit_host ${host_sources} ${plain_cpu_sources})
 if(OpenMP_C_FOUND)

@@ -38,6 +38,9 @@ static void quantize_rows(int64_t begin, int64_t end, void *argument) {
         MK_SIMD(mk_cpu_quantize_row)(&args->x, row, &args->codes, &args->scales, row);
 }
 
+typedef vf tile_values[MK_BLOCK * MK_BLOCK_VECTORS];
+MK_FITS_SCRATCHPAD(tile_values);
+
 /* Fills `values` with the tile as it will be stored. */
 MK_INLINE void load_tile(mk_type type, const mk_cast_args *args, const mk_cast_tile *tile,
                          vf *values) {
@@ -59,9 +62,9 @@ MK_INLINE void load_tile(mk_type type, const mk_cast_args *args, const mk_cast_t
     }
 }
 
-static void quantize_tiles(int64_t begin, int64_t end, void *argument) {
+static void quantize_tiles(int64_t begin, int64_t end, const void *argument, void *scratchpad) {
     const mk_cast_args *args = argument;
-    vf values[MK_BLOCK * MK_BLOCK_VECTORS];
+    vf *values = scratchpad;
     for (int64_t index = begin; index < end; index++) {
         mk_cast_tile tile = mk_cast_tile_at(args, index);
         mk_window out = tile.codes;
@@ -82,7 +85,8 @@ static void quantize_tiles(int64_t begin, int64_t end, void *argument) {
 
 void MK_SIMD(mk_cpu_quantize)(mk_call *call, const mk_cast_args *args) {
     if (args->tiles || args->transpose) {
-        mk_parallel(call, mk_cast_tiles(args), MK_BLOCK * MK_BLOCK / 3, quantize_tiles, args);
+        mk_parallel_with_scratchpad(call, mk_cast_tiles(args), MK_BLOCK * MK_BLOCK / 3, 1,
+                                    sizeof(tile_values), quantize_tiles, args);
     } else {
         mk_parallel(call, args->x.rows, args->x.cols / 4, quantize_rows, args);
     }

@@ -16,6 +16,7 @@ typedef struct {
     float start;
     source sources[MOEKIT_MAX_EXPERTS + 1];
 } token_rows;
+MK_FITS_SCRATCHPAD(token_rows);
 
 MK_INLINE void sum_whole_strip(mk_type type, const token_rows *t, int64_t col, char *y) {
     vf sums[VECTORS], pair[2];
@@ -73,22 +74,23 @@ static char *scales_of(const mk_combine_args *args, int64_t token, int64_t slot,
     return mk_scale_address(&args->row_scales, mk_ints(&args->places.rows, token)[slot], 0);
 }
 
-static void combine_floats(int64_t begin, int64_t end, void *argument) {
+static void combine_floats(int64_t begin, int64_t end, const void *argument, void *scratchpad) {
     const mk_combine_args *args = argument;
     const int64_t cols = args->y.cols, size = mk_size(args->y.type);
     const bool stream = args->y.rows * cols * size >= MK_STREAM_BYTES &&
                         ((uintptr_t)args->y.data | (uintptr_t)args->y.stride) % 64 == 0;
     _Alignas(64) char staged[CHUNK * sizeof(float)];
-    token_rows t;
-    t.args = args;
+    token_rows *t = scratchpad;
+    t->args = args;
     for (int64_t token = begin; token < end; token++) {
-        t.count = 0;
-        if (args->start.data) t.sources[t.count++] = (source){mk_row(&args->start, token), NULL, 1};
-        t.start = mk_is_copy(args, token) ? -0.0F : 0;
+        t->count = 0;
+        if (args->start.data)
+            t->sources[t->count++] = (source){mk_row(&args->start, token), NULL, 1};
+        t->start = mk_is_copy(args, token) ? -0.0F : 0;
         for (int64_t slot = 0; slot < args->places.rows.cols; slot++) {
             char *row = mk_combine_source(args, token, slot);
             if (row)
-                t.sources[t.count++] =
+                t->sources[t->count++] =
                     (source){row, args->fp8 ? scales_of(args, token, slot, row) : NULL,
                              mk_get_weight(&args->weights, token, slot)};
         }
@@ -96,9 +98,9 @@ static void combine_floats(int64_t begin, int64_t end, void *argument) {
             int64_t last = mk_min(col + CHUNK, cols);
             char *y = mk_row(&args->y, token) + col * size;
             if (args->fp8) {
-                sum_columns(MK_E4M3, &t, col, last, stream ? staged : y);
+                sum_columns(MK_E4M3, t, col, last, stream ? staged : y);
             } else {
-                MK_BY_FLOAT_TYPE(sum_columns, args->rows.type, &t, col, last, stream ? staged : y);
+                MK_BY_FLOAT_TYPE(sum_columns, args->rows.type, t, col, last, stream ? staged : y);
             }
             if (stream) mk_stream(y, staged, (last - col) * size);
         }
@@ -115,9 +117,13 @@ static void combine_ints(int64_t begin, int64_t end, void *argument) {
 }
 
 void MK_SIMD(mk_cpu_combine)(mk_call *call, const mk_combine_args *args) {
-    int64_t bytes = mk_row_bytes(&args->y) * (args->places.rows.cols + 1);
-    mk_parallel(call, args->y.rows, mk_cost_of_bytes(bytes),
-                args->y.type == MK_I32 ? combine_ints : combine_floats, args);
+    const int64_t cost = mk_cost_of_bytes(mk_row_bytes(&args->y) * (args->places.rows.cols + 1));
+    if (args->y.type == MK_I32) {
+        mk_parallel(call, args->y.rows, cost, combine_ints, args);
+    } else {
+        mk_parallel_with_scratchpad(call, args->y.rows, cost, 1, sizeof(token_rows), combine_floats,
+                                    args);
+    }
 }
 
 void MK_SIMD(mk_cpu_sum)(mk_call *call, const mk_combine_args *args) {

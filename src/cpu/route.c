@@ -15,11 +15,14 @@ _Static_assert(MOEKIT_MAX_GROUPS <= MOEKIT_MAX_TOP_K, "groups use a shortlist to
 
 typedef struct {
     mk_softmax softmax;
+    vf keys[CHUNK];
     vi has_nan, ranks[CHUNK + BUNDLE];
     const mk_route_args *args;
     mk_tile tile;
     int chunk_start;
+    shortlist chosen;
 } router;
+MK_FITS_SCRATCHPAD(router);
 
 static void clear(shortlist *list, int length) {
     list->length = length;
@@ -83,7 +86,7 @@ static int rank_chunk(router *r, int start) {
     int count = (int)mk_min(args->experts - start, CHUNK);
     if (r->chunk_start == start) return count;
     r->chunk_start = start;
-    vf keys[CHUNK];
+    vf *keys = r->keys;
     MK_BY_FLOAT_TYPE(transpose_logits, args->logits.type, &args->logits, r->tile, start, count,
                      keys);
     for (int i = 0; args->by_score && i < count; i++) {
@@ -242,31 +245,31 @@ static void weigh_and_store(const router *r, const shortlist *list) {
 /* A tile keeps only the two best keys of a group. */
 static bool goes_token_by_token(const mk_route_args *args) { return args->group_score > 2; }
 
-static void route_tiles(int64_t begin, int64_t end, void *argument) {
+static void route_tiles(int64_t begin, int64_t end, const void *argument, void *scratchpad) {
     const mk_route_args *args = argument;
     bool needs_softmax = mk_needs_whole_row(&args->rule) ||
                          (args->by_score && args->rule.score == MOEKIT_SCORE_SOFTMAX);
-    router r;
-    shortlist list;
-    r.args = args;
+    router *r = scratchpad;
+    r->args = args;
     for (int64_t index = begin; index < end; index++) {
-        r.tile =
+        r->tile =
             goes_token_by_token(args) ? (mk_tile){index, 1} : mk_tile_at(index, args->logits.rows);
-        r.softmax = needs_softmax ? mk_tile_softmax(&args->logits, r.tile) : (mk_softmax){0};
-        r.has_nan = vi_set(0);
-        r.chunk_start = -1;
+        r->softmax = needs_softmax ? mk_tile_softmax(&args->logits, r->tile) : (mk_softmax){0};
+        r->has_nan = vi_set(0);
+        r->chunk_start = -1;
         if (args->given_ids.data) {
-            take_given(&r, &list);
-        } else if (r.tile.count == 1) {
-            choose_for_one_token(&r, &list);
+            take_given(r, &r->chosen);
+        } else if (r->tile.count == 1) {
+            choose_for_one_token(r, &r->chosen);
         } else {
-            choose(&r, &list);
+            choose(r, &r->chosen);
         }
-        weigh_and_store(&r, &list);
+        weigh_and_store(r, &r->chosen);
     }
 }
 
 void MK_SIMD(mk_cpu_route)(mk_call *call, const mk_route_args *args) {
-    mk_parallel(call, goes_token_by_token(args) ? args->logits.rows : mk_tiles(args->logits.rows),
-                args->experts * (args->top_k + 4) / 2 + 50, route_tiles, args);
+    mk_parallel_with_scratchpad(
+        call, goes_token_by_token(args) ? args->logits.rows : mk_tiles(args->logits.rows),
+        args->experts * (args->top_k + 4) / 2 + 50, 1, sizeof(router), route_tiles, args);
 }

@@ -6,6 +6,7 @@ typedef struct {
     /* The whole-row term of softmax is e^(logit - peak) * spread. */
     mk_lanes peak, spread;
 } tile_gradients;
+MK_FITS_SCRATCHPAD(tile_gradients);
 
 static void differentiate_slots(const mk_route_backward_args *args, mk_tile tile,
                                 tile_gradients *out) {
@@ -58,18 +59,20 @@ static void write_token(const mk_route_backward_args *args, int64_t token, const
                       vf_load(MK_F32, (char *)row, e));
 }
 
-static void differentiate_tiles(int64_t begin, int64_t end, void *argument) {
+static void differentiate_tiles(int64_t begin, int64_t end, const void *argument,
+                                void *scratchpad) {
     const mk_route_backward_args *args = argument;
-    tile_gradients gradients;
+    tile_gradients *gradients = scratchpad;
     for (int64_t index = begin; index < end; index++) {
         mk_tile tile = mk_tile_at(index, args->logits.rows);
-        differentiate_slots(args, tile, &gradients);
+        differentiate_slots(args, tile, gradients);
         for (int lane = 0; lane < tile.count; lane++)
-            write_token(args, tile.first + lane, &gradients, lane);
+            write_token(args, tile.first + lane, gradients, lane);
     }
 }
 
 void MK_SIMD(mk_cpu_route_backward)(mk_call *call, const mk_route_backward_args *args) {
-    mk_parallel(call, mk_tiles(args->logits.rows), args->logits.cols + 40 * args->ids.cols,
-                differentiate_tiles, args);
+    mk_parallel_with_scratchpad(call, mk_tiles(args->logits.rows),
+                                args->logits.cols + 40 * args->ids.cols, 1, sizeof(tile_gradients),
+                                differentiate_tiles, args);
 }

@@ -247,6 +247,7 @@ void upload(void) {
         if (a->bytes) memcpy(a->before, a->host, a->bytes);
         copy_with_gpu(a, true);
     }
+    limit_stack();
 }
 
 static bool only_elements_changed(array *a, bool written) {
@@ -261,6 +262,7 @@ static bool only_elements_changed(array *a, bool written) {
 
 void finish(moekit_status status, moekit_status expected, const char *words, const char *file,
             int line) {
+    free_stack();
     if (status != expected || (status && !strstr(moekit_last_error(), words))) {
         fail(file, line, "expected status %d \"%s\", got %d \"%s\"", expected, words, status,
              status ? moekit_last_error() : "");

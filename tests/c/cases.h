@@ -88,6 +88,7 @@
     X(grouped_bad_offsets, 6) \
     X(refusals, 1) \
     X(struct_sizes, 1) \
+    X(scratchpads_have_one_holder, 1) \
     X(gpu_request_without_gpu, 1) \
     X(dlpack_layout, 1)
 // clang-format on

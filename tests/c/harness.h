@@ -54,6 +54,11 @@ bool is_emulated(const char *name);
 /* Whether the variant has products of bfloat16 pairs for long runs, and of integers. */
 extern bool has_tiles, rounds_tokens;
 
+/* stack.c. These surround each call. */
+void limit_stack(void);
+void free_stack(void);
+
+extern char running[]; /* the case, its variation and the back end */
 extern bool on_gpu;
 extern moekit_context context;
 array *give_workspace(size_t bytes);

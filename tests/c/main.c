@@ -31,7 +31,8 @@ bool on_gpu;
 moekit_context context = {.size = sizeof context};
 static jmp_buf end_of_case;
 static uint64_t random_state, digest;
-static char place[128], description[512];
+char running[128];
+static char description[512];
 
 void describe(const char *format, ...) {
     const size_t used = strlen(description);
@@ -44,7 +45,7 @@ void describe(const char *format, ...) {
 void fail(const char *file, int line, const char *format, ...) {
     va_list values;
     va_start(values, format);
-    printf("FAILED %s\n  %s:%d: ", place, file, line);
+    printf("FAILED %s\n  %s:%d: ", running, file, line);
     vprintf(format, values);
     printf(*description ? "\n  %s\n" : "\n%s", description);
     va_end(values);
@@ -52,7 +53,7 @@ void fail(const char *file, int line, const char *format, ...) {
 }
 
 void skip(const char *reason) {
-    printf("skipped %s: %s\n", place, reason);
+    printf("skipped %s: %s\n", running, reason);
     longjmp(end_of_case, SKIPPED);
 }
 
@@ -183,7 +184,7 @@ int main(int argc, char **argv) {
             uint64_t first_digest = 0;
             FOR(b, count) {
                 if (!concerns(back_ends[b], LIST[index].name, variation, argc > 2)) continue;
-                snprintf(place, sizeof place, "%s, variation %d, on %s", LIST[index].name,
+                snprintf(running, sizeof running, "%s, variation %d, on %s", LIST[index].name,
                          variation, BACK_ENDS[back_ends[b]]);
                 enter(BACK_ENDS[back_ends[b]]);
                 const int outcome = run_variation(index, variation, b ? &first_digest : NULL);

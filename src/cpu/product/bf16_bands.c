@@ -45,6 +45,7 @@ typedef struct {
     int64_t decoded_lines;
     mk_fetcher of_codes, of_scales;
 } band;
+MK_FITS_STATE(band);
 
 MK_INLINE void fetch_band_after(band *b, int64_t line) {
     mk_fetch_from(&b->of_codes, b->l->codes, (line + BAND) * b->l->stride);
@@ -287,28 +288,28 @@ void MK_TILES(mk_multiply_bands)(const mk_panel *p, const mk_lines *l, int parts
     const int64_t steps = mk_ceil_div(l->length, MK_STEP),
                   passes = parts * mk_ceil_div(p->rows, BAND),
                   fetches = mk_ceil_div(BAND * mk_code_bytes(l->format, MK_STEP), 64 * passes);
-    band b;
-    b.l = l;
-    b.parts = parts;
-    b.turn = 0;
-    b.scales_sums = mk_has_long_fp8_groups(p->weights);
-    b.next.lines = 0;
-    b.unscaled = b.of_groups;
-    b.unscaled->lines = b.unscaled->first_row = b.unscaled->rows = 0;
-    b.of_codes = decoding_fetches ? mk_fetcher_of(64, 1)
-                                  : mk_fetcher_of(BAND * l->stride, steps * passes * fetches);
-    b.of_codes.apart = BAND / MK_STREAMS * l->stride;
-    b.of_scales = mk_fetcher_of(BAND * l->scales.row_stride,
-                                BAND / MK_STREAMS * mk_ceil_div(l->length, DEPTH / parts));
+    band *b = p->state;
+    b->l = l;
+    b->parts = parts;
+    b->turn = 0;
+    b->scales_sums = mk_has_long_fp8_groups(p->weights);
+    b->next.lines = 0;
+    b->unscaled = b->of_groups;
+    b->unscaled->lines = b->unscaled->first_row = b->unscaled->rows = 0;
+    b->of_codes = decoding_fetches ? mk_fetcher_of(64, 1)
+                                   : mk_fetcher_of(BAND * l->stride, steps * passes * fetches);
+    b->of_codes.apart = BAND / MK_STREAMS * l->stride;
+    b->of_scales = mk_fetcher_of(BAND * l->scales.row_stride,
+                                 BAND / MK_STREAMS * mk_ceil_div(l->length, DEPTH / parts));
     for (int64_t output = 0; output < p->outputs; output += BAND) {
         const bool is_in_place =
             is_plain && l->length >= MK_STEP && mk_min(p->outputs - output, BAND) % MK_TILE == 0;
-        for (int32_t v = 0; (b.scales_sums || !steps) && v * MK_TILE < p->rows; v++) {
-            for (int i = 0; i < BAND; i++) b.sums[i][v] = vf_set(0);
+        for (int32_t v = 0; (b->scales_sums || !steps) && v * MK_TILE < p->rows; v++) {
+            for (int i = 0; i < BAND; i++) b->sums[i][v] = vf_set(0);
         }
-        if (!decoding_fetches) fetch_band_after(&b, p->first_output + output);
-        if (is_in_place) add_in_place(p, &b, output, fetches);
-        add_patches(p, &b, output, is_in_place ? l->length - l->length % MK_STEP : 0, fetches);
-        store_turned(p, b.sums, output, b.scales_sums ? 1 : l->factor);
+        if (!decoding_fetches) fetch_band_after(b, p->first_output + output);
+        if (is_in_place) add_in_place(p, b, output, fetches);
+        add_patches(p, b, output, is_in_place ? l->length - l->length % MK_STEP : 0, fetches);
+        store_turned(p, b->sums, output, b->scales_sums ? 1 : l->factor);
     }
 }

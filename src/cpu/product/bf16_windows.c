@@ -9,6 +9,7 @@ typedef struct {
     int64_t first, fetches; /* the first output */
     mk_fetcher fetcher;
 } window;
+MK_FITS_STATE(window);
 
 /* Multiplies the patch that is ready by all the rows, and decodes the next. */
 static void add_wide_patch(const mk_panel *p, window *w, mk_patch ready, mk_patch next) {
@@ -64,13 +65,13 @@ void MK_TILES(mk_multiply_windows)(const mk_panel *p, const mk_lines *l, int par
     /* Deep windows save moving sums, and shallow ones are read faster. */
     const int64_t depth = parts == 2 || p->rows <= BAND ? DEPTH / 4 : DEPTH / 2;
     const int64_t blocks = count / BAND * parts * mk_ceil_div(p->rows, BAND);
-    window w;
-    w.l = l;
-    w.parts = parts;
-    w.turn = 0;
-    w.first = first;
-    w.fetches = mk_ceil_div(MK_STEP * mk_cache_lines(l, first, count), blocks);
-    w.fetcher = (mk_fetcher){0};
+    window *w = p->state;
+    w->l = l;
+    w->parts = parts;
+    w->turn = 0;
+    w->first = first;
+    w->fetches = mk_ceil_div(MK_STEP * mk_cache_lines(l, first, count), blocks);
+    w->fetcher = (mk_fetcher){0};
     for (int32_t row = 0; !inputs && row < p->rows; row++)
         memset(mk_sums_row(p, row), 0, (size_t)count * sizeof(float));
     mk_patch ready = {0};
@@ -78,14 +79,14 @@ void MK_TILES(mk_multiply_windows)(const mk_panel *p, const mk_lines *l, int par
         for (int64_t output = 0; output < count; output += WIDTH) {
             const mk_patch next = {input, mk_min(inputs - input, depth), first + output,
                                    mk_min(count - output, WIDTH)};
-            add_wide_patch(p, &w, ready, next);
+            add_wide_patch(p, w, ready, next);
             ready = next;
             if (output) continue;
-            w.fetcher = mk_fetcher_after(l, &(mk_patch){input, depth, first, count}, inputs);
-            w.fetcher.apart = depth / MK_STREAMS * l->stride;
+            w->fetcher = mk_fetcher_after(l, &(mk_patch){input, depth, first, count}, inputs);
+            w->fetcher.apart = depth / MK_STREAMS * l->stride;
         }
     }
-    add_wide_patch(p, &w, ready, (mk_patch){0});
+    add_wide_patch(p, w, ready, (mk_patch){0});
     for (int32_t row = 0; row < p->rows; row++)
         MK_SIMD(mk_finish_sums)(l, mk_sums_row(p, row), skipped, p->outputs);
 }

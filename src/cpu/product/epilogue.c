@@ -30,7 +30,7 @@ MK_INLINE void activate_row(mk_type type, const mk_product *p, const mk_tile *ti
     const mk_activation recipe = p->recipe;
     const int64_t size = mk_size(type), cols = tile->cols, spread = recipe.interleaved ? 2 : 1;
     const int parts = recipe.gated && !recipe.interleaved ? 2 : 1;
-    _Alignas(64) char rounded[sizeof(float) * 2 * MK_WIDEST_TILE];
+    char *rounded = tile->state;
     for (int part = 0; part < parts; part++) {
         const int64_t first = part * p->target.cols + spread * tile->first_col;
         char *place = rounded + part * tile->second * size;

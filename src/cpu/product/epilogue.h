@@ -13,6 +13,7 @@ typedef struct {
     int32_t expert, first_row, rows, first_col, cols;
     float *sums;
     int64_t stride, second; /* floats */
+    void *state;            /* the microkernel's, where the epilogue then rounds a row of sums */
 } mk_tile;
 
 /* Rounds sums two vectors at a time, if that is quicker for the type. Says how many it took. */

@@ -209,6 +209,7 @@ typedef struct {
     int64_t first_vector, vectors; /* the chunk */
     mk_fetcher fetcher;
 } band;
+MK_FITS_STATE(band);
 
 MK_INLINE void add_tile(int count, const mk_panel *p, band *b, int output, int row) {
     const vf *rows[TILE_ROWS];
@@ -251,26 +252,27 @@ static void add_chunk(const mk_panel *p, band *b, int64_t outputs) {
 }
 
 static void multiply_long_run(const mk_panel *p, const mk_lines *l) {
-    band b;
+    band *b = p->state;
     const int64_t length = mk_round_up(l->length, MK_STEP),
                   turns =
                       length / MK_PAIR * (BAND / TILE_OUTPUTS) * mk_ceil_div(p->rows, TILE_ROWS);
-    memset(b.sums, 0, (size_t)p->rows * sizeof *b.sums); /* for the spare outputs */
-    b.fetcher = mk_fetcher_of(BAND * l->stride, turns);
+    memset(b->sums, 0, (size_t)p->rows * sizeof *b->sums); /* for the spare outputs */
+    b->fetcher = mk_fetcher_of(BAND * l->stride, turns);
     for (int64_t output = 0; output < p->outputs; output += BAND) {
         const int64_t first_line = p->first_output + output,
                       outputs = mk_min(p->outputs - output, BAND);
-        mk_fetch_from(&b.fetcher, l->codes, (first_line + BAND) * l->stride);
-        for (int64_t i = outputs; i % TILE_OUTPUTS; i++) memset(b.weights[i], 0, sizeof *b.weights);
+        mk_fetch_from(&b->fetcher, l->codes, (first_line + BAND) * l->stride);
+        for (int64_t i = outputs; i % TILE_OUTPUTS; i++)
+            memset(b->weights[i], 0, sizeof *b->weights);
         for (int64_t first = 0; first < length; first += CHUNK) {
             const mk_patch chunk = {first_line, outputs, first, mk_min(length - first, CHUNK)};
-            MK_SIMD(mk_decode)(l, chunk, b.weights[0], CHUNK_VECTORS);
-            b.first_vector = first / MK_LANES;
-            b.vectors = chunk.count / MK_LANES;
-            add_chunk(p, &b, outputs);
+            MK_SIMD(mk_decode)(l, chunk, b->weights[0], CHUNK_VECTORS);
+            b->first_vector = first / MK_LANES;
+            b->vectors = chunk.count / MK_LANES;
+            add_chunk(p, b, outputs);
         }
         for (int row = 0; row < p->rows; row++)
-            vf_store_sums(BAND_SUMS, b.sums[row], l->factor, mk_sums_row(p, row) + output);
+            vf_store_sums(BAND_SUMS, b->sums[row], l->factor, mk_sums_row(p, row) + output);
     }
 }
 

@@ -19,6 +19,7 @@ enum { STREAMS = 8, PASS_ROWS = 2, MOST_PASSES = 4, WIDTH = 64, DEPTH = 64, WIDE
 _Static_assert(MK_STEP % MK_PAIR == 0 && MK_STEP <= MK_PANEL_SLACK, "tiles fit the sums");
 
 typedef struct {
+    void *state;
     const char *packed;
     float *sums;
     int64_t packed_stride, sums_stride;
@@ -109,6 +110,7 @@ typedef struct {
     mk_patch patch;
     mk_fetcher fetcher;
 } block;
+MK_FITS_STATE(block);
 
 MK_INLINE void add_tile(int count, int vectors, const task *t, block *b, int64_t output, int row) {
     const float *rows[TILE_ROWS];
@@ -147,24 +149,24 @@ MK_INLINE void add_tiles(int count, const task *t, block *b, int row) {
 
 /* Takes some outputs a window of DEPTH lines at a time, and fetches the next. */
 static void multiply_windows(const task *t, const mk_lines *l, int64_t first, int64_t end) {
-    block b;
+    block *b = t->state;
     const int64_t tiles = mk_ceil_div(t->rows, TILE_ROWS) *
                           mk_ceil_div(end - first, MOST_SUMS / TILE_ROWS * MK_LANES);
     for (int64_t input = 0; input < t->inputs; input += DEPTH) {
         const mk_patch window = {input, mk_min(t->inputs - input, DEPTH), first, end - first};
-        b.fetcher = mk_fetcher_after(l, &window, t->inputs);
+        b->fetcher = mk_fetcher_after(l, &window, t->inputs);
         /* A tile fetches once for two lines, and the last step along a line may be short. */
-        b.fetcher.pace =
-            (uintptr_t)mk_min(mk_ceil_div(2 * (int64_t)b.fetcher.width + 128, tiles), 64);
+        b->fetcher.pace =
+            (uintptr_t)mk_min(mk_ceil_div(2 * (int64_t)b->fetcher.width + 128, tiles), 64);
         /* An odd last line's partner meets a row's zeros, and adding -0 changes no bit. */
         for (int v = 0; window.lines % 2 && v < WIDTH / MK_LANES; v++)
-            b.weights[window.lines][v] = vf_set(-0.0F);
+            b->weights[window.lines][v] = vf_set(-0.0F);
         for (int64_t at = first; at < end; at += WIDTH) {
-            b.patch = (mk_patch){input, window.lines, at, mk_min(end - at, WIDTH)};
-            MK_SIMD(mk_decode)(l, b.patch, b.weights[0], WIDTH / MK_LANES);
+            b->patch = (mk_patch){input, window.lines, at, mk_min(end - at, WIDTH)};
+            MK_SIMD(mk_decode)(l, b->patch, b->weights[0], WIDTH / MK_LANES);
             for (int row = 0, count; row < t->rows; row += count) {
                 count = mk_next_tile(t->rows - row, TILE_ROWS);
-                MK_BY_COUNT(add_tiles, count, TILE_ROWS, t, &b, row);
+                MK_BY_COUNT(add_tiles, count, TILE_ROWS, t, b, row);
             }
         }
     }
@@ -182,7 +184,8 @@ static void multiply_long_run(const task *t, const mk_lines *l, int64_t first) {
 static void multiply(const mk_panel *panel) {
     const mk_lines lines = mk_lines_of(panel->weights, panel->expert);
     const int64_t skipped = panel->first_output % MK_STEP;
-    const task t = {.packed = panel->packed,
+    const task t = {.state = panel->state,
+                    .packed = panel->packed,
                     .sums = panel->sums,
                     .packed_stride = mk_packed_row_bytes(panel->weights->inputs),
                     .sums_stride = panel->sums_stride,

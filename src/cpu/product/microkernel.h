@@ -21,7 +21,14 @@ MK_INLINE int64_t mk_packed_row_bytes(int64_t inputs) {
 /* Tiles read up to 15 rows of bfloat16 past a run, so the scratch goes on for this many. */
 enum { MK_SPARE_ROWS = 7 };
 
+/* A microkernel keeps what is large in this part of its thread's scratchpad. For short runs the
+ * stack has room, and there the compiler's code is 2 to 5% faster. */
+enum { MK_STATE_BYTES = 132 << 10 };
+#define MK_FITS_STATE(type)                                                                        \
+    _Static_assert(sizeof(type) <= MK_STATE_BYTES, "too large for the state")
+
 typedef struct {
+    void *state; /* MK_STATE_BYTES, aligned to 64, with any contents */
     const mk_weights *weights;
     int32_t expert, first_output, outputs, rows;
     const char *packed;

@@ -14,6 +14,15 @@ enum { MOST_SUMS = 32 * (2048 + SUMS_GAP), WIDE_TILE = 512, ENOUGH_TILES = 32, L
 /* A run of up to this many rows takes about as long as reading its weights, if they are floats. */
 enum { SHORT_RUN = 6 };
 _Static_assert(MK_PANEL_STEP % MK_DOT_COLUMNS == 0, "a tile holds whole parts of the dots");
+_Static_assert(MK_LONG_RUN_ROWS *(USUAL_TILE + SUMS_GAP) <= MOST_SUMS, "a usual tile fits");
+
+typedef struct {
+    char state[MK_STATE_BYTES];
+    float sums[MOST_SUMS];
+} scratchpad;
+MK_FITS_SCRATCHPAD(scratchpad);
+_Static_assert(MK_STATE_BYTES % 64 == 0, "the sums are aligned");
+MK_FITS_STATE(float[2 * MK_WIDEST_TILE]);
 
 typedef struct {
     int32_t expert, first, count;
@@ -58,7 +67,8 @@ static void pack_runs(int64_t begin, int64_t end, void *argument) {
 static void multiply_tile(const batch *b, const run *r, const mk_tile *tile) {
     const mk_product *p = b->product;
     const int32_t spread = b->has_ups && p->recipe.interleaved ? 2 : 1;
-    mk_panel panel = {.weights = &p->weights,
+    mk_panel panel = {.state = tile->state,
+                      .weights = &p->weights,
                       .expert = r->expert,
                       .first_output = spread * tile->first_col,
                       .outputs = spread * tile->cols,
@@ -87,41 +97,41 @@ static void multiply_tile(const batch *b, const run *r, const mk_tile *tile) {
 static int64_t sums_stride(const batch *b) { return b->sums_parts * b->tile_cols + SUMS_GAP; }
 
 /* `width` is a multiple of MK_PANEL_STEP, and may reach past the last column. */
-static void run_tile(const batch *b, const run *r, int64_t first_col, int64_t width, float *sums) {
+static void run_tile(const batch *b, const run *r, int64_t first_col, int64_t width,
+                     scratchpad *pad) {
     const mk_tile tile = {.expert = r->expert,
                           .first_row = r->first,
                           .rows = r->count,
                           .first_col = (int32_t)first_col,
                           .cols = (int32_t)mk_min(b->cols - first_col, width),
-                          .sums = sums,
+                          .sums = pad->sums,
                           .stride = sums_stride(b),
-                          .second = width};
+                          .second = width,
+                          .state = pad->state};
     multiply_tile(b, r, &tile);
     MK_SIMD(mk_cpu_epilogue)(b->product, &tile);
 }
 
-static void run_tiles(int64_t begin, int64_t end, void *argument) {
+static void run_tiles(int64_t begin, int64_t end, const void *argument, void *pad) {
     const batch *b = argument;
-    _Alignas(64) float sums[b->sums_rows * sums_stride(b)];
     for (int64_t index = begin; index < end; index++) {
         /* An expert's runs take each tile in turn, so all but the first find its weights in L2. */
         const run *first = &b->runs[index / b->tiles];
         first -= first->runs_before;
         const int64_t turn = index - (first - b->runs) * b->tiles;
         const run *r = first + turn % first->runs_of_expert;
-        run_tile(b, r, turn / first->runs_of_expert * b->tile_cols, b->tile_cols, sums);
+        run_tile(b, r, turn / first->runs_of_expert * b->tile_cols, b->tile_cols, pad);
     }
 }
 
 /* Takes a range of all the runs' steps of columns, in as few tiles as fit. */
-static void run_steps(int64_t begin, int64_t end, void *argument) {
+static void run_steps(int64_t begin, int64_t end, const void *argument, void *pad) {
     const batch *b = argument;
-    _Alignas(64) float sums[b->sums_rows * sums_stride(b)];
     const int64_t of_run = mk_ceil_div(b->cols, MK_PANEL_STEP);
     while (begin < end) {
         const int64_t first = begin % of_run, left = mk_min(end - begin, of_run - first),
                       steps = mk_ceil_div(left, mk_ceil_div(left * MK_PANEL_STEP, b->tile_cols));
-        run_tile(b, &b->runs[begin / of_run], first * MK_PANEL_STEP, steps * MK_PANEL_STEP, sums);
+        run_tile(b, &b->runs[begin / of_run], first * MK_PANEL_STEP, steps * MK_PANEL_STEP, pad);
         begin += steps;
     }
 }
@@ -154,13 +164,14 @@ static void run_batch(mk_call *call, batch *b) {
     b->tiles = (int32_t)mk_ceil_div(b->cols, b->tile_cols);
     mk_parallel(call, b->run_count, mk_cost_of_bytes(run_rows * row_bytes), pack_runs, b);
     const int64_t col_bytes = row_bytes / 2 * (1 + run_rows / 4);
+    const size_t bytes = MK_STATE_BYTES + (size_t)(b->sums_rows * sums_stride(b)) * sizeof(float);
     if (is_cut_by_threads(b)) {
-        mk_parallel_stretches(call, b->run_count * mk_ceil_div(b->cols, MK_PANEL_STEP),
-                              mk_cost_of_bytes(MK_PANEL_STEP * col_bytes),
-                              LEAST_SHARE / MK_PANEL_STEP, run_steps, b);
+        mk_parallel_with_scratchpad(call, b->run_count * mk_ceil_div(b->cols, MK_PANEL_STEP),
+                                    mk_cost_of_bytes(MK_PANEL_STEP * col_bytes),
+                                    LEAST_SHARE / MK_PANEL_STEP, bytes, run_steps, b);
     } else {
         mk_parallel_stealing(call, (int64_t)b->run_count * b->tiles,
-                             mk_cost_of_bytes(b->tile_cols * col_bytes), run_tiles, b);
+                             mk_cost_of_bytes(b->tile_cols * col_bytes), bytes, run_tiles, b);
     }
     b->run_count = b->rows = 0;
     b->sums_rows = 1;

@@ -32,6 +32,7 @@ typedef struct {
     int64_t first_line, lines, first_col, cols;
     bool has_same_lines;
 } tile;
+MK_FITS_SCRATCHPAD(tile);
 
 /* Register tiles are whole, so rows are filled up with zeros. */
 MK_INLINE void widen_rows(mk_type type, const job *j, tile *t, int64_t first, int64_t depth,
@@ -120,20 +121,20 @@ MK_INLINE void store_tile(mk_type type, const job *j, const tile *t, int64_t exp
 /* Tiles go to threads a few at a time, since neighbours can share their packed lines. */
 enum { TOGETHER = 4 };
 
-static void run_tiles(int64_t begin, int64_t end, void *argument) {
+static void run_tiles(int64_t begin, int64_t end, const void *argument, void *scratchpad) {
     const job *j = argument;
-    tile t;
+    tile *t = scratchpad;
     for (int64_t index = begin * TOGETHER; index < mk_min(end * TOGETHER, j->tiles); index++) {
         const int64_t band = index / j->tiles_across, expert = band / j->tiles_down;
         const mk_group group = mk_group_of(j->groups, (int32_t)expert);
         if (group.update == MK_LEAVE) continue;
-        t.has_same_lines = index > begin * TOGETHER && index % j->tiles_across;
-        t.first_line = band % j->tiles_down * LINES;
-        t.first_col = index % j->tiles_across * COLUMNS;
-        t.lines = mk_min(j->first_expert.rows - t.first_line, LINES);
-        t.cols = mk_min(j->first_expert.cols - t.first_col, COLUMNS);
-        if (!sum_by_microkernel(j, &t, group)) sum_rows(j, &t, group);
-        MK_BY_FLOAT_TYPE(store_tile, j->first_expert.type, j, &t, expert, group.update == MK_ADD);
+        t->has_same_lines = index > begin * TOGETHER && index % j->tiles_across;
+        t->first_line = band % j->tiles_down * LINES;
+        t->first_col = index % j->tiles_across * COLUMNS;
+        t->lines = mk_min(j->first_expert.rows - t->first_line, LINES);
+        t->cols = mk_min(j->first_expert.cols - t->first_col, COLUMNS);
+        if (!sum_by_microkernel(j, t, group)) sum_rows(j, t, group);
+        MK_BY_FLOAT_TYPE(store_tile, j->first_expert.type, j, t, expert, group.update == MK_ADD);
     }
     if (j->streams) mk_stream_fence();
 }
@@ -157,5 +158,6 @@ void MK_SIMD(mk_cpu_weight_gradient)(mk_call *call, const mk_weight_gradient *ar
                                                  w.inputs * mk_size(mk_traits(w.format).code))};
     const int64_t elements = TOGETHER * mk_min(w.outputs, LINES) * mk_min(w.inputs, COLUMNS);
     mk_parallel_stealing(call, mk_ceil_div(j.tiles, TOGETHER),
-                         elements * (args->groups->rows / w.experts + 8) / 32, run_tiles, &j);
+                         elements * (args->groups->rows / w.experts + 8) / 32, sizeof(tile),
+                         run_tiles, &j);
 }
