@@ -7,15 +7,18 @@
 /* In a plan's `rows`: no row, here or in the token's later slots, so kernels may stop. With this in
  * a token's second slot, an unweighted combine is a copy, which keeps the sign of a zero. */
 #define MOEKIT_NO_MORE_ROWS INT32_MIN
+/* In a plan's `rows`: the slot should have had a row, but its id is out of range or there was no
+ * room. Its token's sum, and its weight's gradient, are NaN. */
+#define MOEKIT_LOST_ROW (INT32_MIN + 1)
 
 /* Where each slot's row lies in the permuted buffer. Rows are ordered by expert, token, slot.
- * All int32 and contiguous. Operations that take a plan read only `rows` and `slots`, and treat a
- * row number outside [0, R) as -1. */
+ * All int32 and contiguous. Operations that take a plan read only `rows` and `slots`, and treat
+ * any other number outside [0, R) as -1. */
 typedef struct moekit_plan_tensors {
     size_t size;
     const moekit_tensor *counts;  /* [E]: each expert's rows, without padding */
     const moekit_tensor *offsets; /* [E + 1]: each expert's first row; then the end of the last */
-    const moekit_tensor *rows;    /* [T, k]: each slot's row, or -1 */
+    const moekit_tensor *rows;    /* [T, k]: each slot's row, -1 or MOEKIT_LOST_ROW */
     const moekit_tensor *slots;   /* [R]: each row's token * k + slot, or -1 for padding */
     const moekit_tensor *invalid; /* [1], optional: how many ids were out of range */
 } moekit_plan_tensors;
@@ -26,7 +29,7 @@ typedef struct moekit_plan_options {
     int64_t capacity;     /* an expert keeps its earliest `capacity` slots */
     int32_t has_capacity; /* non-zero: apply `capacity` */
     int32_t fixed;        /* non-zero: every expert spans the aligned capacity, used or not */
-    int64_t rows;         /* R. Slots past it get no row; then the last offset is above R. */
+    int64_t rows;         /* R. Slots past it are lost; then the last offset is above R. */
     int32_t has_rows;     /* non-zero: apply `rows` */
     /* Non-zero: in place of ids comes a bool or integer mask [T, E]. A token's slot e has expert e
      * where that is non-zero, so the plan's `rows` is an expert-wise row map. */

@@ -28,15 +28,15 @@ MOEKIT_API moekit_status moekit_permute(const moekit_tensor *x, const moekit_pla
  * y: [T, H], of the rows' type, or any float for FP8 rows.
  *
  * Adds weight * row in slot order, by fused multiply-adds in float32, and rounds once. A row that
- * no slot names is never read, and a token without rows gets zeros. Int32 rows sum in float64 and
- * truncate, saturating, with 0 for NaN. */
+ * no slot names is never read, a token without rows gets zeros, and one with a lost row gets NaN.
+ * Int32 rows sum in float64 and truncate, saturating, with 0 for NaN. */
 MOEKIT_API moekit_status moekit_combine(const moekit_tensor *rows, const moekit_plan_tensors *plan,
                                         const moekit_tensor *weights,
                                         const moekit_combine_options *options,
                                         const moekit_tensor *y, const moekit_context *context);
 
 /* grad_y: [T, H] and grad_rows: [R, H], of the rows' float type.  grad_weights: float32 [T, k].
- * Padding rows and slots without a row get zeros. Null weights mean ones. */
+ * Padding rows and slots without a row get zeros, but a lost slot NaN. Null weights mean ones. */
 MOEKIT_API moekit_status moekit_combine_backward(
     const moekit_tensor *grad_y, const moekit_tensor *rows, const moekit_plan_tensors *plan,
     const moekit_tensor *weights, const moekit_tensor *grad_rows, const moekit_tensor *grad_weights,

@@ -47,6 +47,12 @@ MK_INLINE int32_t mk_plan_span(const mk_plan_args *args, int32_t kept) {
     return (int32_t)(last & ~(align - 1));
 }
 
+/* The entry of `rows` for a slot that gets no row. It is `kept` if it has an expert, and is within
+ * that one's capacity. */
+MK_INLINE int32_t mk_no_row(int32_t expert, bool kept) {
+    return kept || expert == MK_INVALID_EXPERT ? MOEKIT_LOST_ROW : -1;
+}
+
 /* A plan as the operations that follow it see it. */
 typedef struct {
     mk_matrix rows; /* [T, k] */
@@ -57,6 +63,9 @@ typedef struct {
 MK_INLINE bool mk_is_row(const mk_places *places, int32_t row) {
     return (uint32_t)row < (uint32_t)places->row_count;
 }
+
+/* The weight's gradient of a slot that has no row. */
+MK_INLINE float mk_rowless_gradient(int32_t row) { return row == MOEKIT_LOST_ROW ? NAN : 0; }
 
 /* Padding is shared out with the tokens: "token" t also clears the padding among rows t * k to
  * t * k + k - 1, and extra tokens past the last cover the remaining rows. */
@@ -106,6 +115,10 @@ MK_INLINE char *mk_combine_source(const mk_combine_args *args, int64_t token, in
     return mk_is_row(&args->places, row) ? mk_row(&args->rows, row) : NULL;
 }
 
+MK_INLINE bool mk_is_lost(const mk_combine_args *args, int64_t token, int64_t slot) {
+    return !args->addresses && mk_ints(&args->places.rows, token)[slot] == MOEKIT_LOST_ROW;
+}
+
 /* Such a sum starts from -0, to which adding any number gives that number. */
 MK_INLINE bool mk_is_copy(const mk_combine_args *args, int64_t token) {
     if (args->addresses || args->weights.data || args->places.rows.cols < 2) return false;
@@ -120,6 +133,7 @@ MK_INLINE int32_t mk_combine_ints(const mk_combine_args *args, int64_t token, in
         const int32_t *row = (const int32_t *)mk_combine_source(args, token, slot);
         if (row)
             sum = fma((double)mk_get_weight(&args->weights, token, slot), (double)row[col], sum);
+        if (mk_is_lost(args, token, slot)) sum = NAN;
     }
     return isnan(sum) ? 0 : (int32_t)fmax(fmin(sum, (double)INT32_MAX), (double)INT32_MIN);
 }

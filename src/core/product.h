@@ -160,7 +160,7 @@ struct mk_bias_gradient_args {
  *
  *     the parts dots[r],  tokens[t] . by_row[r],  tokens[t] . by_expert[ids[t, slot]]
  *
- * The first piece also gives 0 to the slots that have no row. */
+ * The first piece also gives mk_rowless_gradient to the slots that have no row. */
 struct mk_slot_gradient_args {
     const mk_groups *groups;
     mk_matrix plan_rows, ids; /* [T, k] */
@@ -168,7 +168,7 @@ struct mk_slot_gradient_args {
     mk_matrix gradient; /* float32 [T, k] */
 };
 
-/* local_ids = map[ids], or -1 where an id or its entry names no expert. */
+/* local_ids = map[ids], or what mk_expert makes of an id or entry that names no expert. */
 struct mk_map_ids_args {
     mk_matrix ids, map, local_ids; /* the last is int32 */
     int32_t experts;

@@ -29,7 +29,7 @@ static void differentiate_tokens(int64_t begin, int64_t end, void *argument) {
     for (int64_t token = begin; token < mk_min(end, args->places.rows.rows); token++) {
         for (int64_t slot = 0; slot < top_k; slot++) {
             int32_t row = mk_ints(&args->places.rows, token)[slot];
-            float dot = 0;
+            float dot = mk_rowless_gradient(row);
             if (cols && mk_is_row(&args->places, row)) {
                 dot = MK_BY_FLOAT_TYPE(differentiate_row, args->rows.type,
                                        mk_row(&args->grad_y, token), mk_row(&args->rows, row),

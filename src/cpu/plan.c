@@ -110,9 +110,10 @@ static void place_parts(int64_t begin, int64_t end, void *argument) {
         int32_t *positions = counters(s, part);
         int64_t last = first_token(s, part + 1) * args.ids.cols;
         for (int64_t slot = first_token(s, part) * args.ids.cols; slot < last; slot++) {
-            int32_t expert = args.rows[slot], position = positions[expert]++, row = -1;
-            if (expert >= 0 && position < args.capacity &&
-                args.offsets[expert] + position < args.row_count) {
+            int32_t expert = args.rows[slot], position = positions[expert]++;
+            const bool kept = expert >= 0 && position < args.capacity;
+            int32_t row = mk_no_row(expert, kept);
+            if (kept && args.offsets[expert] + position < args.row_count) {
                 row = args.offsets[expert] + position;
                 args.slots[row] = (int32_t)slot;
             }

@@ -25,15 +25,14 @@ static __global__ void __launch_bounds__(THREADS, 1)
     if (FORM == WITH_START)
         mk_add_pack<false>(sums, mk_load<TYPE, N>(args.start, token, col, args.start.data), 1, 1,
                            true);
+    const unsigned first_row = FORM == WITH_START ? args.first_row : 0;
     int first = 0, rows[BATCH];
     do {
         float weights[BATCH], scales[BATCH];
         mk_pack<SOURCE, N> packs[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
-            rows[i] = first + i < top_k
-                          ? places[first + i] - (FORM == WITH_START ? args.first_row : 0)
-                          : -1;
+            rows[i] = first + i < top_k ? (int)(places[first + i] - first_row) : -1;
         mk_load_weights(args.weights, token, first, weights);
         if (MK_UNLIKELY(rows[1] == MOEKIT_NO_MORE_ROWS) && first == 0 && mk_is_copy(&args, token)) {
 #pragma unroll
@@ -48,10 +47,16 @@ static __global__ void __launch_bounds__(THREADS, 1)
             scales[i] = FP8 && mk_is_row(&args.places, rows[i])
                             ? mk_get_scale(&args.row_scales, rows[i], (uint64_t)col / MK_BLOCK)
                             : 1;
+        /* One factor carries the NaN of any lost row, which takes the fewest instructions. */
+        bool lost = false;
 #pragma unroll
-        for (int i = 0; i < BATCH; i++)
-            mk_add_pack<FP8>(sums, packs[i], scales[i], weights[i],
-                             mk_is_row(&args.places, rows[i]));
+        for (int row : rows) lost |= row + first_row == (unsigned)MOEKIT_LOST_ROW;
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            const float factor = mk_is_row(&args.places, rows[i]) ? weights[i] : -0.0F;
+            mk_add_pack<FP8>(sums, packs[i], scales[i], lost && i == BATCH - 1 ? NAN : factor,
+                             true);
+        }
         first += BATCH;
     } while (first < top_k && rows[BATCH - 1] != MOEKIT_NO_MORE_ROWS);
     mk_store(args.y, token, col, mk_make_pack<TYPE, N>(sums));

@@ -43,7 +43,9 @@ static __global__ void __launch_bounds__(512, 1)
         }
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
-            float dot = mk_team_sum<32>(mk_is_row(&args.places, targets.rows[i]) ? dots[i] : 0);
+            float dot = mk_team_sum<32>(mk_is_row(&args.places, targets.rows[i])
+                                            ? dots[i]
+                                            : mk_rowless_gradient(targets.rows[i]));
             if (lane == 0) warp_dots[i][warp] = dot;
         }
         __syncthreads();

@@ -52,8 +52,9 @@ static __global__ void pack_row_map(MK_PARAMETER mk_pack_args a) {
                           : -1;
 #pragma unroll
         for (int row : rows) {
-            const unsigned live = __ballot_sync(MK_WARP, row >= 0);
-            if (row >= 0) mk_ints(&a.rows, token)[count + __popc(live & ((1U << lane) - 1))] = row;
+            const unsigned live = __ballot_sync(MK_WARP, mk_is_packed(row));
+            if (mk_is_packed(row))
+                mk_ints(&a.rows, token)[count + __popc(live & ((1U << lane) - 1))] = row;
             count += __popc(live);
         }
     }

@@ -187,10 +187,10 @@ static __global__ void __launch_bounds__(THREADS, 1)
         for (int i = 0; i < ITEMS; i++) {
             int expert = max(mine.experts[i], 0), position = s.before[expert] + mine.positions[i],
                 row = planner.offsets[expert] + position;
+            const bool kept = mine.experts[i] >= 0 && position < args.capacity;
             if (mine.first + 32 * i < mine.end)
                 args.rows[mine.first + 32 * i] =
-                    mine.experts[i] >= 0 && position < args.capacity && row < args.row_count ? row
-                                                                                             : -1;
+                    kept && row < args.row_count ? row : mk_no_row(mine.experts[i], kept);
         }
         const int placed = s.starts[args.experts];
 #pragma unroll

@@ -216,8 +216,10 @@ MK_DEVICE void mk_plan_one_tile(const mk_plan_args &args, const mk_planner &plan
         int expert = mine.experts[i], slot = mine.first + 32 * i;
         int position =
             expert < 0 ? INT32_MAX : mk_cell(planner, shape.width, expert) + mine.positions[i];
-        int offset = planner.offsets[max(expert, 0)],
-            row = position < min(args.capacity, args.row_count - offset) ? offset + position : -1;
+        const int offset = planner.offsets[max(expert, 0)];
+        const bool kept = position < args.capacity;
+        const int row = kept && position < args.row_count - offset ? offset + position
+                                                                   : mk_no_row(expert, kept);
         if (rows && slot < mine.end) rows[slot] = row;
         if (row - begin < count) slots[row] = slot;
     }

@@ -4,6 +4,7 @@
 #define MK_MATH_DENSE_H
 
 #include "math/element.h"
+#include "moekit/plan.h"
 
 /* With a negative `col`, the target gets "nothing": 0, or -1 for int32. */
 MK_INLINE void mk_copy_cell(const mk_matrix *target, int64_t token, int64_t target_col,
@@ -47,6 +48,9 @@ MK_INLINE void mk_fill_dense(const mk_matrix *ids, const mk_matrix *values, int3
         if (mask->type == MK_U8) mk_row(mask, token)[expert / 8] = (char)bits;
     }
 }
+
+/* Whether an entry of a row map takes a cell of the packed one. */
+MK_INLINE bool mk_is_packed(int32_t row) { return row >= 0 || row == MOEKIT_LOST_ROW; }
 
 /* Writes one cell of a packed row map. */
 MK_INLINE void mk_set_packed(const mk_matrix *rows, const mk_matrix *weights,

@@ -44,7 +44,7 @@ static void check_mask_plan(const array *mask, const plan *p, int64_t align) {
         EXPECT(p->offsets, 0, e, (double)row, 0);
         FOR(token, mask->rows) {
             const bool chosen = get(mask, token, e) != 0, fits = chosen && row < p->slots->cols;
-            EXPECT(p->rows, token, e, fits ? (double)row : -1, 0);
+            EXPECT(p->rows, token, e, fits ? (double)row : chosen ? MOEKIT_LOST_ROW : -1, 0);
             if (fits) owners[row] = token * mask->cols + e + 1;
             row += chosen;
         }
@@ -82,23 +82,27 @@ static void check_packed(const plan *p) {
     EXPECT_SAME(grad_rows, moved);
     FOR(token, tokens) {
         int64_t used = 0;
+        bool lost = false;
         double square = 0;
         FOR(col, hidden) square += get(x, token, col) * get(x, token, col);
         FOR(e, experts) {
             const double row = get(p->rows, token, e);
-            if (row < 0) continue;
+            if (row == -1) continue;
+            lost |= row < 0;
             EXPECT(rows, token, used, row, 0);
-            EXPECT(weights, token, used, get(row_weights, 0, (int64_t)row), 0);
+            EXPECT(weights, token, used, row < 0 ? 0 : get(row_weights, 0, (int64_t)row), 0);
+            EXPECT(dots, token, used, row < 0 ? NAN : square, 1e-5 * square);
             used++;
         }
-        FOR(cell, cells) {
-            EXPECT(dots, token, cell, cell < used ? square : 0, 1e-5 * square);
-            REQUIRE(cell < used || (get(rows, token, cell) == MOEKIT_NO_MORE_ROWS &&
-                                    get(weights, token, cell) == 0));
+        for (int64_t cell = used; cell < cells; cell++) {
+            EXPECT(rows, token, cell, MOEKIT_NO_MORE_ROWS, 0);
+            EXPECT(weights, token, cell, 0, 0);
+            EXPECT(dots, token, cell, 0, 0);
         }
         FOR(col, hidden)
-            EXPECT(y, token, col, round_to(BF16, (double)used * get(x, token, col)), 0);
-        REQUIRE((signbit(get(y, token, 0)) != 0) == (used == 1));
+            EXPECT(y, token, col, lost ? NAN : round_to(BF16, (double)used * get(x, token, col)),
+                   0);
+        REQUIRE(lost || (signbit(get(y, token, 0)) != 0) == (used == 1));
     }
 }
 

@@ -77,7 +77,9 @@ static void check_plan(const array *ids, int64_t experts, const moekit_plan_opti
         int64_t row = positions[slot] < 0
                           ? -1
                           : starts[(int64_t)get(ids, slot / top_k, slot % top_k)] + positions[slot];
-        EXPECT(p.rows, slot / top_k, slot % top_k, (double)row, 0);
+        const double id = get(ids, slot / top_k, slot % top_k);
+        const bool lost = id < -1 || id > (double)experts;
+        EXPECT(p.rows, slot / top_k, slot % top_k, lost ? MOEKIT_LOST_ROW : (double)row, 0);
         if (row >= 0) owners[row] = slot + 1;
     }
     FOR(row, p.slots->cols) EXPECT(p.slots, 0, row, (double)owners[row] - 1, 0);

@@ -8,6 +8,8 @@ static plan random_plan(int variation) {
             top_k = PICK(1, 2, 3, 4, 8, 10, 19), experts = PICK(1, 3, 8);
     moekit_plan_options options = random_plan_options(tokens * top_k, experts);
     options.align = options.align > 4 ? 16 : options.align;
+    options.has_rows = variation % 3 == 1; /* and so some slots are lost */
+    options.rows = options.has_rows ? tokens * top_k * 2 / 3 : 0;
     return make_plan(random_ids(tokens, top_k, experts), experts, &options);
 }
 
@@ -84,6 +86,7 @@ static double reference_sum(const array *rows, const array *scales, const plan *
     double sum = 0;
     FOR(slot, p->rows->cols) {
         int64_t row = (int64_t)get(p->rows, token, slot);
+        if (row == MOEKIT_LOST_ROW) return NAN;
         if (row < 0) continue;
         double weight = weights ? get(weights, token, slot) : 1,
                value = get(rows, row, col) * (scales ? get_scale(scales, row, col) : 1);
@@ -110,7 +113,7 @@ void combine_random(int variation) {
         FOR(col, y->cols) {
             double sum = reference_sum(rows, scales, &p, weights, token, col);
             EXPECT(y, token, col,
-                   element == I32 ? trunc(fmax(fmin(sum, INT32_MAX), INT32_MIN))
+                   element == I32 ? (isnan(sum) ? 0 : trunc(fmax(fmin(sum, INT32_MAX), INT32_MIN)))
                                   : round_to(element, sum),
                    0);
         }
@@ -139,7 +142,7 @@ void combine_backward_random(int variation) {
                 size += fabs(grad * get(rows, row, col));
             }
             /* A float32 sum, in any order. */
-            EXPECT(grad_weights, token, slot, dot, 1e-6 * size);
+            EXPECT(grad_weights, token, slot, row == MOEKIT_LOST_ROW ? NAN : dot, 1e-6 * size);
         }
 }
 
@@ -199,6 +202,8 @@ void route_permute_random(int variation) {
             width = r.top_k > 16 ? 16 : PICK(17, 128, 272, 1024);
     moekit_plan_options options = random_plan_options(tokens * r.top_k, experts);
     options.fixed &= experts < 100;
+    options.has_rows = variation % 7 == 3;
+    options.rows = options.has_rows ? tokens * r.top_k / 2 : 0;
     type element = any_float();
     array *x = noise(element, tokens, width, chance(8) ? SHIFTED : TIGHT, 1);
     array *ids = output(I32, tokens, r.top_k, TIGHT),

@@ -24,7 +24,7 @@ class Plan:
     offsets: Array
     """[E + 1]: each expert's first row, then the end of the last."""
     rows: Array
-    """[..., k]: each slot's row, or -1."""
+    """[..., k]: each slot's row, or -1. An id out of range gets -2**31 + 1, and `combine` NaN."""
     slots: Array
     """[R]: each row's token * k + slot, or -1 for padding."""
     invalid: Array

@@ -124,7 +124,8 @@ def _plan_indices(routing_map: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     keys = torch.where(routing_map < 0, last, routing_map.int().clamp_max(last))
     sizes = {"num_experts": native.MOEKIT_MAX_EXPERTS, "align": 1, "rows": rows or keys.numel()}
     plan = run("plan_exactly", {"ids": keys} | sizes)
-    return plan[2], plan[3]
+    # Here too few rows are how a caller drops slots, so those are not lost.
+    return plan[2].clamp_min(-1) if 0 < rows < keys.numel() else plan[2], plan[3]
 
 
 def moe_permute(

@@ -12,8 +12,8 @@ static __global__ void map_ids(MK_PARAMETER mk_map_ids_args args, MK_PARAMETER m
     mk_start_one_ahead();
     if (item.row >= args.ids.rows) return;
     const int id = mk_expert(mk_get_int(&args.ids, item.row, item.index), args.map.cols);
-    const int local = id < 0 ? id : mk_expert(mk_get_int(&args.map, 0, id), args.experts);
-    mk_ints(&args.local_ids, item.row)[item.index] = max(local, MK_NO_EXPERT);
+    mk_ints(&args.local_ids, item.row)[item.index] =
+        id < 0 ? id : mk_expert(mk_get_int(&args.map, 0, id), args.experts);
 }
 
 void mk_cuda_map_ids(mk_call *call, const mk_map_ids_args *args) {
@@ -23,7 +23,7 @@ void mk_cuda_map_ids(mk_call *call, const mk_map_ids_args *args) {
 
 /* A thread reads one octet of a token, and writes it to all the token's rows in the piece. */
 template <int TYPE, bool WHOLE>
-static __global__ void gather(MK_PARAMETER mk_gather_args args, int first_row,
+static __global__ void gather(MK_PARAMETER mk_gather_args args, unsigned first_row,
                               MK_PARAMETER mk_items items) {
     constexpr int BATCH = 8;
     const mk_item item = mk_item_at(items, mk_thread_index());
@@ -66,7 +66,7 @@ void mk_cuda_gather(mk_call *call, const mk_gather_args *args) {
                   : type == MK_BF16 ? gather<MK_BF16, false>
                   : type == MK_F16  ? gather<MK_F16, false>
                                     : gather<MK_F32, false>,
-                  mk_cover(items.count, 512), *args, args->groups->first_row, items);
+                  mk_cover(items.count, 512), *args, (unsigned)args->groups->first_row, items);
 }
 
 static __global__ void clear_unused(MK_PARAMETER mk_clear_args args) {
@@ -162,9 +162,9 @@ static __global__ void sum_slots(MK_PARAMETER mk_slot_gradient_args args, int fi
     mk_start_one_ahead();
     const bool live = at.row < args.gradient.rows;
     const int planned = live ? mk_ints(&args.plan_rows, token)[at.index] : -1,
-              row = planned - first_row;
-    const bool here = row >= 0 && row < rows;
-    float sum = 0;
+              row = (int)((unsigned)planned - first_row);
+    const bool here = (unsigned)row < (unsigned)rows;
+    float sum = mk_rowless_gradient(planned);
     if (here) {
         for (int part = lane; args.dots.data && part < args.dots.cols; part += SLOT_TEAM)
             sum += mk_floats(&args.dots, row)[part];
