@@ -286,3 +286,23 @@ def test_a_static_graph_is_refused():
             refusals(paddle.static.data("x", [128, 128], "float32"))
     finally:
         paddle.disable_static()
+
+
+@NO_PADDLE
+def test_a_gradient_is_refused_except_where_paddle_gives_none_either():
+    import paddle
+
+    x = paddle.ones([128, 256])
+    x.stop_gradient = False
+    with pytest.raises(ValueError, match="x: needs a gradient"):
+        moekit.activate(x)
+    ids = paddle.zeros([128, 1], "int32")
+    with moekit.ExpertParallel(None, 2, 1, 256, 128, "float32") as ep:
+        with pytest.raises(ValueError, match="x: needs a gradient"):
+            ep.dispatch(x, ids)
+    with paddle.no_grad():
+        assert moekit.activate(x).shape == [128, 128]
+    rows = compat.moe_permute(x.astype("bfloat16"), None, ids, paddle.ones([128, 1]), 1, [128], 1)[
+        0
+    ]
+    assert rows.stop_gradient and rows.shape == [128, 256]

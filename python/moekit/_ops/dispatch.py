@@ -52,6 +52,9 @@ def _run_elsewhere(operation: Operation, arguments: Arguments, out: Outputs | No
     if "jax" in sys.modules and _is_for_jax(first, arguments):
         return lazy.run_on_jax(name, without_gradients(operation, arguments), out)  # type: ignore[no-any-return]
     host = kind_of(label, first).host(first)
+    if "paddle" in sys.modules:
+        for each in operation.differentiable:
+            _refuse_paddles_gradient(operation.labels[each], arguments.get(each))
     outputs = execute(host, name, arguments, out)
     if type(outputs) is tuple:
         return outputs
@@ -67,6 +70,11 @@ def _is_for_jax(first: Array, arguments: Arguments) -> bool:
         isinstance(first, jax.Array)
         or any(isinstance(value, jax.core.Tracer) for value in arguments.values())
     )
+
+
+def _refuse_paddles_gradient(label: str, value: Any) -> None:
+    if not getattr(value, "stop_gradient", True) and sys.modules["paddle"].is_grad_enabled():
+        raise ValueError(f"{label}: needs a gradient, which Paddle's tensors do not get; detach it")
 
 
 def without_gradients(operation: Operation, arguments: Arguments) -> Arguments:
@@ -89,7 +97,11 @@ def with_local_shape(label: str, value: Any) -> Any:
 
 def materialize(labels: Sequence[str], *values: Any) -> Sequence[Any]:
     """The gate, for a call that goes straight to the extension. Gradients flow through it."""
-    if not any(map(is_torch, values)) or native.are_plain(lazy.torch_hosts.EAGER, *values):
+    if not any(map(is_torch, values)):
+        for label, value in zip(labels, values, strict=True):
+            _refuse_paddles_gradient(label, value)
+        return values
+    if native.are_plain(lazy.torch_hosts.EAGER, *values):
         return values
     pairs = zip(labels, values, strict=True)
     return [

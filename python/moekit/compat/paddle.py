@@ -32,7 +32,8 @@ __all__ = [
 
 
 def _adopt(*tensors: Array) -> list[Array]:
-    """A producer with nothing but DLPack cannot allocate results, so PyTorch stands in for it."""
+    """A producer with nothing but DLPack cannot allocate results, so PyTorch stands in for it.
+    Like Paddle's own operators, these take a tensor that needs a gradient, and give it none."""
     for tensor in tensors:
         if type(tensor).__module__.startswith("paddle.") and not is_known(tensor):
             raise TypeError(
@@ -43,7 +44,7 @@ def _adopt(*tensors: Array) -> list[Array]:
         tensor
         if is_known(tensor) or not hasattr(tensor, "__dlpack__")
         else importlib.import_module("torch").from_dlpack(tensor)
-        for tensor in tensors
+        for tensor in (t if getattr(t, "stop_gradient", True) else t.detach() for t in tensors)
     ]
 
 
