@@ -297,9 +297,9 @@ def test_a_gradient_is_refused_except_where_paddle_gives_none_either():
     with pytest.raises(ValueError, match="x: needs a gradient"):
         moekit.activate(x)
     ids = paddle.zeros([128, 1], "int32")
-    with moekit.ExpertParallel(None, 2, 1, 256, 128, "float32") as ep:
-        with pytest.raises(ValueError, match="x: needs a gradient"):
-            ep.dispatch(x, ids)
+    ep = moekit.ExpertParallel(None, 2, 1, 256, 128, "float32")
+    with ep, pytest.raises(ValueError, match="x: needs a gradient"):
+        ep.dispatch(x, ids)
     with paddle.no_grad():
         assert moekit.activate(x).shape == [128, 128]
     rows = compat.moe_permute(x.astype("bfloat16"), None, ids, paddle.ones([128, 1]), 1, [128], 1)[

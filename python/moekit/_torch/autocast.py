@@ -19,12 +19,11 @@ _MANY_WEIGHTS = 1 << 20  # fewer are cast in no time
 
 
 def _holds(condition: Any) -> bool:
-    """A traced size may not be known, and an exported program must serve every size."""
     if type(condition) is bool and not torch.compiler.is_dynamo_compiling():
         return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+    from moekit._torch import traced_sizes
 
-    return (statically_known_true if torch.compiler.is_exporting() else guard_or_false)(condition)
+    return traced_sizes.holds(condition)
 
 
 def is_few(rows: int, matrices: Tensor) -> bool:
