@@ -94,7 +94,7 @@ static void combine_floats(int64_t begin, int64_t end, const void *argument, voi
                     (source){row, args->fp8 ? scales_of(args, token, slot, row) : NULL,
                              mk_get_weight(&args->weights, token, slot)};
             else if (mk_is_lost(args, token, slot))
-                t.start = NAN;
+                t->start = NAN;
         }
         for (int64_t col = 0; col < cols; col += CHUNK) {
             int64_t last = mk_min(col + CHUNK, cols);
