@@ -20,7 +20,8 @@ typedef struct moekit_ffn_options {
     const moekit_tensor *preactivation;
     int64_t transposed; /* non-zero: gate_up is [E, H, N] and down is [E, I, H] */
     /* The ups as a tensor of their own, with their scales if FP8. Then gate_up holds the gates
-     * alone, and the two have one shape, format and contiguous dimension. Not for `interleaved`. */
+     * alone, and the two have one shape and contiguous dimension, and one float type or any two
+     * formats of codes. Not for `interleaved`. */
     const moekit_tensor *up, *up_scales;
     /* int32 or int64 [G]: ids name G experts, of which id g is this call's expert expert_map[g], or
      * is left out if that is -1. */

@@ -26,22 +26,38 @@
  *
  * Halves are gates and ups that were quantised apart and then joined: the first N/2 rows, and the
  * rest. They cannot be transposed or interleaved. Where both forms of tiles have one shape, as for
- * N = 448, they count as not in halves; pass the ups as a tensor of their own then.
+ * N = 448, `halves` must say which is meant.
+ *
+ * GGUF's types are uint8 [E, N, bytes]: each row's blocks as the file has them, at any address.
+ * Their scales are in the blocks, and the weights are those that ggml decodes.
  */
 #ifndef MOEKIT_WEIGHTS_H
 #define MOEKIT_WEIGHTS_H
 
 #include "moekit/core.h"
 
-enum { MOEKIT_FP8 = 0, MOEKIT_MXFP4 = 1, MOEKIT_NVFP4 = 2, MOEKIT_INT4 = 3 };
+/* A GGUF type is MOEKIT_GGUF plus the number that the file gives it, such as 12 for Q4_K. */
+enum { MOEKIT_FP8 = 0, MOEKIT_MXFP4 = 1, MOEKIT_NVFP4 = 2, MOEKIT_INT4 = 3, MOEKIT_GGUF = 256 };
+
+typedef struct moekit_format {
+    const char *name; /* in lower case, such as "q4_k"; it lasts as long as the library */
+    int64_t format;
+    int64_t block_weights, block_bytes; /* a row of codes is whole blocks */
+    int32_t has_scales;                 /* in a tensor of their own */
+    int32_t can_quantize;
+} moekit_format;
+
+/* The formats that this library reads, from index 0 on. Past the last, the name is null. */
+MOEKIT_API moekit_format moekit_format_at(int64_t index);
 
 /* What goes with a tensor of codes. */
 typedef struct moekit_quantization {
     size_t size;
     int64_t format;
-    const moekit_tensor *scales;
+    const moekit_tensor *scales;        /* null for GGUF's types */
     const moekit_tensor *global_scales; /* NVFP4: float32 [E], or [E, 2] for halves; null for 1 */
     const moekit_tensor *zero_points;   /* INT4: uint8, shaped like the scales; null for 8 */
+    int64_t halves; /* 1 if quantised in halves, -1 if whole, or 0 to leave it to the shapes */
 } moekit_quantization;
 
 /* matrix: float [E, N, K]. Writes the codes and each tensor of `quantization`, whose types and
@@ -51,6 +67,8 @@ typedef struct moekit_quantization {
  *     MXFP4   a quarter of the power of two at or below a, once a is rounded to 2 bits, ties up
  *     NVFP4   global scale = a / (448 * 6), or 1 if that is 0;  scale = a / 6 / global scale
  *     INT4    a / 7.5; with zero points, a 15th of the range that holds the weights and 0
+ *     GGUF    Q4_K, Q6_K and Q8_0: of some scales near the range's, that with the least squared
+ * error
  *
  * A scale is rounded to its type, and each weight then gets the nearest code, ties to even. A scale
  * that covers a NaN or an infinity is NaN. All back ends give the same bits. */

@@ -3,8 +3,8 @@
 #ifndef MK_CORE_PRODUCT_H
 #define MK_CORE_PRODUCT_H
 
-#include "core/formats.h"
 #include "core/kernels.h"
+#include "formats/formats.h"
 
 /* Which expert has which rows. Kernels work on one piece of the rows, and number rows from the
  * piece's first: `slots`, and every matrix with a row for each row, begin there. */
@@ -115,8 +115,9 @@ enum { MK_DOT_COLUMNS = 64 };
 struct mk_product {
     mk_groups *groups;
     mk_rows source;
-    /* `more` is for gate and up apart, and has the shape, format and order of `weights`. To
-     * activate, it holds further outputs: the ups. To store, it holds further inputs. */
+    /* `more` is for gate and up apart, and has the shape and order of `weights`, and is packed if
+     * that is. To activate, it holds further outputs: the ups. To store, it holds further inputs.
+     */
     mk_weights weights, more;
     mk_matrix bias; /* optional, [E, all outputs]; never to differentiate */
     mk_epilogue epilogue;
@@ -139,6 +140,12 @@ struct mk_product {
      * then need not write. */
     const mk_combine_args *combine;
 };
+
+/* Whether one format's own kernel could take both matrices. */
+MK_INLINE bool mk_has_one_format(const mk_product *p) {
+    return !p->more.data ||
+           (p->more.format == p->weights.format && p->more.group_shift == p->weights.group_shift);
+}
 
 /* gradient[e] = the sum over e's rows r of of_outputs[r] (outer product) of_inputs[r], in float32,
  * and rounded to the gradient's format. At most one side is gathered; both have one type. */

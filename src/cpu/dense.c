@@ -34,7 +34,7 @@ static void pack_tokens(int64_t begin, int64_t end, void *argument) {
         int cell = 0;
         for (int64_t expert = 0; expert < a.row_map.cols; expert++) {
             const int32_t row = mk_ints(&a.row_map, token)[expert];
-            if (mk_is_packed(row))
+            if (mk_is_row_or_lost(row))
                 mk_set_packed(&a.rows, &a.weights, &a.row_weights, token, cell++, row);
         }
         for (; cell < a.rows.cols; cell++)

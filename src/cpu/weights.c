@@ -1,7 +1,7 @@
 /* Whole matrices to and from their codes. */
 #include "cpu/kernels.h"
 
-#include "core/encoding.h"
+#include "formats/casts.h"
 
 static mk_type type_of_values(const mk_weight_cast_args *args) {
     return mk_traits(args->values.format).code;
@@ -29,7 +29,7 @@ static void encode_lines(int64_t begin, int64_t end, void *argument) {
     const mk_weight_cast_args args = *(const mk_weight_cast_args *)argument;
     const int32_t lines = args.codes.outputs;
     for (int64_t line = begin; line < end; line++) {
-        for (int32_t group = 0; group < args.codes.scales.blocks; group++)
+        for (int32_t group = 0; group < mk_groups_to_encode(&args.codes); group++)
             MK_BY_FLOAT_TYPE(mk_encode_group, type_of_values(&args), &args, line / lines,
                              (int32_t)(line % lines), group);
     }
@@ -42,26 +42,17 @@ void mk_cpu_quantize_weights(mk_call *call, const mk_weight_cast_args *args) {
     mk_parallel(call, (int64_t)w->experts * w->outputs, 3 * (int64_t)w->inputs, encode_lines, args);
 }
 
-MK_INLINE void decode_line(mk_format format, const mk_weight_cast_args *args, int64_t expert,
-                           int32_t line) {
-    const mk_type type = type_of_values(args);
-    char *row = (char *)mk_line_of(&args->values, expert, line);
-    for (int32_t i = 0; i < args->codes.inputs; i++)
-        mk_store_float(type, row, i, mk_weight_at(format, &args->codes, expert, line, i));
-}
-
 static void decode_lines(int64_t begin, int64_t end, void *argument) {
     const mk_weight_cast_args args = *(const mk_weight_cast_args *)argument;
-    const int32_t lines = args.codes.outputs;
+    const int32_t lines = mk_line_count(&args.codes);
     for (int64_t line = begin; line < end; line++) {
-#define DECODE_AS(name, ...)                                                                       \
-    if (mk_traits(name).scale_types && args.codes.format == (name))                                \
-        decode_line(name, &args, line / lines, (int32_t)(line % lines));
-        MK_FORMATS(DECODE_AS)
+        for (int32_t first = 0; first < mk_line_length(&args.codes); first += MK_STRIP)
+            mk_dequantize_strip(&args, (int32_t)(line / lines), (int32_t)(line % lines), first);
     }
 }
 
 void mk_cpu_dequantize_weights(mk_call *call, const mk_weight_cast_args *args) {
     const mk_weights *w = &args->codes;
-    mk_parallel(call, (int64_t)w->experts * w->outputs, 3 * (int64_t)w->inputs, decode_lines, args);
+    mk_parallel(call, (int64_t)w->experts * mk_line_count(w), 3 * (int64_t)mk_line_length(w),
+                decode_lines, args);
 }

@@ -52,8 +52,8 @@ static __global__ void pack_row_map(MK_PARAMETER mk_pack_args a) {
                           : -1;
 #pragma unroll
         for (int row : rows) {
-            const unsigned live = __ballot_sync(MK_WARP, mk_is_packed(row));
-            if (mk_is_packed(row))
+            const unsigned live = __ballot_sync(MK_WARP, mk_is_row_or_lost(row));
+            if (mk_is_row_or_lost(row))
                 mk_ints(&a.rows, token)[count + __popc(live & ((1U << lane) - 1))] = row;
             count += __popc(live);
         }

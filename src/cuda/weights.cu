@@ -1,8 +1,6 @@
 /* Whole matrices to and from their codes. These run once for a model, and are not tuned. */
 #include "cuda/kernels.cuh"
-#include "math/scalar.h"
-
-#include "core/encoding.h"
+#include "formats/casts.h"
 
 enum { MATRIX_THREADS = 1024 };
 
@@ -36,28 +34,27 @@ static __global__ void encode(MK_PARAMETER mk_weight_cast_args args, MK_PARAMETE
                     (int)(group.row % lines), (int)group.index);
 }
 
-static __global__ void decode(MK_PARAMETER mk_weight_cast_args args,
-                              MK_PARAMETER mk_items weights) {
+/* A strip has an item for each lane of a quad. */
+static __global__ void decode(MK_PARAMETER mk_weight_cast_args args, MK_PARAMETER mk_items shares) {
     mk_start();
-    if (mk_thread_index() >= weights.count) return;
-    const mk_item weight = mk_item_at(weights, mk_thread_index());
-    const int64_t expert = weight.row / args.codes.outputs;
-    const int line = (int)(weight.row % args.codes.outputs), input = (int)weight.index;
-    mk_store_float(mk_traits(args.values.format).code,
-                   (char *)mk_line_of(&args.values, expert, line), input,
-                   mk_weight_at(args.codes.format, &args.codes, expert, line, input));
+    if (mk_thread_index() >= shares.count) return;
+    const mk_item share = mk_item_at(shares, mk_thread_index());
+    const int lines = mk_line_count(&args.codes);
+    mk_dequantize_strip(&args, (int)(share.row / lines), (int)(share.row % lines),
+                        (int)share.index / MK_QUAD * MK_STRIP);
 }
 
 void mk_cuda_quantize_weights(mk_call *call, const mk_weight_cast_args *args) {
     const mk_weights &w = args->codes;
     if (mk_has_matrix_scale(&w))
         mk_launch(call, scale_matrices, {w.experts, MATRIX_THREADS}, *args);
-    const mk_items groups = mk_make_items((int64_t)w.experts * w.outputs, w.scales.blocks);
+    const mk_items groups = mk_make_items((int64_t)w.experts * w.outputs, mk_groups_to_encode(&w));
     mk_launch(call, encode, mk_cover(groups.count), *args, groups);
 }
 
 void mk_cuda_dequantize_weights(mk_call *call, const mk_weight_cast_args *args) {
     const mk_weights &w = args->codes;
-    const mk_items weights = mk_make_items((int64_t)w.experts * w.outputs, w.inputs);
-    mk_launch(call, decode, mk_cover(weights.count), *args, weights);
+    const mk_items shares = mk_make_items((int64_t)w.experts * mk_line_count(&w),
+                                          mk_ceil_div(mk_line_length(&w), MK_STRIP) * MK_QUAD);
+    mk_launch(call, decode, mk_cover(shares.count), *args, shares);
 }

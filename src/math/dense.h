@@ -50,7 +50,7 @@ MK_INLINE void mk_fill_dense(const mk_matrix *ids, const mk_matrix *values, int3
 }
 
 /* Whether an entry of a row map takes a cell of the packed one. */
-MK_INLINE bool mk_is_packed(int32_t row) { return row >= 0 || row == MOEKIT_LOST_ROW; }
+MK_INLINE bool mk_is_row_or_lost(int32_t row) { return row >= 0 || row == MOEKIT_LOST_ROW; }
 
 /* Writes one cell of a packed row map. */
 MK_INLINE void mk_set_packed(const mk_matrix *rows, const mk_matrix *weights,

@@ -11,8 +11,10 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #define MK_INLINE static __host__ __device__ __forceinline__
+#define MK_KERNEL_INLINE static __device__ __forceinline__ /* not for the host of a GPU */
 #else
 #define MK_INLINE static inline __attribute__((always_inline, unused))
+#define MK_KERNEL_INLINE MK_INLINE
 #endif
 
 typedef enum {

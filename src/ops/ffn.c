@@ -86,7 +86,7 @@ static void run_tokens(const forward *f, mk_matrix ids, int64_t first, const int
         product.source = mk_token_rows(
             f->call, f->kernels,
             &(mk_gather_args){&piece, places.rows, x, on_input ? weights : (mk_matrix){0}, results},
-            layer->outputs, mk_traits(layer->gate_up.format).scale_types);
+            layer->outputs, mk_is_packed(layer->gate_up.format));
     }
     run_experts(f, product, results,
                 &(mk_combine_args){.rows = results,

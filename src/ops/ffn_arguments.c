@@ -11,28 +11,23 @@ static const mk_matrix_names GATE_UP = MK_MATRIX_NAMES("gate_up", "gate_up's "),
                              UP = MK_MATRIX_NAMES("up", "up's "),
                              DOWN = MK_MATRIX_NAMES("down", "down's ");
 
-static void check_up(mk_call *call, mk_layer *layer, const mk_quantization *of_gate) {
+static void check_up(mk_call *call, mk_layer *layer) {
     const moekit_ffn_options *o = &layer->options;
     const mk_weights *gate = &layer->gate_up, *up = &layer->up;
     const mk_quantization q = mk_read_quantization(call, &UP, o->up_quantization, o->up_scales);
-    refuse_option(call, "up's scales", q.given.scales && !o->up, "without up");
+    refuse_option(call, "up's scales", mk_is_packed(q.format) && !o->up, "without up");
     if (!o->up) return;
     refuse_option(call, "up", !layer->recipe.gated, "with an ungated activation");
     refuse_option(call, "up", layer->recipe.interleaved, "with an interleaved gate_up");
-    refuse_option(call, "up's scales", q.given.scales && !of_gate->given.scales,
-                  "as gate_up has none");
-    if (of_gate->given.scales && !q.given.scales)
-        mk_fail(call, MOEKIT_ERROR_VALUE, "up's scales: expected a tensor, got null");
-    if (!q.given.scales)
-        mk_check_dtype(call, "up", o->up->dtype, MK_TYPE(mk_traits(gate->format).code));
-    if (q.given.format != of_gate->given.format)
-        mk_fail(call, MOEKIT_ERROR_VALUE, "up: expected gate_up's format, got another");
+    const bool is_packed = mk_is_packed(gate->format);
+    if (mk_is_packed(q.format) != is_packed)
+        mk_fail(call, MOEKIT_ERROR_VALUE, "up: expected %s, as gate_up has, got %s",
+                is_packed ? "codes" : "floats", is_packed ? "floats" : "codes");
+    if (!is_packed) mk_check_dtype(call, "up", o->up->dtype, MK_TYPE(mk_traits(gate->format).code));
     layer->up = mk_check_weights(call, o->up, layer->x.type, &q, o->transposed);
     mk_check_weights_shape(call, "up", up, o->transposed, gate->experts, gate->outputs,
                            gate->inputs);
     mk_check_quantization(call, &q, &layer->up, NULL);
-    if (up->format != gate->format || up->group_shift != gate->group_shift)
-        mk_fail(call, MOEKIT_ERROR_VALUE, "up's scales: expected gate_up's blocks, got others");
     if (up->by_outputs != gate->by_outputs)
         mk_fail(call, MOEKIT_ERROR_LAYOUT,
                 "up: expected dimension %d to be contiguous, as in gate_up, got the other",
@@ -63,7 +58,7 @@ static void check_experts(mk_call *call, mk_layer *layer, const moekit_tensor *g
     const bool ups_follow = layer->recipe.gated && !layer->recipe.interleaved && !o->up;
     mk_check_quantization(call, &first, &layer->gate_up, ups_follow ? &layer->up : NULL);
     mk_check_quantization(call, &second, &layer->down, NULL);
-    check_up(call, layer, &first);
+    check_up(call, layer);
     layer->gate_up_bias = mk_check_matrix(call, "gate_up_bias", o->gate_up_bias,
                                           MK_FLOATS | MK_OPTIONAL, experts, layer->outputs);
     layer->down_bias =

@@ -10,17 +10,18 @@ enum { MK_MOST_COLUMNS = 1 << 24 };
 
 /* What messages call some matrices, and the things that go with them. */
 typedef struct {
-    const char *matrices, *quantization, *format, *scales, *global_scales, *zero_points;
+    const char *matrices, *quantization, *format, *scales, *global_scales, *zero_points, *halves;
 } mk_matrix_names;
 
 #define MK_MATRIX_NAMES(name, owner)                                                               \
     {                                                                                              \
         name, owner "quantization", owner "format", owner "scales", owner "global scales",         \
-            owner "zero points"                                                                    \
+            owner "zero points", owner "halves"                                                    \
     }
 
 typedef struct {
-    moekit_quantization given; /* without scales if the matrices are floats */
+    moekit_quantization given;
+    mk_format format; /* the first with that number; a float's if there is no quantization */
     const mk_matrix_names *names;
     unsigned use; /* flags for the check of each tensor */
 } mk_quantization;

@@ -3,22 +3,30 @@
 
 #include "ops/grouped.h"
 
-/* Of a tensor of this type, which is codes if the quantization has scales. */
-static mk_format format_of(mk_type type, const moekit_quantization *quantization) {
-    static const mk_format QUANTIZED[] = {[MOEKIT_FP8] = MK_FORMAT_FP8,
-                                          [MOEKIT_MXFP4] = MK_FORMAT_MXFP4,
-                                          [MOEKIT_NVFP4] = MK_FORMAT_NVFP4,
-                                          [MOEKIT_INT4] = MK_FORMAT_INT4};
-    if (quantization && quantization->scales) return QUANTIZED[quantization->format];
-    return type == MK_BF16 ? MK_FORMAT_BF16 : type == MK_F16 ? MK_FORMAT_F16 : MK_FORMAT_F32;
+/* The weights in a line of so many elements. Where weights share bytes, strips and groups of a
+ * fixed length must be whole. */
+static int64_t count_weights(mk_call *call, const char *name, mk_format format, int64_t elements) {
+    const mk_format_traits t = mk_traits(format);
+    const int64_t step = mk_max(mk_max(t.block_weights, t.group), MK_LEAST_GROUP),
+                  bytes = mk_code_bytes(format, step);
+    if (t.block_weights == 1) return elements;
+    if (elements % bytes)
+        mk_fail(call, MOEKIT_ERROR_VALUE,
+                "%s: expected rows of whole blocks of %s, which have %" PRId64
+                " weights in %" PRId64 " bytes, got %" PRId64 " bytes",
+                name, t.name, step, bytes, elements);
+    return mk_min(elements / bytes, INT32_MAX) * step;
 }
 
+/* A float's `format` stands for whichever the tensor has. */
 static mk_weights check_stack(mk_call *call, const char *name, const moekit_tensor *tensor,
-                              unsigned spec, const moekit_quantization *quantization,
-                              bool transposed) {
+                              unsigned spec, mk_format format, bool transposed) {
     mk_stack s = mk_check_stack(call, name, tensor, spec);
-    const mk_format format = format_of(s.type, quantization);
-    if (mk_traits(format).bits == 4) s.shape[2] *= 2;
+    if (!mk_is_packed(format))
+        format = s.type == MK_BF16  ? MK_FORMAT_BF16
+                 : s.type == MK_F16 ? MK_FORMAT_F16
+                                    : MK_FORMAT_F32;
+    s.shape[2] = count_weights(call, name, format, s.shape[2]);
     const int out = transposed ? 2 : 1, in = 3 - out;
     mk_check_limit(call, name, "experts", s.shape[0], 1, MOEKIT_MAX_EXPERTS);
     mk_check_limit(call, name, "outputs", s.shape[out], 1, MK_MOST_COLUMNS);
@@ -38,16 +46,16 @@ static mk_weights check_stack(mk_call *call, const char *name, const moekit_tens
 
 mk_weights mk_check_float_matrices(mk_call *call, const char *name, const moekit_tensor *tensor,
                                    unsigned spec) {
-    return check_stack(call, name, tensor, spec, NULL, false);
+    return check_stack(call, name, tensor, spec, MK_FORMAT_F32, false);
 }
 
 mk_weights mk_check_weights(mk_call *call, const moekit_tensor *tensor, mk_type rows,
                             const mk_quantization *q, bool transposed) {
     const unsigned plain = rows == MK_F32 ? MK_FLOATS : MK_TYPE(rows),
-                   codes =
-                       q->given.format == MOEKIT_FP8 ? MK_CODES : MK_TYPE(MK_U8) | MK_CONTIGUOUS;
-    return check_stack(call, q->names->matrices, tensor, (q->given.scales ? codes : plain) | q->use,
-                       &q->given, transposed);
+                   codes = MK_TYPE(MK_U8) | MK_TYPE(mk_traits(q->format).code) |
+                           (mk_has(q->format, MK_TILES) ? 0 : MK_CONTIGUOUS);
+    return check_stack(call, q->names->matrices, tensor,
+                       (mk_is_packed(q->format) ? codes : plain) | q->use, q->format, transposed);
 }
 
 void mk_check_weights_shape(mk_call *call, const char *name, const mk_weights *w, bool transposed,
@@ -62,12 +70,12 @@ void mk_check_weights_shape(mk_call *call, const char *name, const mk_weights *w
 mk_weights mk_check_weight_gradient(mk_call *call, const char *name, const moekit_tensor *tensor,
                                     const mk_weights *like, bool transposed) {
     if (!tensor) return (mk_weights){0};
-    const mk_format_traits traits = mk_traits(like->format);
-    if (traits.scale_types)
+    if (mk_is_packed(like->format))
         mk_fail(call, MOEKIT_ERROR_VALUE,
                 "%s: expected null, as quantised matrices have no gradient, got a tensor", name);
     const mk_weights gradient =
-        check_stack(call, name, tensor, MK_TYPE(traits.code) | MK_OUTPUT, NULL, transposed);
+        check_stack(call, name, tensor, MK_TYPE(mk_traits(like->format).code) | MK_OUTPUT,
+                    like->format, transposed);
     mk_check_weights_shape(call, name, &gradient, transposed, like->experts, like->outputs,
                            like->inputs);
     return gradient;

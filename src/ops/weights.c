@@ -13,6 +13,9 @@ static cast check_cast(mk_call *call, const moekit_tensor *matrix, const moekit_
     if (!quantization)
         mk_fail(call, MOEKIT_ERROR_VALUE, "quantization: expected a struct, got null");
     mk_quantization q = mk_read_quantization(call, &NAMES, quantization, NULL);
+    if (quantizes && !mk_has(q.format, MK_ENCODES))
+        mk_fail(call, MOEKIT_ERROR_VALUE, "format: expected one that moekit can make, got %s",
+                mk_traits(q.format).name);
     q.use = quantizes ? MK_OUTPUT | MK_CONTIGUOUS : 0;
     cast c = {0};
     mk_weight_cast_args *first = &c.halves[0], *second = &c.halves[1];
@@ -58,7 +61,7 @@ moekit_status moekit_quantize_weights(const moekit_tensor *matrix, const moekit_
     const cast c = check_cast(&call, matrix, codes, quantization, true);
     const mk_kernels *kernels = mk_backend(&call);
     for (int half = 0; kernels && half < c.count; half++) {
-        if (mk_has_groups(c.halves[half].codes.format)) {
+        if (!mk_has(c.halves[half].codes.format, MK_TILES)) {
             kernels->quantize_weights(&call, &c.halves[half]);
         } else {
             quantize_tiles(&call, kernels, &c.halves[half]);

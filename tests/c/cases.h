@@ -32,6 +32,9 @@
     X(quantize_weights_random, 72) \
     X(dequantize_weights_random, 48) \
     X(dequantize_weights_every_code, 2) \
+    X(dequantize_gguf, 36) \
+    X(quantize_gguf, 24) \
+    X(formats_are_listed, 1) \
     X(weights_refusals, 1) \
     X(activate_random, 160) \
     X(activate_backward_random, 120) \
@@ -51,6 +54,8 @@
     X(grouped_pieces, 12) \
     X(grouped_quantized, 72) \
     X(grouped_quantized_runs, 90) \
+    X(grouped_gguf, 96) \
+    X(grouped_gguf_invariant, 12) \
     X(grouped_fp8_cores, 36) \
     X(grouped_long_lines, 28) \
     X(grouped_rounded_tokens, 40) \
@@ -71,6 +76,8 @@
     X(ffn_pieces, 36) \
     X(ffn_quantized, 72) \
     X(ffn_quantized_whole_packs, 96) \
+    X(ffn_mixed_formats, 72) \
+    X(ffn_mixed_batch_invariant, 12) \
     X(ffn_fp8_cores, 45) \
     X(ffn_quantized_batch_invariant, 18) \
     X(ffn_many_experts, 6) \

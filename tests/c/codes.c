@@ -14,26 +14,40 @@ static array *stack_of(bool is_output, type element, int64_t experts, int64_t ro
                     experts);
 }
 
+/* A type whose blocks do not fit gives way to the next that does. */
+static coded *as_gguf(coded *c, int64_t experts, layout arrangement, bool is_output) {
+    while (c->length % (c->gguf = gguf_type_at(c->how - AS_GGUF))->weights) c->how++;
+    c->group = c->gguf->weights;
+    c->codes = stack_of(is_output, U8, experts, c->lines, c->length / c->group * c->gguf->bytes,
+                        arrangement);
+    c->quantization.format = MOEKIT_GGUF + c->gguf->number;
+    describe(", GGUF's type %d", (int)c->gguf->number);
+    return c;
+}
+
 coded *new_coded(coding how, bool may_halve, int64_t experts, int64_t lines, int64_t length,
                  layout arrangement, bool is_output) {
     static const int64_t FORMATS[] = {
         [AS_TILES] = MOEKIT_FP8,   [AS_FP8_GROUPS] = MOEKIT_FP8, [AS_FP8_MATRIX] = MOEKIT_FP8,
         [AS_MXFP4] = MOEKIT_MXFP4, [AS_NVFP4] = MOEKIT_NVFP4,    [AS_INT4] = MOEKIT_INT4};
     coded *c = scratch(1, sizeof *c);
+    if (how == AS_ANY) how = (coding)(chance(2) ? AS_TILES + below(CODINGS) : AS_GGUF + below(99));
     *c = (coded){.how = how, .lines = lines, .length = length, .block_lines = 1, .halves = 1};
-    c->quantization = (moekit_quantization){.size = sizeof c->quantization, .format = FORMATS[how]};
+    c->quantization = (moekit_quantization){.size = sizeof c->quantization};
+    if (how >= AS_GGUF) return as_gguf(c, experts, arrangement, is_output);
+    c->quantization.format = FORMATS[how];
     const bool halved = may_halve && lines % 2 == 0 && !chance(3);
     type scale_type = chance(4) ? U8 : any_float();
     switch (how) {
     case AS_TILES:
         c->block_lines = c->group = 128;
-        c->halves += halved && 2 * ceil_div(lines, 256) != ceil_div(lines, 128);
+        c->halves += halved;
         scale_type = scale_type == U8 ? U8 : F32;
         break;
     case AS_FP8_MATRIX:
         c->block_lines = lines;
         c->group = length;
-        c->halves += halved && (length > 128 || ceil_div(lines, 128) != 2);
+        c->halves += halved;
         break;
     case AS_FP8_GROUPS:
         c->group = any_group(length, true);
@@ -55,6 +69,8 @@ coded *new_coded(coding how, bool may_halve, int64_t experts, int64_t lines, int
     c->scales = stack_of(is_output, scale_type, experts, bands, groups, any_layout());
     if (how == AS_INT4 && chance(2))
         c->zero_points = stack_of(is_output, U8, experts, lines, groups, any_layout());
+    if (chance(2) || (may_halve && 2 * ceil_div(lines, 256) == ceil_div(lines, 128)))
+        c->quantization.halves = c->halves == 2 ? 1 : -1;
     c->quantization.scales = tensor(c->scales);
     c->quantization.global_scales = tensor(c->global_scales);
     c->quantization.zero_points = tensor(c->zero_points);
@@ -65,6 +81,10 @@ coded *new_coded(coding how, bool may_halve, int64_t experts, int64_t lines, int
 
 void fill_coded(const coded *c, double spread) {
     array *codes = c->codes;
+    if (c->gguf) {
+        fill_gguf(c, spread);
+        return;
+    }
     FOR(row, codes->rows)
         FOR(col, codes->cols) set(codes, row, col, is_fp8(c) ? 32 * normal() : (double)below(256));
     const double unit = spread / (is_fp8(c) ? 100 : 12);
@@ -93,9 +113,13 @@ double global_scale_of(const coded *c, int64_t expert, int64_t line) {
     return c->global_scales ? get(c->global_scales, expert, line / (c->lines / c->halves)) : 1;
 }
 
-double value_of_nibble(const coded *c, int64_t expert, int64_t line, int64_t index, int nibble) {
+double e2m1(int nibble) {
     static const double E2M1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
-    if (c->how != AS_INT4) return nibble < 8 ? E2M1[nibble] : -E2M1[nibble - 8];
+    return nibble < 8 ? E2M1[nibble] : -E2M1[nibble - 8];
+}
+
+double value_of_nibble(const coded *c, int64_t expert, int64_t line, int64_t index, int nibble) {
+    if (c->how != AS_INT4) return e2m1(nibble);
     return nibble -
            (c->zero_points ? get(c->zero_points, band_of(c, expert, line), index / c->group) : 8);
 }
@@ -108,6 +132,9 @@ double code_value_of(const coded *c, int64_t expert, int64_t line, int64_t index
 }
 
 double weight_of(const coded *c, int64_t expert, int64_t line, int64_t index) {
+    if (c->gguf)
+        return c->gguf->weight(block_of(c, expert * c->lines + line, index),
+                               (int)(index % c->group));
     return code_value_of(c, expert, line, index) * block_scale_of(c, expert, line, index) *
            global_scale_of(c, expert, line);
 }

@@ -147,7 +147,7 @@ matrices matrices_like(const style *s, const matrices *m) {
     matrices like;
     do {
         like = random_matrices(s, m->values->type, m->values->shape[0], m->outputs, m->inputs);
-    } while (like.coded && m->coded &&
+    } while (like.coded && m->coded && s->coding < AS_ANY &&
              (like.coded->group != m->coded->group || like.scales->type != m->scales->type));
     return like;
 }
@@ -188,7 +188,7 @@ matrices moved_matrices(const matrices *m, layout arrangement) {
 }
 
 matrices gradient_of(const matrices *m, layout arrangement) {
-    if (!m->values || m->scales) return (matrices){0};
+    if (!m->values || is_packed(m)) return (matrices){0};
     matrices g = *m;
     g.turned ^= chance(5);
     const int64_t experts = m->values->shape[0], rows = lies_by_input(&g) ? g.inputs : g.outputs;
@@ -231,8 +231,8 @@ void decode_expert(const matrices *m, const style *s, bool backward, int64_t exp
                    double *by_output, double *by_input, int64_t all_outputs) {
     /* The GPU's 16-bit tensor cores get what moekit_dequantize_weights gives, but for NVFP4's exact
      * weights. */
-    const bool rounded = on_gpu && m->scales && s->element != F32 && s->coding != AS_NVFP4 &&
-                         (backward || !s->in_fp8);
+    const bool rounded = on_gpu && is_packed(m) && s->element != F32 &&
+                         !(m->coded && m->coded->how == AS_NVFP4) && (backward || !s->in_fp8);
     double scale = 1;
     FOR(out, m->outputs)
         FOR(in, m->inputs) {

@@ -34,14 +34,31 @@ void expect_line(const array *a, int64_t row, int64_t col, bool downwards, estim
                  const char *name, const char *file, int line);
 
 /* codes.c: quantised matrices, as they are stored. */
-typedef enum { AS_TILES = 1, AS_FP8_GROUPS, AS_FP8_MATRIX, AS_MXFP4, AS_NVFP4, AS_INT4 } coding;
-enum { CODINGS = AS_INT4 };
+typedef enum {
+    AS_TILES = 1,
+    AS_FP8_GROUPS,
+    AS_FP8_MATRIX,
+    AS_MXFP4,
+    AS_NVFP4,
+    AS_INT4,
+    AS_ANY, /* each matrix draws its own */
+    AS_GGUF /* and from here on, as gguf_type_at counts them */
+} coding;
+enum { CODINGS = AS_INT4 }; /* those with scales apart */
+
+typedef struct {
+    int64_t number, weights, bytes;
+    int64_t units_at, units; /* its float16 values */
+    double typical;          /* a weight of random bytes, in those units */
+    double (*weight)(const uint8_t *block, int index);
+} gguf_type;
 
 typedef struct {
     coding how;
     array *codes, *scales, *global_scales, *zero_points;
     int64_t lines, length, block_lines, group, halves;
     moekit_quantization quantization;
+    const gguf_type *gguf; /* or null */
 } coded;
 
 /* All that the coding leaves open is drawn at random. */
@@ -57,6 +74,19 @@ double value_of_nibble(const coded *c, int64_t expert, int64_t line, int64_t ind
 double code_value_of(const coded *c, int64_t expert, int64_t line, int64_t index);
 double weight_of(const coded *c, int64_t expert, int64_t line, int64_t index);
 
+double e2m1(int nibble);
+
+/* gguf.c */
+const gguf_type *gguf_type_at(int64_t index); /* starts again after the last */
+const gguf_type *gguf_type_numbered(int64_t number);
+void fill_gguf(const coded *c, double spread);
+uint8_t *block_of(const coded *c, int64_t row, int64_t index);
+/* A number of weights that is whole blocks, and at least `least`. */
+static inline int64_t in_blocks(coding how, int64_t least) {
+    const int64_t block = how < AS_GGUF ? 32 : gguf_type_at(how - AS_GGUF)->weights;
+    return ceil_div(least, block) * block;
+}
+
 /* experts.c: random problems. */
 typedef struct {
     array *values, *scales;
@@ -64,6 +94,8 @@ typedef struct {
     bool transposed, turned; /* by the option, and by strides */
     const coded *coded;      /* if a quantization describes them */
 } matrices;
+
+static inline bool is_packed(const matrices *m) { return m->scales || m->coded; }
 
 /* What a case asks for. All else is drawn at random. */
 typedef struct {

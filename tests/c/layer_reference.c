@@ -230,8 +230,9 @@ static void add_member(const walk *w, const sums *s, int64_t expert, const membe
     }
     add_rounding(element, w->activated);
     read_input(w, m);
-    if (!l->down.scales) add_outer(s->down, s->grad_y, w->activated, s->expert_rounding);
-    if (!l->gate_up.scales) add_outer(s->gate_up, w->x, s->grad_preactivation, s->expert_rounding);
+    if (!is_packed(&l->down)) add_outer(s->down, s->grad_y, w->activated, s->expert_rounding);
+    if (!is_packed(&l->gate_up))
+        add_outer(s->gate_up, w->x, s->grad_preactivation, s->expert_rounding);
     add_scaled(s->down_bias, weight, s->grad_y, 0);
     add_scaled(s->gate_up_bias, 1, s->grad_preactivation, 0);
 }

@@ -166,6 +166,7 @@ static moekit_status forward(const layer *l, const array *x, const moekit_ffn_op
 }
 
 static bool suits_lone_token(const layer *l, const matrices *m) {
+    if (l->problem.coding >= AS_ANY) return false;
     if (!l->problem.tidy || m->transposed || m->turned || (m->scales && m->inputs % 32))
         return false;
     if (!m->coded || m->coded->how == AS_NVFP4) return true;
@@ -178,8 +179,8 @@ static style style_of_forward(const layer *l, unsigned how) {
     style s = l->style;
     s.lone =
         l->ids && l->ids->rows == 1 && !(how & KEEPING) && !(l->weights_on_input && l->weights);
-    const bool alike =
-        !up->scales || (up->scales->type == gate->scales->type &&
+    const bool alike = !up->scales || !gate->scales ||
+                       (up->scales->type == gate->scales->type &&
                         (!up->coded || !up->coded->zero_points == !gate->coded->zero_points));
     s.suits_lone = s.lone && alike && suits_lone_token(l, gate) && suits_lone_token(l, &l->down);
     return s;

@@ -210,6 +210,18 @@ void ffn_quantized_whole_packs(int variation) {
     check_layer(p, variation);
 }
 
+/* Gate, up and down each have a format of their own. */
+void ffn_mixed_formats(int variation) {
+    const bool lone = variation % 6 == 0;
+    problem p = {.experts = PICK(1, 4), .tidy = chance(2), .exact_fit = lone, .coding = AS_ANY};
+    p.inputs = PICK(32, 96, 256, on_gpu ? 768 : 256);
+    p.outputs = p.inputs > 200 && !on_gpu ? 32 : PICK(32, 192, 256);
+    p.top_k = lone ? p.experts : any_top_k();
+    p.counts = random_counts(p.experts, on_gpu ? PICK(3, 30, 500 / p.experts) : PICK(2, 14));
+    FOR(e, lone ? p.experts : 0) p.counts[e] = 1;
+    check_layer(p, variation);
+}
+
 void ffn_fp8_cores(int variation) {
     if (!on_gpu) skip("the CPU keeps tokens exact for FP8 weights");
     problem p = {.tidy = true, .quantizes = true, .coding = (coding)(AS_TILES + variation / 3 % 3)};
@@ -342,4 +354,16 @@ void ffn_quantized_batch_invariant(int variation) {
                        .coding = (coding)(AS_TILES + variation / 3 % CODINGS)};
     if (!on_gpu && variation % 3) skip("these variations are for the GPU's main loops");
     check_invariance(p, on_gpu ? 1100 : 150, variation);
+}
+
+void ffn_mixed_batch_invariant(int variation) {
+    const problem p = {.experts = 4,
+                       .inputs = 256,
+                       .outputs = on_gpu ? 256 : 32,
+                       .top_k = 2,
+                       .tidy = true,
+                       .exact_fit = true,
+                       .invariant = true,
+                       .coding = AS_ANY};
+    check_invariance(p, on_gpu ? 400 : 60, variation);
 }

@@ -47,7 +47,7 @@ static void forward_refusals(void) {
     REFUSES(FFN(gate, y, ACTIVATION(.interleaved = 1), .up = gate), VALUE, "up: expected none");
     REFUSES(FFN(gate, y, ACTIVATION(.activation = MOEKIT_RELU), .up = gate), VALUE, "ungated");
     REFUSES(FFN(codes, y, .gate_up_scales = scales, .up = codes), VALUE,
-            "up's scales: expected a tensor, got null");
+            "up: expected codes, as gate_up has, got floats");
     REFUSES(FFN(gate_up, y, .up_scales = scales), VALUE, "up's scales: expected none without up");
     REFUSES(FFN(gate_up, y, .expert_map = none), VALUE, "expert_map: expected 1 to");
     REFUSES(FFN(gate_up, y, .preactivation = y), VALUE, "preactivation: expected shape [12, 16]");

@@ -119,7 +119,7 @@ static void check_results(const product *m, const results *runs, int count) {
             add_product(out, x, by_input);
             clear(grad_x);
             add_product(grad_x, grad_out, by_output);
-            if (!m->matrices.scales) add_outer(grad_matrix, grad_out, x, rounding);
+            if (!is_packed(&m->matrices)) add_outer(grad_matrix, grad_out, x, rounding);
             add_scaled(grad_bias, 1, grad_out, 0);
             FOR(run, count) {
                 EXPECT_ROW(runs[run].out, row, out);
@@ -233,6 +233,19 @@ void grouped_quantized_runs(int variation) {
     check_product(p, variation);
 }
 
+/* Lines of one block and of many, ragged tiles of outputs, and runs of every kernel's lengths. */
+void grouped_gguf(int variation) {
+    problem p = {.experts = PICK(1, 3),
+                 .tidy = chance(2),
+                 .coding = (coding)(AS_GGUF + variation),
+                 .transposed = chance(8)};
+    const bool deep = chance(2);
+    p.inputs = in_blocks(p.coding, deep ? PICK(288, on_gpu ? 1312 : 544) : PICK(32, 96));
+    p.outputs = in_blocks(AS_ANY, deep ? PICK(32, 96) : PICK(160, 256, on_gpu ? 512 : 64));
+    p.counts = random_counts(p.experts, on_gpu ? PICK(2, 12, 70, 300) : PICK(1, 2, 9, 40));
+    check_product(p, variation);
+}
+
 void grouped_fp8_cores(int variation) {
     if (!on_gpu) skip("the CPU keeps tokens exact for FP8 weights");
     problem p = {.tidy = true,
@@ -280,6 +293,19 @@ void grouped_batch_invariant(int variation) {
     p.inputs = p.coding ? 96 : on_gpu ? 592 : 80;
     p.outputs = p.coding ? 160 : 144;
     p.counts = (int64_t[]){on_gpu ? 3000 : 110, 30};
+    const product m = random_product(&p, variation);
+    check_smaller_batches(&m, multiply(&m, 0), variation);
+}
+
+void grouped_gguf_invariant(int variation) {
+    problem p = {.experts = 2,
+                 .tidy = true,
+                 .exact_fit = true,
+                 .invariant = true,
+                 .coding = (coding)(AS_GGUF + variation)};
+    p.inputs = in_blocks(p.coding, on_gpu ? 288 : 96);
+    p.outputs = on_gpu ? 160 : 32;
+    p.counts = (int64_t[]){on_gpu ? 700 : 110, 30};
     const product m = random_product(&p, variation);
     check_smaller_batches(&m, multiply(&m, 0), variation);
 }

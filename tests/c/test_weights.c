@@ -1,4 +1,6 @@
 /* quantize_weights and dequantize_weights, and what is refused of quantised matrices. */
+#include <string.h>
+
 #include "experts.h"
 
 static coded *any_coded(int variation, bool is_output) {
@@ -39,6 +41,27 @@ void dequantize_weights_every_code(int variation) {
         FOR(col, c->scales->cols) scales[row * c->scales->strides[1] + col] = (uint8_t)row;
     }
     check_decoding(c, F32);
+}
+
+void dequantize_gguf(int variation) {
+    const coding how = (coding)(AS_GGUF + variation);
+    const coded *c = new_coded(how, false, PICK(1, 3), PICK(1, 7), in_blocks(how, PICK(1, 300)),
+                               any_layout(), false);
+    fill_coded(c, chance(3) ? 1e-4 : 1);
+    check_decoding(c, any_float());
+}
+
+/* Every listed type of GGUF has a reference, which is how the other cases come to cover it. */
+void formats_are_listed(int variation) {
+    int64_t apart = variation, index = 0;
+    for (moekit_format f; (f = moekit_format_at(index)).name; index++) {
+        apart += f.has_scales;
+        if (f.has_scales) continue;
+        const gguf_type *t = gguf_type_numbered(f.format - MOEKIT_GGUF);
+        REQUIRE(f.block_weights == t->weights && f.block_bytes == t->bytes);
+        REQUIRE(f.can_quantize == (strstr("q4_k q6_k q8_0", f.name) != NULL));
+    }
+    REQUIRE(apart == 4 && !moekit_format_at(-1).name);
 }
 
 typedef struct {
@@ -141,6 +164,37 @@ void quantize_weights_random(int variation) {
     same_everywhere(c->scales);
 }
 
+/* Plain rounding to steps that span each group has a mean squared error of step^2 / 12. */
+void quantize_gguf(int variation) {
+    static const struct {
+        int64_t number, group, steps;
+    } MADE[] = {{12, 32, 15}, {14, 16, 63}, {8, 32, 254}};
+    const int64_t group = MADE[variation % 3].group;
+    coding how = AS_GGUF;
+    while (gguf_type_at(how - AS_GGUF)->number != MADE[variation % 3].number) how++;
+    const coded *c = new_coded(how, false, PICK(1, 3), 24, 512, any_layout(), true);
+    const array *x = weights_to_quantize(c);
+    RUN_CAPTURED(moekit_quantize_weights(tensor(x), tensor(c->codes), &c->quantization, &context));
+    double error = 0, plain = 0;
+    FOR(row, x->rows)
+        for (int64_t first = 0; first < x->cols; first += group) {
+            range r = {0, 0}, of_block = {0, 0};
+            FOR(i, c->group) widen(&of_block, get(x, row, first / c->group * c->group + i));
+            FOR(i, group) widen(&r, get(x, row, first + i));
+            const double span = variation % 3 ? 2 * largest_in(r) : r.most - r.least,
+                         step = span / (double)MADE[variation % 3].steps;
+            FOR(i, group) {
+                const double off = weight_of(c, 0, row, first + i) - get(x, row, first + i);
+                REQUIRE(isnan(of_block.most) ? isnan(off)
+                                             : fabs(off) <= 3 * step + largest_in(of_block) / 60);
+                error += isnan(off) ? 0 : squared(off);
+                plain += isnan(off) ? 0 : squared(step) / 12;
+            }
+        }
+    REQUIRE(error < 0.95 * plain);
+    same_everywhere(c->codes);
+}
+
 static const moekit_tensor *stack(type element, int64_t rows, int64_t cols) {
     return tensor(as_stack(input(element, 3 * rows, cols, TIGHT), 3));
 }
@@ -159,14 +213,15 @@ static void cast_refusals(void) {
 #define DECODE(codes, ...) moekit_dequantize_weights(codes, AS(__VA_ARGS__), out, &context)
     REFUSES(moekit_dequantize_weights(nibbles, NULL, out, &context), VALUE,
             "quantization: expected a struct, got null");
-    REFUSES(DECODE(nibbles, .format = 4, .scales = by_32), VALUE, "format: expected 0 to 3, got 4");
+    REFUSES(DECODE(nibbles, .format = 4, .scales = by_32), VALUE,
+            "format: expected one that moekit_format_at lists, got 4");
     REFUSES(DECODE(nibbles, .format = MOEKIT_MXFP4), VALUE, "scales: expected a tensor, got null");
     REFUSES(DECODE(bytes, .format = MOEKIT_MXFP4, .scales = by_32), DTYPE,
             "codes: expected uint8, got float8_e4m3fn");
     REFUSES(DECODE(nibbles, .scales = by_32), VALUE,
             "matrix: expected shape [3, 8, 48], got [3, 8, 96]");
     REFUSES(DECODE(nibbles, .format = MOEKIT_MXFP4, .scales = by_16), VALUE,
-            "scales: expected shape [3, 8, 3] for MXFP4's groups of 32, got [3, 8, 6]");
+            "scales: expected shape [3, 8, 3] for mxfp4's groups of 32, got [3, 8, 6]");
     REFUSES(DECODE(nibbles, .format = MOEKIT_MXFP4, .scales = floats), DTYPE,
             "scales: expected uint8 or float8_e8m0fnu, got float32");
     REFUSES(DECODE(nibbles, .format = MOEKIT_INT4, .scales = by_48), VALUE,
@@ -177,34 +232,58 @@ static void cast_refusals(void) {
     REFUSES(DECODE(nibbles, .format = MOEKIT_INT4, .scales = floats, .zero_points = by_16), VALUE,
             "zero points: expected the scales' shape [3, 8, 3], got [3, 8, 6]");
     REFUSES(DECODE(nibbles, .format = MOEKIT_MXFP4, .scales = by_32, .zero_points = by_32), VALUE,
-            "zero points: expected none with MXFP4");
+            "zero points: expected none with mxfp4");
     REFUSES(DECODE(bytes, .scales = floats, .global_scales = four), VALUE,
-            "global scales: expected none with FP8");
+            "global scales: expected none with fp8");
     REFUSES(DECODE(nibbles, .format = MOEKIT_NVFP4, .scales = by_16, .global_scales = four), VALUE,
             "global scales: expected shape [3], got [1, 4]");
-    REFUSES(moekit_dequantize_weights(short_rows, AS(.format = MOEKIT_MXFP4, .scales = by_32),
-                                      short_out, &context),
-            VALUE, "codes: expected a multiple of 32 weights in a row of MXFP4, got 48");
+    REFUSES(
+        moekit_dequantize_weights(short_rows, AS(.format = MOEKIT_MXFP4, .scales = by_32),
+                                  short_out, &context),
+        VALUE,
+        "codes: expected rows of whole blocks of mxfp4, which have 32 weights in 16 bytes, got 24");
     REFUSES(moekit_quantize_weights(out, nibbles,
                                     AS(.format = MOEKIT_INT4, .scales = floats,
                                        .zero_points = by_32, .global_scales = four),
                                     &context),
-            VALUE, "global scales: expected none with INT4");
+            VALUE, "global scales: expected none with int4");
+}
+
+static void gguf_refusals(void) {
+    const moekit_tensor *blocks = stack(U8, 8, 54), *out = stack(F32, 8, 96),
+                        *floats = stack(F32, 8, 3);
+    REFUSES(DECODE(blocks, .format = MOEKIT_GGUF + 2, .scales = floats), VALUE,
+            "scales: expected none with q4_0");
+    REFUSES(DECODE(blocks, .format = MOEKIT_GGUF + 16), VALUE, "format: expected one that");
+    REFUSES(moekit_quantize_weights(out, blocks, AS(.format = MOEKIT_GGUF + 2), &context), VALUE,
+            "format: expected one that moekit can make, got q4_0");
+}
+
+/* 448 rows have four rows of tiles either way, and 384 have three or four. */
+static void halves_refusals(void) {
+    const moekit_tensor *codes = stack(E4M3, 448, 16), *out = stack(F32, 448, 16),
+                        *four = stack(F32, 4, 1), *three = stack(F32, 3, 1);
+    REFUSES(DECODE(codes, .scales = four), VALUE, "halves: expected it to be stated");
+    REFUSES(DECODE(codes, .scales = four, .halves = 2), VALUE, "halves: expected -1 to 1, got 2");
+    codes = stack(E4M3, 384, 16), out = stack(F32, 384, 16);
+    REFUSES(DECODE(codes, .scales = three, .halves = 1), VALUE,
+            "scales: expected 4 rows of tiles for an expert's halves, got 3");
+    REFUSES(DECODE(codes, .scales = four, .halves = -1), VALUE,
+            "scales: expected none in halves, as `halves` says");
 }
 
 static void refusals_in_a_layer(void) {
     const moekit_tensor *x = tensor(input(BF16, 2, 32, TIGHT)),
                         *y = tensor(output(BF16, 2, 32, TIGHT)),
                         *ids = tensor(input(I32, 2, 1, TIGHT)), *gate_up = stack(U8, 64, 16),
-                        *square = stack(U8, 32, 16), *one = stack(F32, 32, 1);
+                        *square = stack(U8, 32, 16), *one = stack(F32, 32, 1),
+                        *floats = stack(BF16, 32, 32);
     const moekit_quantization *halves = AS(.format = MOEKIT_NVFP4, .scales = stack(E4M3, 64, 2),
                                            .global_scales = tensor(input(F32, 3, 2, TIGHT))),
                               *square_halves =
                                   AS(.format = MOEKIT_NVFP4, .scales = stack(E4M3, 32, 2),
                                      .global_scales = halves->global_scales),
-                              *by_row = AS(.format = MOEKIT_INT4, .scales = one),
-                              *by_16 = AS(.format = MOEKIT_INT4, .scales = stack(F32, 32, 2)),
-                              *mxfp4 = AS(.format = MOEKIT_MXFP4, .scales = stack(U8, 32, 1));
+                              *by_row = AS(.format = MOEKIT_INT4, .scales = one);
     give_workspace(1 << 20);
 #define FFN(first, of_first, of_down, ...)                                                         \
     moekit_expert_ffn(x, ids, NULL, first, square,                                                 \
@@ -220,15 +299,18 @@ static void refusals_in_a_layer(void) {
             "down's scales: expected them or a quantization, got both");
     REFUSES(FFN(gate_up, halves, by_row, .row_scales = one), VALUE,
             "row_scales: expected none with tokens");
-    REFUSES(FFN(square, by_row, by_row, .up = square, .up_quantization = mxfp4), VALUE,
-            "up: expected gate_up's format");
-    REFUSES(FFN(square, by_row, by_row, .up = square, .up_quantization = by_16), VALUE,
-            "up's scales: expected gate_up's blocks");
+    REFUSES(FFN(square, by_row, by_row, .up = floats), VALUE,
+            "up: expected codes, as gate_up has, got floats");
+    REFUSES(FFN(gate_up, AS(.format = MOEKIT_GGUF + 2), by_row, ), VALUE,
+            "gate_up: expected rows of whole blocks of q4_0, which have 32 weights in 18 bytes, "
+            "got 16");
     RUN(FFN(gate_up, halves, by_row, ));
 }
 
 void weights_refusals(int variation) {
     (void)variation;
     cast_refusals();
+    gguf_refusals();
+    halves_refusals();
     refusals_in_a_layer();
 }

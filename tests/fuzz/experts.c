@@ -5,25 +5,37 @@ typedef struct {
     type element;
     bool transposed;
     int64_t format; /* of a quantization, or -1 to go without one */
+    moekit_format listed;
 } form;
+
+static form any_packed(bool transposed) {
+    int64_t formats = 0;
+    while (moekit_format_at(formats).name) formats++;
+    const moekit_format listed = moekit_format_at(below(formats));
+    return (form){listed.format == MOEKIT_FP8 ? E4M3 : U8, transposed, listed.format, listed};
+}
+
+static int64_t some_blocks(form f, int64_t count) {
+    return f.listed.block_weights > 32 ? f.listed.block_weights : 32 * count;
+}
 
 static form any_form(void) {
     if (below(3) == 0) {
-        const int64_t format = below(4);
-        if (below(8)) H = 32 * (1 + H % 3);
-        return (form){format == MOEKIT_FP8 ? E4M3 : U8, below(4) == 0, format};
+        const form f = any_packed(below(4) == 0);
+        if (below(8)) H = some_blocks(f, 1 + H % 3);
+        return f;
     }
     const type element = below(3) == 0 ? E4M3 : F == F32 ? (type)below(3) : F;
-    return (form){element, below(2), -1};
+    return (form){element, below(2), -1, {.block_weights = 1, .block_bytes = 1}};
 }
 
 static int64_t any_width(form f, int64_t bound) {
-    return f.element == U8 && below(8) ? 32 : 1 + below(bound);
+    return f.element == U8 && below(8) ? some_blocks(f, 1) : 1 + below(bound);
 }
 
 static const moekit_tensor *matrices(form f, int64_t outputs, int64_t inputs) {
     return stack(f.element, E, f.transposed ? inputs : outputs,
-                 (f.transposed ? outputs : inputs) / (f.element == U8 ? 2 : 1));
+                 (f.transposed ? outputs : inputs) * f.listed.block_bytes / f.listed.block_weights);
 }
 
 static const moekit_tensor *scales_of(form f, int64_t outputs, int64_t inputs) {
@@ -42,9 +54,11 @@ static const moekit_quantization *quantization(moekit_quantization *q, form f, i
                            : (is_fp8 || is_int4) && below(2) ? 1
                                                              : length / 32;
     const type element = is_nvfp4 ? E4M3 : is_int4 || (is_fp8 && below(2)) ? (type)below(3) : U8;
-    *q = *OPTIONS(moekit_quantization, number(f.format), stack(element, E, bands, groups),
+    *q = *OPTIONS(moekit_quantization, number(f.format),
+                  f.listed.has_scales || !below(64) ? stack(element, E, bands, groups) : NULL,
                   is_nvfp4 || !below(64) ? MAYBE(matrix(F32, E, 1 + !below(3))) : NULL,
-                  is_int4 || !below(64) ? MAYBE(stack(U8, E, bands, groups)) : NULL);
+                  is_int4 || !below(64) ? MAYBE(stack(U8, E, bands, groups)) : NULL,
+                  number(below(3) - 1));
     return q;
 }
 
@@ -72,15 +86,16 @@ moekit_status layer(void) {
     const int64_t width = any_width(f, T > 256 ? 4 : 20), outputs = gated ? 2 * width : width,
                   first = apart ? width : outputs, rows = routed ? T * K : T;
     const bool coded_rows = !below(routed ? 64 : 3);
+    const form of_up = f.format >= 0 && !below(3) ? any_packed(f.transposed) : f;
     moekit_quantization q[3];
     const moekit_ffn_options o = *OPTIONS(
         moekit_ffn_options, &a, MAYBE(matrix(F, E, outputs)), MAYBE(matrix(F32, E, H)),
         scales_of(f, first, H), scales_of(f, H, width), of_tokens ? MAYBE(matrix(F, T, H)) : NULL,
         backward || below(2) ? matrix(F, rows, outputs) : NULL, f.transposed,
-        apart ? matrices(f, width, H) : NULL, apart ? scales_of(f, width, H) : NULL,
+        apart ? matrices(of_up, width, H) : NULL, apart ? scales_of(of_up, width, H) : NULL,
         of_tokens ? MAYBE(indices(1, E + below(3), E, true)) : NULL, of_tokens ? CHOICE(2) : 0,
         CHOICE(2), quantization(&q[0], f, first, H),
-        apart ? quantization(&q[1], f, width, H) : NULL, quantization(&q[2], f, H, width),
+        apart ? quantization(&q[1], of_up, width, H) : NULL, quantization(&q[2], f, H, width),
         coded_rows ? scales(T, H) : NULL, CHOICE(2));
     const moekit_tensor *x = matrix(coded_rows ? E4M3 : F, T, H),
                         *ids = routed ? indices(T, K, E, true) : NULL,
@@ -162,9 +177,9 @@ moekit_status grouped_mm(void) {
 }
 
 moekit_status cast_weights(void) {
-    const int64_t format = below(4), lines = below(12);
-    const form f = {format == MOEKIT_FP8 ? E4M3 : U8, false, format};
-    if (below(4)) H = H / 32 * 32;
+    const int64_t lines = below(12);
+    const form f = any_packed(false);
+    if (below(4)) H = some_blocks(f, H / 32);
     moekit_quantization made;
     const moekit_quantization *q = quantization(&made, f, lines, H);
     const moekit_tensor *values = stack(F, E, lines, H), *codes = matrices(f, lines, H);

@@ -23,10 +23,12 @@ static int parts_of_weight(const mk_weights *w) {
 
 static bool takes(const mk_product *product, int32_t rows) {
     const mk_weights *w = &product->weights;
-    if (product->source.matrix.type != MK_BF16) return false;
+    if (product->source.matrix.type != MK_BF16 || !mk_has_decoder(w->format) ||
+        !mk_has_one_format(product))
+        return false;
     if (!MK_TILES_BEAT_VECTORS && parts_of_weight(w) > 1) return false;
     if (product->batch_invariant) return MK_TILES_BEAT_VECTORS;
-    if (product->quantize_tokens && mk_traits(w->format).bits == 4 &&
+    if (product->quantize_tokens && mk_code_bits(w->format) == 4 &&
         rows <= MK_MOST_INTEGER_ROWS * parts_of_weight(w))
         return false;
     if (!w->by_outputs) return rows >= MK_LEAST_TILE_ROWS;
@@ -41,7 +43,7 @@ MK_INLINE void pack_tile(const mk_weights *w, vf square[MK_TILE], int64_t count,
         }
         return;
     }
-    if (mk_traits(w->format).bits == 4) {
+    if (mk_code_bits(w->format) == 4) {
         MK_UNROLL for (int i = 0; i < MK_TILE; i++) square[i] =
             vf_from_bits(vu_in_nibble_order(vf_bits(square[i])));
     }

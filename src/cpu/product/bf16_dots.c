@@ -28,11 +28,13 @@ MK_INLINE int64_t spans_of(const mk_weights *w) {
 static bool takes(const mk_product *product, int32_t rows) {
     const mk_weights *w = &product->weights;
     (void)rows;
-    if (product->source.matrix.type != MK_BF16 || w->by_outputs) return false;
+    if (product->source.matrix.type != MK_BF16 || w->by_outputs || !mk_has_decoder(w->format) ||
+        !mk_has_one_format(product))
+        return false;
     if (w->format == MK_FORMAT_BF16) return w->inputs >= WORDS;
     /* An infinite weight would meet the zeros of an overlap, but then the sum is not finite anyway.
      */
-    return mk_traits(w->format).scale_types && w->inputs >= span_of(w->format) &&
+    return mk_is_packed(w->format) && w->inputs >= span_of(w->format) &&
            w->inputs % MK_LEAST_GROUP == 0;
 }
 

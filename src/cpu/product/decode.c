@@ -33,7 +33,29 @@ MK_INLINE void decode_lines(mk_format format, mk_lines l, mk_patch p, const mk_l
     }
 }
 
+static void decode_strips(const mk_lines *l, mk_patch p, vf *target, int64_t stride) {
+    enum { AT_ONCE = MK_STEP < 2 * MK_STRIP ? 2 * MK_STRIP : MK_STEP };
+    const int64_t end = mk_round_up(mk_min(p.first + p.count, l->length), MK_STEP);
+    for (int64_t line = 0; line < p.lines; line++) {
+        for (int64_t at = p.first / AT_ONCE * AT_ONCE; at < end; at += AT_ONCE) {
+            float weights[AT_ONCE] = {0};
+            for (int64_t i = 0; i < AT_ONCE && at + i < l->length; i += MK_STRIP)
+                mk_decode_weights(l->weights, l->expert, (int32_t)(p.first_line + line),
+                                  (int32_t)(at + i), weights + i);
+            for (int64_t i = mk_max(p.first - at, 0); i < AT_ONCE && at + i < end; i += MK_PAIR) {
+                vf pair[2], *to = target + line * stride + (at + i - p.first) / MK_LANES;
+                vf_load_pair(MK_F32, (const char *)weights, i, pair);
+                vf_unzip(pair[0], pair[1], to, to + 1);
+            }
+        }
+    }
+}
+
 void MK_SIMD(mk_decode)(const mk_lines *l, mk_patch patch, vf *target, int64_t stride) {
+    if (!mk_has_decoder(l->format)) {
+        decode_strips(l, patch, target, stride);
+        return;
+    }
     mk_line_scales scales[LINES_AT_ONCE];
     for (int64_t done = 0; done < patch.lines; done += LINES_AT_ONCE) {
         const mk_patch part = {patch.first_line + done, mk_min(patch.lines - done, LINES_AT_ONCE),

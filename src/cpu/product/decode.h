@@ -36,7 +36,22 @@ MK_INLINE bool mk_saw_nan(const mk_e4m3_watch *w) {
 enum { MK_STEP_VECTORS = MK_STEP / MK_LANES, MK_PAIR = 2 * MK_LANES };
 _Static_assert(MK_STEP <= 2 * MK_LEAST_GROUP, "a step has at most two scales");
 
+/* The formats with decoders here. The others are decoded a strip at a time. */
+#define MK_FORMATS(X)                                                                              \
+    X(MK_FORMAT_F32)                                                                               \
+    X(MK_FORMAT_F16)                                                                               \
+    X(MK_FORMAT_BF16)                                                                              \
+    X(MK_FORMAT_FP8) X(MK_FORMAT_FP8_GROUPS) X(MK_FORMAT_MXFP4) X(MK_FORMAT_NVFP4)                 \
+        X(MK_FORMAT_INT4)
+
+MK_INLINE bool mk_has_decoder(mk_format format) {
+#define MK_IS(name) || format == (name)
+    return false MK_FORMATS(MK_IS);
+}
+
 typedef struct {
+    const mk_weights *weights;
+    int32_t expert;
     mk_format format;
     int32_t length, group_shift;
     bool crosses_scales;   /* FP8 tiles whose rows of scales run across the lines */
@@ -51,7 +66,9 @@ typedef struct {
 
 MK_INLINE mk_lines mk_lines_of(const mk_weights *w, int32_t expert) {
     const mk_format_traits traits = mk_traits(w->format);
-    return (mk_lines){.format = w->format,
+    return (mk_lines){.weights = w,
+                      .expert = expert,
+                      .format = w->format,
                       .length = w->by_outputs ? w->outputs : w->inputs,
                       .group_shift = w->group_shift,
                       .crosses_scales = w->by_outputs != w->scales_by_outputs,
@@ -71,17 +88,12 @@ MK_INLINE bool mk_splits_pairs(mk_format format) {
     return format != MK_FORMAT_F32 && format != MK_FORMAT_F16;
 }
 
-MK_INLINE int64_t mk_code_bytes(mk_format format, int64_t count) {
-    const int32_t bits = mk_traits(format).bits;
-    return bits == 4 ? count >> 1 : count * (bits / 8);
-}
-
 MK_INLINE const char *mk_codes_at(mk_format format, const mk_lines *l, int64_t line, int64_t at) {
     return l->codes + line * l->stride + mk_code_bytes(format, at);
 }
 
 MK_INLINE int32_t mk_group_shift(mk_format format, const mk_lines *l) {
-    const int32_t length = mk_traits(format).block_length;
+    const int32_t length = mk_traits(format).group;
     return length ? __builtin_ctz((unsigned)length) : l->group_shift;
 }
 

@@ -53,7 +53,7 @@ typedef struct {
 MK_INLINE void add_streams(mk_format format, int count, const mk_panel *p, mk_lines l, streams *s,
                            int row) {
     const int64_t first = s->patch.first, end = first + s->patch.count / MK_STEP * MK_STEP;
-    const int together = mk_traits(format).bits == 4 ? 2 : STREAMS; /* as registers allow */
+    const int together = mk_code_bits(format) == 4 ? 2 : STREAMS; /* as registers allow */
     const char *lines[STREAMS];
     const vf *rows[PASS_ROWS];
     vf sums[PASS_ROWS][STREAMS];
@@ -279,7 +279,8 @@ static void multiply_long_run(const mk_panel *p, const mk_lines *l) {
 static void multiply(const mk_panel *panel) {
     const mk_lines lines = mk_lines_of(panel->weights, panel->expert);
     /* Plain floats cost less to widen again for each pass than to store. */
-    if (panel->rows <= PASS_ROWS * (mk_traits(lines.format).scale_types ? 1 : MOST_PASSES)) {
+    if (mk_has_decoder(lines.format) &&
+        panel->rows <= PASS_ROWS * (mk_is_packed(lines.format) ? 1 : MOST_PASSES)) {
         multiply_short_run(panel, &lines, false);
     } else {
         multiply_long_run(panel, &lines);
@@ -291,7 +292,8 @@ const mk_microkernel MK_SIMD(mk_fma_dots) = {TILE_ROWS, MK_RUN_ROWS, takes, pack
 /* Scaling sums is faster, but its bits are not those of a long run. */
 static bool takes_fp8(const mk_product *product, int32_t rows) {
     const mk_weights *w = &product->weights;
-    return mk_has_long_fp8_groups(w) && rows <= PASS_ROWS && !product->batch_invariant;
+    return mk_has_one_format(product) && mk_has_long_fp8_groups(w) && rows <= PASS_ROWS &&
+           !product->batch_invariant;
 }
 
 static void multiply_fp8(const mk_panel *panel) {

@@ -197,7 +197,8 @@ static void multiply(const mk_panel *panel) {
         memset(sums_at(&t, row, 0), 0, (size_t)t.count * sizeof(float));
     /* Plain floats cost less to widen again for each pass than to store. */
     int64_t streamed = 0;
-    if (t.rows <= PASS_ROWS * (mk_traits(lines.format).scale_types ? 1 : MOST_PASSES))
+    if (mk_has_decoder(lines.format) &&
+        t.rows <= PASS_ROWS * (mk_is_packed(lines.format) ? 1 : MOST_PASSES))
         streamed = t.first + t.count > lines.length ? t.count - MK_STEP : t.count;
     if (streamed) multiply_short_run(&t, &lines, streamed);
     multiply_long_run(&t, &lines, t.first + streamed);

@@ -42,9 +42,9 @@ MK_INLINE int64_t span_start(int64_t span, int64_t inputs) {
 static bool takes(const mk_product *product, int32_t rows) {
     const mk_weights *w = &product->weights;
     (void)rows;
-    return product->quantize_tokens && mk_traits(w->format).bits == 4 && !w->by_outputs &&
-           w->inputs >= SPAN && w->inputs % BLOCK == 0 &&
-           (w->format != MK_FORMAT_INT4 || w->group_shift >= BLOCK_SHIFT);
+    return product->quantize_tokens && mk_has_decoder(w->format) && mk_has_one_format(product) &&
+           mk_code_bits(w->format) == 4 && !w->by_outputs && w->inputs >= SPAN &&
+           w->inputs % BLOCK == 0 && (w->format != MK_FORMAT_INT4 || w->group_shift >= BLOCK_SHIFT);
 }
 
 /* values[n], lane i, is input n of block i. */

@@ -140,7 +140,7 @@ static void run_steps(int64_t begin, int64_t end, const void *argument, void *pa
  * be there. They cost alike, so no thread need take over another's. */
 static bool is_cut_by_threads(const batch *b) {
     const mk_weights *w = &b->product->weights;
-    return w->by_outputs && !mk_traits(w->format).scale_types && b->run_count < ENOUGH_TILES &&
+    return w->by_outputs && !mk_is_packed(w->format) && b->run_count < ENOUGH_TILES &&
            b->sums_rows <= SHORT_RUN;
 }
 
@@ -148,7 +148,7 @@ static int64_t widest_tile(const batch *b) {
     const mk_weights *w = &b->product->weights;
     if (!w->by_outputs) return USUAL_TILE / b->sums_parts;
     /* The scales of a line of gates and ups are read at once. */
-    const int64_t most = mk_traits(w->format).scale_types ? MK_LONGEST_PATCH / 2 : MK_WIDEST_TILE,
+    const int64_t most = mk_is_packed(w->format) ? MK_LONGEST_PATCH / 2 : MK_WIDEST_TILE,
                   room = (MOST_SUMS / b->sums_rows - SUMS_GAP) / b->sums_parts,
                   tiles = is_cut_by_threads(b) ? 1 : ENOUGH_TILES,
                   share = mk_clamp((int64_t)b->cols * b->run_count / tiles, WIDE_TILE, most);

@@ -59,7 +59,7 @@ static void read_zero_points(const mk_lines *l, int64_t line, groups g, float *t
 }
 
 void MK_SIMD(mk_read_scales)(const mk_lines *l, const mk_patch *patch, mk_line_scales *target) {
-    if (!mk_traits(l->format).scale_types) return;
+    if (!mk_is_packed(l->format)) return;
     const int64_t first = patch->first >> l->group_shift,
                   last = (mk_min(patch->first + patch->count, l->length) - 1) >> l->group_shift;
     const groups g = {first, last - first + 1};

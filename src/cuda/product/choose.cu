@@ -60,13 +60,16 @@ bool mk_cuda_takes_codes(const mk_call *call, const mk_product *p, const mk_fp8_
  * expert.
  */
 static bool has_float32_loader(const mk_weights &w) {
-    if (w.format != MK_FORMAT_FP8) return !mk_traits(w.format).scale_types;
+    if (w.format != MK_FORMAT_FP8) return !mk_is_packed(w.format);
     const int64_t bands = mk_ceil_div(w.scales_by_outputs ? w.inputs : w.outputs, MK_BLOCK);
     return w.scales_stride == bands * w.scales.row_stride;
 }
 
 static unsigned loop_for(const mk_call *call, const mk_product &p) {
     if (p.coded_source) return MK_RAN_SM90_FP8;
+    if (mk_is_packed(p.weights.format) &&
+        !(mk_code_bits(p.weights.format) && mk_has_one_format(&p)))
+        return MK_RAN_GENERAL;
     if (mk_few_rows_takes(p)) return MK_RAN_FEW_ROWS;
     if (mk_few_outputs_takes(call, p)) return MK_RAN_FEW_OUTPUTS;
     if (mk_float32_few_outputs_takes(call, p)) return MK_RAN_FLOAT32_FEW_OUTPUTS;
@@ -74,7 +77,7 @@ static unsigned loop_for(const mk_call *call, const mk_product &p) {
     if (p.source.matrix.type == MK_F32)
         return has_float32_loader(p.weights) && has_float32_loader(p.more) ? MK_RAN_FLOAT32
                                                                            : MK_RAN_GENERAL;
-    if (!mk_traits(p.weights.format).scale_types)
+    if (!mk_is_packed(p.weights.format))
         return has_wgmma(call) && mk_sm90_takes(p) ? MK_RAN_SM90 : MK_RAN_SM80;
     if (has_wgmma(call) && mk_sm90_decoding_takes(p)) return MK_RAN_SM90_DECODING;
     return mk_sm80_decoding_takes(p) ? MK_RAN_SM80_DECODING : MK_RAN_GENERAL;

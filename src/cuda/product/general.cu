@@ -1,5 +1,5 @@
 /* The grouped product for weights that no tuned main loop can load, and rows of any type. It is the
- * obvious loop: each stage of 64 inputs is decoded to float32 in shared memory, a weight at a time.
+ * obvious loop: each stage of 64 inputs is decoded to float32 in shared memory, a strip at a time.
  *
  *                      half 0: 32 outputs    half 1: 32 outputs
  *     rows 0, 2, .. 30     threads  0..31        threads 32..63        16 sums each
@@ -21,29 +21,49 @@ struct stage {
 constexpr int SHARED_BYTES = MK_TABLE_BYTES + sizeof(stage);
 static_assert(mk_sums_end(ROWS, OUTPUTS) <= SHARED_BYTES);
 
-/* The weight of the tile's column `col`, or 0 past the matrix's edge. */
-template <int TYPE>
-MK_DEVICE float weight_in_tile(const mk_product &p, const mk_tile &tile, bool of_more_inputs,
-                               int col, int input) {
-    const auto [w, output, outputs_left] = mk_column_in_tile(p, tile, HALF, of_more_inputs, col);
-    if (outputs_left <= 0 || input >= w->inputs) return 0;
-    const float weight = mk_weight_at(w->format, w, tile.expert, output, input);
-    /* As in decode.cuh. NVFP4's are exact there. */
-    if (TYPE == MK_F32 || w->format == MK_FORMAT_NVFP4) return weight;
+/* As in decode.cuh, where weights with a global scale are exact. */
+template <int TYPE> MK_DEVICE float as_multiplied(const mk_weights &w, int expert, float weight) {
+    if (TYPE == MK_F32 || w.global_scales) return weight * mk_global_scale(&w, expert);
     return TYPE == MK_BF16 ? mk_from_bf16(mk_to_bf16(weight)) : mk_from_f16(mk_to_f16(weight));
+}
+
+/* A quad decodes a strip. Where strips run along the outputs, a half may begin inside one. */
+template <int TYPE>
+MK_DEVICE void decode_half(const mk_column &from, int expert, int first_input,
+                           float (*weights)[DEPTH + 1]) {
+    const mk_weights &w = *from.weights;
+    const int skipped = w.by_outputs ? from.output % MK_STRIP : 0,
+              across = w.by_outputs ? HALF / MK_STRIP + (skipped > 0) : DEPTH / MK_STRIP;
+#pragma unroll 1
+    for (int i = threadIdx.x / MK_QUAD; i < across * (w.by_outputs ? DEPTH : HALF);
+         i += MK_THREADS / MK_QUAD) {
+        const int line = i / across, first = i % across * MK_STRIP - skipped,
+                  output = from.output + (w.by_outputs ? first : line),
+                  input = first_input + (w.by_outputs ? line : first);
+        float share[MK_SHARE] = {};
+        if (output < w.outputs && input < w.inputs)
+            mk_decode_weights(&w, expert, w.by_outputs ? input : output,
+                              w.by_outputs ? output : input, share);
+#pragma unroll
+        for (int j = 0; j < MK_SHARE; j++) {
+            const int along = first + mk_place_in_strip(j), col = w.by_outputs ? along : line,
+                      within = w.by_outputs ? line : along;
+            if ((unsigned)col < HALF)
+                weights[col][within] =
+                    first_input + within < w.inputs ? as_multiplied<TYPE>(w, expert, share[j]) : 0;
+        }
+    }
 }
 
 template <int TYPE>
 MK_DEVICE void fill_stage(const mk_product &p, const mk_tiling &t, const mk_tile &tile,
                           int position, stage &s) {
-    const bool of_more_inputs = position >= t.more_at, by_outputs = p.weights.by_outputs;
+    const bool of_more_inputs = position >= t.more_at;
     const int first = mk_input_at(t, position), inputs = p.weights.inputs;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < OUTPUTS * DEPTH; i += MK_THREADS) {
-        const int col = by_outputs ? i % OUTPUTS : i / DEPTH,
-                  within = by_outputs ? i / OUTPUTS : i % DEPTH;
-        s.weights[col][within] = weight_in_tile<TYPE>(p, tile, of_more_inputs, col, first + within);
-    }
+    for (int col = 0; col < OUTPUTS; col += HALF)
+        decode_half<TYPE>(mk_column_in_tile(p, tile, HALF, of_more_inputs, col), tile.expert, first,
+                          s.weights + col);
     for (int i = threadIdx.x; i < ROWS * DEPTH; i += MK_THREADS) {
         const int line = i / DEPTH, input = first + i % DEPTH;
         s.rows[line][i % DEPTH] =

@@ -35,7 +35,7 @@ static inline mk_matrix mk_first_matrix(const mk_weights &w) {
 /* As in a router's product. */
 static inline bool mk_is_one_matrix_of_floats(const mk_product &p) {
     return mk_is_one_group(p.groups) && p.epilogue == MK_STORE && !p.more.data &&
-           !p.weights.by_outputs && !mk_traits(p.weights.format).scale_types;
+           !p.weights.by_outputs && !mk_is_packed(p.weights.format);
 }
 
 static inline bool mk_is_one_plain_matrix(const mk_product &p) {

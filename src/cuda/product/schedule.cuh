@@ -58,10 +58,6 @@ MK_INLINE bool mk_ups_lie_apart(const mk_product &p) {
     return mk_is_gated(p) && !p.recipe.interleaved;
 }
 
-MK_INLINE int64_t mk_line_stride(const mk_weights &w) {
-    return w.by_outputs ? w.input_stride : w.output_stride;
-}
-
 static inline int64_t mk_usual_rows(const mk_groups &groups) {
     return mk_ceil_div(groups.all_rows, groups.experts);
 }

@@ -7,8 +7,8 @@
 #ifndef MK_CPU_PRODUCT_CODES_PORTABLE_H
 #define MK_CPU_PRODUCT_CODES_PORTABLE_H
 
-#include "core/formats.h"
 #include "cpu/simd.h"
+#include "formats/formats.h"
 
 #define MK_STEP 2
 
@@ -24,7 +24,7 @@ MK_INLINE vf vf_from_e4m3(const mk_e4m3_part parts[2], int v) { return parts[v];
 
 /* Gives each value times `power`, which is an E8M0 scale's value. */
 MK_INLINE void mk_unpack_e2m1(const char *codes, float power, mk_e2m1_part parts[2]) {
-    for (int i = 0; i < 2; i++) parts[i] = mk_from_e2m1(mk_get_nibble(codes, i)) * power;
+    for (int i = 0; i < 2; i++) parts[i] = mk_from_e2m1((uint8_t)*codes >> 4 * i & 15) * power;
 }
 MK_INLINE vf vf_from_e2m1(const mk_e2m1_part parts[2], int v) { return parts[v]; }
 

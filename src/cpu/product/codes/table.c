@@ -1,5 +1,5 @@
 #include "cpu/product/codes/table.h"
-#include "core/formats.h"
+#include "formats/formats.h"
 
 mk_e2m1_values mk_scaled_e2m1[256];
 mk_e4m3_values mk_e4m3_magnitudes;

@@ -11,7 +11,7 @@
 enum { MK_LEAST_TILE_ROWS = 14, MK_LEAST_LEFT_ROWS = 4, MK_LEAST_PLAIN_LEFT_ROWS = 4 };
 enum { MK_TILES_BEAT_VECTORS = false };
 enum { MK_MOST_INTEGER_ROWS = 16 }; /* for which integer products cost less than decoding does */
-enum { MK_STRIP = 8 };
+enum { MK_TILE_STRIP = 8 };
 
 MK_INLINE void mk_begin_tiles(void) {}
 MK_INLINE void mk_end_tiles(void) {}
@@ -19,13 +19,13 @@ MK_INLINE void mk_end_tiles(void) {}
 MK_INLINE void mk_add_strip(int height, int vectors, const mk_block *b, int64_t row,
                             mk_fetcher *fetcher) {
     enum { PAIRS = 4 }; /* between fetches */
-    const int64_t fetches = mk_ceil_div(b->fetches, mk_ceil_div(b->rows, MK_STRIP)),
+    const int64_t fetches = mk_ceil_div(b->fetches, mk_ceil_div(b->rows, MK_TILE_STRIP)),
                   left_stride = b->left.stride, right_stride = b->right.stride,
                   apart = b->right.apart;
     const char *left = b->left.data + row / MK_TILE * b->left.apart + row % MK_TILE * left_stride,
                *across = b->right.data;
     char *target = (char *)b->sums + row * b->sums_stride;
-    vf sums[MK_STRIP][2], right[2];
+    vf sums[MK_TILE_STRIP][2], right[2];
     mk_fetcher f = *fetcher;
     MK_UNROLL for (int i = 0; i < height; i++) {
         MK_UNROLL for (int v = 0; v < vectors; v++) sums[i][v] =
@@ -56,13 +56,13 @@ MK_INLINE void mk_add_strip(int height, int vectors, const mk_block *b, int64_t 
 }
 
 static __attribute__((unused)) void mk_add_strips(const mk_block *b, mk_fetcher *fetcher) {
-    for (int64_t row = 0; row < b->rows; row += MK_STRIP) {
+    for (int64_t row = 0; row < b->rows; row += MK_TILE_STRIP) {
         if (b->cols <= MK_TILE) {
-            mk_add_strip(MK_STRIP, 1, b, row, fetcher);
-        } else if (b->rows - row <= MK_STRIP / 2) {
-            mk_add_strip(MK_STRIP / 2, 2, b, row, fetcher);
+            mk_add_strip(MK_TILE_STRIP, 1, b, row, fetcher);
+        } else if (b->rows - row <= MK_TILE_STRIP / 2) {
+            mk_add_strip(MK_TILE_STRIP / 2, 2, b, row, fetcher);
         } else {
-            mk_add_strip(MK_STRIP, 2, b, row, fetcher);
+            mk_add_strip(MK_TILE_STRIP, 2, b, row, fetcher);
         }
     }
 }

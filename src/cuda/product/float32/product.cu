@@ -33,7 +33,7 @@ template <bool SHORT> struct shape {
 template <typename S>
 MK_DEVICE void copy_weights(const mk_product &p, const mk_tiling &t, uint32_t stage, int position) {
     const bool by_outputs = p.weights.by_outputs;
-    const int size = mk_traits(p.weights.format).bits / 8;
+    const int size = mk_code_bits(p.weights.format) / 8;
     if (position >= t.end) return;
 #pragma unroll
     for (int half = 0; half < 2; half++) {

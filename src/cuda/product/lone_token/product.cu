@@ -166,7 +166,7 @@ static __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     if (combines) combine(a, col, own, starts);
 }
 
-static int line_bytes(const mk_weights &w) { return w.inputs * mk_traits(w.format).bits / 8; }
+static int line_bytes(const mk_weights &w) { return w.inputs * mk_code_bits(w.format) / 8; }
 
 static int count_groups(const mk_weights &w) {
     return w.scales.data ? ((w.inputs - 1) >> w.group_shift) + 1 : 0;
@@ -234,7 +234,7 @@ static mk_lone_args describe(const mk_product &p) {
     /* The second product's rings should be full just as the first one ends. */
     if (p.epilogue == MK_ACTIVATE)
         a.stage_of_next = a.stages <= 8 ? a.stages / 4 : a.stages * 2 / 3;
-    a.token_bytes = a.stages * MK_LINE_SHARE * 16 / mk_traits(w.format).bits;
+    a.token_bytes = a.stages * MK_LINE_SHARE * 16 / mk_code_bits(w.format);
     a.rings_at = a.token_bytes * (p.combine ? p.groups->top_k : 1);
     /* An odd number of words, with room to begin inside one. */
     if (a.groups) a.scale_pitch = 4 * (int)(mk_ceil_div(a.groups * w.scales.col_stride + 3, 4) | 1);

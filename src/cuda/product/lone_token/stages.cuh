@@ -10,7 +10,6 @@ enum {
     MK_LONE_PITCH = MK_LINE_SHARE + MK_PIECE,
     MK_LONE_STAGE = MK_WARP_LINES * MK_LONE_PITCH
 };
-enum { MK_QUAD = 4 }; /* the lanes that share a line */
 enum mk_line_format {
     MK_FLOAT_LINES,
     MK_E4M3_LINES,

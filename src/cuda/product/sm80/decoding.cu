@@ -139,7 +139,7 @@ static __global__ void __launch_bounds__(MK_THREADS, mk_tile_shape<SHORT>::BLOCK
     const mk_tile tile = mk_start_tile<true>(p, t, HALF);
     if (!tile.count) return;
     const mk_weights &w = p.weights;
-    if (mk_traits(w.format).bits == 4) {
+    if (mk_code_bits(w.format) == 4) {
         w.by_outputs ? multiply<loop<TYPE, SHORT, 4, BY_OUTPUTS>>(p, t, tile)
                      : multiply<loop<TYPE, SHORT, 4, BY_INPUTS>>(p, t, tile);
     } else if (!w.by_outputs) {
@@ -154,13 +154,13 @@ static __global__ void __launch_bounds__(MK_THREADS, mk_tile_shape<SHORT>::BLOCK
 
 /* Where groups run along the outputs, the ups must begin with a fragment. */
 bool mk_sm80_decoding_takes(const mk_product &p) {
-    return !p.weights.by_outputs || !mk_has_groups(p.weights.format) || !mk_ups_lie_apart(p) ||
+    return !p.weights.by_outputs || mk_has(p.weights.format, MK_TILES) || !mk_ups_lie_apart(p) ||
            p.more.data || p.target.cols % MK_FRAGMENT == 0;
 }
 
 template <bool SHORT> static void launch(mk_call *call, const mk_product &p) {
     using S = mk_tile_shape<SHORT>;
-    const mk_tiling t = mk_make_tiling(call, p, S::HALF, S::depth(mk_traits(p.weights.format).bits),
+    const mk_tiling t = mk_make_tiling(call, p, S::HALF, S::depth(mk_code_bits(p.weights.format)),
                                        S::ROWS, S::RUN_STEP);
     mk_launch(call,
               p.source.matrix.type == MK_BF16 ? sm80_decoding_product<MK_BF16, SHORT>

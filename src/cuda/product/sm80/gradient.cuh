@@ -41,7 +41,7 @@ static inline void mk_launch_squares(mk_call *call, void (*kernel)(mk_gradient_t
                      inputs = mk_make_operand(g.of_inputs, w.inputs),
                      &across = w.by_outputs ? outputs : inputs,
                      &down = w.by_outputs ? inputs : outputs;
-    const mk_matrix gradient = {w.data, down.length, across.length, mk_line_stride(w),
+    const mk_matrix gradient = {w.data, down.length, across.length, mk_line_stride(&w),
                                 mk_traits(w.format).code};
     const mk_gradient_tiling tiling = {*g.groups,
                                        mk_make_token_finder(g.groups),

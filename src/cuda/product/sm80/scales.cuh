@@ -54,7 +54,8 @@ template <bool SHORT, bool ACROSS> struct mk_scale_table {
             mk_load_scales(w->scales.type, address, found);
 #pragma unroll
             for (int i = 0; i < BATCH; i++)
-                zero_points[i] = mk_zero_point_at(w, tile.expert, output(i), within(i));
+                zero_points[i] = ACROSS ? mk_int4_zero_point(w, tile.expert, within(i), output(i))
+                                        : mk_int4_zero_point(w, tile.expert, output(i), within(i));
             const float factor = mk_global_scale(w, tile.expert) == 0 ? 0
                                  : w->format == MK_FORMAT_NVFP4       ? 1 / MK_NVFP4_SHRINK
                                  : w->format == MK_FORMAT_INT4        ? MK_INT4_SHRINK<TYPE>

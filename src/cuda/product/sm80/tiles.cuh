@@ -28,9 +28,9 @@ static inline mk_tiling mk_make_tiling(mk_call *call, const mk_product &p, int h
     const mk_matrix &source = p.source.matrix;
     const int64_t width = p.epilogue == MK_DIFFERENTIATE ? w.outputs : p.target.cols,
                   length = w.by_outputs ? mk_ups_lie_apart(p) ? width : w.outputs : w.inputs,
-                  bytes = length * mk_traits(w.format).bits / 8;
+                  bytes = length * mk_code_bits(w.format) / 8;
     const auto unit_of = [&](const mk_weights &each) {
-        return mk_copy_unit((int64_t)each.data | each.expert_stride | bytes, mk_line_stride(each));
+        return mk_copy_unit((int64_t)each.data | each.expert_stride | bytes, mk_line_stride(&each));
     };
     const bool has_more_inputs = p.more.data && p.epilogue != MK_ACTIVATE;
     const int more_at = has_more_inputs ? (int)mk_round_up(w.inputs, depth) : INT32_MAX;
@@ -74,9 +74,9 @@ MK_DEVICE void mk_find_origin(const mk_product &p, const mk_tile &tile, int half
     mk_origin &origin = *mk_origin_of(past_more_at, half);
     origin.data =
         w.data + tile.expert * w.expert_stride +
-        (MAY_SHARE_BYTES && w.by_outputs && mk_traits(w.format).bits == 4 ? first / 2 : first) *
+        (MAY_SHARE_BYTES && w.by_outputs && mk_code_bits(w.format) == 4 ? first / 2 : first) *
             w.output_stride;
-    origin.stride = mk_line_stride(w);
+    origin.stride = mk_line_stride(&w);
     origin.outputs = width - col;
     if (!p.weights.scales.data) return;
     const bool down = w.scales_by_outputs; /* the inputs then go down a column */

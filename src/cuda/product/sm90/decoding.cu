@@ -382,7 +382,7 @@ bool mk_sm90_decoding_takes(const mk_product &p) {
 static mk_decoder decoder_for(const mk_product &p) {
     const mk_type type = p.source.matrix.type;
     const bool narrow = mk_has_narrow_scales(p.weights, type) && mk_has_narrow_scales(p.more, type);
-    if (mk_traits(p.weights.format).bits == 8)
+    if (mk_code_bits(p.weights.format) == 8)
         return p.weights.by_outputs ? MK_TURNED_E4M3 : MK_WIDE_E4M3;
     if (p.weights.format == MK_FORMAT_NVFP4) return MK_NVFP4;
     if (p.weights.format == MK_FORMAT_MXFP4) return narrow ? MK_MXFP4 : MK_WIDE_E2M1;
@@ -392,7 +392,7 @@ static mk_decoder decoder_for(const mk_product &p) {
 template <bool NARROW> static void launch(mk_call *call, const mk_product &p) {
     using P = pipeline<NARROW>;
     const mk_decoder decoder = decoder_for(p);
-    const int bits = mk_traits(p.weights.format).bits, depth = depth_of(decoder, NARROW),
+    const int bits = mk_code_bits(p.weights.format), depth = depth_of(decoder, NARROW),
               pitch = depth * bits / 8, limit = NARROW ? P::LIMIT : mk_run_limit(p);
     launch_args a = {mk_tile_product(call, p, limit, NARROW, pitch), decoder, depth, pitch};
     a.width_step = width_step(p.source.matrix.type, decoder, NARROW);

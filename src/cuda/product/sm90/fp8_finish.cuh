@@ -26,7 +26,7 @@ MK_DEVICE void mk_adjust_sums(const mk_tiled_product &a, const mk_tile &tile, bo
                                                  min(first + within, w->outputs - 1));
         const int output = mk_first_output<MK_BLOCK>(a, tile.block, half) + within;
         mk_shared<float2>(staging + 8 * col) = {
-            scales ? mk_scale_of_block(MK_FORMAT_FP8_GROUPS, &line, 0) : 1,
+            scales ? mk_scale_in_row(&line, 0) : 1,
             bias.data ? mk_get_float(&bias, tile.expert, min(output, (int)bias.cols - 1)) : 0};
     }
     __syncwarp();

@@ -1,7 +1,7 @@
 #include "cuda/product/sm90/tiles.cuh"
 
 static bool can_box(const mk_weights &w) {
-    return !w.data || mk_can_box(w.data, mk_line_stride(w), w.expert_stride);
+    return !w.data || mk_can_box(w.data, mk_line_stride(&w), w.expert_stride);
 }
 
 static bool fits_octets(const mk_matrix &m) { return !m.data || mk_fits_packs(m, 8); }
@@ -19,14 +19,14 @@ int mk_run_limit(const mk_product &p) {
 }
 
 static CUtensorMap map_of(mk_call *call, const mk_weights &w, int panel, int line_bytes) {
-    const int bits = mk_traits(w.format).bits, length = w.by_outputs ? w.outputs : w.inputs;
+    const int bits = mk_code_bits(w.format), length = w.by_outputs ? w.outputs : w.inputs;
     return mk_make_map(
         call, {w.data,
                bits == 16 ? 2 : 1,
                w.by_outputs ? panel * bits / 8 : line_bytes,
                w.by_outputs ? 8 * line_bytes / bits : panel,
                {bits == 4 ? length / 2 : length, w.by_outputs ? w.inputs : w.outputs, w.experts},
-               {mk_line_stride(w), w.expert_stride}});
+               {mk_line_stride(&w), w.expert_stride}});
 }
 
 mk_tiled_product mk_map_weights(mk_call *call, const mk_product &p, int panel, int line_bytes) {
@@ -36,11 +36,11 @@ mk_tiled_product mk_map_weights(mk_call *call, const mk_product &p, int panel, i
     a.blocks = (int)(mk_ups_lie_apart(p) ? mk_ceil_div(p.target.cols, panel)
                                          : mk_ceil_div(p.weights.outputs, 2 * panel));
     a.steps_of_part =
-        (int)mk_ceil_div(p.weights.inputs, 8 * line_bytes / mk_traits(p.weights.format).bits);
+        (int)mk_ceil_div(p.weights.inputs, 8 * line_bytes / mk_code_bits(p.weights.format));
     a.steps = a.steps_of_part * (p.more.data && p.epilogue == MK_STORE ? 2 : 1);
     /* If lines do not begin on L2's, two stages share some of those. The FP8 kernel was measured
      * to lose by evicting early, unless its runs are short. */
-    const bool streams = mk_has_one_run_each(p) && mk_line_stride(p.weights) % 128 == 0 &&
+    const bool streams = mk_has_one_run_each(p) && mk_line_stride(&p.weights) % 128 == 0 &&
                          (!p.coded_source || mk_usual_rows(*p.groups) <= 16);
     a.weight_policy = streams ? MK_EVICT_FIRST : MK_EVICT_NORMALLY;
     if (!mk_has_boxed_weights(p)) return a;

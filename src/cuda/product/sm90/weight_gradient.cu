@@ -265,7 +265,7 @@ static __global__ void __launch_bounds__(pipeline::THREADS, 1)
 bool mk_sm90_takes(const mk_weight_gradient &g) {
     const mk_weights &w = g.gradient;
     return g.groups->rows && mk_traits(w.format).code == g.of_inputs.matrix.type &&
-           ((int64_t)w.data | mk_line_stride(w) | w.expert_stride) % 16 == 0 &&
+           ((int64_t)w.data | mk_line_stride(&w) | w.expert_stride) % 16 == 0 &&
            mk_can_load_rows(g.of_outputs.matrix) && mk_can_load_rows(g.of_inputs.matrix);
 }
 
@@ -282,7 +282,7 @@ void mk_sm90_weight_gradient(mk_call *call, const mk_weight_gradient &g) {
     a.right_cols = (int)right.cols;
     a.target = g.gradient.data;
     a.expert_stride = g.gradient.expert_stride;
-    a.line_stride = mk_line_stride(g.gradient);
+    a.line_stride = mk_line_stride(&g.gradient);
     a.left_blocks = (unsigned)mk_ceil_div(left.matrix.cols, LEFT);
     a.right_blocks = (unsigned)mk_ceil_div(right.cols, RIGHT);
     a.ring.stage_bytes = STAGE_BYTES;
