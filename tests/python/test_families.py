@@ -63,8 +63,6 @@ OWN_ROUTERS = {
 OWN_STEPS = {
     "ergo": "a norm after each expert",
     "muse_spark": "a norm after each expert",
-    "inkling2": "a soft cap in the gate",
-    "inkling2_loop": "a soft cap in the gate",
 }
 if "route_tokens_to_experts" in next(text for p, text in SOURCES.items() if "jamba" in p.name):
     OWN_ROUTERS["jamba"] = "its block does the choosing"

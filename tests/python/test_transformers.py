@@ -390,7 +390,7 @@ def test_a_forward_that_someone_has_replaced_is_left_alone():
         (lambda x: x * 0.5 * (1 + (x / 2**0.5).erf()), "expert_ffn (geglu)"),
         (nn.GELU("tanh"), "expert_ffn (geglu_tanh)"),
         (lambda x: x * x.sigmoid().detach(), "their own gate"),
-        (lambda x: nn.functional.silu(x).clamp(max=50), "their own gate"),
+        (lambda x: nn.functional.silu(x).clamp(max=0.5), "expert_ffn (swiglu_step, clamped)"),
         (nn.Mish(), "their own gate"),
     ],
 )

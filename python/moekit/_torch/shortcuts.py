@@ -51,14 +51,20 @@ FORWARD_AD, FORWARD_LEVEL = vars(torch.autograd.forward_ad), "_current_level"
 # The dispatch key at which torch.func first sees an operator. moekit's own functions do without it.
 TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
 
-_HOOKS = "_forward_hooks", "_forward_pre_hooks"
-_GLOBAL_HOOKS = [_find(f"nn.modules.module._global{name}") for name in _HOOKS]
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_GLOBAL_HOOKS = [(name, _find(f"nn.modules.module._global{name}")) for name in _HOOKS]
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    """True if it cannot be told. A patched block then calls its parts, and not `layer`."""
-    own, (after, before) = module.__dict__, _GLOBAL_HOOKS
-    return bool(own.get(_HOOKS[0], True) or own.get(_HOOKS[1], True) or after != {} or before != {})
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    """Those that a call would run, or [None] if it cannot be told. Such a module is called."""
+    own, found = module.__dict__, []
+    for name, shared in _GLOBAL_HOOKS:
+        hooks = own.get(name)
+        if hooks is None or shared is None:
+            return [None]
+        if hooks or shared:
+            found += [*hooks.values(), *shared.values()]
+    return found
 
 
 # What Inductor's generated code allocates with. With `torch.empty`: 75 us.

@@ -27,9 +27,9 @@ def _router(layer: Layer) -> str:
         return "stock: it was not part of what was patched"
     if not overrides.is_reached(router):
         return "stock: its forward method has been replaced"
-    rule = override.rule_for(router)
-    if rule.why_not:
-        return f"stock: {rule.why_not}"
+    finding = override.finding(router)
+    if (rule := finding.result) is None:
+        return f"stock: {finding.why_not}"
     facts = [rule.options["score"], "given ids" if rule.top_k is None else f"top {rule.top_k}"]
     facts += ["selection bias"] * rule.has_bias
     if (groups := rule.options.get("groups", 1)) > 1:
@@ -47,18 +47,20 @@ def _leaves_large_batches(experts: Any) -> bool:
 
 
 def _steps(experts: Any, settings: Settings) -> str:
-    gate = settings.activation
+    form = settings.form(experts)
+    gate = form.activation
     if gate is None:
-        steps = "grouped_mm around their own gate, which `activate` cannot express"
-    elif settings.has_norm:
+        steps = f"grouped_mm around their own gate, as {form.why_not}"
+    elif form.has_norm:
         steps = f"grouped_mm and activate ({gate['activation']}), as a norm follows each expert"
     else:
-        steps = f"expert_ffn ({gate['activation']}{', clamped' if 'limit' in gate else ''})"
+        is_clamped = gate["activation"] != "situ" and gate.keys() & {"limit", "up_limit"}
+        steps = f"expert_ffn ({gate['activation']}{', clamped' if is_clamped else ''})"
     if is_packed(experts):
         steps = f"{steps} on {experts.down_proj.format} weights"
-    if settings.batch_invariant:
+    if form.batch_invariant:
         return f"{steps}, batch-invariant"
-    if not settings.needs_own_products and _leaves_large_batches(experts):
+    if not form.needs_own_products and _leaves_large_batches(experts):
         return f"{steps}; PyTorch's products for large batches, where they are faster here"
     return steps
 
@@ -66,10 +68,7 @@ def _steps(experts: Any, settings: Settings) -> str:
 def _experts(layer: Layer) -> str:
     experts = layer.experts[-1]
     if is_llama4(experts):
-        reason = llama4.why_not(layer)
-        if reason is None and not all(map(overrides.is_reached, layer.blocks)):
-            reason = "their block's forward method has been replaced"
-        settings = overrides.override_of(experts).settings
+        reason, settings = llama4.why_not(layer), overrides.override_of(experts).settings
         return f"stock: {reason}" if reason else _steps(experts, settings)
     if (chosen := experts.config._experts_implementation) != NAME:
         return f"stock: the model is set to {chosen!r}"

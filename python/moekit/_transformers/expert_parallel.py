@@ -28,10 +28,11 @@ class Exchange(EPImplementation):  # type: ignore[misc]
         pieces = self._pieces(hidden_states)
         x, ids, weights = map(self._own_share, (hidden_states, top_k_index, top_k_weights))
         settings = settings_of(self.experts)
-        if settings and settings.whole and self.experts.config._experts_implementation == NAME:
+        form = settings and settings.form(self.experts)
+        if form and form.whole and self.experts.config._experts_implementation == NAME:
             down = self.experts.down_proj
             x = patched.for_product(x, down)
-            gate_up, down, options = patched.whole_arguments(self.experts, settings, down)
+            gate_up, down, options = patched.whole_arguments(self.experts, form, down)
             ep = self._group(x, ids)
             y = ep.expert_ffn(x, ids, weights, gate_up, down, pieces=pieces, **options)
         else:

@@ -19,7 +19,7 @@ from moekit._torch.products import grouped_product
 from moekit._transformers.choice import own_products_win
 from moekit._transformers.gates import own_gate
 from moekit._transformers.packed import Packed
-from moekit._transformers.settings import Settings, settings_of, switch_on
+from moekit._transformers.settings import Form, settings_of, switch_on
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -60,11 +60,11 @@ def for_product(x: Tensor, weight: Tensor | Packed) -> Tensor:
     return x if keeps_type else x.to(weight.dtype)
 
 
-def _project(experts: Any, settings: Settings, name: str, rows: Tensor, plan: Plan) -> Any:
+def _project(experts: Any, form: Form, name: str, rows: Tensor, plan: Plan) -> Any:
     weight = getattr(experts, name)
     rows = for_product(rows, weight)
-    bias = getattr(experts, f"{name}_bias") if settings.has_bias else None
-    product: Any = partial(grouped_mm, rows, offsets=plan.offsets, **settings.product)
+    bias = getattr(experts, f"{name}_bias") if form.has_bias else None
+    product: Any = partial(grouped_mm, rows, offsets=plan.offsets, **form.product)
     if not isinstance(weight, Packed) or weight.up is None:
         return product(_matrices(experts, name, weight), bias=bias)
     of_gates, of_ups = (None, None) if bias is None else bias.chunk(2, -1)
@@ -72,7 +72,7 @@ def _project(experts: Any, settings: Settings, name: str, rows: Tensor, plan: Pl
     return torch.cat([gates, product(weight.up.weights(), bias=of_ups)], -1)
 
 
-def _project_by_torch(experts: Any, settings: Settings, name: str, rows: Tensor, plan: Plan) -> Any:
+def _project_by_torch(experts: Any, form: Form, name: str, rows: Tensor, plan: Plan) -> Any:
     weight = _matrices(experts, name, getattr(experts, name))
     if isinstance(weight, tuple):
         weight = dequantize(weight[0], weight[1], rows.dtype, block_rows=128)
@@ -81,7 +81,7 @@ def _project_by_torch(experts: Any, settings: Settings, name: str, rows: Tensor,
     weight = weight if experts.is_transposed else weight.transpose(1, 2)
     rows = rows if rows.dtype == weight.dtype else rows.to(weight.dtype)
     result = grouped_product(rows, weight, plan.ends)
-    if not settings.has_bias:
+    if not form.has_bias:
         return result
     # Padding's -1 picks an added row, which also absorbs padding's gradient.
     bias = torch.nn.functional.pad(getattr(experts, f"{name}_bias"), (0, 0, 0, 1))
@@ -89,17 +89,21 @@ def _project_by_torch(experts: Any, settings: Settings, name: str, rows: Tensor,
 
 
 def _in_steps(
-    experts: Any, settings: Settings, x: Tensor, ids: Tensor, weights: Tensor, own_products: bool
+    experts: Any, form: Form, x: Tensor, ids: Tensor, weights: Tensor, own_products: bool
 ) -> Any:
     project = _project if own_products else _project_by_torch
     plan = make_plan(ids, experts.num_experts)
-    rows = project(experts, settings, settings.first, permute(x, plan), plan)
-    if settings.activation is None:
+    rows = permute(x, plan)
+    if form.weights_on_input:
+        factors = weights.flatten()[plan.slots.clamp(min=0), None].to(rows.dtype)
+        rows, weights = rows * _clear_padding(factors, plan), torch.ones_like(weights)
+    rows = project(experts, form, form.first, rows, plan)
+    if form.activation is None:
         rows = _clear_padding(own_gate(experts, _clear_padding(rows, plan)), plan)
     else:
-        rows = activate(rows, **settings.activation)
-    rows = project(experts, settings, "down_proj", rows, plan)
-    if settings.has_norm:
+        rows = activate(rows, **form.activation)
+    rows = project(experts, form, "down_proj", rows, plan)
+    if form.has_norm:
         rows = experts._apply_post_expert_norm(
             _clear_padding(rows, plan), plan.row_experts().clamp(min=0).long()
         )
@@ -107,11 +111,11 @@ def _in_steps(
 
 
 def whole_arguments(
-    experts: Any, settings: Settings, down: Tensor | Packed
+    experts: Any, form: Form, down: Tensor | Packed
 ) -> tuple[Any, Any, dict[str, Any]]:
     """`expert_ffn`'s gate_up, down and options. A parametrised `down` is costly to read twice."""
-    options, first = settings.whole or {}, settings.first
-    if settings.has_bias:
+    options, first = form.whole or {}, form.first
+    if form.has_bias:
         options = options | {
             "gate_up_bias": getattr(experts, f"{first}_bias"),
             "down_bias": experts.down_proj_bias,
@@ -122,14 +126,14 @@ def whole_arguments(
     return _matrices(experts, first, weight), _matrices(experts, "down_proj", down), options
 
 
-def run(experts: Any, settings: Settings, tokens: Tensor, ids: Tensor, weights: Tensor) -> Any:
+def run(experts: Any, form: Form, tokens: Tensor, ids: Tensor, weights: Tensor) -> Any:
     down = experts.down_proj
     x = for_product(tokens, down)
-    own_products = settings.needs_own_products or own_products_win(x, ids.numel(), down)
-    if settings.whole is None or not own_products:
-        y = _in_steps(experts, settings, x, ids, weights, own_products)
+    own_products = form.needs_own_products or own_products_win(x, ids.numel(), down)
+    if form.whole is None or not own_products:
+        y = _in_steps(experts, form, x, ids, weights, own_products)
     else:
-        gate_up, down, options = whole_arguments(experts, settings, down)
+        gate_up, down, options = whole_arguments(experts, form, down)
         y = expert_ffn(x, ids, weights, gate_up, down, **options)
     return y if y.dtype == tokens.dtype else y.to(tokens.dtype)
 
@@ -137,4 +141,4 @@ def run(experts: Any, settings: Settings, tokens: Tensor, ids: Tensor, weights: 
 def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
     # Experts that were built outside a model, from a config that names moekit, have no settings.
     settings = settings_of(experts) or switch_on(experts)
-    return run(experts, settings, hidden_states, top_k_index, top_k_weights)
+    return run(experts, settings.form(experts), hidden_states, top_k_index, top_k_weights)

@@ -59,6 +59,8 @@ class _Invariant(TorchFunctionMode):
 class Block(Override):
     """Runs the block's own code, unless a subclass has other."""
 
+    SAVED: tuple[str, ...] = ("batch_invariant",)
+
     def __init__(self, block: Any, batch_invariant: bool) -> None:
         super().__init__(block)
         self.batch_invariant = batch_invariant

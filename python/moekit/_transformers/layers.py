@@ -31,12 +31,18 @@ def unwrapped_name(name: str) -> str:
 
 
 def _is_a(module: Any, name: str) -> bool:
-    return any(base.__name__ == name for base in type(module).__mro__)
+    return name in [base.__name__ for base in type(module).__mro__]
 
 
 def uses_interface(module: Any) -> bool:
     # Not `hasattr`, which wrappers pass on to what they wrap.
     return all(name in vars(module) for name in ("has_gate", "is_transposed", "config"))
+
+
+def asks_its_config(experts: Any) -> bool:
+    """A subclass, or another library, may have replaced the method that picks an implementation."""
+    code = getattr(type(experts).forward, "__code__", None)
+    return code is not None and "experts_interface" in code.co_freevars
 
 
 def is_llama4(experts: Any) -> bool:

@@ -28,7 +28,7 @@ def patch_layers(layers: list[Layer], batch_invariant: bool, quantize_tokens: bo
             if batch_invariant:
                 overrides.install(block, Block(block, batch_invariant))
         if is_llama4(layer.experts[0]):
-            llama4.patch(layer, batch_invariant)
+            llama4.patch(layer, batch_invariant, quantize_tokens)
         else:
             for module in layer.experts:
                 settings.switch_on(module, batch_invariant, quantize_tokens)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from moekit._transformers.routers.rules import Match, name_of
+from moekit._transformers.graphs.steps import is_size, match, step_of
+from moekit._transformers.routers.rules import Match
 
 
 class PlainRouter(NamedTuple):
@@ -26,39 +27,29 @@ class PlainRouter(NamedTuple):
 
 
 def is_rows_of(node: Any, tokens: Node) -> bool:
-    return node is tokens or (
-        name_of(node) in ("view", "reshape")
-        and len(node.args) == 3
-        and node.args[:2] == (tokens, -1)
-    )
+    return node is tokens or bool(match(("reshape", "?tokens", -1, "?"), node, tokens=tokens))
 
 
-def find_plain(graph: Graph, match: Match) -> PlainRouter | None:
+def find_plain(graph: Graph, rule: Match) -> PlainRouter | None:
     """`graph` has been rewritten, so it takes a chooser and then the tokens."""
     chooser, tokens, *_, end = graph.nodes
     (routed,) = chooser.users
     _, product, *extras = routed.args
-    results = end.args[0]
-    if match.top_k is None or any(extras) or name_of(product) != "linear" or product.kwargs:
+    (results,), (name, *inputs) = end.args, step_of(product)
+    if rule.top_k is None or any(extras) or name != "linear" or not isinstance(results, tuple):
         return None
-    rows, *operands = product.args
-    names = [None if each is None else each.target for each in operands]
-    if not (is_rows_of(rows, tokens) and isinstance(results, tuple)) or any(
-        each is not None and (each.op != "get_attr" or "." in each.target) for each in operands
-    ):
+    rows, *operands = inputs
+    if rule.shape[0] not in (None, 2) or not is_rows_of(rows, tokens):
         return None
-    places = {
-        result.args[1]: place
-        for place, result in enumerate(results)
-        if getattr(result, "target", None) is operator.getitem and result.args[0] is routed
-    }
+    if any(each is not None and (each.op != "get_attr" or "." in each.target) for each in operands):
+        return None
+    places = {step_of(part)[2]: results.index(part) for part in routed.users if part in results}
     # Any other step might change something, or keep it.
-    known = {chooser, tokens, rows, *operands, product, routed, *results, end}
-    if (
-        len(places) != 2
-        or not known.issuperset(graph.nodes)
-        or any(name_of(result) not in ("linear", "float", "getitem") for result in results)
+    known = {chooser, tokens, rows, *operands, product, routed, *routed.users, end}
+    widened = "cast", product, torch.float32
+    if len(places) != 2 or not all(
+        node in known or is_size(node) or step_of(node) == widened for node in graph.nodes
     ):
         return None
-    weight, bias = (*names, None)[:2]
-    return PlainRouter(str(weight), bias, match.top_k, match.options, (places[0], places[1]))
+    weight, bias = (None if each is None else each.target for each in operands)
+    return PlainRouter(str(weight), bias, rule.top_k, rule.options, (places[0], places[1]))

@@ -10,16 +10,24 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from moekit._transformers.routers.rules import Match, name_of, spread
-from moekit._transformers.routers.tracing import UnsupportedError
+from moekit._torch.gate import autocast_dtype
+from moekit._transformers.graphs.proxies import UnsupportedError
+from moekit._transformers.graphs.steps import may_be_seen, step_of
+from moekit._transformers.routers.rules import Match
 
 _PRODUCTS = "linear", "matmul", "mm", "addmm", "einsum"
 # Like routers share one function, so that torch.compile takes their layers for one.
-_FUNCTIONS: dict[tuple[str, bool], Callable[..., Any]] = {}
+_FUNCTIONS: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
 
-def _zero_scores(logits: Tensor) -> Tensor:
-    return logits.new_zeros(1, logits.shape[-1], dtype=torch.float32)
+def _spread(logits: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """The weights in a row of all the experts. No expert, whose weight is 0, adds to the first."""
+    return weights.new_zeros(logits.shape).scatter_add(-1, ids.clamp(min=0), weights)
+
+
+def _typed_like(weights: Tensor, other: Tensor) -> Tensor:
+    """On a GPU, autocast gives the router's own softmax and sums in float32 too."""
+    return weights if weights.is_cuda and autocast_dtype(weights) else weights.to(other.dtype)
 
 
 def _drop_if_unused(node: Node) -> None:
@@ -31,38 +39,66 @@ def _drop_if_unused(node: Node) -> None:
                 _drop_if_unused(source)
 
 
+def _source_of_type(match: Match) -> Node | None:
+    """A node before the rule that has the type of its weights, or None for float32."""
+    node: Any = match.weights
+    while isinstance(node, Node) and node in match.steps:
+        name, *operands = step_of(node)
+        is_typed = name == "cast" or (name == "softmax" and operands[-1] is not None)
+        node = operands[-1] if is_typed else node.all_input_nodes[0]
+    return node if isinstance(node, Node) else None
+
+
 def _put_route_in(graph: Graph, match: Match) -> None:
     with graph.inserting_before(next(iter(graph.nodes))):
         chooser = graph.placeholder("moekit_chooser")
-    logits, bias = match.logits, match.bias
-    given = match.ids if match.top_k is None else None
-    before_cast = logits.all_input_nodes[0] if name_of(logits) == "float" else logits
-    order = list(graph.nodes)
-    last_input = max((node for node in (logits, bias, given) if node), key=order.index)
-    with graph.inserting_before(last_input.next):
-        if bias is not None and bias.op == "call_module":
-            bias = graph.call_module(
-                str(bias.target), (graph.call_function(_zero_scores, (logits,)),)
-            )
-        source = logits if match.is_dense else before_cast
-        routed = graph.call_method("route", (chooser, source, bias, given))
-        ids, weights = (graph.call_function(operator.getitem, (routed, place)) for place in (0, 1))
+    logits, bias, given = match.logits, match.bias, match.ids if match.top_k is None else None
+    # The router's own code goes on in the type that it had. Its results may stay in float32.
+    is_result = not match.is_dense and all(user.op == "output" for user in match.weights.users)
+    typed = None if is_result else _source_of_type(match)
+    inputs = logits, bias, given, typed, min(match.steps).prev
+    place = max(node for node in inputs if node is not None)
+    with graph.inserting_before(place.next):
+        routed = graph.call_method("route", (chooser, logits, bias, given))
+        ids, weights = (graph.call_function(operator.getitem, (routed, part)) for part in (0, 1))
+        if typed is not None:
+            weights = graph.call_function(_typed_like, (weights, typed))
         if match.is_dense:
-            weights = graph.call_function(spread, (logits, ids, weights))
-    for node in list(graph.find_nodes(op="call_function", target=operator.getitem, sort=False)):
-        if name_of(node.all_input_nodes[0]) == "topk" and not node.users:  # the values, unread
+            weights = graph.call_function(_spread, (logits, ids, weights))
+    for node in list(graph.nodes):
+        step = step_of(node)
+        if step[0] == "getitem" and step_of(step[1])[0] == "topk" and not node.users:
             graph.erase_node(node)
     match.weights.replace_all_uses_with(weights)
     _drop_if_unused(match.weights)
     if match.ids in graph.nodes:
         match.ids.replace_all_uses_with(ids, lambda user: user is not routed)
         _drop_if_unused(match.ids)
-    if any(name_of(node) == "topk" for node in graph.nodes):
+    is_chosen_twice = given is None and any(step_of(node)[0] == "topk" for node in graph.nodes)
+    if is_chosen_twice or any(user < routed for user in (*ids.users, *weights.users)):
         raise UnsupportedError("it has other uses for its top-k")
+    if not all(node.meta.get("grad", True) or node.op == "get_attr" for node in graph.nodes):
+        raise UnsupportedError("it turns gradients off for some of its steps")
+
+
+def may_start_over(graph: Graph) -> bool:
+    """Whether the steps before `route` leave nothing changed."""
+    (routed,) = next(iter(graph.nodes)).users
+    return not any(may_be_seen(node) for node in graph.nodes if node < routed)
+
+
+def returns_dense_weights(graph: Graph) -> bool:
+    """Whether its first result is `route`'s weights, in a row of all the experts."""
+    (results,) = graph.output_node().args
+    return isinstance(results, tuple) and getattr(results[0], "target", None) is _spread
 
 
 def _turns_autocast_off(graph: Graph) -> bool:
-    products = [n for n in graph.nodes if name_of(n) in _PRODUCTS or n.op == "call_module"]
+    products = [
+        node
+        for node in graph.nodes
+        if getattr(node.target, "__name__", node.target) in _PRODUCTS or node.op == "call_module"
+    ]
     states = {node.meta["autocast"] for node in products if "autocast" in node.meta}
     if len(states) > 1:
         raise UnsupportedError("it turns autocast off for only some of its products")
@@ -70,10 +106,9 @@ def _turns_autocast_off(graph: Graph) -> bool:
 
 
 def _without_autocast(forward: Callable[..., Any]) -> Callable[..., Any]:
-    def exact(router: Any, chooser: Any, *args: Any, **kwargs: Any) -> Any:
-        tokens = args[0] if args else next(iter(kwargs.values()))
+    def exact(router: Any, chooser: Any, tokens: Tensor, *others: Any) -> Any:
         with torch.autocast(tokens.device.type, enabled=False):
-            return forward(router, chooser, *args, **kwargs)
+            return forward(router, chooser, tokens, *others)
 
     return exact
 
@@ -82,9 +117,9 @@ def rewrite(graph: Graph, match: Match) -> Callable[..., Any]:
     """The result takes a router, an object whose `route` it calls, and the router's arguments."""
     _put_route_in(graph, match)
     code, is_exact = graph.python_code("self"), _turns_autocast_off(graph)
-    if (code.src, is_exact) not in _FUNCTIONS:
+    key = code.src, is_exact, *(node.target for node in graph.nodes)
+    if key not in _FUNCTIONS:
         names = dict(code.globals)
         exec(code.src, names)
-        forward = names["forward"]
-        _FUNCTIONS[code.src, is_exact] = _without_autocast(forward) if is_exact else forward
-    return _FUNCTIONS[code.src, is_exact]
+        _FUNCTIONS[key] = _without_autocast(names["forward"]) if is_exact else names["forward"]
+    return _FUNCTIONS[key]

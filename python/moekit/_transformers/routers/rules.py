@@ -1,27 +1,39 @@
-"""Finding the part of a router's graph that `route` can do, by running both on made-up logits."""
+"""Finding the steps of a router's graph that `route` does. No other step is ever replaced."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterable, Iterator
+import math
 from contextlib import suppress
-from itertools import product
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate, map_arg
 
-from moekit._ops.routing import route
-from moekit._transformers import probes
-from moekit._transformers.routers.tracing import UnsupportedError
+from moekit._transformers.graphs.proxies import UnsupportedError
+from moekit._transformers.graphs.steps import (
+    Found,
+    Step,
+    ancestors,
+    is_number,
+    match,
+    may_be_seen,
+    step_of,
+)
 
-_SCORES = "softmax", "sigmoid", "sqrt_softplus"
-# Rows of logits around these values. The lowest make scores so small that an epsilon shows.
-_CENTRES = (0.0,) * 48 + (-8.0, -16.0, -32.0, -48.0) * 4
-_ORDINARY = _CENTRES.count(0.0)
-_SOME_EXPERTS, _SOME_SLOTS = 64, 3
+_SCORES: dict[str, Step] = {
+    "softmax": ("softmax", "?logits", "?dim", "?dtype"),
+    "sigmoid": ("sigmoid", "?logits"),
+    "sqrt_softplus": ("sqrt", ("softplus", "?logits", 1, 20)),
+}
+_BEST_GROUPS = ("getitem", ("topk", "?ranks", "?top_groups", "?dim", True), 1)
+_IS_BEST = ("unsqueeze", ("scatter", ("zeros_like", "?ranks"), "?across", _BEST_GROUPS, 1), -1)
+_IS_ELIGIBLE = ("reshape", ("expand", _IS_BEST, -1, "?groups", "?size"), -1, "?width")
+_MASKED = ("masked_fill", "?keys", ("invert", ("bool", _IS_ELIGIBLE)), "?fill")
+_IN_GROUPS = ("reshape", "?keys", -1, "?groups", "?size")
+_GROUP_MAX = ("getitem", ("max", _IN_GROUPS, -1), 0)
+_GROUP_SUM = ("sum", ("getitem", ("topk", _IN_GROUPS, "?best", -1, True), 0), -1, False)
+_SUM = ("sum", "?weights", "?dim", True)
+_DENSE = ("scatter", ("full_like", "?logits", -math.inf), "?dim", "?ids", "?weights")
 
 
 class Match(NamedTuple):
@@ -30,218 +42,254 @@ class Match(NamedTuple):
     weights: Node
     options: dict[str, Any]
     bias: Node | None
-    """A tensor, or a submodule that adds one."""
     top_k: int | None
-    """None if the ids are looked up, not chosen."""
+    """None if the router's own code looks the ids up, or chooses them."""
     is_dense: bool
     """Whether the weights lie in a row of all the experts."""
+    shape: tuple[int | None, int | None]
+    """How many dimensions and experts the logits must have for the steps to mean this."""
+    steps: set[Node]
 
 
-# By the text of the graph, with names for nodes.
-_MATCHES: dict[str, list[Any]] = {}
+class _UnknownError(Exception):
+    pass
 
 
-def name_of(node: Node) -> str:
-    return getattr(node.target, "__name__", str(node.target)).rstrip("_")
+def _require(condition: Any) -> None:
+    if not condition:
+        raise _UnknownError
 
 
-def ancestors(node: Node, stop: Node | None = None) -> set[Node]:
-    found, waiting = set(), [node]
-    while waiting:
-        if (each := waiting.pop()) not in found:
-            found.add(each)
-            waiting += [] if each is stop else each.all_input_nodes
-    return found
+def _users(node: Node) -> set[Node]:
+    return {user for user in node.users if step_of(user)[0] != "dtype"}
 
 
-def _depends_on_tokens(node: Node) -> bool:
-    return next(iter(node.graph.nodes)) in ancestors(node)
+class _Reader:
+    """Reads back from the ids to the logits, and on from the ids to the weights."""
+
+    def __init__(self, ids: Node) -> None:
+        self.ids = ids
+        self.steps: set[Node] = set()
+        self.ranks: set[int] = set()
+        self.widths: set[int] = set()
+        self.options: dict[str, Any] = {"normalize": False, "scale": 1.0}
+        self.is_dense = False
+
+    def take(self, pattern: Step, value: Any, **known: Any) -> Found | None:
+        """Any "?dim" must be the last one, which only a rank can tell of a positive number."""
+        found = match(pattern, value, **known)
+        if found is None or not self._keeps_precision(found.get("dtype")):
+            return None
+        dim = found.get("dim", -1)
+        if type(dim) is not int or dim < -1:
+            return None
+        self.ranks |= {dim + 1} - {0}
+        self.steps |= found.nodes
+        return found
+
+    def _keeps_precision(self, dtype: Any) -> bool:
+        """A cast to float32, or to the type that the model runs in, is no part of a rule."""
+        if not isinstance(dtype, Node):
+            return dtype in (None, torch.float32)
+        name, *operands = step_of(dtype)
+        if name in ("reshape", "cast"):
+            return self._keeps_precision(operands[0 if name == "reshape" else 1])
+        is_tokens = dtype is next(iter(dtype.graph.nodes))
+        return is_tokens or dtype in self.steps or name in ("linear", "call")
+
+    def _uncast(self, value: Any) -> Any:
+        while found := self.take(("cast", "?source", "?dtype"), value, dtype=torch.float32):
+            value = found["source"]
+        return value
+
+    def _unwrapped(self, keys: Any) -> Any:
+        """Without what leaves their order alone."""
+        while True:
+            keys = self._uncast(keys)
+            if (found := match(("reshape", "?source", -1, "?width"), keys)) and self._is_scores(
+                found["source"]
+            ):
+                _require(type(found["width"]) is int)
+                self.ranks.add(2)
+                self.widths.add(found["width"])
+            elif not (found := match(("detach", "?source"), keys)):
+                return keys
+            self.steps |= found.nodes
+            keys = found["source"]
+
+    def _is_scores(self, value: Any) -> bool:
+        return _Reader(self.ids)._scores(_Reader(self.ids)._unwrapped(value))[0] is not None
+
+    def _scores(self, value: Any) -> tuple[str | None, Any]:
+        """The kind of score and its logits, or else None and the value as logits."""
+        value = self._uncast(value)
+        for score, pattern in _SCORES.items():
+            if found := self.take(pattern, value):
+                return score, self._uncast(found["logits"])
+        return None, value
+
+    def _groups(self, masked: Found, top_k: int) -> None:
+        known = {name: masked[name] for name in ("keys", "groups", "size")}
+        if self.take(_GROUP_MAX, masked["ranks"], **known):
+            best, group_score = 1, "max"
+        else:
+            _require(found := self.take(_GROUP_SUM, masked["ranks"], **known))
+            best = found["best"]  # type: ignore[index]
+            group_score = "max" if best == 1 else f"top{best}"
+        groups, size, kept, width = (masked[n] for n in ("groups", "size", "top_groups", "width"))
+        _require(all(type(number) is int for number in (groups, size, kept, width, best)))
+        _require(masked["across"] in (1, -1) and groups * size == width and top_k <= kept * size)
+        self.ranks.add(2)
+        self.widths.add(width)
+        self.options |= {"groups": groups, "top_groups": kept, "group_score": group_score}
+
+    def _bias(self, value: Any) -> Node:
+        _require(isinstance(value, Node))
+        found = self.take(("unsqueeze", "?bias", 0), value) or self.take(
+            ("cast", "?bias", "?dtype"), value
+        )
+        return self._bias(found["bias"]) if found else value
+
+    def choice(self, topk: Node) -> tuple[int, str | None, Node, Node | None]:
+        """k, the kind of score that ranks the experts, the logits and the bias."""
+        found: Any = self.take(("topk", "?keys", "?k", "?dim", True), topk)
+        _require(found and type(found["k"]) is int)
+        keys, bias = self._unwrapped(found["keys"]), None
+        if masked := self.take(_MASKED, keys):
+            self._groups(masked, found["k"])
+            keys = self._unwrapped(masked["keys"])
+        if (step := step_of(keys))[0] == "add" and any(map(self._is_scores, step[1:])):
+            self.steps.add(keys)
+            keys, bias = step[1:] if self._is_scores(step[1]) else step[:0:-1]
+        score, logits = self._scores(self._unwrapped(keys))
+        if masked:  # a zero puts an expert last only among keys that cannot be negative
+            _require(score and (masked["fill"] == -math.inf or (masked["fill"] == 0 and not bias)))
+        return found["k"], score, logits, None if bias is None else self._bias(bias)
+
+    def _next(self, weights: Node, pattern: Step, **known: Any) -> Found | None:
+        """The step that is done to the weights, if they have no other use."""
+        for user in _users(weights):
+            found = match(pattern, user, weights=weights, **known)
+            if found and all(node.meta["grad"] for node in found.nodes):
+                inner = found.nodes - {user}
+                if all(_users(node) <= found.nodes for node in (weights, *inner)):
+                    return self.take(pattern, user, weights=weights, **known)
+        return None
+
+    def _after_casts(self, weights: Node) -> Node:
+        while found := self._next(weights, ("cast", "?weights", "?dtype")):
+            weights = found["value"]
+        return weights
+
+    def _scored(self, picked: Node, logits: Node) -> tuple[str, Node]:
+        """For code that picks logits, and only then scores them."""
+        picked = self._after_casts(picked)
+        dense = self._next(picked, _DENSE, ids=self.ids)
+        if dense:
+            _require(self._uncast(dense["logits"]) is logits)
+            self.is_dense, picked = True, self._after_casts(dense["value"])
+        if found := self._next(picked, ("softmax", "?weights", "?dim", "?dtype")):
+            self.options["normalize"] = True
+            return "softmax", found["value"]
+        _require(found := self._next(picked, ("sigmoid", "?weights")))
+        return "sigmoid", found["value"]  # type: ignore[index]
+
+    def _normalized(self, weights: Node) -> Node:
+        found = self._next(weights, ("div", "?weights", _SUM))
+        if not found:
+            pattern = "div", "?weights", ("add", _SUM, "?epsilon")
+            tried = (match(pattern, user, weights=weights) for user in _users(weights))
+            if any(each and is_number(each["epsilon"]) and each["epsilon"] >= 0 for each in tried):
+                found = self._next(weights, pattern)
+        if not found:
+            return weights
+        self.options |= {"normalize": True, "epsilon": float(found.get("epsilon", 0))}
+        return found["value"]  # type: ignore[no-any-return]
+
+    def _scaled(self, weights: Node) -> Node:
+        for name, power in ("mul", 1), ("div", -1):
+            pattern = name, "?weights", "?number"
+            tried = (match(pattern, user, weights=weights) for user in _users(weights))
+            number = next((each["number"] for each in tried if each), None)
+            if is_number(number) and number and (found := self._next(weights, pattern)):
+                self.options["scale"] *= number**power
+                return self._scaled(self._after_casts(found["value"]))
+        return weights
+
+    def weights(self, picked: Node, score: str | None, logits: Node) -> Node:
+        """Goes as far as the steps are known. What follows stays the router's own code."""
+        _require(picked.meta["grad"])
+        if score is None:
+            score, picked = self._scored(picked, logits)
+        self.options["score"], weights = score, self._after_casts(picked)
+        if not self.options["normalize"]:
+            weights = self._after_casts(self._normalized(weights))
+        return self._scaled(weights)
+
+    def gathered(self) -> tuple[Node, str | None, Node]:
+        """The node that picks by the ids, the kind of score that it picks, and their logits."""
+        for user in self.ids.users:
+            if found := self.take(("gather", "?scores", "?dim", "?ids"), user, ids=self.ids):
+                score, logits = self._scores(found["scores"])
+                path = ancestors(found["scores"]) - ancestors(logits)
+                _require(all(node.meta["grad"] for node in path & self.steps))
+                return user, score, logits
+        raise _UnknownError
+
+    def finish(self, logits: Node, weights: Node, bias: Node | None, top_k: int | None) -> Match:
+        first, last = min(self.steps), max(self.steps)
+        between = (node for node in logits.graph.nodes if first < node < last)
+        _require(not any(map(may_be_seen, between)))
+        _require(len(self.ranks) < 2 and len(self.widths) < 2)
+        shape = min(self.ranks, default=None), min(self.widths, default=None)
+        return Match(
+            logits, self.ids, weights, self.options, bias, top_k, self.is_dense, shape, self.steps
+        )
 
 
-def _descendants(node: Node) -> list[Node]:
-    found = {node: None}
-    for each in node.graph.nodes:
-        if any(source in found for source in each.all_input_nodes):
-            found[each] = None
-    return list(found)
+def _part(topk: Node, place: int) -> Node | None:
+    parts = [user for user in topk.users if user.users and step_of(user)[2:] == (place,)]
+    _require(len(parts) < 2)
+    return parts[0] if parts else None
 
 
-def _numbers(nodes: Iterable[Node]) -> list[Any]:
-    found: list[Any] = []
-    for node in nodes:
-        map_aggregate((node.args, node.kwargs), found.append)
-    return sorted({value for value in found if type(value) in (int, float) and value > 0})
+def _with_choice(topk: Node, ids: Node) -> Match:
+    reader = _Reader(ids)
+    reader.steps.add(ids)
+    top_k, ranked_by, logits, bias = reader.choice(topk)
+    if (picked := _part(topk, 0)) is not None:
+        _require(bias is None and all(node.meta["grad"] for node in reader.steps))
+        _require(not any(step_of(node)[0] == "detach" for node in reader.steps))
+        reader.steps.add(picked)
+        score = ranked_by
+    else:
+        picked, score, source = reader.gathered()
+        _require(source is logits)
+    weights = reader.weights(picked, score, logits)
+    _require(ranked_by == reader.options["score"] or not (bias or "groups" in reader.options))
+    return reader.finish(logits, weights, bias, top_k)
 
 
-def _find_ids(graph: Graph) -> tuple[Node, Node | None]:
-    """The last top-k's indices and that top-k, or else the ids that scores are gathered by."""
-    for node in reversed(graph.nodes):
-        if name_of(node) == "topk":
-            for user in node.users:
-                if user.target in (operator.getitem, getattr) and user.args[1] in (1, "indices"):
-                    return user, node
-    for node in graph.nodes:
-        if name_of(node) == "gather" and not _depends_on_tokens(node.all_input_nodes[-1]):
-            return node.all_input_nodes[-1], None
-    raise UnsupportedError("it does not choose by top-k")
+def _without_choice(ids: Node, is_top_k: bool) -> Match:
+    reader = _Reader(ids)
+    picked, score, logits = reader.gathered()
+    _require(is_top_k or logits not in ancestors(ids))  # else there may be more ids than these
+    return reader.finish(logits, reader.weights(picked, score, logits), None, None)
 
 
-class _Trial:
-    """The values that a graph's nodes take when `logits` is made up, and so are other inputs."""
-
-    def __init__(self, router: Any, logits: Node, ids: Node, shape: tuple[int, ...]) -> None:
-        self.router, self.experts = router, shape[-1]
-        self.later = _descendants(logits)
-        self.logits = 1.5 * probes.normal(*shape) + torch.tensor(_CENTRES)[:, None].float()
-        self.values: dict[Node, Any] = {logits: self.logits.requires_grad_().clone()}
-        self.biases: dict[Node, Tensor] = {}
-        if ids not in self.later:
-            self.values[ids] = probes.normal(*shape).topk(_SOME_SLOTS).indices
-        for node in self.later[1:]:
-            try:
-                self.values[node] = self._run(node)
-            except Exception:  # this shape does not suit it
-                self.values[node] = None
-
-    def _made_up(self, node: Node) -> Any:
-        if node.target is getattr and node.args[1] in ("dtype", "device"):
-            return getattr(self.logits, str(node.args[1]))
-        self.biases[node] = 0.1 * probes.normal(self.experts)
-        return self.biases[node]
-
-    def _value(self, node: Node) -> Any:
-        if node not in self.values:
-            self.values[node] = self._made_up(node)
-        value = self.values[node]
-        if value is None:
-            raise ValueError(node.name)
-        return value.clone() if isinstance(value, Tensor) else value  # the next step may change it
-
-    def _run(self, node: Node) -> Any:
-        args: Any = map_arg(node.args, self._value)
-        kwargs: Any = map_arg(node.kwargs, self._value)
-        if node.op == "call_method":
-            return getattr(args[0], str(node.target))(*args[1:], **kwargs)
-        if node.op == "call_module":
-            module = self.router.get_submodule(node.target)
-            if any(each.numel() > self.experts for each in module.parameters()):
-                return None
-            twin = probes.stand_in(module, lambda real: 0.1 * probes.normal(*real.shape))
-            if any(isinstance(value, Tensor) for value in vars(twin).values()):
-                self.biases[node] = twin(torch.zeros_like(self.logits[:1]).detach())
-            return twin(*args, **kwargs)
-        return node.target(*args, **kwargs) if callable(node.target) else None
-
-    def has_rows(self, node: Node) -> bool:
-        value = self.values.get(node)
-        return isinstance(value, Tensor) and value.shape[:-1] == self.logits.shape[:-1]
-
-    def leaves_some_out(self, ids: Node) -> bool:
-        return self.has_rows(ids) and self.values[ids].shape[-1] < self.experts
-
-
-def _groups(trial: _Trial, topk: Node) -> dict[str, Any]:
-    """An earlier top-k chooses groups, and one before that gives each group its score."""
-    core = ancestors(topk) - {topk}
-    earlier = [node for node in trial.later if node in core and name_of(node) == "topk"]
-    if not earlier:
-        return {}
-    kept = [trial.values[node].indices.shape[-1] for node in earlier]
-    return {
-        "groups": trial.values[earlier[-1].all_input_nodes[0]].shape[-1],
-        "top_groups": kept[-1],
-        "group_score": f"top{kept[0]}" if len(kept) > 1 else "max",
-    }
-
-
-def _weighings(trial: _Trial, core: set[Node]) -> Iterator[dict[str, Any]]:
-    numbers = _numbers(core.intersection(trial.later[1:]))
-    scales = dict.fromkeys([1.0, *map(float, numbers), *(1 / number for number in numbers)])
-    sums = [{"epsilon": number} for number in numbers if number < 1e-2]
-    for score, sum_rule, scale in product(_SCORES, [*sums, {}, {"normalize": False}], scales):
-        yield {"score": score, "scale": scale, **sum_rule}
-
-
-def _agree(ours: Tensor, theirs: Tensor, logits: Tensor) -> bool:
-    if ours.shape != theirs.shape or not ours.allclose(theirs.float(), rtol=2e-5, atol=1e-7):
-        return False
-    pull = probes.normal(*ours.shape)
-    gradients = [
-        torch.autograd.grad(each, logits, pull, retain_graph=True)[0][..., :_ORDINARY, :]
-        for each in (ours, theirs.float())
-    ]
-    return gradients[0].allclose(gradients[1], rtol=1e-3, atol=1e-5 * float(ours.detach().max()))
-
-
-def _match(trial: _Trial, ids: Node, topk: Node | None) -> Match | None:
-    logits, their_ids = trial.later[0], trial.values[ids]
-    top_k = their_ids.shape[-1]
-    groups = _groups(trial, topk) if topk else {}
-    biases = [None] + [
-        node
-        for node in trial.biases
-        if topk
-        and node in ancestors(topk)
-        and (node in trial.later or not _depends_on_tokens(node))
-    ]
-    for weights in reversed(_descendants(topk or ids)):
-        theirs, core = trial.values.get(weights), ancestors(weights, logits)
-        # An id may only pick a score: what is done for one expert alone could escape the trial.
-        picks = all(name_of(user) in ("gather", "scatter") for user in ids.users if user in core)
-        if not (picks and trial.has_rows(weights) and theirs.requires_grad):  # type: ignore[union-attr]
-            continue
-        is_dense = theirs.shape[-1] != top_k  # type: ignore[union-attr]
-        for options in _weighings(trial, core):
-            ours = route(trial.logits, top_k, ids=their_ids, **options)[1]
-            ours = spread(trial.logits, their_ids, ours) if is_dense else ours
-            if not _agree(ours, theirs, trial.logits):  # type: ignore[arg-type]
-                continue
-            if topk is None:
-                return Match(logits, ids, weights, options, None, None, is_dense)
-            for bias in biases:
-                values = None if bias is None else trial.biases[bias]
-                chosen = route(trial.logits, top_k, bias=values, **options, **groups)[0]
-                if torch.equal(chosen.long().sort().values, their_ids.sort().values):
-                    return Match(logits, ids, weights, options | groups, bias, top_k, is_dense)
+def find(graph: Graph) -> Match | None:
+    """Ids that come about in an unknown way are only weighed."""
+    steps = [(node, step_of(node)) for node in reversed(graph.nodes)]
+    topk = next((node for node, step in steps if step[0] == "topk"), None)
+    gathered_by = next((step[3] for _, step in steps if step[0] == "gather"), None)
+    if topk is None and gathered_by is None:
+        raise UnsupportedError("it does not choose by top-k")
+    with suppress(_UnknownError):
+        ids: Any = gathered_by if topk is None else _part(topk, 1)
+        _require(isinstance(ids, Node))
+        if topk is not None:
+            with suppress(_UnknownError):
+                return _with_choice(topk, ids)
+            _require(_part(topk, 0) is None)
+        return _without_choice(ids, topk is not None)
     return None
-
-
-def spread(logits: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """The weights in a row of all the experts. No expert, whose weight is 0, adds to the first."""
-    return torch.zeros_like(logits).scatter_add(-1, ids.clamp(min=0), weights.to(logits.dtype))
-
-
-def _numbers_of_experts(router: Any, graph: Graph) -> list[int]:
-    """Only groups and submodules fix it."""
-    counts = [number for number in _numbers(graph.nodes) if type(number) is int]
-    counts += [each.shape[-1] for child in router.children() for each in child.parameters()]
-    return list(dict.fromkeys([_SOME_EXPERTS, *(count for count in counts if 1 < count <= 4096)]))
-
-
-def _search(router: Any, graph: Graph) -> Match:
-    """Takes the latest logits that serve, and the latest weights."""
-    ids, topk = _find_ids(graph)
-    scored = ancestors(topk) - {topk} if topk else ancestors(next(iter(ids.users))) - ancestors(ids)
-    candidates = [
-        node for node in reversed(graph.nodes) if node in scored and _depends_on_tokens(node)
-    ]
-    counts = _numbers_of_experts(router, graph)
-    for batch, logits in product([(), (1,)], candidates):
-        trials = (_Trial(router, logits, ids, (*batch, len(_CENTRES), count)) for count in counts)
-        trial = next((each for each in trials if each.leaves_some_out(ids)), None)
-        with suppress(ValueError):  # sizes that `route` refuses
-            if trial and (match := _match(trial, ids, topk)):
-                return match
-    raise UnsupportedError("`route` cannot express its rule")
-
-
-def find(router: Any, graph: Graph) -> Match:
-    """A search takes up to 0.2 s, and a model's routers mostly have one graph."""
-    if known := _MATCHES.get(text := str(graph)):
-        nodes = {node.name: node for node in graph.nodes}
-        return Match(*(nodes[part] if isinstance(part, str) else part for part in known))
-    with probes.plain_cpu():
-        match = _search(router, graph)
-    if all(node.op != "call_module" for node in _descendants(match.logits)[1:]):
-        _MATCHES[text] = [part.name if isinstance(part, Node) else part for part in match]
-    return match

@@ -83,7 +83,7 @@ class _Shared:
 
 def _is_fused(router: Any) -> bool:
     override = overrides.override_of(router)
-    return overrides.is_reached(router) and override.rule_for(router).why_not is None
+    return overrides.is_reached(router) and override.rule(router) is not None
 
 
 @contextmanager

@@ -1,0 +1,87 @@
+"""All that a trace took for granted, which is checked each time that its result is used."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from moekit._torch import shortcuts
+
+Path = tuple[str, ...]
+ABSENT = object()
+_ZERO = "deepspeed.runtime.zero"
+_LEAVE_RESULTS = _ZERO, "torch.distributed.fsdp", "transformers.utils.output_capturing"
+
+
+def _comes_from(hook: Any, packages: tuple[str, ...]) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(packages)
+
+
+def has_hooks(module: Any) -> bool:
+    """ZeRO-3 hooks every module, but has nothing to do for one without parameters."""
+    hooks = shortcuts.hooks_of(module)
+    if not hooks:
+        return False
+    return not all(_comes_from(hook, (_ZERO,)) for hook in hooks) or bool([*module.parameters()])
+
+
+def may_be_changed_by_hooks(module: Any) -> bool:
+    """Those that collect a model's outputs, or gather its shards, leave results as they are."""
+    return not all(_comes_from(hook, _LEAVE_RESULTS) for hook in shortcuts.hooks_of(module))
+
+
+def _at(module: Any, path: Path) -> Any:
+    for name in path:
+        module = getattr(module, name, ABSENT)
+    return module
+
+
+def _differs(value: Any, expected: Any) -> bool:
+    return value is not expected and (type(value) is not type(expected) or value != expected)
+
+
+class Guards:
+    """Paths start at the traced module and name no instance, so they also serve its copies."""
+
+    def __init__(self) -> None:
+        self._own: dict[Path, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._hooks: dict[Path, bool] = {}
+        self._outer: list[tuple[Any, str, Any]] = []
+
+    def value(self, path: Path, name: str, value: Any) -> None:
+        self._own.setdefault(path, ({}, {}))[0][name] = value
+
+    def method(self, path: Path, name: str, function: Any) -> None:
+        """One that the class defines, and the instance does not hide."""
+        self._own.setdefault(path, ({}, {}))[1][name] = function
+
+    def forward(self, path: Path, module: Any) -> None:
+        """Whichever one a call of the module reaches now."""
+        if "forward" in vars(module):
+            self.value(path, "forward", module.forward)
+        else:
+            self.method(path, "forward", type(module).forward)
+
+    def hooks(self, path: Path, are_there: bool) -> None:
+        self._own.setdefault(path, ({}, {}))
+        self._hooks[path] = are_there
+
+    def outer(self, holder: Any, name: str, value: Any) -> None:
+        """A global, or an attribute of a class or of a Python module."""
+        if not any(other is holder and its == name for other, its, _ in self._outer):
+            self._outer.append((holder, name, value))
+
+    def hold_for(self, module: Any) -> bool:
+        for path, (values, methods) in self._own.items():
+            part = _at(module, path)
+            for name, value in values.items():
+                if _differs(getattr(part, name, ABSENT), value):
+                    return False
+            for name, function in methods.items():
+                if getattr(type(part), name, None) is not function or name in part.__dict__:
+                    return False
+            if path in self._hooks and has_hooks(part) != self._hooks[path]:
+                return False
+        for holder, name, value in self._outer:
+            if _differs(getattr(holder, name, ABSENT), value):
+                return False
+        return True
