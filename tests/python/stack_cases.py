@@ -87,7 +87,7 @@ def compare(case, expected, model, tokens):
         assert runs_moekit(lambda: model(tokens))
         with moekit.record(model) as routes:
             model(tokens.flip(1))
-        with moekit.replay(model, routes), moekit.record(model) as seen:
+        with moekit.replay(model, routes, input_ids=tokens), moekit.record(model) as seen:
             model(tokens)
     assert len(routes) == 2
     assert_close(seen, routes)

@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ def recorded(model, tokens, **inputs):
 
 def without_tokens(routes):
     """As a server returns them, and as the first release recorded them."""
-    return {name: ids.clone() for name, ids in routes.items()}
+    return {name: torch.tensor(ids.tolist(), dtype=ids.dtype) for name, ids in routes.items()}
 
 
 def rerouted(model):
@@ -58,7 +59,7 @@ def test_forced_ids_keep_router_gradients(device, is_fused):
             router.forward = lambda x, r=router: route_by_hand(r, x)
     routes = recorded(moekit.patch(model), random_tokens(device))
     assert ("route (" in moekit.describe(model)) == is_fused
-    with moekit.replay(model, routes), moekit.record(model) as seen:
+    with moekit.replay(model, routes, input_ids=tokens), moekit.record(model) as seen:
         got = logits_and_gradients(model, tokens)
     assert_close(seen, routes)
     assert not torch.equal(recorded(model, tokens)[FIRST], routes[FIRST])
@@ -121,6 +122,9 @@ def test_every_decoding_mode_is_recorded_along_the_sequences_it_returns(mode, de
         assert (routes[FIRST][mask & ~was_run] == -1).all() and (mask & ~was_run).any()
     for name, ids in recorded(model, tokens, **inputs).items():
         assert torch.equal(routes[name][was_run], ids[was_run])
+    tokens = getattr(result, "sequences", result)  # with the last, which chooses for itself
+    mask = tokens.cumsum(1) > 0
+    inputs = dict(attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0))
     free = model(tokens, **inputs).logits
     with moekit.replay(model, routes):
         assert_close(model(tokens, **inputs).logits[mask], free[mask])
@@ -148,11 +152,17 @@ def test_generation_from_embeddings_and_from_a_cache():
 @pytest.mark.parametrize("use_cache", [True, False])
 def test_generation_replays(use_cache, knows_tokens):
     model = moekit.patch(small_model("mixtral"))
-    routes = recorded(model, random_tokens(length=13))
-    routes = routes if knows_tokens else without_tokens(routes)
+    prompts, options = (
+        random_tokens(),
+        dict(max_new_tokens=5, min_new_tokens=5, use_cache=use_cache),
+    )
+    routes = without_tokens(recorded(model, random_tokens(length=13)))
     with moekit.replay(model, routes), moekit.record(model) as seen:
-        model.generate(random_tokens(), max_new_tokens=5, min_new_tokens=5, use_cache=use_cache)
+        tokens = model.generate(prompts, **options)
     assert_close(seen, routes)
+    with moekit.replay(model, seen if knows_tokens else routes):
+        assert torch.equal(model.generate(prompts, **options), tokens)
+    assert not torch.equal(model.generate(prompts, **options), tokens)
 
 
 @pytest.fixture
@@ -191,9 +201,9 @@ def test_what_cannot_be_aligned_raises(sampled):
     trainer, routes, sequences, _ = sampled
     known, other = sequences[1][None], random_tokens(batch=2)
     for tokens, cause in [
-        (torch.cat([known, other]), "row 1 was not recorded, and the others"),
-        (random_tokens(batch=3), "row 0 was not recorded, and the others, or its padding"),
-        (torch.cat([known, known[:, :1]], 1), "row 0 was not recorded, and expected a batch of 1"),
+        (torch.cat([known, other]), "row 1 was not recorded"),
+        (random_tokens(batch=3), "row 0 was not recorded"),
+        (torch.cat([known, known[:, :1]], 1), "row 0 was not recorded"),
     ]:
         with pytest.raises(ValueError, match=cause):
             replayed(trainer, routes, tokens)
@@ -228,7 +238,9 @@ def checkpointed(model, kind):
 
 
 @pytest.mark.parametrize("backward", ["together", "in_turn", "after_the_block"])
-@pytest.mark.parametrize("kind", ["reentrant", "plain", "wrapper", "nested", "whole"])
+@pytest.mark.parametrize(
+    "kind", ["reentrant", "plain", "wrapper", "nested", "whole", "whole_reentrant"]
+)
 def test_any_order_of_passes_under_checkpointing(kind, backward, device):
     sampler = moekit.patch(small_model("qwen3_moe", device))
     batches = [random_tokens(device) for _ in range(3)]
@@ -237,11 +249,14 @@ def test_any_order_of_passes_under_checkpointing(kind, backward, device):
     trainer = rerouted(sampler)
 
     def gradients(model, whole):
-        def loss(tokens):
-            return model(tokens, labels=tokens, use_cache=False).loss
+        def loss(tokens, factor):
+            return factor * model(tokens, labels=tokens, use_cache=False).loss
 
         def run(tokens):
-            return checkpoint(loss, tokens, use_reentrant=False) if whole else loss(tokens)
+            inputs = tokens, torch.ones((), device=device, requires_grad=True)
+            if not whole:
+                return loss(*inputs)
+            return checkpoint(loss, *inputs, use_reentrant=kind == "whole_reentrant")
 
         losses = [run(batches[2])]  # this one chooses for itself
         with moekit.replay(model, routes):
@@ -254,13 +269,23 @@ def test_any_order_of_passes_under_checkpointing(kind, backward, device):
         assert not any(module._forward_pre_hooks for module in model.modules())
         return [p.grad for p in model.parameters()]
 
-    got = gradients(checkpointed(trainer, kind), kind == "whole")
+    got = gradients(checkpointed(trainer, kind), kind.startswith("whole"))
     assert_close(got, gradients(trainer, False))
+
+
+def test_a_checkpointed_pass_that_is_dropped_leaves_no_hook():
+    model, tokens = moekit.patch(small_model("mixtral")), random_tokens()
+    with moekit.replay(model, recorded(model, tokens)):
+        logits = checkpoint(lambda: model(tokens, use_cache=False).logits, use_reentrant=False)
+    assert model._forward_pre_hooks
+    del logits
+    gc.collect()
+    assert not model._forward_pre_hooks
 
 
 def test_a_model_that_was_compiled_earlier_is_replayed():
     model, tokens = moekit.patch(small_model("mixtral")), random_tokens()
-    routes = recorded(model, random_tokens())
+    routes = recorded(rerouted(model), tokens)
     model.model.layers[0].compile(backend="eager")
     free = model(tokens).logits
     assert_close(replayed(model, routes, tokens), routes)
@@ -293,7 +318,7 @@ def test_refusals(family):
         with pytest.raises(ValueError, match="routes: expected the names"):
             replayed(model, wrong, tokens)
     for change, error, cause in [
-        (lambda ids: ids[:, :8], ValueError, "with 9 positions"),
+        (lambda ids: ids[:, :8], ValueError, "row 0 was not recorded"),
         (lambda ids: ids[..., :1], ValueError, r"expected shape \[batch, positions, 2\]"),
         (lambda ids: ids[0], ValueError, r"expected shape \[batch, positions, k\]"),
         (lambda ids: ids + 50, ValueError, "ids"),

@@ -80,6 +80,7 @@ NEXT_NODE_NUMBER = _find("autograd._get_sequence_nr") or _find("_C._autograd._ge
 _RUNNING_NODE = _find("_C._current_autograd_node")
 RUNNING_BACKWARD_PASS = _find("_C._current_graph_task_id")
 AFTER_BACKWARD_PASS = _find("autograd.Variable._execution_engine.queue_callback")
+KEEPS_GRAPH = _find("_C._autograd._get_current_graph_task_keep_graph") or _always
 NUMBERS_NODES = all((NEXT_NODE_NUMBER, _RUNNING_NODE, RUNNING_BACKWARD_PASS, AFTER_BACKWARD_PASS))
 
 

@@ -45,19 +45,28 @@ def record(model: Any) -> AbstractContextManager[dict[str, Array]]:
     """Collects a patched model's ids: on leaving, each router's name maps to [batch, position, k].
 
     For `generate`, in any mode, the rows are those of the sequences that it returns, without their
-    last tokens. Passes over other sequences follow along the positions.
+    last tokens. Passes over other sequences follow along the positions. The ids keep their tokens
+    when they are copied, moved, sliced, joined or saved.
     """
     from moekit._transformers.routes import recording
 
     return recording.record(model)
 
 
-def replay(model: Any, routes: Mapping[str, Array]) -> AbstractContextManager[None]:
+def replay(
+    model: Any,
+    routes: Mapping[str, Array],
+    *,
+    input_ids: Array | None = None,
+    attention_mask: Array | None = None,
+) -> AbstractContextManager[None]:
     """Forces recorded ids on a patched model. The weights, and their gradients, are its own.
 
     Each sequence gets the ids that it was recorded with, wherever it now lies in a padded or packed
-    batch. Routes that do not know their tokens, or know others, apply by row and position.
+    batch, and one that was not recorded raises ValueError. `input_ids` and `attention_mask` state
+    whose the ids are, as for ids from a server. Without them, those serve one batch, by row and
+    position.
     """
     from moekit._transformers.routes import replaying
 
-    return replaying.replay(model, routes)
+    return replaying.replay(model, routes, input_ids, attention_mask)

@@ -14,6 +14,7 @@ from moekit._ops.fp8 import dequantize
 from moekit._ops.routing import Plan
 from moekit._ops.routing import plan as make_plan
 from moekit._ops.rows import combine, permute
+from moekit._torch.autocast import is_few
 from moekit._torch.gate import autocast_dtype
 from moekit._torch.products import grouped_product
 from moekit._transformers.choice import own_products_win
@@ -130,6 +131,8 @@ def run(experts: Any, form: Form, tokens: Tensor, ids: Tensor, weights: Tensor) 
     down = experts.down_proj
     x = for_product(tokens, down)
     own_products = form.needs_own_products or own_products_win(x, ids.numel(), down)
+    if not own_products and autocast_dtype(x) and down.dtype != x.dtype:
+        own_products = is_few(ids.numel(), down)  # PyTorch's would need every expert cast
     if form.whole is None or not own_products:
         y = _in_steps(experts, form, x, ids, weights, own_products)
     else:

@@ -23,6 +23,26 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     return result.view(*input.shape[:-1], weight.shape[0])
 
 
+def _matmul(input: Tensor, other: Tensor) -> Any:
+    is_layer = other.ndim == 2 and input.ndim > 1 and input.is_floating_point()
+    return _linear(input, other.mT.contiguous()) if is_layer else torch.matmul(input, other)
+
+
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor) -> Any:
+    is_bias = input.shape == mat2.shape[1:]
+    return _linear(mat1, mat2.mT.contiguous(), input) if is_bias else input + _matmul(mat1, mat2)
+
+
+# By name, as ZeRO-3 replaces `functional.linear` with code that calls the others.
+_PRODUCTS: dict[str, Callable[..., Any]] = {
+    "linear": _linear,
+    "addmm": _addmm,
+    "matmul": _matmul,
+    "__matmul__": _matmul,
+    "mm": _matmul,
+}
+
+
 def _silu(input: Tensor, inplace: bool = False) -> Any:
     return input.copy_(activate(input.clone(), "silu")) if inplace else activate(input, "silu")
 
@@ -49,8 +69,9 @@ class _Invariant(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is functional.linear:
-            func = _linear
+        name = getattr(func, "__name__", "")
+        if name in _PRODUCTS and (name == "linear" or not kwargs):
+            func = _PRODUCTS[name]
         elif func in _ON_CPU and args and args[0].is_cpu and args[0].ndim > 1:
             func = _ON_CPU[func]
         return func(*args, **kwargs or {})

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from transformers.modeling_utils import PreTrainedModel
+
 from moekit._transformers import experts, llama4, overrides, settings, whole_block
 from moekit._transformers.invariance import Block
 from moekit._transformers.layers import Layer, is_llama4, layers_of
 from moekit._transformers.packed import is_packed
 from moekit._transformers.routers import fused
+from moekit._transformers.settings import NAME
 
 
 def is_patched(layer: Layer) -> bool:
@@ -52,7 +55,12 @@ def unpatch(model: Any) -> None:
 
 
 def switch_off(model: Any) -> None:
-    for layer in layers_of(model):
+    layers = layers_of(model)
+    for part in model.modules():  # a model that asked for moekit by name gets its default
+        if isinstance(part, PreTrainedModel) and part.config._experts_implementation == NAME:
+            default = part.get_correct_experts_implementation(None)  # type: ignore[arg-type]
+            part.config._experts_implementation_internal = default
+    for layer in layers:
         for module in layer.experts:
             if not is_llama4(module):
                 settings.switch_off(module)

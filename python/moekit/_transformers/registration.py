@@ -1,4 +1,4 @@
-"""Making the name "moekit" known to transformers, whichever of the two is imported first."""
+"""Making moekit known to transformers, and recorded ids to PyTorch, whichever is imported first."""
 
 from __future__ import annotations
 
@@ -10,21 +10,22 @@ from types import ModuleType
 from typing import Any
 
 _MODELS = "transformers.modeling_utils"
+_FOLLOWERS = {"torch": "moekit._transformers.routes.ids", _MODELS: "moekit._transformers.selection"}
 
 
 def register() -> None:
-    importlib.import_module("moekit._transformers.selection")
+    importlib.import_module(_FOLLOWERS[_MODELS])
 
 
-def _try_to_register() -> None:
+def _try_to_follow(name: str) -> None:
     # A transformers or PyTorch that is too old for `patch` must still import. `patch` says why.
     with suppress(Exception):
-        register()
+        importlib.import_module(_FOLLOWERS[name])
 
 
 class _Finder:
     def find_spec(self, name: str, *place: Any) -> ModuleSpec | None:
-        if name != _MODELS:
+        if name not in _FOLLOWERS:
             return None
         others = (finder for finder in sys.meta_path if not isinstance(finder, _Finder))
         spec = next(filter(None, (finder.find_spec(name, *place) for finder in others)), None)
@@ -32,17 +33,17 @@ class _Finder:
             loader: Any = spec.loader
             execute = loader.exec_module
 
-            def execute_and_register(module: ModuleType) -> None:
+            def execute_and_follow(module: ModuleType) -> None:
                 execute(module)
-                if module.__name__ == _MODELS:
-                    _try_to_register()
+                if module.__name__ == name:
+                    _try_to_follow(name)
 
-            loader.exec_module = execute_and_register
+            loader.exec_module = execute_and_follow
         return spec
 
 
 def register_once_imported() -> None:
-    if _MODELS in sys.modules:
-        _try_to_register()
-    else:
+    for name in _FOLLOWERS.keys() & sys.modules.keys():
+        _try_to_follow(name)
+    if _MODELS not in sys.modules:
         sys.meta_path.insert(0, _Finder())

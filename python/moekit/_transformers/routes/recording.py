@@ -13,13 +13,10 @@ from torch.nn.functional import pad
 
 from moekit._transformers.layers import Layer
 from moekit._transformers.routes.choices import Choice
+from moekit._transformers.routes.ids import carrying
 from moekit._transformers.routes.runs import Inputs, Run
-from moekit._transformers.routes.sequences import Sequences, columns, look_up, scramble
+from moekit._transformers.routes.sequences import Origins, columns, look_up, scramble
 from moekit._transformers.routes.watcher import Call, Watcher, is_recomputing, name_of_visit
-
-# The attribute in which recorded ids carry their tokens and marks. `torch.save` keeps it, and
-# whatever makes a new tensor, which may have other rows, drops it.
-SEQUENCES = "moekit_sequences"
 
 
 class _Pass:
@@ -28,9 +25,9 @@ class _Pass:
 
 
 class _Layout(NamedTuple):
-    sequences: Sequences
+    origins: Origins
     sources: Tensor
-    """For each of their tokens, its place among all the passes' tokens, or -1."""
+    """For each token, its place among all the passes' tokens, or -1."""
 
 
 def _within_groups(keys: Tensor, run: Run) -> Tensor:
@@ -43,16 +40,16 @@ def _lay_out(passes: tuple[_Pass, ...]) -> _Layout:
     runs: defaultdict[Run, list[_Pass]] = defaultdict(list)
     for each in passes:
         runs[each.run].append(each)
-    sequences = Sequences.side_by_side([run.sequences for run in runs])
+    origins = Origins.side_by_side([r.whole.origins(r.has_sequel, r.first_column) for r in runs])
     sources, earlier = [], 0
     for run, its_passes in runs.items():
         keys = torch.cat([_within_groups(each.keys, run).flatten() for each in its_passes])
         wanted = _within_groups(run.whole.keys_by_column()[:, run.first_column :], run)
         found = look_up(keys, wanted)
-        below = (0, 0, 0, len(sequences.tokens) - len(found))
+        below = (0, 0, 0, len(origins.tokens) - len(found))
         sources.append(pad(found.where(found < 0, found + earlier), below, value=-1))
         earlier += len(keys)
-    return _Layout(sequences, torch.cat(sources, 1))
+    return _Layout(origins, torch.cat(sources, 1))
 
 
 class _Recorder(Watcher):
@@ -74,10 +71,9 @@ class _Recorder(Watcher):
         for name, by_pass in self.ids.items():
             if (passes := tuple(by_pass)) not in layouts:
                 layouts[passes] = _lay_out(passes)
-            sequences, sources = layouts[passes]
+            origins, sources = layouts[passes]
             ids = pad(torch.cat(list(by_pass.values())), (0, 0, 0, 1), value=-1)[sources]
-            setattr(ids, SEQUENCES, tuple(sequences))
-            yield name, ids
+            yield name, carrying(ids, origins)
 
 
 @contextmanager

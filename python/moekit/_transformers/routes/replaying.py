@@ -13,11 +13,12 @@ from torch.nn.functional import pad
 
 from moekit._torch import shortcuts
 from moekit._transformers.layers import Layer, unwrapped_name
-from moekit._transformers.routes.alignment import Aligner
+from moekit._transformers.routes.alignment import ByPosition, ByTokens, MisplacedError
+from moekit._transformers.routes.checkpoints import checkpoints_around, while_pending
 from moekit._transformers.routes.choices import Choice
-from moekit._transformers.routes.recording import SEQUENCES
+from moekit._transformers.routes.ids import origins_of
 from moekit._transformers.routes.runs import Inputs, Run
-from moekit._transformers.routes.sequences import Sequences
+from moekit._transformers.routes.sequences import Origins, Sequences
 from moekit._transformers.routes.watcher import (
     Call,
     Watcher,
@@ -38,11 +39,36 @@ def _stack_of(name: str) -> str:
     return re.split(r"\.\d+\.", name)[0]
 
 
+def _as_tensor(given: Any) -> Tensor:
+    return (
+        given.as_subclass(Tensor)
+        if isinstance(given, Tensor)
+        else torch.tensor(given, device="cpu")
+    )
+
+
+def _stated(input_ids: Any, attention_mask: Any) -> Sequences | None:
+    if input_ids is None:
+        if attention_mask is not None:
+            raise ValueError("attention_mask: expected none without input_ids, got one")
+        return None
+    tokens = _as_tensor(input_ids).cpu()
+    if tokens.is_floating_point() or tokens.ndim != 2:
+        got = f"{tokens.dtype} {list(tokens.shape)}"
+        raise ValueError(f"input_ids: expected integers [batch, positions], got {got}")
+    mask = torch.ones_like(tokens) if attention_mask is None else _as_tensor(attention_mask).cpu()
+    if mask.shape != tokens.shape:
+        raise ValueError(
+            f"attention_mask: expected shape {list(tokens.shape)}, got {list(mask.shape)}"
+        )
+    return Sequences(tokens.long(), (mask != 0).to(torch.int8))
+
+
 class _Routes:
     """One router's."""
 
-    def __init__(self, name: str, given: Any) -> None:
-        ids = given if isinstance(given, Tensor) else torch.tensor(given, device="cpu")
+    def __init__(self, name: str, given: Any, stated: Sequences | None) -> None:
+        ids = _as_tensor(given)
         if ids.is_floating_point() or ids.dtype == torch.bool:
             raise TypeError(f"routes[{name!r}]: expected integers, got {ids.dtype}")
         if ids.ndim != 3:
@@ -55,11 +81,26 @@ class _Routes:
         )
         # Place -1 is the added row.
         self.ids = pad(ids.flatten(0, 1).to(wide), (0, 0, 0, 1), value=-1)
-        carried = getattr(given, SEQUENCES, None)
-        self.carried = carried if carried and carried[0].shape == ids.shape[:2] else None
+        self.origins = origins_of(given) if stated is None else self._origins_in(stated)
+        if self.origins is not None and self.origins.keys.shape != (*ids.shape[:2], 1):
+            raise ValueError(f"routes[{name!r}]: its last dimension holds several tokens' ids")
 
-    def aligner(self) -> Aligner:
-        return Aligner(self.shape, self.carried and Sequences(*(x.cpu() for x in self.carried)))
+    def _origins_in(self, stated: Sequences) -> Origins:
+        rows, width = self.shape[:2]
+        if stated.tokens.shape not in ((rows, width), (rows, width + 1)):
+            raise ValueError(
+                f"input_ids: expected shape [{rows}, {width}] or one more position, "
+                f"like routes[{self.name!r}], got {list(stated.tokens.shape)}"
+            )
+        return Sequences(*(part[:, :width] for part in stated)).origins(stated.width > width)
+
+    def lies_as(self, other: _Routes) -> bool:
+        if self.origins is None or other.origins is None:
+            return self.origins is other.origins and self.shape[:2] == other.shape[:2]
+        return all(map(torch.equal, self.origins, other.origins))
+
+    def aligner(self) -> ByPosition | ByTokens:
+        return ByPosition(self.shape) if self.origins is None else ByTokens(self.origins)
 
 
 def _may_repeat(again: Call, call: Call, node: int) -> bool:
@@ -77,11 +118,14 @@ class _Place:
 
 
 class _Player(Watcher):
-    def __init__(self, model: Any, routes: Mapping[str, Any]) -> None:
+    def __init__(self, model: Any, routes: Mapping[str, Any], stated: Sequences | None) -> None:
         super().__init__(model)
-        self.routes = {_plain_name(name): _Routes(name, ids) for name, ids in routes.items()}
+        self.routes = {_plain_name(n): _Routes(n, ids, stated) for n, ids in routes.items()}
         self._check_names()
-        self.aligners: dict[Any, Aligner] = {}
+        # Most routers have the same tokens, which are then looked for once.
+        every = self.routes.values()
+        self.first_alike = {each: next(filter(each.lies_as, every)) for each in every}
+        self.aligners: dict[Any, ByPosition | ByTokens] = {}
         self.played: list[Call] = []
         self.last_node: int | None = None
         """Set on leaving the block."""
@@ -108,11 +152,14 @@ class _Player(Watcher):
         if routes is None:
             raise ValueError(f"routes: expected ids for {name!r}, which this pass runs")
         place, inputs = self.locate(call), cast(Inputs, call.inputs)
-        origin = call.module, routes.shape[:2], routes.carried and id(routes.carried[0])
+        origin = call.module, self.first_alike[routes]
         if origin not in place.by_origin:
             if origin not in self.aligners:
                 self.aligners[origin] = routes.aligner()
-            places = self.aligners[origin].places(place.run, routes.name)
+            try:
+                places = self.aligners[origin].places(place.run)
+            except MisplacedError as reason:
+                raise ValueError(f"routes[{routes.name!r}]: {reason}") from None
             own = places[:, places.shape[1] - inputs.length :]
             place.by_origin[origin] = own.flatten().to(routes.ids.device, copy=True)
         return routes.ids[place.by_origin[origin]]
@@ -156,9 +203,22 @@ class _Player(Watcher):
     def leave(self, call: Call, results: Any) -> None:
         super().leave(call, results)
         if self.last_node is None and shortcuts.NUMBERS_NODES:
-            for result in tensors_in(results):
-                if result.grad_fn is not None:
-                    result.grad_fn.register_prehook(self._resume)
+            nodes = [each.grad_fn for each in tensors_in(results) if each.grad_fn is not None]
+            reentrant, has_others = ([], False) if self.calls else checkpoints_around()
+            for node in *nodes, *reentrant:
+                node.register_prehook(self._resume)
+            if has_others and nodes:
+                while_pending(nodes[0], self._resume_on_entry(call.module))
+
+    def _resume_on_entry(self, module: Any) -> Callable[[], None]:
+        """A later node of the same checkpoint may recompute the pass before any of ours runs."""
+
+        def enter(*arguments: Any) -> None:
+            if is_recomputing() and self.last_node is not None and self._resumed is None:
+                self._resume(None)
+                self.before[module](*arguments)
+
+        return module.register_forward_pre_hook(enter, with_kwargs=True).remove  # type: ignore[no-any-return]
 
     def _resume(self, gradients: Any) -> None:
         """A backward pass after the block may recompute what ran inside it."""
@@ -174,8 +234,10 @@ class _Player(Watcher):
 
 
 @contextmanager
-def replay(model: Any, routes: Mapping[str, Any]) -> Iterator[None]:
-    player = _Player(model, routes)
+def replay(
+    model: Any, routes: Mapping[str, Any], input_ids: Any, attention_mask: Any
+) -> Iterator[None]:
+    player = _Player(model, routes, _stated(input_ids, attention_mask))
     try:
         with player.watching():
             yield

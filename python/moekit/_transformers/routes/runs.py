@@ -32,6 +32,8 @@ class Inputs(NamedTuple):
     mask: Any = None
     positions: Any = None
     generation: Generation | None = None
+    has_media: bool = False
+    """Whether images or sound stand behind some of the tokens."""
 
 
 def _has_shape(value: Any, *shape: int) -> bool:
@@ -66,6 +68,7 @@ class Run:
     def __init__(self, inputs: Inputs) -> None:
         self.whole = _read(inputs, None)
         self.generation: Generation | None = None
+        self.has_media, self.has_sequel = inputs.has_media, False
         self.groups = inputs.rows
         """Rows trade places only within a group: the beams of one prompt."""
         self._note_generation(inputs)
@@ -97,7 +100,8 @@ class Run:
         """False if the pass is over other sequences."""
         if not self._is_continued_by(inputs):
             return False
-        self.whole = _read(inputs, self.whole)
+        self.whole, self.has_sequel = _read(inputs, self.whole), False
+        self.has_media |= inputs.has_media
         self._note_generation(inputs)
         return True
 
@@ -110,4 +114,4 @@ class Run:
         marks[:, :known] = self.whole.marks[kin, :known]
         tokens[:, :known] = self.whole.tokens[kin, :known]
         tokens[:, unheld:] = returned[:, :-1]
-        self.whole = final
+        self.whole, self.has_sequel = final, True

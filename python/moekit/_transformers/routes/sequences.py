@@ -11,6 +11,24 @@ from torch.nn.functional import pad
 UNKNOWN = -1
 """A token that came as an embedding, or lay in a cache before we looked."""
 PADDING, TOKEN, START = 0, 1, 2
+HAS_SEQUEL = 1
+"""In a key: `generate` returned one more token after this one, and never ran it."""
+_IS_REAL = 2
+_TELLING_FEATURES = 32
+
+
+class Origins(NamedTuple):
+    """Whose ids these are. Files hold them, so the making of keys must not change."""
+
+    keys: Tensor
+    """int64 [rows, columns, 1], and 0 for padding."""
+    tokens: Tensor
+
+    @classmethod
+    def side_by_side(cls, parts: list[Origins]) -> Origins:
+        rows = max(len(part.keys) for part in parts)
+        padded = [[pad(each, (0, 0, 0, 0, 0, rows - len(each))) for each in part] for part in parts]
+        return cls(*(torch.cat(each, 1) for each in zip(*padded, strict=True)))
 
 
 class Sequences(NamedTuple):
@@ -24,18 +42,6 @@ class Sequences(NamedTuple):
         tokens = torch.full((rows, columns), UNKNOWN, device="cpu")
         return cls(tokens, torch.full_like(tokens, TOKEN, dtype=torch.int8))
 
-    @classmethod
-    def side_by_side(cls, parts: list[Sequences]) -> Sequences:
-        rows = max(len(part.tokens) for part in parts)
-        tokens, marks = [], []
-        for part in parts:
-            below, is_real = (0, 0, 0, rows - len(part.tokens)), part.marks != PADDING
-            tokens.append(pad(part.tokens, below, value=UNKNOWN))
-            marks.append(
-                pad(part.marks.masked_fill(is_real & (is_real.cumsum(1) == 1), START), below)
-            )
-        return cls(torch.cat(tokens, 1), torch.cat(marks, 1))
-
     @property
     def width(self) -> int:
         return self.tokens.shape[1]
@@ -44,7 +50,7 @@ class Sequences(NamedTuple):
         return Sequences(self.tokens[:, first:], self.marks[:, first:])
 
     def positions_and_keys(self) -> tuple[Tensor, Tensor]:
-        """Padding and packing change neither, and a key is 0 if it rests on an unknown token."""
+        """Padding and packing change neither."""
         is_real = self.marks != PADDING
         starts = (columns(self.width) * (self.marks == START)).cummax(1).values
 
@@ -54,7 +60,12 @@ class Sequences(NamedTuple):
 
         positions = sum_so_far(is_real) - 1
         keys = sum_so_far((self.tokens + 2) * scramble(positions))
-        return positions, keys * (sum_so_far(self.tokens == UNKNOWN) == 0)
+        return positions, (keys & ~HAS_SEQUEL | _IS_REAL) * is_real
+
+    def origins(self, has_sequel: bool, first_column: int = 0) -> Origins:
+        keys = self.positions_and_keys()[1]
+        keys[:, -1:] |= (keys[:, -1:] != 0) * has_sequel * HAS_SEQUEL
+        return Origins(*(part[:, first_column:, None].clone() for part in (keys, self.tokens)))
 
     def keys_by_column(self) -> Tensor:
         return ((self.tokens + 2) * scramble(columns(self.width))).cumsum(1)
@@ -80,3 +91,17 @@ def look_up(keys: Tensor, wanted: Tensor) -> Tensor:
     ordered, places = keys.sort(stable=True)
     nearest = torch.searchsorted(ordered, wanted.contiguous()).clamp(max=len(keys) - 1)
     return places[nearest].masked_fill(ordered[nearest] != wanted, -1)
+
+
+def tokens_of(embeddings: Tensor, table: Tensor) -> Tensor:
+    """The row of `table` that each embedding is, or UNKNOWN."""
+
+    def keys(vectors: Tensor) -> Tensor:
+        bits = (
+            vectors.detach()[..., :_TELLING_FEATURES].cpu().float().contiguous().view(torch.int32)
+        )
+        return (bits * scramble(columns(bits.shape[-1]))).sum(-1)
+
+    return look_up(
+        keys(table.detach()[:, :_TELLING_FEATURES].to(embeddings.dtype)), keys(embeddings)
+    )

@@ -21,6 +21,7 @@ from moekit._transformers.layers import Layer, layers_of
 from moekit._transformers.model import is_patched
 from moekit._transformers.routes.choices import Choice
 from moekit._transformers.routes.runs import Generation, Inputs, Run
+from moekit._transformers.routes.sequences import tokens_of
 
 _TRACKER = ModuleTracker()
 
@@ -116,6 +117,17 @@ def _first_of(arguments: Mapping[str, Any], *names: str) -> Any:
     return next((arguments[n] for n in names if isinstance(arguments.get(n), Tensor)), None)
 
 
+def _embedded_tokens(model: Any, embeddings: Tensor) -> Tensor | None:
+    """None if the model's table is sharded, offloaded or not to be found."""
+    try:
+        table = model.get_input_embeddings().weight
+    except (AttributeError, NotImplementedError):
+        return None
+    is_here = type(table) in (Tensor, torch.nn.Parameter) and not table.is_meta
+    is_table = is_here and table.shape[1:] == embeddings.shape[2:]
+    return tokens_of(embeddings, table) if is_table else None
+
+
 class Watcher:
     def __init__(self, model: Any) -> None:
         self.layers = [layer for layer in layers_of(model) if layer.blocks and is_patched(layer)]
@@ -128,6 +140,8 @@ class Watcher:
             if isinstance(module, PreTrainedModel) and not blocks.isdisjoint(module.modules())
         ]
         self.calls: list[Call] = []
+        self.before: dict[Any, Callable[..., None]] = {}
+        """The hook that runs before each module."""
         self._runs: dict[Any, Run] = {}
         self._generation: Generation | None = None
         self._open: dict[Any, tuple[Call, ExitStack, Callable[[], object]]] = {}
@@ -152,6 +166,7 @@ class Watcher:
             )
 
             def hook(module: Any, before: Any, after: Any) -> None:
+                self.before[module] = before
                 hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(after, always_call=True))
 
@@ -202,16 +217,22 @@ class Watcher:
             # A model for images and text hands embeddings to the one within it.
             outer = [call.inputs.tokens for call in self.calls if call.inputs]
             known = [t for t in (batch, *outer) if t is not None and t.shape == batch.shape[:2]]
+            has_media = any(call.inputs.has_media for call in self.calls if call.inputs) or any(
+                isinstance(value, Tensor) and value.is_floating_point()
+                for name, value in given.items()
+                if name not in ("inputs_embeds", "attention_mask", "labels")
+            )
             cache = next((each for each in given.values() if isinstance(each, Cache)), None)
             generation = self._generation
             inputs = Inputs(
                 rows=batch.shape[0],
                 length=batch.shape[1],
                 cached=0 if cache is None else int(cache.get_seq_length()),
-                tokens=known[0] if known else None,
+                tokens=known[0] if known else _embedded_tokens(model, batch),
                 mask=given.get("attention_mask"),
                 positions=given.get("position_ids"),
                 generation=generation if generation and generation.tokens is not None else None,
+                has_media=has_media,
             )
         self.calls.append(Call(model, inputs))
 
