@@ -9,7 +9,7 @@ import torch
 
 import moekit
 from moekit._ops.layer import FEW_TOKENS
-from moekit._torch.shortcuts import has_forward_hooks
+from moekit._torch.shortcuts import hooks_of
 from moekit.compat._vllm.method import MoekitMethod
 from moekit.compat._vllm.routing import options_of
 
@@ -26,7 +26,7 @@ def _fits(runner: Any, x: torch.Tensor) -> bool:
         and gate.weight.shape == (router.global_num_experts, x.shape[1])
         and gate.weight.dtype == x.dtype == (getattr(gate, "out_dtype", None) or x.dtype)
         and all(watcher is None for watcher in watchers)
-        and not has_forward_hooks(gate)
+        and not hooks_of(gate)
     )
 
 
