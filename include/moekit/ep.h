@@ -5,7 +5,7 @@
  *
  * Calls that take a group are collective: every rank makes the same ones in the same order, from
  * one thread at a time, and on the GPU in one stream order. Ranks may hold any number of tokens up
- * to `max_tokens`, or none. Ids out of range are skipped and counted, on the CPU too.
+ * to `max_tokens`, or none.
  *
  * Errors. A rank that refuses its arguments tells the others, so the call fails on all of them and
  * the group stays usable. Two refusals send nothing, and the rank may simply call again:
@@ -15,8 +15,8 @@
  *
  * GPU ranks that map each other's windows never wait on the host, and their calls can be captured
  * in a CUDA graph. There a call that fails because of another rank returns MOEKIT_OK and delivers
- * nothing: counts are zero and y is left alone. moekit_ep_check reports it. If a later call sees it
- * first, that call reports it, and the group can only be closed.
+ * nothing: counts are zero, and y and the gradients are NaN (-1 in int32). moekit_ep_check reports
+ * it. If a later call sees it first, that call reports it, and the group can only be closed.
  */
 #ifndef MOEKIT_EP_H
 #define MOEKIT_EP_H
@@ -99,6 +99,7 @@ MOEKIT_API moekit_status moekit_ep_close(moekit_ep *ep, const moekit_context *co
 
 /* x: [T, H], of the group's dtype or FP8.  ids: [T, k].  rows: [R, H], of that dtype or FP8.
  * Padding rows get zeros, and scales of 1. Rows and sources past the last offset are left alone.
+ * Ids out of range get no row, and are counted in the handle's `invalid`, on the CPU too.
  * The gradient of x is moekit_ep_combine of the rows' gradient, without weights. */
 MOEKIT_API moekit_status moekit_ep_dispatch(moekit_ep *ep, const moekit_tensor *x,
                                             const moekit_tensor *ids,
@@ -130,6 +131,10 @@ MOEKIT_API moekit_status moekit_ep_wait(moekit_ep *ep, const moekit_context *con
 /* Stands in for a call that this rank cannot make, after a failure of the caller's own. Whichever
  * call the other ranks make fails, naming this rank, and the group stays usable. */
 MOEKIT_API moekit_status moekit_ep_refuse(moekit_ep *ep, const moekit_context *context);
+
+/* A call that moves nothing. It succeeds only if all ranks make it, so ending some work with it
+ * gives a rank that fails in that work a call to refuse. */
+MOEKIT_API moekit_status moekit_ep_barrier(moekit_ep *ep, const moekit_context *context);
 
 /* Waits for the context's stream and reports what went wrong on it. Not collective. */
 MOEKIT_API moekit_status moekit_ep_check(moekit_ep *ep, const moekit_context *context);

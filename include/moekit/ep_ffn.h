@@ -6,7 +6,10 @@
  * one piece's messages travel while another's rows are multiplied.
  *
  * If a later piece fails, as by sending a rank more than `max_rows`, the call fails on all ranks
- * with the earlier pieces' outputs written.
+ * with the earlier pieces' outputs written. On mapped GPUs the other outputs are then NaN.
+ *
+ * An id out of range is an error on the CPU, on all ranks. On the GPU it makes that token's row
+ * NaN, in y and in the gradient of x.
  */
 #ifndef MOEKIT_EP_FFN_H
 #define MOEKIT_EP_FFN_H
@@ -48,7 +51,8 @@ MOEKIT_API moekit_status moekit_ep_expert_ffn(
 
 /* As moekit_expert_ffn_backward. It sends the tokens again, so that no rows need be kept. All ranks
  * or none ask for the gradient of x, and likewise of the weights, which must be contiguous. The
- * experts' gradients are sums over all ranks' tokens, rounded once for each piece. With
+ * experts' gradients are sums over all ranks' tokens. However many the pieces, rounding costs them
+ * less than twice what it costs in one; for that, the workspace has room for 16-bit ones. With
  * `weights_on_input`, each slot's term of x's gradient is rounded before the sum. */
 MOEKIT_API moekit_status moekit_ep_expert_ffn_backward(
     moekit_ep *ep, const moekit_tensor *grad_y, const moekit_tensor *x, const moekit_tensor *ids,

@@ -74,8 +74,9 @@ MOEKIT_API moekit_status moekit_expert_ffn(const moekit_tensor *x, const moekit_
                                            const moekit_tensor *y, const moekit_context *context);
 
 /* grad_y: like y, and also the gradient of `shared`, which is not read. The other arguments are the
- * forward call's, with the preactivation that it wrote. In pieces, the gradient of a token, or of
- * an expert, is rounded once for each piece that holds rows of it. */
+ * forward call's, with the preactivation that it wrote. In pieces, a token's gradient is rounded
+ * once for each piece that holds one of its k rows. An expert's error does not grow with the
+ * pieces. */
 MOEKIT_API moekit_status moekit_expert_ffn_backward(
     const moekit_tensor *grad_y, const moekit_tensor *x, const moekit_tensor *ids,
     const moekit_tensor *weights, const moekit_tensor *gate_up, const moekit_tensor *down,

@@ -162,11 +162,12 @@ static PyObject *ep_create(PyObject *module, PyObject *given) {
     return PyLong_FromVoidPtr(&b->end);
 }
 
-/* Returns the turns that an end has taken, and whether it can only be closed. */
+/* Returns the turns that an end has taken, whether it can only be closed, and how many failed. */
 static PyObject *ep_turns(PyObject *module, PyObject *address) {
     (void)module;
     const group_end *end = PyLong_AsVoidPtr(address);
-    return end ? Py_BuildValue("LN", end->turns, PyBool_FromLong(end->is_broken)) : NULL;
+    if (!end) return NULL;
+    return Py_BuildValue("LNL", end->turns, PyBool_FromLong(end->is_broken), end->failures);
 }
 
 /* Returns a buffer's address, shape and row stride. */

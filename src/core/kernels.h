@@ -283,6 +283,7 @@ typedef struct mk_gather_args mk_gather_args;
 typedef struct mk_clear_args mk_clear_args;
 typedef struct mk_bias_gradient_args mk_bias_gradient_args;
 typedef struct mk_slot_gradient_args mk_slot_gradient_args;
+typedef struct mk_carry_args mk_carry_args; /* in carry.h */
 
 typedef struct {
     void (*route)(mk_call *, const mk_route_args *);
@@ -314,6 +315,7 @@ typedef struct {
     void (*product)(mk_call *, const mk_product *);
     void (*weight_gradient)(mk_call *, const mk_weight_gradient *);
     void (*bias_gradient)(mk_call *, const mk_bias_gradient_args *);
+    void (*carry)(mk_call *, const mk_carry_args *);
     void (*slot_gradient)(mk_call *, const mk_slot_gradient_args *);
     void (*map_ids)(mk_call *, const mk_map_ids_args *);
     void (*gather)(mk_call *, const mk_gather_args *);

@@ -151,6 +151,7 @@ static const mk_kernels KERNELS = {
     .product = mk_cuda_product,
     .weight_gradient = mk_cuda_weight_gradient,
     .bias_gradient = mk_cuda_bias_gradient,
+    .carry = mk_cuda_carry,
     .slot_gradient = mk_cuda_slot_gradient,
     .map_ids = mk_cuda_map_ids,
     .gather = mk_cuda_gather,

@@ -29,6 +29,7 @@ void mk_cuda_pack_row_map(mk_call *call, const mk_pack_args *args);
 void mk_cuda_plan_chunks(mk_call *call, const mk_chunk_args *args);
 void mk_cuda_product(mk_call *call, const mk_product *product);
 void mk_cuda_weight_gradient(mk_call *call, const mk_weight_gradient *gradient);
+void mk_cuda_carry(mk_call *call, const mk_carry_args *args);
 void mk_cuda_bias_gradient(mk_call *call, const mk_bias_gradient_args *args);
 void mk_cuda_slot_gradient(mk_call *call, const mk_slot_gradient_args *args);
 void mk_cuda_map_ids(mk_call *call, const mk_map_ids_args *args);

@@ -203,6 +203,7 @@ moekit_status moekit_ep_combine_backward(moekit_ep *ep, const moekit_tensor *gra
     check_tokens(&call, ep, "grad_y", ep->in.values.rows);
     check_weights(&call, ep, weights);
     ep->out = check_rows(&call, ep, "grad_rows", grad_rows, NULL, MK_OUTPUT, MK_ANY);
+    const mk_matrix for_rows = ep->out.values;
     mk_matrix results = {0}, dots = {0};
     if (weights) {
         results = check_rows(&call, ep, "rows", rows, NULL, 0, ep->out.values.rows).values;
@@ -216,5 +217,6 @@ moekit_status moekit_ep_combine_backward(moekit_ep *ep, const moekit_tensor *gra
     r->row_count = (int32_t)mk_min(ep->out.values.rows, r->group.max_rows);
     if (mk_run_round(&call, ep, false) == MOEKIT_OK && weights)
         mk_differentiate(&call, ep, results, dots);
+    mk_spoil_if_abandoned(&call, ep, (mk_matrices){for_rows, 1, 0});
     return mk_leave(&call, ep);
 }

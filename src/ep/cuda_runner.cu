@@ -52,13 +52,34 @@ MK_STEP bool mk_await_flag(const mk_ep_group *g, int peer, uint64_t value, int64
 
 enum { CREW = 256, STEP_THREADS = 128, MOST_STEP_BLOCKS = 1024 };
 
+/* With all its bits set, a float of any type is NaN. */
+MK_DEVICE void fill_with_nan(const mk_matrix &m, int64_t offset, int64_t row, int first, int step) {
+    uint16_t *halves = (uint16_t *)(mk_row(&m, row) + offset);
+    for (int64_t i = first; i < mk_row_bytes(&m) / 2; i += step) halves[i] = UINT16_MAX;
+}
+
+MK_DEVICE void spoil(const mk_round &r, bool is_abandoned) {
+    const mk_matrix &first = r.output.first;
+    if (!first.data) return;
+    for (int64_t i = 0; is_abandoned && i < r.output.count * first.rows; i++)
+        fill_with_nan(first, i / first.rows * r.output.stride, i % first.rows, threadIdx.x, CREW);
+    const int top_k = r.group.top_k;
+    MK_EACH(i, r.ids.data && !is_abandoned ? r.tokens * top_k : 0) {
+        const int64_t id = mk_get_int(&r.ids, i / top_k, i % top_k);
+        if (mk_expert(id, r.group.experts) == MK_INVALID_EXPERT)
+            fill_with_nan(first, 0, i / top_k, 0, 1);
+    }
+}
+
 /* The next kernel starts only after the waits. Idle behind them, its blocks could keep out the work
  * of other streams, or of the very ranks that this one waits for. */
 static __global__ void __launch_bounds__(CREW)
     run_actions(MK_PARAMETER mk_round round, unsigned actions) {
     __shared__ mk_key_sums sums;
     mk_wait_for_inputs();
-    if (mk_run_actions(&round, actions, &sums) || !round.route || !mk_plans(&round)) return;
+    const bool goes_on = mk_run_actions(&round, actions, &sums);
+    if (actions & MK_SPOIL) spoil(round, !goes_on);
+    if (goes_on || !round.route || !mk_plans(&round)) return;
     /* The host has not seen the failure, and the experts that it queued must find nothing to do. */
     const mk_ep_group &g = round.group;
     const int local = g.first_places[g.rank + 1] - g.first_places[g.rank];

@@ -9,6 +9,7 @@ const char *mk_kind_name(int kind) {
                                         [MK_COMBINE] = "combine",
                                         [MK_BACKWARD] = "combine_backward",
                                         [MK_RETURN_DOTS] = "combine_backward",
+                                        [MK_BARRIER] = "barrier",
                                         [MK_REFUSE] = "refuse",
                                         [MK_CLOSE] = "close"};
     return mk_within(kind, MK_CLOSE + 1) ? NAMES[kind] : "an unknown call";

@@ -25,7 +25,7 @@ void mk_begin_piece_round(mk_ep_ffn *f, const mk_ep_piece *piece, mk_kind kind) 
 void mk_start_piece_dispatch(mk_ep_ffn *f, mk_ep_piece *piece, int64_t number) {
     moekit_ep *ep = f->ep;
     mk_round *r = &ep->round;
-    const bool tells_host = mk_on_cpu(ep) || ep->sends_messages;
+    const bool tells_host = mk_tells_host(ep);
     piece->number = number;
     piece->first_token = mk_min(number * f->piece_tokens, f->x.rows);
     piece->tokens = mk_min(f->piece_tokens, f->x.rows - piece->first_token);
@@ -62,6 +62,7 @@ void mk_start_piece_combine(mk_ep_ffn *f, const mk_ep_piece *piece, mk_matrix ro
     moekit_ep *ep = f->ep;
     if (f->call->status) return;
     mk_begin_piece_round(f, piece, MK_COMBINE);
+    ep->round.ids = mk_tokens_of_piece(f->ids, piece);
     ep->round.weights = mk_tokens_of_piece(weights, piece);
     ep->in.values = rows;
     ep->out.values = mk_tokens_of_piece(y, piece);

@@ -24,11 +24,12 @@ typedef struct {
     const moekit_tensor *gate_up, *down;
     mk_matrix x, ids, weights, shared, preactivation;
     int64_t outputs;              /* N */
+    mk_weights matrices[3];       /* gate_up, up and down: only their shapes and types */
     int64_t piece_tokens, pieces; /* the latter is all ranks' after the first dispatch */
     int32_t form;                 /* what the ranks must agree on */
     /* In the workspace, or the window. */
     mk_ep_piece in_turn[2];
-    mk_matrix row_experts, decoded, spare_preactivation;
+    mk_matrix row_experts, decoded, spare_preactivation, carries;
 } mk_ep_ffn;
 
 /* ffn_arguments.c */

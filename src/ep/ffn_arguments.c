@@ -23,6 +23,9 @@ static void check_experts(mk_ep_ffn *f, const moekit_ep *ep) {
                           MOEKIT_FORWARD);
     f->call->status = query.status;
     f->outputs = layer.outputs;
+    f->matrices[0] = layer.gate_up;
+    f->matrices[1] = layer.up;
+    f->matrices[2] = layer.down;
     if (layer.gate_up.experts != local)
         mk_fail(f->call, MOEKIT_ERROR_VALUE,
                 "gate_up: expected rank %d's %" PRId64 " experts, got %d", ep->engine.rank, local,
@@ -71,6 +74,7 @@ void mk_check_ep_ffn(mk_ep_ffn *f, const moekit_tensor *x, const moekit_tensor *
     f->down = down;
     check_shapes(f, f->ep, x, options, &given);
     f->ids = mk_check_matrix(call, "ids", ids, MK_INTS, f->x.rows, g->top_k);
+    mk_check_ids(call, "ids", &f->ids, g->experts);
     f->weights =
         mk_check_matrix(call, "weights", weights, MK_FLOATS | MK_OPTIONAL, f->x.rows, g->top_k);
     const bool forward = direction == MOEKIT_FORWARD;
@@ -142,6 +146,9 @@ static int64_t take_buffers(mk_ep_ffn *f, const moekit_ep *ep, moekit_direction 
     f->row_experts = mk_take_matrix(&arena, as_tokens, 1, MK_I32);
     f->decoded = mk_take_matrix(&arena, f->options.fp8 ? as_tokens : 0, f->x.cols, f->x.type);
     f->spare_preactivation = mk_take_matrix(&arena, backward * rows, f->outputs, f->x.type);
+    int64_t carry_bytes = 0;
+    for (int i = 0; i < 3 && backward; i++) carry_bytes += mk_carry_bytes(&f->matrices[i]);
+    f->carries = mk_take_matrix(&arena, ep->shape.local_experts, carry_bytes, MK_U8);
     return arena.used;
 }
 

@@ -2,10 +2,13 @@
  * gradient with the weights. To their owner the rows are tokens with one slot each, so its work is
  * moekit_expert_ffn_backward, whose gradients of tokens and weights then come home. */
 #include "ep/ffn.h"
+#include "ops/grouped.h"
 
 typedef struct {
     moekit_ffn_gradients asked;
     mk_matrix grad_y, grad_x, grad_weights;
+    mk_weights matrices[3];
+    mk_matrix biases[2];
 } gradients_of_call;
 
 static void differentiate(const mk_ep_ffn *f, const mk_ep_piece *piece,
@@ -53,6 +56,37 @@ static void send_gradient(mk_ep_ffn *f, const mk_ep_piece *piece, mk_matrix grad
     mk_finish_round(f->call, ep);
 }
 
+/* Three roundings of a sum cost less than twice one. With more pieces, every second is carried. */
+static void carry(const mk_ep_ffn *f, int64_t number, const gradients_of_call *g) {
+    const bool is_last = number + 1 == f->pieces;
+    if (f->call->status || f->pieces <= 3 || (number % 2 == 0 && !is_last)) return;
+    char *place = f->carries.data;
+    for (const mk_weights *w = g->matrices; w < g->matrices + 3; w++) {
+        if (!w->data || !mk_carry_bytes(w)) continue;
+        mk_backend(f->call)->carry(
+            f->call,
+            &(mk_carry_args){mk_as_stored(*w), place, .is_first = number == 1, .is_last = is_last});
+        mk_check_between_rounds(f);
+        if (f->call->status) return;
+        place += w->experts * mk_carry_bytes(w);
+    }
+}
+
+/* The rehearsal has checked them, overlaps included. */
+static void find_experts_gradients(const mk_ep_ffn *f, gradients_of_call *g) {
+    const moekit_tensor *matrices[] = {g->asked.gate_up, g->asked.up, g->asked.down},
+                        *biases[] = {g->asked.gate_up_bias, g->asked.down_bias};
+    if (!f->outputs) return;
+    mk_call query;
+    mk_begin(&query, NULL);
+    for (int i = 0; i < 3; i++)
+        g->matrices[i] = mk_check_weight_gradient(&query, "gradients", matrices[i], &f->matrices[i],
+                                                  f->experts.transposed);
+    for (int i = 0; i < 2; i++)
+        g->biases[i] = mk_check_bias_gradient(
+            &query, "gradients", biases[i], f->ep->shape.local_experts, i ? f->x.cols : f->outputs);
+}
+
 static void run_piece(mk_ep_ffn *f, int64_t number, const gradients_of_call *g) {
     mk_ep_piece *piece = &f->in_turn[0];
     const mk_matrix none = {0};
@@ -60,6 +94,7 @@ static void run_piece(mk_ep_ffn *f, int64_t number, const gradients_of_call *g) 
     mk_finish_piece_dispatch(f, piece);
     send_gradient(f, piece, g->grad_y);
     differentiate(f, piece, g);
+    carry(f, number, g);
     if (g->asked.x) {
         mk_start_piece_combine(f, piece, piece->results, none, none, g->grad_x);
         mk_finish_round(f->call, f->ep);
@@ -80,7 +115,7 @@ moekit_status moekit_ep_expert_ffn_backward(moekit_ep *ep, const moekit_tensor *
     if (!mk_take_turn(&call, ep, MK_DISPATCH)) return call.status;
     mk_ep_ffn f = {.call = &call, .ep = ep, .is_rehearsal = true};
     mk_check_ep_ffn(&f, x, ids, weights, gate_up, down, options, MOEKIT_BACKWARD);
-    gradients_of_call g;
+    gradients_of_call g = {0};
     if (!gradients) mk_fail(&call, MOEKIT_ERROR_VALUE, "gradients: expected a struct, got null");
     mk_read_struct(&call, "gradients", gradients, &g.asked, sizeof g.asked);
     g.asked.size = sizeof g.asked;
@@ -96,6 +131,9 @@ moekit_status moekit_ep_expert_ffn_backward(moekit_ep *ep, const moekit_tensor *
     differentiate(&f, &f.in_turn[0], &g);
     if (call.status) return mk_refuse(&call, ep);
     f.is_rehearsal = false;
+    find_experts_gradients(&f, &g);
     for (int64_t number = 0; number < f.pieces && !call.status; number++) run_piece(&f, number, &g);
+    for (int i = 0; i < 3; i++) mk_spoil_if_abandoned(&call, ep, mk_as_stored(g.matrices[i]));
+    for (int i = 0; i < 2; i++) mk_spoil_if_abandoned(&call, ep, (mk_matrices){g.biases[i], 1, 0});
     return mk_leave(&call, ep);
 }

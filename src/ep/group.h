@@ -55,6 +55,11 @@ struct moekit_ep {
 
 static inline bool mk_on_cpu(const moekit_ep *ep) { return ep->engine.device.type == MOEKIT_CPU; }
 
+/* Whether the host learns of other ranks' headers and faults during the call. */
+static inline bool mk_tells_host(const moekit_ep *ep) {
+    return mk_on_cpu(ep) || ep->sends_messages;
+}
+
 /* shape.c */
 mk_shape mk_check_shape(mk_call *call, const moekit_ep_options *options, int64_t rank,
                         int64_t ranks);
@@ -109,7 +114,9 @@ void mk_break_group(const mk_call *call, moekit_ep *ep);
 /* rounds.c: whole rounds, from ep->round, ep->in and ep->out. */
 void mk_start_round(mk_call *call, moekit_ep *ep);
 void mk_finish_round(mk_call *call, moekit_ep *ep);
-/* A round that is only headers: a refusal, or a farewell. */
+/* After a call's last round, for an output that no combine has written. */
+void mk_spoil_if_abandoned(mk_call *call, moekit_ep *ep, mk_matrices output);
+/* A round that is only headers: a refusal, a barrier or a farewell. */
 void mk_announce(mk_call *call, moekit_ep *ep, mk_header header);
 /* Waits until no other rank uses this window, which needs no further call from them. */
 void mk_await_readers(mk_call *call, moekit_ep *ep);

@@ -190,7 +190,8 @@ static void finish_coming_back(mk_call *call, moekit_ep *ep) {
     if (!summed && r->own_results.data) model.values = r->own_results;
     sum_rows(call, ep, model, dots ? 1 : g->top_k, summed ? (mk_matrix){0} : r->weights,
              ep->out.values, dots ? &g->control->live.slots : &g->control->live.tokens);
-    mk_act(call, ep, MK_SIGNAL(MK_DONE));
+    ep->round.output = (mk_matrices){ep->out.values, 1, 0};
+    mk_act(call, ep, MK_SIGNAL(MK_DONE) | MK_SPOIL);
 }
 
 static bool comes_back(const moekit_ep *ep) {
@@ -204,6 +205,13 @@ void mk_start_round(mk_call *call, moekit_ep *ep) {
 void mk_finish_round(mk_call *call, moekit_ep *ep) {
     ep->deferred = false;
     (comes_back(ep) ? finish_coming_back : finish_going_out)(call, ep);
+    mk_flush(call, ep);
+}
+
+void mk_spoil_if_abandoned(mk_call *call, moekit_ep *ep, mk_matrices output) {
+    if (call->status || mk_tells_host(ep) || !output.first.data) return;
+    ep->round = (mk_round){.group = ep->shape.group, .output = output};
+    mk_act(call, ep, MK_SPOIL);
     mk_flush(call, ep);
 }
 
@@ -225,7 +233,7 @@ void mk_return_dots(mk_call *call, moekit_ep *ep, mk_matrix grad_weights) {
     r->header = (mk_header){.kind = MK_RETURN_DOTS};
     r->continues = true;
     r->stride = sizeof(float);
-    r->weights = r->own_results = (mk_matrix){0};
+    r->ids = r->weights = r->own_results = (mk_matrix){0};
     ep->in = (mk_ep_rows){.values = {(char *)r->group.dots, r->row_count, 1, 4, MK_F32}};
     ep->out = (mk_ep_rows){
         .values = {grad_weights.data, grad_weights.rows * grad_weights.cols, 1, 4, MK_F32}};

@@ -83,6 +83,15 @@ moekit_status moekit_ep_refuse(moekit_ep *ep, const moekit_context *context) {
     return status;
 }
 
+moekit_status moekit_ep_barrier(moekit_ep *ep, const moekit_context *context) {
+    mk_call call;
+    mk_begin(&call, context);
+    if (!mk_take_turn(&call, ep, MK_BARRIER)) return call.status;
+    if (call.status) return mk_refuse(&call, ep);
+    mk_announce(&call, ep, ep->round.header);
+    return mk_leave(&call, ep);
+}
+
 moekit_status moekit_ep_wait(moekit_ep *ep, const moekit_context *context) {
     mk_call call;
     mk_begin(&call, context);

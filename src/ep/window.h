@@ -2,7 +2,7 @@
 #ifndef MK_EP_WINDOW_H
 #define MK_EP_WINDOW_H
 
-#include "core/kernels.h"
+#include "core/carry.h"
 
 /* A rank's flag is 4 * (calls begun) + the last phase it has finished, and never goes back.
  * On the CPU, the word after it is set once that rank has left the group. */
@@ -15,6 +15,7 @@ typedef enum {
     MK_COMBINE,
     MK_BACKWARD,
     MK_RETURN_DOTS,
+    MK_BARRIER,
     MK_REFUSE,
     MK_CLOSE
 } mk_kind;
@@ -149,6 +150,7 @@ typedef struct {
     mk_matrix ids, weights;
     mk_matrix own_results; /* if set, this rank reads its own share here and does not pack it */
     int32_t *route, *counts, *offsets, *sources, *cumulative, *invalid;
+    mk_matrices output; /* what MK_SPOIL may write to */
 } mk_round;
 
 /* Whether the call makes a handle, rather than follows one. */
@@ -197,6 +199,9 @@ MK_INLINE int64_t mk_route_length(const mk_ep_group *g) {
 enum { MK_BEGIN = 1, MK_POST = 2, MK_MEET = 4, MK_LAY_OUT = 8 };
 #define MK_SIGNAL(phase) (4U << 2 * (phase))
 #define MK_AWAIT(phase) (8U << 2 * (phase))
+/* Only on the GPU, whose host may not know: NaN in all the `output` if the call was abandoned, and
+ * else in the row of each token that has one of the round's `ids` out of range. */
+enum { MK_SPOIL = MK_AWAIT(MK_DONE) << 1 };
 
 enum {
     MK_MAKE_KEYS = 1 << 0,

@@ -157,6 +157,8 @@ static mk_needs needs_of(moekit_device device, const mk_layer *layer, moekit_dir
                       .top_k = layer->top_k};
     needs.longest_row = mk_max(hidden, needs.backward ? layer->outputs : width);
     if (needs.backward) {
+        needs.carry_bytes = mk_carry_bytes(&layer->gate_up) + mk_carry_bytes(&layer->up) +
+                            mk_carry_bytes(&layer->down);
         needs.row_bytes[MK_GRAD_PREACTIVATION] = layer->outputs * size;
         needs.row_bytes[MK_WEIGHTED] = width * size;
         needs.row_bytes[MK_TRANSIENT] = token_bytes;

@@ -40,7 +40,8 @@ static mk_needs needs_of(const mk_call *call, const operands *o, bool backward) 
                       .experts = o->weights.experts,
                       .rows = o->rows.rows,
                       .longest_row = mk_max(o->outputs, o->weights.inputs),
-                      .row_bytes = {casts ? mk_row_bytes(&o->rows) : 0}};
+                      .row_bytes = {casts ? mk_row_bytes(&o->rows) : 0},
+                      .carry_bytes = backward ? mk_carry_bytes(&o->weights) : 0};
 }
 
 static mk_matrix buffer_of(const operands *o, const mk_workspace *workspace,
@@ -148,6 +149,7 @@ moekit_grouped_mm_backward(const moekit_tensor *grad_out, const moekit_tensor *r
                                       mk_grouped_rows(&call, kernels, o.rows, &o.coded, &piece,
                                                       buffer_of(&o, &workspace, &piece)),
                                       for_weights});
+        mk_carry_piece(&call, kernels, &piece, &for_weights, workspace.carry);
         if (for_bias.data)
             kernels->bias_gradient(
                 &call,

@@ -2,6 +2,7 @@
 #ifndef MK_OPS_GROUPED_H
 #define MK_OPS_GROUPED_H
 
+#include "core/carry.h"
 #include "ops/ops.h"
 
 enum { MK_MOST_COLUMNS = 1 << 24 };
@@ -95,6 +96,7 @@ typedef struct {
     int64_t experts, rows, longest_row;
     int64_t top_k;                 /* 0 if the rows come grouped, and need no plan */
     int64_t row_bytes[MK_BUFFERS]; /* of the buffers, which have a row for each row of a piece */
+    int64_t carry_bytes;           /* for one expert's gradients, if there are several pieces */
 } mk_needs;
 
 typedef struct {
@@ -103,6 +105,7 @@ typedef struct {
     int64_t piece_rows;
     int32_t *local_ids, *whole_plan, *piece_plan;
     char *buffers[MK_BUFFERS], *scratch;
+    char *carry; /* null without pieces */
 } mk_workspace;
 
 size_t mk_workspace_size(const mk_needs *needs, size_t budget);
@@ -120,6 +123,14 @@ MK_INLINE mk_groups mk_piece(const mk_workspace *workspace, mk_matrix offsets, i
                        .first_row = (int32_t)first_row,
                        .rows = (int32_t)mk_min(workspace->piece_rows, all_rows - first_row),
                        .scratch = workspace->scratch};
+}
+
+/* Follows a piece's sum into a gradient that may be absent. Returns where the next carry lies. */
+MK_INLINE char *mk_carry_piece(mk_call *call, const mk_kernels *kernels, const mk_groups *piece,
+                               const mk_weights *gradient, char *carry) {
+    if (!carry || !gradient->data || !mk_carry_bytes(gradient)) return carry;
+    kernels->carry(call, &(mk_carry_args){mk_as_stored(*gradient), carry, .piece = *piece});
+    return carry + mk_carry_bytes(gradient);
 }
 
 /* A matrix that is absent or empty stays so. */

@@ -6,7 +6,7 @@ enum { ALIGNMENT = 128, ROW_ALIGNMENT = 16 };
 
 /* Bytes from the workspace's first aligned address. */
 typedef struct {
-    int64_t piece_rows, local_ids, whole_plan, piece_plan, buffers[MK_BUFFERS], scratch;
+    int64_t piece_rows, local_ids, whole_plan, piece_plan, buffers[MK_BUFFERS], carry, scratch;
     size_t size;
 } layout;
 
@@ -35,6 +35,7 @@ static layout lay_out(const mk_needs *needs, int64_t pieces) {
     l.piece_plan = reserve(&end, by_tokens ? plan_size(needs, piece_tokens) : 0);
     for (int i = 0; i < MK_BUFFERS; i++)
         l.buffers[i] = reserve(&end, rows * mk_round_up(needs->row_bytes[i], ROW_ALIGNMENT));
+    l.carry = reserve(&end, pieces > 1 ? needs->carry_bytes : 0);
     const mk_scratch_sizes sizes = {needs->experts, rows, piece_tokens, needs->longest_row,
                                     needs->backward};
     l.scratch = reserve(&end, (int64_t)mk_scratch_size(needs->device, &sizes));
@@ -80,6 +81,7 @@ mk_workspace mk_take_workspace(mk_call *call, const mk_needs *needs) {
     w.whole_plan = (int32_t *)(base + l.whole_plan);
     w.piece_plan = (int32_t *)(base + l.piece_plan);
     for (int i = 0; i < MK_BUFFERS; i++) w.buffers[i] = base + l.buffers[i];
+    if (l.piece_rows < needs->rows) w.carry = base + l.carry;
     w.scratch = base + l.scratch;
     return w;
 }

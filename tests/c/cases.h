@@ -74,6 +74,7 @@
     X(ffn_many_tiles, 12) \
     X(ffn_long_runs, 8) \
     X(ffn_pieces, 36) \
+    X(ffn_many_pieces, 2) \
     X(ffn_quantized, 72) \
     X(ffn_quantized_whole_packs, 96) \
     X(ffn_mixed_formats, 72) \

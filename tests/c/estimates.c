@@ -55,10 +55,8 @@ void add_outer(estimates sum, estimates exact, estimates terms, double rounding)
         add_scaled(part_of(sum, i * terms.count, terms.count), exact.values[i], terms, rounding);
 }
 
-/* Pieces have 128 rows or more, and a sum so far is seldom more than twice its terms' norm. */
-double rounding_in_pieces(type element, int64_t rows) {
-    return (double)(ceil_div(rows, 128) + 1) * squared(2 * unit_error(element));
-}
+/* Each piece's own sum is rounded, and is seldom more than twice its terms' norm. */
+double rounding_in_pieces(type element) { return squared(2 * unit_error(element)); }
 
 void expect_line(const array *a, int64_t row, int64_t col, bool downwards, estimates e,
                  const char *name, const char *file, int line) {

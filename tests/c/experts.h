@@ -26,8 +26,8 @@ void add_scaled(estimates sum, double factor, estimates terms, double rounding);
 void add_product(estimates out, estimates in, const double *matrix);
 /* sum[i, j] += exact[i] * terms[j]. */
 void add_outer(estimates sum, estimates exact, estimates terms, double rounding);
-/* The relative variance of a sum over this many rows that is rounded after each piece. */
-double rounding_in_pieces(type element, int64_t rows);
+/* The relative variance of a sum that is made in pieces, however many. */
+double rounding_in_pieces(type element);
 /* The array's elements must be the estimates, rounded once more. */
 #define EXPECT_ROW(a, row, e) expect_line(a, row, 0, false, e, #a, __FILE__, __LINE__)
 void expect_line(const array *a, int64_t row, int64_t col, bool downwards, estimates e,

@@ -269,7 +269,7 @@ void check_backward(const layer *l, const array *preactivation, const layer_grad
         enter_expert(&w, expert);
         FOR(i, w.count) sick[w.members[i].token] = expert == l->sick_expert;
         if (expert == l->sick_expert && w.count) continue;
-        if (l->problem.in_pieces) s.expert_rounding = rounding_in_pieces(coarsest_type(l), w.count);
+        if (l->problem.in_pieces) s.expert_rounding = rounding_in_pieces(coarsest_type(l));
         const estimates of_expert[] = {s.gate_up, s.down, s.gate_up_bias, s.down_bias};
         FOR(i, LENGTH(of_expert)) clear(of_expert[i]);
         FOR(i, w.count) {

@@ -180,6 +180,37 @@ void ffn_pieces(int variation) {
     check_layer(p, variation);
 }
 
+static array *filled(type element, int64_t rows, int64_t cols, double value) {
+    array *a = input(element, rows, cols, TIGHT);
+    FOR(row, rows)
+        FOR(col, cols) set(a, row, col, value);
+    return a;
+}
+
+/* Every row adds 1 to each of its expert's gradients, so a sum soon dwarfs what a piece adds. */
+void ffn_many_pieces(int variation) {
+    enum { EXPERTS = 4, SIDE = 8, ROWS = 60000 };
+    const double bounds[] = {0, 300, 300, 41000, ROWS};
+    const type element = variation ? F16 : BF16;
+    const moekit_tensor *ones = tensor(filled(element, ROWS, SIDE, 1)),
+                        *offsets = tensor(listed(I32, 1, EXPERTS + 1, bounds)),
+                        *w =
+                            tensor(as_stack(filled(element, EXPERTS * SIDE, SIDE, 0.125), EXPERTS));
+    const moekit_activate_options relu = {sizeof relu, .activation = MOEKIT_RELU};
+    const moekit_ffn_options options = {sizeof options, &relu, .preactivation = ones};
+    array *grads[2];
+    FOR(i, 2) grads[i] = as_stack(output(element, EXPERTS * SIDE, SIDE, TIGHT), EXPERTS);
+    const moekit_ffn_gradients wanted = {sizeof wanted, .gate_up = tensor(grads[0]),
+                                         .down = tensor(grads[1])};
+    give_workspace(moekit_ffn_workspace_size(ones, NULL, w, w, &options, MOEKIT_BACKWARD, 0));
+    RUN(moekit_experts_backward(ones, ones, offsets, w, w, &options, &wanted, &context));
+    FOR(i, 2 * EXPERTS * SIDE * SIDE) {
+        const int64_t row = i / 2 / SIDE;
+        const double count = bounds[row / SIDE + 1] - bounds[row / SIDE];
+        EXPECT(grads[i % 2], row, i / 2 % SIDE, count, 2 * unit_error(element) * count);
+    }
+}
+
 void ffn_quantized(int variation) {
     problem p = {.experts = PICK(1, 3),
                  .coding = (coding)(AS_TILES + variation % CODINGS),
@@ -264,13 +295,6 @@ void ffn_empty(int variation) {
     p.counts = scratch(p.experts, sizeof *p.counts);
     p.exact_fit = variation < 6;
     check_layer(p, variation);
-}
-
-static array *filled(type element, int64_t rows, int64_t cols, double value) {
-    array *a = input(element, rows, cols, TIGHT);
-    FOR(row, rows)
-        FOR(col, cols) set(a, row, col, value);
-    return a;
 }
 
 /* grad_y times down is 131072, past float16, until the slot's weight goes in. */

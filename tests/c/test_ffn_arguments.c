@@ -197,7 +197,8 @@ void ffn_workspace_sizes(int variation) {
                               budget)
     FOR(direction, 2) {
         const size_t least = SIZE(direction, 0), within = SIZE(direction, GIB);
-        REQUIRE(least > 0 && least < GIB / 16);
+        const size_t one_expert = direction == MOEKIT_BACKWARD ? (size_t)3 * 2048 * 7168 * 2 : 0;
+        REQUIRE(least > one_expert && least < one_expert + GIB / 16);
         REQUIRE(within > GIB / 10 * 9 && within <= GIB);
         REQUIRE(SIZE(direction, within) == within && SIZE(direction, least) == least);
         REQUIRE(SIZE(direction, SIZE_MAX) > 16 * GIB);

@@ -105,7 +105,7 @@ static void check_results(const product *m, const results *runs, int count) {
         const int64_t first = first_row_of(m->offsets, expert, rows),
                       end = first_row_of(m->offsets, expert + 1, rows);
         const double rounding =
-            m->problem.in_pieces ? rounding_in_pieces(m->matrices.values->type, end - first) : 0;
+            m->problem.in_pieces ? rounding_in_pieces(m->matrices.values->type) : 0;
         decode_expert(&m->matrices, &m->style, true, expert, by_output, by_input, outputs);
         if (in_fp8)
             decode_expert(&m->matrices, &m->style, false, expert, unused, by_input, outputs);

@@ -142,7 +142,8 @@ static void refused_combines(layer *l) {
     const handle blank = make_handle(t, &l->sizes);
     FAILS(t, combine_from(l, given(l->rows), is_odd(t) ? &blank : &l->h, false), MOEKIT_ERROR_VALUE,
           "rank %d's handle is not from");
-    REQUIRE(t, row_is(l->y, 0, POISON));
+    const bool are_mapped_gpus = t->device.type == MOEKIT_CUDA && !t->sends_messages;
+    REQUIRE(t, row_is(l->y, 0, are_mapped_gpus ? 0xff : POISON)); /* NaN, or untouched */
     SUCCEEDS(t, combine(l));
     check_tokens_came_home(l);
     FAILS(t, is_odd(t) ? combine(l) : dispatch(l), MOEKIT_ERROR_VALUE,
@@ -167,6 +168,15 @@ static void refusals_of_the_caller(layer *l) {
         SUCCEEDS(t, moekit_ep_refuse(l->ep, &t->context));
     } else {
         FAILS(t, combine_from(l, borrowed, &l->h, false), MOEKIT_ERROR_VALUE, "rank %d refused");
+    }
+    round_trip(l);
+
+    SUCCEEDS(t, checked(l, moekit_ep_barrier(l->ep, &t->context)));
+    if (is_odd(t)) {
+        SUCCEEDS(t, moekit_ep_refuse(l->ep, &t->context));
+    } else {
+        FAILS(t, checked(l, moekit_ep_barrier(l->ep, &t->context)), MOEKIT_ERROR_VALUE,
+              "barrier: rank %d refused");
     }
     round_trip(l);
 

@@ -1,5 +1,7 @@
 """What one rank checks of `ExpertParallel.expert_ffn`. `make` is as in ep_cases.py."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.autograd.graph import saved_tensors_hooks
@@ -134,11 +136,64 @@ def a_later_piece_that_is_too_large(make, device):
     with make(**SIZES, dtype=torch.float32, device=device, max_rows=MOST) as ep:
         mine = shard(*problem(ep, device, 0, torch.float32, counts=[3 * MOST])[:2])
         mine["ids"].fill_(-1)[MOST : 2 * MOST] = 0
+        y = torch.zeros_like(mine["x"])
         with pytest.raises(ValueError, match="rank 0 would receive"):
-            ep.expert_ffn(**mine)
+            ep.expert_ffn(**mine, out=y)
             ep.check()
+        if device == "cuda" and ep.engine != "nccl":
+            assert not y[:MOST].any() and y[MOST:].isnan().all()
         mine["ids"].fill_(-1)
         assert not ep.expert_ffn(**mine).any()
+
+
+def a_refused_backward_pass_leaves_no_numbers(make, device):
+    with make(**SIZES, dtype=torch.float32, device=device) as ep:
+        mine = shard(*problem(ep, device, 3, torch.float32, counts=[4])[:2])
+        leaves = [t.requires_grad_() for name, t in mine.items() if name not in ("ids", "shared")]
+        y, found = ep.expert_ffn(**mine), []
+        if ep.rank == 0:
+            return ep.refuse()
+        with pytest.raises(ValueError, match="rank 0 refused"):
+            found = torch.autograd.grad(y.sum(), leaves)
+            ep.check()
+        assert all(gradient.isnan().all() for gradient in found)
+
+
+def an_id_out_of_range(make, device):
+    with make(**SIZES, dtype=torch.float32, device=device) as ep:
+        whole, cuts, _ = problem(ep, device, 0, torch.float32, counts=[2 * MOST])
+        expected = moekit.expert_ffn(**whole, batch_invariant=True)[cuts["x"]]
+        for wrong in EXPERTS + 1, -2, 1 << 32:
+            mine, spoiled = shard(whole, cuts), expected.clone()
+            mine["ids"] = mine["ids"].clone()
+            if ep.rank == 0:
+                mine["ids"][MOST + 1, 2], spoiled[MOST + 1] = wrong, torch.nan
+            if device == "cpu":
+                words = "rank 0 refused" if ep.rank else f"got {wrong} at token {MOST + 1}, slot 2"
+                with pytest.raises(ValueError, match=words):
+                    ep.expert_ffn(**mine)
+            else:
+                y = ep.expert_ffn(**mine, batch_invariant=True)
+                torch.testing.assert_close(y, spoiled, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(ep.expert_ffn(**shard(whole, cuts), batch_invariant=True), expected)
+
+
+def gradients_do_not_decay_with_pieces(make, device, pieces, dtype, transposed=False):
+    with make(**SIZES | {"max_tokens": 1024}, dtype=dtype, device=device) as ep:
+        whole, cuts, _ = problem(ep, device, 3, dtype, counts=[1024])
+        for name in ("gate_up", "up", "down") if transposed else ():
+            whole[name] = whole[name].mT.contiguous()
+        grad_y, mine = whole["x"] + 0.1, partial(shard, whole, cuts)
+        exact = {name: t.float() if t.is_floating_point() else t for name, t in whole.items()}
+        exact = gradients_of(moekit.expert_ffn, exact, grad_y.float(), transposed=transposed)
+
+        def errors(count):
+            options = {"pieces": count, "transposed": transposed}
+            found = gradients_of(ep.expert_ffn, mine(), grad_y[cuts["x"]], **options)
+            matrices = "gate_up", "up", "down"
+            return torch.stack([(found[m] - exact[m][ep.experts]).norm() for m in matrices])
+
+        assert (errors(pieces) <= 2 * errors(1)).all()
 
 
 CASES = [
@@ -147,6 +202,8 @@ CASES = [
     a_roomy_group_keeps_little_for_backward,
     experts_refuse_together,
     a_later_piece_that_is_too_large,
+    a_refused_backward_pass_leaves_no_numbers,
+    an_id_out_of_range,
 ]
 
 

@@ -11,7 +11,7 @@ import torch
 from ep_cases import CASES, EXPERTS, HIDDEN, SIZES, TOP_K
 from ep_failures import IN_STEP
 from ep_ffn_cases import SIZES as FFN_SIZES
-from ep_ffn_cases import experts_compile, problem
+from ep_ffn_cases import experts_compile, gradients_do_not_decay_with_pieces, problem
 
 import moekit
 from moekit import ExpertParallel
@@ -51,6 +51,17 @@ def test_threads(case, ranks):
 @pytest.mark.parametrize("case", IN_STEP, ids=lambda case: case.__name__)
 def test_failures_on_threads(case):
     run_on_threads(case, 2)
+
+
+@pytest.mark.parametrize("pieces", [3, 4, 5, 32, 512])
+def test_gradients_in_pieces(device, pieces):
+    make = partial(ExpertParallel, None)
+    gradients_do_not_decay_with_pieces(make, device, pieces, torch.bfloat16)
+    gradients_do_not_decay_with_pieces(make, device, pieces, torch.float16, transposed=True)
+
+
+def test_gradients_in_pieces_on_threads():
+    run_on_threads(gradients_do_not_decay_with_pieces, 3, "cpu", 33, torch.bfloat16)
 
 
 def test_experts_compile(device):

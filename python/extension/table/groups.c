@@ -18,6 +18,7 @@ static const char *const GROUP_TYPES[] = {"", "float32", "float16", "bfloat16", 
 moekit_status count_turn(const arguments *a, moekit_status status) {
     group_end *end = (group_end *)(intptr_t)a->group;
     end->turns += status != MOEKIT_ERROR_LAYOUT;
+    end->failures += status && status != MOEKIT_ERROR_LAYOUT;
     end->is_broken |= status >= MOEKIT_ERROR_NO_GPU;
     return status;
 }
@@ -74,7 +75,12 @@ static moekit_status finish(arguments *a, const moekit_context *context) {
 }
 
 static moekit_status refuse(arguments *a, const moekit_context *context) {
+    ((group_end *)(intptr_t)a->group)->failures++;
     return count_turn(a, moekit_ep_refuse(group_of(a), context));
+}
+
+static moekit_status barrier(arguments *a, const moekit_context *context) {
+    return count_turn(a, moekit_ep_barrier(group_of(a), context));
 }
 
 static moekit_status check(arguments *a, const moekit_context *context) {
@@ -123,6 +129,7 @@ const operation GROUP_OPERATIONS[] = {
      combine_backward_outputs, .run = combine_backward, .collective = true},
     {"ep_wait", ON_A_STREAM, .run = finish, .collective = true},
     {"ep_refuse", ON_A_STREAM, .run = refuse, .collective = true},
+    {"ep_barrier", ON_A_STREAM, .run = barrier, .collective = true},
     {"ep_check", ON_A_STREAM, .run = check, .collective = true},
     {"ep_close", ON_A_STREAM, .run = close_group, .collective = true},
     {0}};

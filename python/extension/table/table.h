@@ -256,7 +256,7 @@ int64_t leading_size(const moekit_tensor *tensor);
  * tell them of a failure only if `turns` has not moved. */
 typedef struct {
     moekit_ep *ep;
-    int64_t turns;
+    int64_t turns, failures;
     bool is_broken;
 } group_end;
 

@@ -1,0 +1,88 @@
+/* A 16-bit gradient that is summed over many pieces. Left to itself, it would be rounded at its
+ * full size for each. So between pieces the sum moves to a carry of the same type, and the gradient
+ * keeps only what that could not hold. The next piece adds to this remainder, and is rounded at its
+ * own size. */
+#ifndef MK_CORE_CARRY_H
+#define MK_CORE_CARRY_H
+
+#include "core/product.h"
+
+/* Float matrices as memory holds them. */
+typedef struct {
+    mk_matrix first;
+    int64_t count, stride;
+} mk_matrices;
+
+MK_INLINE mk_matrices mk_as_stored(mk_weights gradient) {
+    const mk_weights w = gradient.by_outputs ? mk_transposed(gradient) : gradient;
+    const mk_matrices stored = {
+        {w.data, w.outputs, w.inputs, w.output_stride, mk_traits(w.format).code},
+        w.experts,
+        w.expert_stride};
+    return stored;
+}
+
+/* Of the carry for one expert; 0 if its gradient needs none, or it has no gradient. */
+MK_INLINE int64_t mk_carry_bytes(const mk_weights *w) {
+    const bool is_16_bit = w->format == MK_FORMAT_BF16 || w->format == MK_FORMAT_F16;
+    return is_16_bit ? (int64_t)2 * w->outputs * w->inputs : 0;
+}
+
+struct mk_carry_args {
+    mk_matrices gradient;
+    char *carry;
+    /* A piece of rows that was just added. It concerns only the experts that cross its two ends,
+     * which take turns in one carry. Without rows, each expert has a carry of its own. */
+    mk_groups piece;
+    bool is_first, is_last; /* of the carries without rows */
+};
+
+MK_INLINE int64_t mk_carry_lines(const mk_carry_args *args) {
+    return args->gradient.first.rows * (args->piece.rows ? 1 : args->gradient.count);
+}
+
+/* The expert that has rows on both sides of this boundary, or -1. */
+MK_INLINE int32_t mk_expert_across(const mk_groups *groups, int64_t row) {
+    int32_t low = 0, high = groups->experts;
+    while (high - low > 1) {
+        const int32_t middle = (low + high) / 2;
+        if (mk_offset_of(groups, middle) < row) {
+            low = middle;
+        } else {
+            high = middle;
+        }
+    }
+    const bool crosses = mk_offset_of(groups, low) < row && row < mk_offset_of(groups, low + 1);
+    return crosses && row > 0 && row < groups->all_rows ? low : -1;
+}
+
+/*     sum      = gradient + carry, or only the gradient if `is_first`
+ *     carry    = sum, unless `is_last`
+ *     gradient = sum - carry; but 0 if that is not finite, and the sum itself if `is_last` */
+typedef struct {
+    char *gradient, *carry; /* a line of each; the former is null if there is nothing to do */
+    bool is_first, is_last;
+} mk_carry_step;
+
+enum { MK_CARRY_STEPS = 2 };
+
+/* A line's steps must be taken in order. */
+MK_INLINE mk_carry_step mk_carry_step_of(const mk_carry_args *args, int64_t line, int number) {
+    const mk_matrix *first = &args->gradient.first;
+    const mk_groups *piece = &args->piece;
+    mk_carry_step step = {NULL, args->carry + line * mk_row_bytes(first), args->is_first,
+                          args->is_last};
+    int64_t expert = number ? -1 : line / first->rows;
+    if (piece->rows) {
+        const int32_t coming = mk_expert_across(piece, piece->first_row),
+                      going = mk_expert_across(piece, (int64_t)piece->first_row + piece->rows);
+        expert = !number ? coming : going == coming ? -1 : going;
+        step.is_first = number > 0;
+        step.is_last = expert != going;
+    }
+    if (expert >= 0)
+        step.gradient = mk_row(first, line % first->rows) + expert * args->gradient.stride;
+    return step;
+}
+
+#endif
