@@ -36,6 +36,7 @@ for step in range(STEPS):
     loss = (model(x) - x.sin()).square().mean()
     optimizer.zero_grad()
     loss.backward()
+    moekit.nn.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     counts = block.update_bias()
     if dist.get_rank() == 0 and step % 10 == 0:

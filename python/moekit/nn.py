@@ -3,19 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moekit._ep.shards import Shards, experts_and_matrices
+from moekit._ep.mixed import clip_grad_norm_
+from moekit._ep.shards import Shards, experts_and_matrices, local_part, share_of
 from moekit._ops import balance
 from moekit._ops.activation import GATED
-from moekit._ops.ffn import expert_ffn
-from moekit._ops.layer import run_layer
+from moekit._ops.dispatch import defaults_of
+from moekit._ops.ffn import FFN_DEFAULTS, expert_ffn
+from moekit._ops.layer import before_experts
+from moekit._ops.routing import route
+from moekit._torch import shortcuts
+from moekit._torch.ledger import Ledger, Loss, add_counts
 
-__all__ = ["MoE", "keep_sharded"]
+__all__ = ["MoE", "clip_grad_norm_", "keep_sharded"]
+
+_OPTIONS = {*defaults_of(route), *FFN_DEFAULTS} - {"mask", "up"}
+
+
+def _check_options(options: dict[str, Any], top_k: int, has_bias: bool, is_sharded: bool) -> None:
+    known = _OPTIONS - {"expert_map"} | {"pieces", "scale_format"} if is_sharded else _OPTIONS
+    for name, value in options.items():
+        if name not in known:
+            raise TypeError(f"{name}: not an option of this module")
+        if name == "transposed" and value:
+            raise ValueError("transposed: expected False, as the module lays out its own matrices")
+        if name == "bias" and has_bias:
+            raise ValueError("bias: expected none with a bias_rate, which gives the module its own")
+    if top_k == 1 and "normalize" not in options:
+        raise ValueError(
+            "normalize: expected True or False with top_k=1; a normalised weight is then always 1, "
+            "and the router gets no gradient from y, so most models want normalize=False"
+        )
 
 
 def _draw(matrix: Tensor, generator: torch.Generator | None = None) -> None:
@@ -59,14 +83,15 @@ class MoE(nn.Module):
     `options` are `moekit.layer`'s, such as `score`, `activation` and `float32_logits`.
     `shared_width` adds a shared expert, and `shared_gate` its gate.
 
-    In training mode, a forward pass adds each expert's slots to `counts`. It sets `aux_loss`, for
-    you to add to the loss, to `balance_loss` times that loss plus `z_loss` times that one. With a
-    `bias_rate`, `update_bias` balances without a loss.
+    In training mode, a forward pass adds each expert's slots to `counts`, once, however often
+    checkpointing repeats it. It leaves `aux_loss`, for you to add to the loss. With a `bias_rate`,
+    `update_bias` balances without a loss.
 
     Given a process `group` or a device mesh of one dimension, each rank holds a run of the experts,
-    as DTensors, and creation and both passes are collective. The experts' gradients are averaged
-    over the ranks, as DDP and FSDP average the others. `max_tokens`, `max_rows` and `timeout` are
-    `ExpertParallel`'s, and blocks that agree in them share one window.
+    as DTensors, and creation and both passes are collective: they fail on all ranks or on none. The
+    experts' gradients are averaged over the ranks, as DDP and FSDP average the others.
+    `max_tokens`, `max_rows` and `timeout` are `ExpertParallel`'s, and blocks that agree in them
+    share one window.
     """
 
     def __init__(
@@ -94,6 +119,7 @@ class MoE(nn.Module):
             raise ValueError("shared_gate: expected False without a shared_width, got True")
         self.top_k, self.options = top_k, options
         self.float32_logits = options.pop("float32_logits", False)
+        _check_options(options, top_k, bool(bias_rate), group is not None)
         self.balance_loss, self.z_loss, self.bias_rate = balance_loss, z_loss, bias_rate
         halves = 2 if options.get("activation", "swiglu") in GATED else 1
         factory: dict[str, Any] = {"device": device, "dtype": dtype or torch.get_default_dtype()}
@@ -112,84 +138,145 @@ class MoE(nn.Module):
         bias = torch.empty(num_experts, dtype=torch.float32, device=device) if bias_rate else None
         self.bias: Tensor | None
         self.register_buffer("bias", bias)
-        self.aux_loss: Tensor | float = 0.0
+        # Not a buffer, which DDP would overwrite with rank 0's.
+        self.counts = torch.empty(num_experts, dtype=torch.int64, device="meta")
+        self._ledger = Ledger()
         self.reset_parameters()
-        self.experts.reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """All but those of `self.experts`, which has this method too."""
+        """From one seed, the same values however the parameters are sharded."""
         for parameter in self.parameters(recurse=False):
-            _draw(parameter)
+            whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+            _draw(whole)
+            local_part(parameter).copy_(whole if whole.is_meta else share_of(whole, parameter))
+        self.experts.reset_parameters()
         if self.bias is not None:
             self.bias.zero_()
-        self._clear_counts()
+        self._counts_on(self.router.device).zero_()
 
-    def _clear_counts(self) -> None:
-        # Not a buffer, which DDP would overwrite with rank 0's.
-        self.counts = torch.zeros(len(self.router), dtype=torch.int64, device=self.router.device)
+    def _counts_on(self, device: torch.device) -> Tensor:
+        """The same tensor for as long as it can be, since a CUDA graph holds its address."""
+        if self.counts.device != device:
+            with torch.inference_mode(False):
+                moved = torch.zeros_like(self.counts, device=device)
+                self.counts = moved if self.counts.is_meta else moved.copy_(self.counts)
+        return self.counts
+
+    def _widen_bias(self) -> None:
+        """Its steps are too small for 16 bits."""
+        if self.bias is not None and self.bias.dtype != torch.float32:
+            with torch.inference_mode(False):
+                self.bias = self.bias.float()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MoE:
-        """The bias follows the block to any device, but its steps are too small for 16 bits."""
-        bias, counts = self.bias, self.counts
+        """The bias and the counts follow the block to any device, but keep their types."""
+        bias = self.bias
         super()._apply(fn, recurse)
         if bias is not None and self.bias is not None and self.bias.dtype != bias.dtype:
             self.bias = bias.to(self.bias.device)
-        self._clear_counts()
-        if not counts.is_meta:
-            self.counts.copy_(counts)
+        self._counts_on(self.router.device)
         return self
 
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        """With `assign=True`, the tensors keep the types and devices that they come with."""
+        super()._load_from_state_dict(*arguments, **keywords)
+        self._widen_bias()
+        self._counts_on(self.router.device)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "aux_loss": 0.0}  # a graph cannot be copied
+        state: dict[str, Any] = super().__getstate__()
+        del state["_ledger"]  # a graph cannot be copied
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_ledger": Ledger()})
+        vars(self).pop("aux_loss", None)  # an attribute in what 0.1.0 saved
 
     def extra_repr(self) -> str:
         experts, hidden, width = self.experts.down.shape
         return f"hidden={hidden}, width={width}, num_experts={experts}, top_k={self.top_k}"
 
+    @property
+    def aux_loss(self) -> Loss:
+        """`balance_loss` times that loss plus `z_loss` times that one, or 0 in evaluation mode.
+
+        It is that of the latest pass with gradients; read under `no_grad`, of the latest of all.
+        """
+        return self._ledger.read()
+
+    @aux_loss.setter
+    def aux_loss(self, loss: Loss) -> None:
+        shortcuts.with_side_effects(_record, self, None, loss)
+
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """`x` is [..., H]. Where `mask` [...] is zero, a token is not routed, nor counted."""
+        run, shards = partial(self._run, mask=mask), self.experts.shards
+        y, counts, loss = run(x) if shards is None else shards.ep.run_pass(run, x)
+        shortcuts.with_side_effects(_record, self, counts, loss)
+        return y  # type: ignore[no-any-return]
+
+    def _run(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None, Loss]:
+        """It changes nothing, so it may fail or be repeated."""
+        self._ledger.check_bias()
         shared = None if self.shared_down is None else (self.shared_gate_up, self.shared_down)
-        y, logits, ids, _ = run_layer(
-            self.experts,
+        x, logits, ids, weights, options = before_experts(
             (x, self.router, self.top_k),
             (None, self.float32_logits, shared, self.shared_gate),
             {"bias": self.bias, "mask": mask, **self.options},
         )
-        self.aux_loss = self._account(logits, ids, mask) if self.training else 0.0
-        return y  # type: ignore[no-any-return]
-
-    def _account(self, logits: Tensor, ids: Tensor, mask: Tensor | None) -> Tensor | float:
-        counts, loss = balance.count(ids, logits.shape[-1]), 0.0
-        if self.counts.device != counts.device:  # parameters can be moved without `to`
-            self.counts = torch.zeros_like(self.counts, device=counts.device)
-        self.counts += counts
-        if self.balance_loss:
+        counts = balance.count(ids, logits.shape[-1]) if self.training else None
+        loss: Loss = 0.0
+        if self.training and self.balance_loss:
             score = self.options.get("score", "softmax")
             found = balance.balance_loss(logits, counts=counts, score=score, mask=mask)
             loss = self.balance_loss * found
-        return loss + self.z_loss * balance.z_loss(logits, mask=mask) if self.z_loss else loss
+        if self.training and self.z_loss:
+            loss = loss + self.z_loss * balance.z_loss(logits, mask=mask)
+        # Last, so that the backward pass begins at y.
+        return self.experts(x, ids, weights, **options), counts, loss
 
     @torch.no_grad()
     def update_bias(self, group: Any = None) -> Tensor:
         """Takes one balancing step, and returns the `counts` behind it, which start again from 0.
 
-        They are summed over `group`, by default the block's own, and the call is then collective.
+        They are summed over `group`, the process group of the ranks that hold this block. By
+        default that is all ranks, and with several the call is collective.
         """
-        counts, shards = self.counts, self.experts.shards
-        if group is not None or shards is not None:
-            dist.all_reduce(counts, group=shards.group if group is None and shards else group)
+        counts = self.counts.clone()
+        if dist.is_initialized() and dist.get_world_size(group) > 1:
+            dist.all_reduce(counts, group=group)
+        self._widen_bias()
         if self.bias is not None:
             balance.balance_bias(self.bias, counts, self.bias_rate, out=self.bias)
-        self.counts = torch.zeros_like(counts)
+            self._ledger.is_bias_new = True
+        self.counts.zero_()
         return counts
 
 
-def keep_sharded(model: nn.Module) -> set[nn.Parameter]:
+def _record(block: MoE, counts: Tensor | None, loss: Loss) -> None:
+    if counts is not None:
+        add_counts(block._counts_on(counts.device), counts)
+    block._ledger.write(loss)
+
+
+def keep_sharded(model: nn.Module, group: Any = None) -> set[nn.Parameter]:
     """Tells DDP to leave alone the experts that the model's blocks have sharded, and returns their
-    parameters: the `ignored_params` of `fully_shard`."""
+    parameters: the `ignored_params` of `fully_shard`.
+
+    `group` is the process group of the ranks that train this model, by default all. The experts
+    must be spread over all of those, as nothing would average the gradients of copies.
+    """
     blocks = [m for m in model.modules() if isinstance(m, _Experts) and m.shards is not None]
-    sharded = {parameter for block in blocks for parameter in block.parameters()}
+    sharded: set[Any] = {parameter for block in blocks for parameter in block.parameters()}
+    for parameter in sharded:
+        spread, ranks = parameter.device_mesh.size(), dist.get_world_size(group)
+        if spread != ranks:
+            raise ValueError(
+                f"keep_sharded: expected experts that are spread over all {ranks} ranks, got "
+                f"{spread}; shard their copies with fully_shard(block.experts, mesh=...), or pass "
+                "the group of the ranks that train this model"
+            )
     names = [name for name, p in model.named_parameters(remove_duplicate=False) if p in sharded]
     names += getattr(model, "_ddp_params_and_buffers_to_ignore", ())
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)

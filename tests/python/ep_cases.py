@@ -233,9 +233,12 @@ def main(backend, device="cpu", rank=0, ranks=0, store=""):
         torch.cuda.set_device(rank % torch.cuda.device_count())
         engines = {None: "symmetric memory"} if backend == "gloo" else {1: "nccl"}
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=ranks)
-    if device == "cpu" or (torch.cuda.device_count() >= ranks and backend == "nccl"):
-        import nn_cases
+    import nn_cases
 
+    if device == "cpu" or backend == "gloo":
+        nn_cases.one_ranks_failure_reaches_all(device)
+        nn_cases.a_failed_recomputation_reaches_all(device)
+    if device == "cpu" or (torch.cuda.device_count() >= ranks and backend == "nccl"):
         ep_ffn_cases.experts_compile(partial(moekit.ExpertParallel, dist.group.WORLD), device)
         nn_cases.run(device, f"{store}.checkpoint")
     run_process(dist.new_group, dist.barrier, rank, ranks, device, engines)

@@ -195,7 +195,7 @@ def test_the_module(device):
 
 
 def test_counts_and_bias_stay_exact_in_a_bfloat16_module():
-    block = moekit.nn.MoE(HIDDEN, WIDTH, 2, 1, bias_rate=1e-3)
+    block = moekit.nn.MoE(HIDDEN, WIDTH, 2, 1, bias_rate=1e-3, normalize=False)
     block.bias += 1.0001
     block.counts += torch.tensor([1001, 999])
     assert block.bfloat16().update_bias().tolist() == [1001, 999]

@@ -4,7 +4,7 @@ For decoding there is a short cut, as one call of C."""
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from moekit._core.kinds import is_torch
@@ -156,17 +156,18 @@ def layer(
     results = None
     if _may_take_one_call(x, router, extras) and "out" not in options:
         results = in_one_call(x, router, gate_up, down, top_k, router_bias, return_routing, options)
-    results = results or run_layer(run_experts, (x, router, top_k), extras, options)
+    if results is None:
+        x, logits, ids, weights, rest = before_experts((x, router, top_k), extras, options)
+        results = run_experts(x, ids, weights, **rest), logits, ids, weights
     return results if return_routing else results[0]
 
 
-def run_layer(
-    run_experts: Callable[..., Array],
+def before_experts(
     inputs: tuple[Any, ...],
     extras: tuple[Any, ...],
     options: dict[str, Any],
-) -> tuple[Array, Array, Array, Array]:
-    """`layer`, with experts that `run_experts` holds, here or in a group."""
+) -> tuple[Array, Array, Array, Array, dict[str, Any]]:
+    """`layer` up to its routed experts: x, logits, ids, weights, and `expert_ffn`'s options."""
     x, router, top_k = inputs
     router_bias, float32_logits, shared_expert, shared_gate = extras
     x, invariant = with_local_shape("x", x), options.get("batch_invariant", False)
@@ -184,4 +185,4 @@ def run_layer(
         rest["shared"] = _run_shared_expert(x, shared_expert, shared_gate, options)
     elif shared_gate is not None:
         raise ValueError("shared_gate: expected none without a shared expert, got one")
-    return run_experts(x, ids, weights, **rest), logits, ids, weights
+    return x, logits, ids, weights, rest

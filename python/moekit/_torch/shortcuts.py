@@ -1,5 +1,6 @@
 """Every private name of PyTorch that moekit uses. Without one, calls are slower but the same,
-except that routes cannot be replayed under activation checkpointing, which then says so.
+except that routes cannot be replayed under activation checkpointing, which then says so,
+and that `moekit.nn.MoE` needs those in its own section.
 
 The figures are for one token's `route_permute` on a 2-core machine, where it takes 22 us.
 """
@@ -85,7 +86,37 @@ NUMBERS_NODES = all((NEXT_NODE_NUMBER, _RUNNING_NODE, RUNNING_BACKWARD_PASS, AFT
 
 
 def running_node_number() -> int:
-    return int(_RUNNING_NODE()._sequence_nr())
+    node = _RUNNING_NODE()
+    return -1 if node is None else int(node._sequence_nr())
+
+
+# For `moekit.nn.MoE`, with those about backward passes above.
+WITHOUT_TRANSFORMS = _find("_C._DisableFuncTorch")
+
+
+def is_in_function() -> bool:
+    """An autograd function's `forward` turns off forward mode too, which `no_grad` does not."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def ends_recomputation(error: BaseException) -> bool:
+    """Checkpointing raises this once it has all the tensors that it needs."""
+    return type(error) is _find("utils.checkpoint._StopRecomputationError")
+
+
+def with_side_effects(function: Callable[..., None], *arguments: Any) -> None:
+    """A compiled checkpoint would not repeat them, so it allows them only on request."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
+            function, *arguments
+        )
+    else:
+        function(*arguments)
+
+
+def handlers_of(dtensor: Any) -> Any:
+    """By operator, the functions that DTensor runs in place of its sharding rules."""
+    return dtensor._op_dispatcher._custom_op_handlers
 
 
 def _c_function(name: str) -> Any:
