@@ -97,6 +97,7 @@ PyObject *run_from_python(PyObject *module, PyObject *const *values, Py_ssize_t 
 PyObject *are_plain_from_python(PyObject *module, PyObject *const *values, Py_ssize_t count);
 PyObject *describe_from_python(PyObject *module, PyObject *values);
 PyObject *table_from_python(PyObject *module, PyObject *unused);
+PyObject *formats_from_python(PyObject *module, PyObject *unused);
 PyObject *xla_handler_from_python(PyObject *module, PyObject *on_gpu);
 extern PyMethodDef group_methods[];
 

@@ -134,7 +134,8 @@ static PyObject *describe_parameter(const parameter *p) {
     static const char *const TYPES[] = {
         [IS_TENSOR] = "Tensor", [IS_INTEGER] = "SymInt", [IS_POSITIVE] = "SymInt",
         [IS_REAL] = "float",    [IS_NONZERO] = "float",  [IS_FLAG] = "bool",
-        [IS_CHOICE] = "str",    [IS_DTYPE] = "str",      [IS_GROUP_SCORE] = "str"};
+        [IS_CHOICE] = "str",    [IS_DTYPE] = "str",      [IS_GROUP_SCORE] = "str",
+        [IS_FORMAT] = "str"};
     return Py_BuildValue("sssNNNNN", p->name, label_of(p), TYPES[p->type],
                          PyBool_FromLong(p->flags & OPTIONAL), PyBool_FromLong(p->flags & LATER),
                          PyBool_FromLong(p->flags & DIFFERENTIABLE),
@@ -158,4 +159,17 @@ PyObject *table_from_python(PyObject *module, PyObject *unused) {
     for (element e = NO_ELEMENT; elements && e < ELEMENT_COUNT; e++)
         append(&elements, PyUnicode_FromString(ELEMENTS[e].name));
     return Py_BuildValue("NN", rows, elements);
+}
+
+/* formats() gives each weight format's name, its block's weights and bytes, whether it has a tensor
+ * of scales, and whether quantize_weights makes it. */
+PyObject *formats_from_python(PyObject *module, PyObject *unused) {
+    (void)module;
+    (void)unused;
+    PyObject *rows = PyList_New(0);
+    for (const moekit_format *f = FORMATS; rows && f->name; f++)
+        append(&rows,
+               Py_BuildValue("sLLNN", f->name, f->block_weights, f->block_bytes,
+                             PyBool_FromLong(f->has_scales), PyBool_FromLong(f->can_quantize)));
+    return rows;
 }

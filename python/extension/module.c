@@ -69,6 +69,7 @@ static PyMethodDef methods[] = {
     {"are_plain", (PyCFunction)(void (*)(void))are_plain_from_python, METH_FASTCALL, NULL},
     {"describe", describe_from_python, METH_VARARGS, NULL},
     {"table", table_from_python, METH_NOARGS, NULL},
+    {"formats", formats_from_python, METH_NOARGS, NULL},
     {"xla_handler", xla_handler_from_python, METH_O, NULL},
     {"cpu_leading_rows", cpu_leading_rows, METH_VARARGS, NULL},
     {0}};
@@ -78,6 +79,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "moekit._nativ
 
 PyMODINIT_FUNC PyInit__native(void) { // NOLINT(bugprone-reserved-identifier)
     if (!index_table() || !prepare_arrays()) return NULL;
+    list_formats();
     watch_forks();
     PyObject *module = PyModule_Create(&definition);
     layout_error = PyErr_NewException("moekit._native.LayoutError", PyExc_ValueError, NULL);

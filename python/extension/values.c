@@ -41,7 +41,7 @@ static bool read_choice(const parameter *p, const char *const *choices, PyObject
     for (*word = 0; *text && choices[*word]; ++*word) {
         if (strcmp(text, choices[*word]) == 0) return true;
     }
-    char expected[200] = "one of";
+    char expected[400] = "one of";
     for (int i = 0, listed = 0; choices[i]; i++) {
         const size_t used = strlen(expected);
         if (*choices[i])
@@ -72,6 +72,10 @@ static bool read_word(const parameter *p, PyObject *value, int64_t *word) {
     case IS_NONZERO: return read_real(p, value, word);
     case IS_CHOICE:
     case IS_DTYPE: return read_choice(p, p->choices, value, word);
+    case IS_FORMAT:
+        if (!read_choice(p, FORMAT_NAMES, value, word)) return false;
+        *word = FORMATS[*word].format;
+        return true;
     case IS_GROUP_SCORE: return read_group_score(p, value, word);
     default:
         *word = PyObject_IsTrue(value);

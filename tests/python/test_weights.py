@@ -229,7 +229,7 @@ def test_numpy_and_jax():
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (("int8",), "format: expected one of 'fp8', 'mxfp4', 'nvfp4', 'int4', got 'int8'"),
+        (("int8",), "format: expected one of 'fp8', .*'mxfp4', .*, got 'int8'"),
         (("mxfp4", 16), "group: expected 32 or None with mxfp4, got 16"),
         (("nvfp4", "row"), "group: expected 16 or None with nvfp4, got 'row'"),
         (("int4", 48), "group: expected a power of two from 16 on, got 48"),
@@ -247,7 +247,7 @@ def test_parts_that_do_not_fit_are_refused_by_name():
     weights, _, given = packed(problem("cpu", 9, 64, 32), RECIPES["mxfp4"])
     down = weights.pop("down")
     layer = partial(moekit.expert_ffn, **given, **weights)
-    with pytest.raises(ValueError, match=r"down's scales: expected shape \[5, 64, 2\] for NVFP4"):
+    with pytest.raises(ValueError, match=r"down's scales: expected shape \[5, 64, 2\] for nvfp4"):
         layer(down=QuantizedWeights("nvfp4", down.codes, down.scales))
     with pytest.raises(TypeError, match="down: expected uint8, got int8"):
         layer(down=QuantizedWeights("mxfp4", down.codes.view(torch.int8), down.scales))

@@ -40,11 +40,12 @@ enum { OPERAND = DIFFERENTIABLE | AUTOCAST };
     FLAG("weights_on_input", ffn.weights_on_input, .flags = LATER)
 // NOLINTBEGIN(bugprone-macro-parentheses): `field` and `options` name members
 #define FORMAT_OF(name, owner, field) \
-    CHOICE(name "_format", field.format, .flags = LATER | OPTIONAL, .choices = WEIGHT_FORMATS), \
+    FORMAT(name "_format", field.format, .flags = LATER | OPTIONAL), \
     TENSOR(name "_global_scales", field.global_scales, .flags = LATER | OPTIONAL, \
            .label = owner " global scales"), \
     TENSOR(name "_zero_points", field.zero_points, .flags = LATER | OPTIONAL, \
            .label = owner " zero points")
+#define HALVES(name, field) INTEGER(name "_halves", field.halves, .flags = LATER | OPTIONAL)
 #define PRODUCT_FORMAT FORMAT_OF("matrices", "matrices'", quantization)
 #define EXPERT_FORMATS \
     FORMAT_OF("gate_up", "gate_up's", quantization), \
@@ -69,18 +70,19 @@ static size outputs_of(call *c, const arguments *a, const moekit_tensor *matrice
     return transposed ? weights_in_row(c, matrices, &a->quantization) : dimension(c, matrices, 1);
 }
 
+static const moekit_quantization *if_given(const moekit_quantization *q) {
+    return q->scales || q->format || q->global_scales || q->zero_points ? q : NULL;
+}
+
 /* FP8 rows take the type that is asked for, or else that of matrices which are floats. */
 static element result_type(call *c, const arguments *a, const moekit_tensor *rows,
                            const moekit_tensor *matrices) {
-    if (a->scales) return a->dtype || a->quantization.scales ? decoded(a) : element_of(matrices);
+    if (a->scales)
+        return a->dtype || if_given(&a->quantization) ? decoded(a) : element_of(matrices);
     if (a->dtype && (element)a->dtype != element_of(rows))
         complain(c, "dtype: expected None or the rows' own, as they are not FP8, got %s",
                  FLOATS[a->dtype]);
     return element_of(rows);
-}
-
-static const moekit_quantization *if_given(const moekit_quantization *q) {
-    return q->scales || q->format || q->global_scales || q->zero_points ? q : NULL;
 }
 
 static const moekit_grouped_mm_options *product_options(arguments *a) {
@@ -254,7 +256,9 @@ static moekit_status group_ffn_backward(arguments *a, const moekit_context *cont
 
 // clang-format off
 /* A new option of the experts goes at the end of these, and so reaches every row that has them. */
-#define NEWER_OPTIONS UP_LIMIT
+#define NEWER_OPTIONS \
+    UP_LIMIT, HALVES("gate_up", quantization), HALVES("down", of_down), HALVES("up", of_up)
+#define NEWER_PRODUCT_OPTIONS HALVES("matrices", quantization)
 #define FFN_FORWARD SLOTS, AFTER_SLOTS
 #define AFTER_SLOTS \
     EXPERTS, \
@@ -275,14 +279,15 @@ static moekit_status group_ffn_backward(arguments *a, const moekit_context *cont
 
 const operation EXPERT_OPERATIONS[] = {
     {"grouped_mm", PARAMETERS(
-        PRODUCT_INPUTS, PRODUCT_FORMAT, ROW_SCALES, RESULT_TYPE, ROUNDING(product)),
+        PRODUCT_INPUTS, PRODUCT_FORMAT, ROW_SCALES, RESULT_TYPE, ROUNDING(product),
+        NEWER_PRODUCT_OPTIONS),
      product_outputs, .run = product, product_workspace},
     {"grouped_mm_backward", PARAMETERS(
         GRAD_Y,
         FLAG("needs_rows", needs.x),
         FLAG("needs_matrices", needs.matrices),
         FLAG("needs_bias", needs.bias),
-        PRODUCT_INPUTS, PRODUCT_FORMAT, ROW_SCALES),
+        PRODUCT_INPUTS, PRODUCT_FORMAT, ROW_SCALES, NEWER_PRODUCT_OPTIONS),
      product_backward_outputs, .run = product_backward, product_workspace},
     {"expert_ffn", PARAMETERS(FFN_FORWARD), ffn_outputs, .run = expert_ffn, ffn_workspace},
     {"expert_ffn_backward", PARAMETERS(FFN_BACKWARD),

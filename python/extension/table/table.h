@@ -61,6 +61,7 @@ typedef enum {
     IS_FLAG,
     IS_CHOICE,     /* a string, stored as its position among the choices; "" stands for None */
     IS_DTYPE,      /* a choice that names an element type */
+    IS_FORMAT,     /* a weight format's name, stored as its number */
     IS_GROUP_SCORE /* "max", or "top" and a number, which "_logits" may follow */
 } parameter_type;
 
@@ -95,6 +96,7 @@ typedef struct {
 #define FLAG(...) SCALAR(IS_FLAG, __VA_ARGS__, )
 #define CHOICE(...) SCALAR(IS_CHOICE, __VA_ARGS__, )
 #define DTYPE(...) SCALAR(IS_DTYPE, __VA_ARGS__, )
+#define FORMAT(...) SCALAR(IS_FORMAT, __VA_ARGS__, )
 #define GROUP_SCORE(...) SCALAR(IS_GROUP_SCORE, __VA_ARGS__, )
 #define PARAMETERS(...) ((const parameter[]){__VA_ARGS__, {0}})
 
@@ -267,8 +269,12 @@ moekit_status count_turn(const arguments *a, moekit_status status);
 
 enum { BLOCK = 128 };
 enum { NO_SCALES, SCALES_FLOAT32, SCALES_FLOAT32_POW2, SCALES_UE8M0, SCALES_UE8M0_PACKED };
-extern const char *const SCORES[],
-    *const SCALE_FORMATS[], *const ACTIVATIONS[], *const FLOATS[], *const WEIGHT_FORMATS[];
+extern const char *const SCORES[], *const SCALE_FORMATS[], *const ACTIVATIONS[], *const FLOATS[];
+
+/* What moekit_format_at lists, once `list_formats` has run. Both end with a null name. */
+extern moekit_format FORMATS[];
+extern const char *FORMAT_NAMES[];
+void list_formats(void);
 
 static inline element decoded(const arguments *a) { return a->dtype ? (element)a->dtype : DECODED; }
 static inline bool is_power_of_two(const arguments *a) { return a->scale_format > SCALES_FLOAT32; }
@@ -303,7 +309,7 @@ const moekit_route_options *route_options(arguments *a);
 
 /* Complains unless it has three dimensions. */
 bool is_stack(call *c, const moekit_tensor *matrices);
-/* In the last dimension, which may hold two in a byte. */
+/* In the last dimension, which for codes counts bytes. */
 size weights_in_row(call *c, const moekit_tensor *matrices, const moekit_quantization *q);
 
 /* The five tensors of a plan for `slots` [..., k]. */

@@ -1,13 +1,33 @@
 /* Experts' matrices to and from their codes. */
+#include "formats/formats.h"
 #include "table.h"
 
-const char *const WEIGHT_FORMATS[] = {"fp8", "mxfp4", "nvfp4", "int4", NULL};
+moekit_format FORMATS[MK_FORMAT_COUNT + 1];
+const char *FORMAT_NAMES[MK_FORMAT_COUNT + 1];
+
+void list_formats(void) {
+    for (int i = 0; i < MK_FORMAT_COUNT; i++) {
+        FORMATS[i] = moekit_format_at(i);
+        FORMAT_NAMES[i] = FORMATS[i].name;
+    }
+}
+
+/* The traits of a format's first layout, with the features of all of them. */
+static mk_format_traits traits_of(const moekit_quantization *q) {
+    mk_format_traits traits = {0};
+    for (mk_format format = MK_FORMAT_COUNT - 1; mk_is_packed(format); format--) {
+        if (mk_traits(format).number != q->format) continue;
+        const unsigned features = traits.features;
+        traits = mk_traits(format);
+        traits.features |= features;
+    }
+    return traits;
+}
 
 enum { BY_GROUP, BY_ROW, BY_TENSOR };
 static const char *const WHOLES[] = {"", "row", "tensor", NULL};
 
-/* Of MXFP4 and NVFP4; INT4 has the former's by default. */
-enum { MX_GROUP = 32, NV_GROUP = 16 };
+enum { USUAL_GROUP = 32 }; /* where a format leaves it open, and the one that has UE8M0 scales */
 
 bool is_stack(call *c, const moekit_tensor *matrices) {
     if (matrices->ndim != 3)
@@ -17,29 +37,31 @@ bool is_stack(call *c, const moekit_tensor *matrices) {
 }
 
 size weights_in_row(call *c, const moekit_tensor *matrices, const moekit_quantization *q) {
-    const size stored = dimension(c, matrices, -1);
-    return q->format == MOEKIT_FP8 ? stored : plus(c, stored, stored);
+    const moekit_format *f = FORMATS;
+    while (f->name && f->format != q->format) f++;
+    const size blocks = divided(c, dimension(c, matrices, -1), exactly(f->block_bytes));
+    return f->block_weights == 1 ? blocks : times(c, blocks, exactly(f->block_weights));
 }
 
 /* C reads the group from the scales' shape, so a group that would be read as another stops here. */
-static void check_group(call *c, const arguments *a, int64_t group, size length) {
-    const int64_t format = a->quantization.format;
-    const char *name = WEIGHT_FORMATS[format];
-    const int fixed = format == MOEKIT_MXFP4 ? MX_GROUP : format == MOEKIT_NVFP4 ? NV_GROUP : 0;
+static void check_group(call *c, const arguments *a, const mk_format_traits *t, int64_t group,
+                        size length) {
+    const bool has_tiles = t->features & MK_TILES;
+    const int fixed = has_tiles ? 0 : t->group, step = fixed ? fixed : MK_LEAST_GROUP;
     if (fixed && a->whole)
-        complain(c, "group: expected %d or None with %s, got '%s'", fixed, name, WHOLES[a->whole]);
+        complain(c, "group: expected %d or None with %s, got '%s'", fixed, t->name,
+                 WHOLES[a->whole]);
     if (fixed && group != fixed)
-        complain(c, "group: expected %d or None with %s, got %lld", fixed, name, (long long)group);
-    if (format == MOEKIT_INT4 && a->whole == BY_TENSOR)
-        complain(c, "group: expected a number or 'row' with int4, got 'tensor'");
-    if (a->has_zero_points && format != MOEKIT_INT4)
-        complain(c, "zero_points: expected False with %s, got True", name);
+        complain(c, "group: expected %d or None with %s, got %lld", fixed, t->name,
+                 (long long)group);
+    if (a->whole == BY_TENSOR && !(t->features & MK_MATRIX_SCALES))
+        complain(c, "group: expected a number or 'row' with %s, got 'tensor'", t->name);
     if (length.symbol) return;
-    if (format != MOEKIT_FP8 && length.value % NV_GROUP)
-        complain(c, "matrix: expected rows of a multiple of %d with %s, got %lld",
-                 fixed ? fixed : NV_GROUP, name, (long long)length.value);
-    if (a->whole || group == length.value || (format == MOEKIT_FP8 && group == BLOCK)) return;
-    if (group < NV_GROUP || (group & (group - 1))) {
+    if (t->block_weights > 1 && length.value % step)
+        complain(c, "matrix: expected rows of a multiple of %d with %s, got %lld", step, t->name,
+                 (long long)length.value);
+    if (a->whole || group == length.value || (has_tiles && group == BLOCK)) return;
+    if (group < MK_LEAST_GROUP || (group & (group - 1))) {
         complain(c, "group: expected a power of two from 16 on, got %lld", (long long)group);
     } else if (length.value % group) {
         complain(c, "matrix: expected rows of whole groups of %lld, got %lld weights",
@@ -47,39 +69,46 @@ static void check_group(call *c, const arguments *a, int64_t group, size length)
     }
 }
 
-static element scale_type(const arguments *a, int64_t group) {
-    const int64_t format = a->quantization.format;
-    if (format == MOEKIT_INT4) return element_of(a->matrices);
-    if (format == MOEKIT_NVFP4) return CODES;
-    return !a->whole && group == MX_GROUP ? UINT8 : FLOAT32;
+static element scale_type(const arguments *a, const mk_format_traits *t, int64_t group) {
+    if (t->scale_types == MK_FLOAT_TYPES) return element_of(a->matrices);
+    if (t->scale_types == MK_E4M3_TYPES) return CODES;
+    return !a->whole && group == USUAL_GROUP ? UINT8 : FLOAT32;
 }
 
 static void quantize_outputs(call *c, arguments *a) {
     if (!is_stack(c, a->matrices)) return;
     moekit_quantization *q = &a->quantization;
-    const bool is_fp8 = q->format == MOEKIT_FP8, has_group = is_given(c, &a->weight_group);
-    const int64_t group = has_group                   ? a->weight_group
-                          : is_fp8                    ? BLOCK
-                          : q->format == MOEKIT_NVFP4 ? NV_GROUP
-                                                      : MX_GROUP;
+    mk_format_traits t = traits_of(q);
+    const bool has_group = is_given(c, &a->weight_group);
+    if (!(t.features & MK_ENCODES))
+        complain(c, "format: expected one that moekit can make, got %s", t.name);
+    if (a->has_zero_points && !(t.features & MK_ZERO_POINTS))
+        complain(c, "zero_points: expected False with %s, got True", t.name);
+    if (!t.scale_types) t.group = t.block_weights;
+    const int64_t group = has_group ? a->weight_group : t.group ? t.group : USUAL_GROUP;
     const size experts = dimension(c, a->matrices, 0), lines = dimension(c, a->matrices, 1),
                length = dimension(c, a->matrices, 2);
-    check_group(c, a, group, length);
+    check_group(c, a, &t, group, length);
     if (c->complaint[0]) return;
-    const size bands = a->whole == BY_TENSOR               ? exactly(1)
-                       : is_fp8 && !has_group && !a->whole ? divided_up(c, lines, exactly(BLOCK))
-                                                           : lines,
+    const size bytes =
+        times(c, divided(c, length, exactly(t.block_weights)), exactly(t.block_bytes));
+    add_output(c, &a->codes, then(matrix(experts, lines), bytes),
+               t.code == MK_E4M3 ? CODES : UINT8);
+    if (!t.scale_types) return;
+    const bool in_tiles = (t.features & MK_TILES) && !has_group && !a->whole;
+    const size bands = a->whole == BY_TENSOR ? exactly(1)
+                       : in_tiles            ? divided_up(c, lines, exactly(BLOCK))
+                                             : lines,
                groups = a->whole ? exactly(1)
                                  : divided_up(c, length, symbol_or(c, &a->weight_group, group));
     const shape of_scales = then(matrix(experts, bands), groups);
-    add_output(c, &a->codes, then(matrix(experts, lines), divided(c, length, exactly(2 - is_fp8))),
-               is_fp8 ? CODES : UINT8);
-    add_output(c, &q->scales, of_scales, scale_type(a, group));
-    if (q->format == MOEKIT_NVFP4) add_output(c, &q->global_scales, vector(experts), FLOAT32);
+    add_output(c, &q->scales, of_scales, scale_type(a, &t, group));
+    if (t.global_range != 0) add_output(c, &q->global_scales, vector(experts), FLOAT32);
     if (a->has_zero_points) add_output(c, &q->zero_points, of_scales, UINT8);
 }
 
 static moekit_status quantize(arguments *a, const moekit_context *context) {
+    a->quantization.halves = -1;
     return moekit_quantize_weights(a->matrices, a->codes, &a->quantization, context);
 }
 
@@ -98,19 +127,20 @@ static moekit_status dequantize(arguments *a, const moekit_context *context) {
 const operation WEIGHT_OPERATIONS[] = {
     {"quantize_weights", PARAMETERS(
         TENSOR("matrix", matrices),
-        CHOICE("format", quantization.format, .choices = WEIGHT_FORMATS),
+        FORMAT("format", quantization.format),
         POSITIVE("group", weight_group, .flags = OPTIONAL),
         CHOICE("whole", whole, .flags = OPTIONAL, .choices = WHOLES, .label = "group"),
         FLAG("zero_points", has_zero_points)),
      quantize_outputs, .run = quantize},
     {"dequantize_weights", PARAMETERS(
         TENSOR("codes", codes, .flags = STACK),
-        TENSOR("scales", quantization.scales),
-        CHOICE("format", quantization.format, .choices = WEIGHT_FORMATS),
+        TENSOR("scales", quantization.scales, .flags = OPTIONAL),
+        FORMAT("format", quantization.format),
         TENSOR("global_scales", quantization.global_scales, .flags = OPTIONAL,
                .label = "global scales"),
         TENSOR("zero_points", quantization.zero_points, .flags = OPTIONAL, .label = "zero points"),
-        DTYPE("dtype", dtype, .flags = OPTIONAL, .choices = FLOATS)),
+        DTYPE("dtype", dtype, .flags = OPTIONAL, .choices = FLOATS),
+        INTEGER("halves", quantization.halves, .flags = LATER | OPTIONAL)),
      dequantize_outputs, .run = dequantize},
     {0}};
 // clang-format on

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from moekit._ops.weights import FORMATS, Format
+from moekit._core.formats import QUANTIZABLE
+from moekit._ops.weights import Format
 from moekit._transformers.api import patch
 
 
@@ -17,8 +18,8 @@ def load(
     Other quantised layers are expanded. `quantize` packs experts that are floats as they are read,
     as `quantize_weights` does. `options` are those of `from_pretrained`.
     """
-    if quantize is not None and quantize not in FORMATS:
-        names = ", ".join(map(repr, FORMATS))
+    if quantize is not None and quantize not in QUANTIZABLE:
+        names = ", ".join(map(repr, QUANTIZABLE))
         raise ValueError(f"quantize: expected None or one of {names}, got {quantize!r}")
     from moekit._checkpoints import loading
 

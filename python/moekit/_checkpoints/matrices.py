@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moekit._checkpoints import schemes
 from moekit._checkpoints.files import Stored
+from moekit._core.formats import whole_if_it_fits
 from moekit._ops.weights import Format, QuantizedWeights
 
 # What follows the name that the matrix would have as floats: for the codes, and for their scales.
@@ -81,7 +82,8 @@ class Matrix:
         if "zero_points" in parts and self.format == "int4":  # float formats are symmetric
             zero_points = _zero_points(parts["zero_points"], experts, rows)
         scales = self._scales(parts["scales"], experts, rows)
-        return QuantizedWeights(self.format, codes, scales, global_scales, zero_points)
+        halves = whole_if_it_fits(codes, scales)  # a file's tiles are those of its tensor
+        return QuantizedWeights(self.format, codes, scales, global_scales, zero_points, halves)
 
     def check(self) -> QuantizedWeights:
         """The weights as meta tensors, once the library has accepted their shapes and types."""

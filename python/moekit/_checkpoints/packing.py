@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, TypeAlias
 
@@ -77,7 +77,7 @@ def _repeated(one: QuantizedWeights, count: int) -> QuantizedWeights:
     parts = {
         n: part.new_empty(count * len(part), *part.shape[1:]) for n, part in parts_of(one).items()
     }
-    return QuantizedWeights(one.format, **parts)
+    return replace(one, **parts)
 
 
 def _as_stored(matrices: list[Matrix], transposed: bool) -> _Stack:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import moekit
 from moekit._cli.bench.shapes import OPERATIONS, PRESETS, WEIGHTS
-from moekit._ops.weights import FORMATS
+from moekit._core.formats import QUANTIZABLE
 
 # Each command's module, and the extra that installs what it imports.
 _COMMANDS = {
@@ -36,7 +36,9 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--prompt", default="The three largest planets of the solar system are")
     check.add_argument("--tokens", type=_positive, default=32, help="how many to generate")
     check.add_argument("--dtype", choices=floats, help="default: the checkpoint's")
-    check.add_argument("--quantize", choices=FORMATS, help="pack the experts, and show the loss")
+    check.add_argument(
+        "--quantize", choices=QUANTIZABLE, help="pack the experts, and show the loss"
+    )
     check.add_argument("--plot", type=Path, metavar="FILE", help="draw the experts' load there")
 
     bench = commands.add_parser("bench", help="check moekit's answers and time it beside its peers")

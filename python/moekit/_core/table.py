@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from moekit._core import native
+from moekit._core.formats import HALVES, whole_if_it_fits
 
 Arguments: TypeAlias = dict[str, Any]
 """By name. One that is left out is None, or False."""
@@ -34,6 +35,7 @@ class Operation:
         self.differentiable = tuple(p.name for p in each if p.differentiable)
         # A backward pass has the types of its forward pass, wherever it is called.
         self.autocast = tuple(p.name for p in each if p.autocast and "backward" not in name)
+        self._stacks = [p.name for p in each if p.stack]
         self._blanks = {
             p.name: False if p.type == "bool" and not p.optional else None for p in each
         }
@@ -53,7 +55,13 @@ class Operation:
 
     def by_name(self, values: Sequence[Any]) -> Arguments:
         """The way back. PyTorch leaves trailing arguments off if they have their defaults."""
-        return dict(zip(self.parameters, values, strict=False))
+        arguments = dict(zip(self.parameters, values, strict=False))
+        for name in self._stacks:  # a program that 0.1.0 exported has no `halves`
+            prefix = "" if name == "codes" else f"{name}_"
+            scales = arguments.get(f"{prefix}scales")
+            if scales is not None and arguments.get(f"{prefix}halves") is None:
+                arguments[f"{prefix}halves"] = HALVES[whole_if_it_fits(arguments[name], scales)]
+        return arguments
 
 
 _rows, ELEMENTS = native.table()

@@ -7,20 +7,21 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from moekit._core.formats import FORMATS, HALVES, whole_if_it_fits
 from moekit._core.kinds import is_torch
 from moekit._core.table import Arguments
 from moekit._core.types import Array, Shape, dtype_name, split_rows
 from moekit._ops import lazy
 from moekit._ops.dispatch import run
 
-Format: TypeAlias = Literal["fp8", "mxfp4", "nvfp4", "int4"]
-FORMATS = ("fp8", "mxfp4", "nvfp4", "int4")
+Format: TypeAlias = str
+"""The name of a weight format, such as "fp8", "int4" or "q4_k"."""
 Matrices: TypeAlias = Any
 """An array, QuantizedWeights, or FP8 as the pair (codes, scales)."""
 
 _PARTS = "format", "scales", "global_scales", "zero_points"
 _KEYS = {
-    name: {part: f"{name}_{part}" for part in _PARTS}
+    name: {part: f"{name}_{part}" for part in (*_PARTS, "halves")}
     for name in ("matrices", "gate_up", "up", "down")
 }
 
@@ -32,32 +33,46 @@ class QuantizedWeights:
     FP8 `codes` are [E, N, K]. The 4-bit ones are uint8 [E, N, K/2], with the even input in the low
     nibble. `scales` are [E, N, K/group]; FP8's may also be for 128 x 128 tiles, or [E, 1, 1]. NVFP4
     takes float32 `global_scales` [E], or [E, 2] for gates and ups. INT4 takes uint8 `zero_points`
-    shaped like the scales, without which they are 8. Calls check the shapes and types.
+    shaped like the scales, without which they are 8. GGUF's types, such as "q4_k", are the file's
+    blocks as uint8 [E, N, bytes], without `scales`.
+
+    `halves` says whether these are gates and ups that were quantised apart and then joined. It
+    must be stated where FP8's tiles fit either way. Calls check the shapes and types.
     """
 
     format: Format = field(metadata={"static": True})
     codes: Array
-    scales: Array
+    scales: Array | None = None
     global_scales: Array | None = None
     zero_points: Array | None = None
+    halves: bool | None = field(default=None, metadata={"static": True})
 
     def __post_init__(self) -> None:
-        if self.format not in FORMATS:
+        if not isinstance(self.format, str) or self.format not in FORMATS:
             names = ", ".join(map(repr, FORMATS))
             raise ValueError(f"format: expected one of {names}, got {reprlib.repr(self.format)}")
+        if not (self.halves is None or isinstance(self.halves, bool)):
+            raise TypeError(
+                f"halves: expected True, False or None, got {reprlib.repr(self.halves)}"
+            )
         if not is_torch(self.codes) and sys.modules.get("jax"):
             lazy.run_on_jax  # noqa: B018 (loading it lets this class pass through jit)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """0.1.0 stored no `halves`."""
+        vars(self).update({"halves": whole_if_it_fits(state["codes"], state["scales"])} | state)
 
     @property
     def shape(self) -> Shape:
         """That of the matrices that it stands for."""
-        *leading, length = self.codes.shape
-        return (*leading, length if self.format == "fp8" else 2 * length)
+        traits, (*leading, length) = FORMATS[self.format], self.codes.shape
+        return (*leading, length // traits.block_bytes * traits.block_weights)
 
     def dequantize(self, dtype: Any = None) -> Array:
         """The matrices as `dtype`: by default bfloat16, or float32 in NumPy."""
         arguments = {part: getattr(self, part) for part in ("codes", *_PARTS)}
-        return run("dequantize_weights", arguments | {"dtype": dtype_name(dtype)})[0]
+        arguments |= {"halves": HALVES[self.halves], "dtype": dtype_name(dtype)}
+        return run("dequantize_weights", arguments)[0]
 
 
 lazy.STRUCTS.append(QuantizedWeights)
@@ -71,9 +86,13 @@ def spell_out(arguments: Arguments) -> Arguments:
         if isinstance(matrices, tuple):
             matrices = QuantizedWeights("fp8", *split_rows(name, matrices))
         if isinstance(matrices, QuantizedWeights):
-            arguments[name] = matrices.codes
-            for part, key in keys.items():
-                arguments[key] = getattr(matrices, part)
+            if matrices.scales is None and FORMATS[matrices.format].has_scales:
+                raise TypeError(
+                    f"{name}'s scales: expected an array with {matrices.format}, got None"
+                )
+            arguments[name], arguments[keys["halves"]] = matrices.codes, HALVES[matrices.halves]
+            for part in _PARTS:
+                arguments[keys[part]] = getattr(matrices, part)
     return arguments
 
 
@@ -89,10 +108,11 @@ def quantize_weights(
     `group` is how many weights of a row share a scale: a power of two from 16 on, or "row". By
     default FP8 has 128 x 128 tiles, and may also have one scale for an expert's whole "tensor".
     MXFP4's groups are 32 and NVFP4's 16. INT4's are 32 by default, and may have `zero_points`.
+    Of GGUF's types it makes "q4_k", "q6_k" and "q8_0", whose rows must be whole blocks.
     """
     arguments = {"matrix": matrix, "format": format, "zero_points": zero_points}
     arguments["whole" if isinstance(group, str) else "group"] = group
-    codes, scales, *more = run("quantize_weights", arguments)
+    parts = run("quantize_weights", arguments)
     if zero_points:
-        return QuantizedWeights(format, codes, scales, zero_points=more[0])
-    return QuantizedWeights(format, codes, scales, *more)
+        return QuantizedWeights(format, *parts[:2], zero_points=parts[2], halves=False)
+    return QuantizedWeights(format, *parts, halves=False)

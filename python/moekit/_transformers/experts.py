@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moekit._core.formats import whole_if_it_fits
 from moekit._ops.activation import activate
 from moekit._ops.ffn import expert_ffn, grouped_mm
-from moekit._ops.fp8 import dequantize
 from moekit._ops.routing import Plan
 from moekit._ops.routing import plan as make_plan
 from moekit._ops.rows import combine, permute
+from moekit._ops.weights import QuantizedWeights
 from moekit._torch.autocast import is_few
 from moekit._torch.gate import autocast_dtype
 from moekit._torch.products import grouped_product
@@ -42,7 +43,10 @@ def check_weights(experts: Any) -> None:
 def _matrices(experts: Any, name: str, weight: Tensor | Packed) -> Any:
     if isinstance(weight, Packed):
         return weight.weights()
-    return (weight, getattr(experts, f"{name}_scale_inv")) if weight.element_size() == 1 else weight
+    if weight.element_size() > 1:
+        return weight
+    scales = getattr(experts, f"{name}_scale_inv")  # transformers tiles the joined matrix
+    return QuantizedWeights("fp8", weight, scales, halves=whole_if_it_fits(weight, scales))
 
 
 def _clear_padding(rows: Tensor, plan: Plan) -> Tensor:
@@ -75,8 +79,8 @@ def _project(experts: Any, form: Form, name: str, rows: Tensor, plan: Plan) -> A
 
 def _project_by_torch(experts: Any, form: Form, name: str, rows: Tensor, plan: Plan) -> Any:
     weight = _matrices(experts, name, getattr(experts, name))
-    if isinstance(weight, tuple):
-        weight = dequantize(weight[0], weight[1], rows.dtype, block_rows=128)
+    if isinstance(weight, QuantizedWeights):
+        weight = weight.dequantize(rows.dtype)
     if dtype := autocast_dtype(rows):
         weight = weight.to(dtype)
     weight = weight if experts.is_transposed else weight.transpose(1, 2)

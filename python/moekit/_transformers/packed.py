@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moekit._core.formats import whole_if_it_fits
 from moekit._ops.weights import QuantizedWeights
 
 PARTS = "codes", "scales", "global_scales", "zero_points"
@@ -28,15 +29,20 @@ class Packed(torch.nn.Module):
 
     def __init__(self, weights: QuantizedWeights, transposed: bool) -> None:
         super().__init__()
-        self.format, self.transposed = weights.format, transposed
+        self.format, self.halves, self.transposed = weights.format, weights.halves, transposed
         self.dtypes = {name: part.dtype for name, part in parts_of(weights).items()}
         for name, part in parts_of(weights).items():
             self.register_buffer(name, part.view(torch.uint8))
         self.register_module("up", None)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "halves" not in state:  # 0.1.0 stored none
+            self.halves = whole_if_it_fits(self.codes, self.scales.view(self.dtypes["scales"]))
+
     def weights(self) -> QuantizedWeights:
         parts = {name: getattr(self, name).view(dtype) for name, dtype in self.dtypes.items()}
-        return QuantizedWeights(self.format, **parts)
+        return QuantizedWeights(self.format, **parts, halves=self.halves)
 
     def expand(self, dtype: torch.dtype, transposed: bool) -> Any:
         """The parameter that this stands for."""

@@ -22,7 +22,7 @@ from transformers import (
 import moekit
 from moekit._cli import check
 from moekit._cli.bench import report, timing
-from moekit._ops.weights import FORMATS
+from moekit._core.formats import QUANTIZABLE
 from moekit._transformers.model import switch_off
 from moekit._transformers.packed import expanding, is_packed
 
@@ -108,7 +108,7 @@ def _contenders(stock: Any, options: Namespace) -> dict[str, Any]:
     models["moekit"] = _twin(stock, "moekit")
     if not options.no_compile:  # the eager experts' shapes depend on the routes
         models |= {f"{name}, compiled": model for name, model in list(models.items())[1:]}
-    for form in filter(FORMATS.__contains__, options.weights):
+    for form in filter(QUANTIZABLE.__contains__, options.weights):
         models[f"moekit {form}"] = packed = moekit.patch(_open(options, form))
         if options.device == "cpu" and form != "fp8":
             rounding = moekit.patch(_twin(packed, "moekit"), quantize_tokens=True)

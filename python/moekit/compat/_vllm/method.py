@@ -46,7 +46,8 @@ class MoekitMethod(FusedMoEMethodBase):
             return matrices
         codes = matrices.view(torch.uint8) if self.storage.format == "int4" else matrices
         scales = getattr(layer, prefix + self.storage.scales)
-        return moekit.QuantizedWeights(self.storage.format, codes, scales)
+        halves = prefix == "w13_" and not self.options.get("interleaved")  # loaded apart
+        return moekit.QuantizedWeights(self.storage.format, codes, scales, halves=halves)
 
     def arguments(self, layer: Any) -> dict[str, Any]:
         """Those of `expert_ffn` after the routes."""
