@@ -1,5 +1,9 @@
 /* Keeping the experts' load even: counts, losses, the balancing bias and capacity gates.
- * A mask is bool or integer [T], with zero for a padding token. Counts are int32 or int64. */
+ * A mask is bool or integer [T], with zero for a padding token. Counts are int32 or int64.
+ *
+ * On the GPU, an id out of range spoils its sequence's counts: they get high bits, which put them
+ * below -2^20. The balance loss and the balancing bias refuse a negative count on the CPU, and give
+ * NaN for it on the GPU. */
 #ifndef MOEKIT_BALANCE_H
 #define MOEKIT_BALANCE_H
 
@@ -58,7 +62,7 @@ MOEKIT_API moekit_status moekit_balance_bias(const moekit_tensor *bias, const mo
 
 /* GShard's gate: copies ids, with -1 in the second slot where 2 * its weight < the token's draw.
  * ids, kept_ids: [T, 2] of one type.  weights: [T, 2] and draws: [T], float or float64.
- * The comparison is exact, and NaN keeps the id. */
+ * The comparison is exact, and NaN keeps the id. An id below -1 is always kept. */
 MOEKIT_API moekit_status moekit_random_routing(const moekit_tensor *ids,
                                                const moekit_tensor *weights,
                                                const moekit_tensor *draws,
@@ -74,13 +78,16 @@ typedef struct moekit_drop_options {
 MOEKIT_API size_t moekit_drop_workspace_size(int64_t tokens, int64_t top_k, int64_t num_experts);
 
 /* Copies ids, with -1 for the slots past each expert's capacity and for slots without an expert.
- * ids, kept_ids: [T, k] of one type. Among equal weights the earliest slots stay. */
+ * ids, kept_ids: [T, k] of one type. Among equal weights the earliest slots stay. A negative
+ * capacity counts as 0. On the GPU, an id out of range, or one whose expert's capacity is a spoiled
+ * count, becomes -2, and so is out of range for the next operation. */
 MOEKIT_API moekit_status moekit_drop(const moekit_tensor *ids, int64_t num_experts,
                                      int64_t capacity, const moekit_drop_options *options,
                                      const moekit_tensor *kept_ids, const moekit_context *context);
 
 /* Serves W workers in order from each expert's capacity: granted = min(count, what is left).
- * counts, granted: [W, E] of one type.  capacities: counts [E]. A negative number counts as 0. */
+ * counts, granted: [W, E] of one type.  capacities: counts [E]. A negative number counts as 0,
+ * but a spoiled count is copied. */
 MOEKIT_API moekit_status moekit_share_capacity(const moekit_tensor *counts,
                                                const moekit_tensor *capacities,
                                                const moekit_tensor *granted,

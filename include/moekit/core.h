@@ -9,7 +9,8 @@
  * bfloat16. All tensors of a call are on one device, and an output may overlap no other argument.
  *
  * Expert ids are int32 or int64. Both -1 and E mean "no expert". Any other id out of range is an
- * error on the CPU; on the GPU it counts as no expert, and a plan reports it in `invalid`.
+ * error on the CPU. The GPU cannot refuse without a wait: there the float outputs that it concerns
+ * are NaN, and integer outputs carry the fault on to the next operation.
  *
  * An operation allocates nothing, writes every element of its outputs, and on the GPU only queues
  * work on the context's stream, so it can be captured in a CUDA graph (ep.h has its exceptions).

@@ -7,7 +7,9 @@
 
 /* ids: [T, k].  values: float or int32 [T, k].  dense: [T, E], any float for floats, or int32.
  * Each slot's value goes to its expert's column; the last slot wins a repeated id. The other
- * columns get 0, or -1 for int32, so a plan's rows become an expert-wise row map.
+ * columns get 0, or -1 for int32, so a plan's rows become an expert-wise row map. Where the value
+ * of an id out of range is NaN or MOEKIT_LOST_ROW, as moekit_route and moekit_plan give it on the
+ * GPU, all the token's columns get that.
  *
  * mask, optional: bool [T, E], or uint8 [T, ceil(E / 8)] with expert e in bit e % 8 of byte e / 8.
  * Values and dense may both be null. */
@@ -36,7 +38,8 @@ MOEKIT_API moekit_status moekit_pack_row_map(const moekit_tensor *row_map,
  * integers [C]. Chunk i of the permuted rows is chunk order[i] of the tokens, and rows past the
  * last chunk stay in place. Writes the plan's `rows` [R, 1] and `slots` [R]. Sizes that are
  * negative or add up to more than R, or an order that is no permutation, are an error on the CPU;
- * on the GPU they give a plan that is safe to use but means nothing. */
+ * on the GPU they make all `rows` and `slots` MOEKIT_LOST_ROW, so that rows moved either way are
+ * NaN. */
 MOEKIT_API moekit_status moekit_plan_chunks(const moekit_tensor *sizes, const moekit_tensor *order,
                                             const moekit_plan_tensors *plan,
                                             const moekit_context *context);

@@ -66,7 +66,8 @@ MOEKIT_API size_t moekit_expert_ffn_workspace_size(moekit_device device, moekit_
  *     y[t] = shared[t] + the sum over slots of weight * (down[e] h + down_bias[e])
  *
  * Both products and the activation are rounded to x's type, as is weight * x[t] with
- * `weights_on_input`, and the sum is moekit_combine's. */
+ * `weights_on_input`, and the sum is moekit_combine's. On the GPU, a token gets NaN if one of its
+ * ids, or that id's entry in the map, is out of range. */
 MOEKIT_API moekit_status moekit_expert_ffn(const moekit_tensor *x, const moekit_tensor *ids,
                                            const moekit_tensor *weights,
                                            const moekit_tensor *gate_up, const moekit_tensor *down,
@@ -76,7 +77,8 @@ MOEKIT_API moekit_status moekit_expert_ffn(const moekit_tensor *x, const moekit_
 /* grad_y: like y, and also the gradient of `shared`, which is not read. The other arguments are the
  * forward call's, with the preactivation that it wrote. In pieces, a token's gradient is rounded
  * once for each piece that holds one of its k rows. An expert's error does not grow with the
- * pieces. */
+ * pieces. A slot whose id is out of range makes the gradients of its weight and its token NaN, and
+ * adds to no expert's. */
 MOEKIT_API moekit_status moekit_expert_ffn_backward(
     const moekit_tensor *grad_y, const moekit_tensor *x, const moekit_tensor *ids,
     const moekit_tensor *weights, const moekit_tensor *gate_up, const moekit_tensor *down,

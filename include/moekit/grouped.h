@@ -3,8 +3,8 @@
  * Offsets are int32 or int64 [E + 1], as in a plan: expert e has the rows from offsets[e] up to
  * offsets[e + 1], cut off at R. Rows of no expert are never read, and their results are zeros.
  * Offsets that are negative or that fall are an error on the CPU. The GPU cannot refuse without a
- * wait: there they give unspecified values, but touch no other memory. With one expert that has all
- * rows, they may be null.
+ * wait: there they make every output NaN, gradients included. With one expert that has all rows,
+ * they may be null.
  *
  * Matrices have the rows' type, or any float type if the rows are float32, and either of their last
  * two dimensions may be the contiguous one. Or they are the codes of weights.h, and the result is

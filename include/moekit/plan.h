@@ -8,7 +8,8 @@
  * a token's second slot, an unweighted combine is a copy, which keeps the sign of a zero. */
 #define MOEKIT_NO_MORE_ROWS INT32_MIN
 /* In a plan's `rows`: the slot should have had a row, but its id is out of range or there was no
- * room. Its token's sum, and its weight's gradient, are NaN. */
+ * room. Its token's sum, and its weight's gradient, are NaN. In `slots`: the row's token is
+ * unknown, so a permuted row, and its gradient, are NaN (-1 in int32). */
 #define MOEKIT_LOST_ROW (INT32_MIN + 1)
 
 /* Where each slot's row lies in the permuted buffer. Rows are ordered by expert, token, slot.

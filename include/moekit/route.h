@@ -33,14 +33,16 @@ typedef struct moekit_route_options {
  * among a token's keys makes all its weights NaN; a row of -inf gets zeros. A padding token gets
  * ids -1 and weights 0.
  *
- * Given ids are copied to `ids`, with -1 for no expert (and on the GPU, -2 for an id out of range).
- * Such slots weigh 0 and stay out of the sum. The bias and groups then play no part. */
+ * Given ids are copied to `ids`, with -1 for no expert: such a slot weighs 0 and stays out of the
+ * sum. The bias and groups then play no part. On the GPU, an id out of range is copied as -2, and
+ * counts like a NaN among the token's keys. */
 MOEKIT_API moekit_status moekit_route(const moekit_tensor *logits, int64_t top_k,
                                       const moekit_route_options *options, const moekit_tensor *ids,
                                       const moekit_tensor *weights, const moekit_context *context);
 
 /* grad_weights: float [T, k].  ids: as moekit_route gave them.  grad_logits: like logits.
- * Takes the forward call's options; only the score, normalising, scale and mask matter. */
+ * Takes the forward call's options; only the score, normalising, scale and mask matter.
+ * On the GPU, an id out of range makes its token's whole gradient NaN. */
 MOEKIT_API moekit_status moekit_route_backward(const moekit_tensor *grad_weights,
                                                const moekit_tensor *logits,
                                                const moekit_tensor *ids,

@@ -151,3 +151,17 @@ void mk_check_ids(mk_call *call, const char *name, const mk_matrix *ids, int64_t
         }
     }
 }
+
+void mk_check_counts(mk_call *call, const mk_matrix *counts) {
+    if (call->status || call->device.type != MOEKIT_CPU || !counts->data) return;
+    for (int64_t row = 0; row < counts->rows; row++) {
+        for (int64_t expert = 0; expert < counts->cols; expert++) {
+            const int64_t count = mk_get_int(counts, row, expert);
+            if (count >= 0) continue;
+            mk_fail(call, MOEKIT_ERROR_VALUE,
+                    "counts: expected at least 0, got %" PRId64 " for expert %" PRId64, count,
+                    expert);
+            return;
+        }
+    }
+}

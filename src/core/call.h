@@ -96,6 +96,8 @@ void mk_check_slots(mk_call *call, const char *name, int64_t tokens, int64_t top
 void mk_check_columns(mk_call *call, const char *name, int64_t tokens, int64_t slots);
 /* Refuses ids out of range, where the host can see them. */
 void mk_check_ids(mk_call *call, const char *name, const mk_matrix *ids, int64_t experts);
+/* Likewise, negative counts. */
+void mk_check_counts(mk_call *call, const mk_matrix *counts);
 
 #ifdef __cplusplus
 }

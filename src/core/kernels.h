@@ -67,6 +67,10 @@ MK_INLINE bool mk_is_row(const mk_places *places, int32_t row) {
 /* The weight's gradient of a slot that has no row. */
 MK_INLINE float mk_rowless_gradient(int32_t row) { return row == MOEKIT_LOST_ROW ? NAN : 0; }
 
+/* The bits of a row that has no slot: zeros for padding, and if it is lost, NaN in any float type.
+ */
+MK_INLINE uint32_t mk_slotless_word(int32_t slot) { return slot == MOEKIT_LOST_ROW ? ~0U : 0; }
+
 /* Padding is shared out with the tokens: "token" t also clears the padding among rows t * k to
  * t * k + k - 1, and extra tokens past the last cover the remaining rows. */
 MK_INLINE int64_t mk_tokens_with_padding(const mk_places *places) {

@@ -194,9 +194,13 @@ struct mk_weight_cast_args {
     mk_weights values, codes;
 };
 
-/* Zeros for the rows before offsets[0] and from offsets[E] on. The target has all pieces' rows. */
+/* Follows the products, and gives zeros to the rows before offsets[0] and from offsets[E] on. If
+ * the offsets are negative or fall, which only the GPU meets, all else here becomes NaN instead. */
 struct mk_clear_args {
-    mk_matrix offsets, target;
+    mk_matrix offsets;
+    mk_matrix target; /* of all pieces' rows; optional, like the rest */
+    mk_weights gradients[3];
+    mk_matrix bias_gradients[2];
 };
 
 #endif

@@ -41,7 +41,10 @@ static void differentiate_tokens(int64_t begin, int64_t end, void *argument) {
     }
     for (int64_t row = begin * top_k; cols && row < mk_min(end * top_k, args->places.row_count);
          row++) {
-        if (args->places.slots[row] < 0) mk_zero_row(&args->grad_rows, row);
+        const int32_t slot = args->places.slots[row];
+        if (slot < 0)
+            memset(mk_row(&args->grad_rows, row), (uint8_t)mk_slotless_word(slot),
+                   (size_t)mk_row_bytes(&args->grad_rows));
     }
 }
 

@@ -6,7 +6,8 @@ static void to_dense(int64_t begin, int64_t end, void *argument) {
     for (int64_t token = begin; token < end; token++) {
         mk_clear_dense(&a.dense, token, 0, 1);
         mk_clear_dense(&a.mask, token, 0, 1);
-        mk_fill_dense(&a.ids, &a.values, a.experts, &a.dense, &a.mask, token, 0, 1);
+        if (mk_fill_dense(&a.ids, &a.values, a.experts, &a.dense, &a.mask, token, 0, 1))
+            mk_spoil_dense(&a.dense, token, 0, 1);
     }
 }
 
@@ -50,11 +51,11 @@ void mk_cpu_plan_chunks(mk_call *call, const mk_chunk_args *args) {
     (void)call;
     int32_t starts[MOEKIT_MAX_EXPERTS], row = 0;
     for (int64_t chunk = 0, start = 0; chunk < args->sizes.cols;
-         start += mk_chunk_size(&args->sizes, chunk++))
+         start += mk_get_int(&args->sizes, 0, chunk++))
         starts[chunk] = (int32_t)start;
     for (int64_t i = 0; i < args->order.cols; i++) {
         const int64_t chunk = mk_get_int(&args->order, 0, i),
-                      size = mk_chunk_size(&args->sizes, chunk);
+                      size = mk_get_int(&args->sizes, 0, chunk);
         for (int32_t j = 0; j < size; j++, row++) {
             // NOLINTNEXTLINE(clang-analyzer-core*): order is a permutation
             args->rows[starts[chunk] + j] = row;

@@ -37,7 +37,8 @@ static void permute_tokens(int64_t begin, int64_t end, void *argument) {
     for (int64_t token = begin; token < mk_min(end, args->x.rows); token++) scatter_token(m, token);
     for (int64_t row = begin * top_k; row < mk_min(end * top_k, args->places.row_count); row++) {
         if (args->places.slots[row] >= 0) continue;
-        mk_zero_row(&args->rows, row);
+        memset(mk_row(&args->rows, row), (uint8_t)mk_slotless_word(args->places.slots[row]),
+               (size_t)m->row_bytes);
         for (int64_t block = 0; block < args->row_scales.blocks; block++)
             mk_set_scale(&args->row_scales, row, block, 1.0F);
     }

@@ -58,7 +58,8 @@ static __global__ void __launch_bounds__(512, 1)
     for (int i = 0; i < BATCH; i++) {
         if (targets.slots[i] >= 0) continue;
         for (int64_t col = threadIdx.x * N; col < args.rows.cols; col += blockDim.x * N)
-            mk_store(args.grad_rows, token * top_k + first + i, col, mk_pack<TYPE, N>{});
+            mk_store(args.grad_rows, token * top_k + first + i, col,
+                     mk_repeat<TYPE, N>(mk_slotless_word(targets.slots[i])));
     }
 }
 

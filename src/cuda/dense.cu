@@ -12,8 +12,10 @@ template <int L> static __global__ void to_dense(MK_PARAMETER mk_dense_args a) {
         mk_clear_dense(&a.mask, token, lane, L);
     }
     __syncwarp();
-    if (token < a.ids.rows)
-        mk_fill_dense(&a.ids, &a.values, a.experts, &a.dense, &a.mask, token, lane, L);
+    const bool fault = token < a.ids.rows && mk_fill_dense(&a.ids, &a.values, a.experts, &a.dense,
+                                                           &a.mask, token, lane, L);
+    __syncwarp();
+    if (MK_UNLIKELY(mk_team_any<L>(fault))) mk_spoil_dense(&a.dense, token, lane, L);
 }
 
 void mk_cuda_to_dense(mk_call *call, const mk_dense_args *args) {
@@ -68,20 +70,40 @@ void mk_cuda_pack_row_map(mk_call *call, const mk_pack_args *args) {
     mk_launch(call, pack_row_map, mk_cover(args->rows.rows * 32), *args);
 }
 
+/* Whether the CPU would take them. For the whole block. */
+MK_DEVICE bool are_chunks_valid(const mk_chunk_args &a) {
+    __shared__ unsigned seen[MOEKIT_MAX_EXPERTS / 32];
+    for (int i = threadIdx.x; i < MOEKIT_MAX_EXPERTS / 32; i += blockDim.x) seen[i] = 0;
+    __syncthreads();
+    long long total = 0;
+    for (int i = threadIdx.x; i < a.order.cols; i += blockDim.x) {
+        const uint64_t size = mk_get_int(&a.sizes, 0, i), chunk = mk_get_int(&a.order, 0, i);
+        const unsigned bit = 1U << chunk % 32;
+        const bool valid = size <= (uint64_t)a.row_count && chunk < (uint64_t)a.order.cols &&
+                           !(atomicOr(&seen[chunk / 32], bit) & bit);
+        total += valid ? (long long)size : a.row_count + 1LL;
+    }
+    return mk_block_sum(total) <= a.row_count;
+}
+
 /* Block i has the i-th chunk of the output, and the last block the rows that stay. */
 static __global__ void plan_chunks(MK_PARAMETER mk_chunk_args a) {
     mk_start();
+    if (MK_UNLIKELY(!are_chunks_valid(a))) {
+        for (int64_t row = mk_thread_index(); row < a.row_count; row += gridDim.x * blockDim.x)
+            a.rows[row] = a.slots[row] = MOEKIT_LOST_ROW;
+        return;
+    }
     const bool stays = blockIdx.x == a.order.cols;
     const int64_t chunk = stays ? a.order.cols : mk_get_int(&a.order, 0, blockIdx.x);
     long long from = 0, to = 0;
     for (int i = threadIdx.x; i < a.order.cols; i += blockDim.x) {
-        if (i < chunk) from += mk_chunk_size(&a.sizes, i);
-        if (i < blockIdx.x) to += mk_chunk_size(&a.sizes, mk_get_int(&a.order, 0, i));
+        if (i < chunk) from += mk_get_int(&a.sizes, 0, i);
+        if (i < blockIdx.x) to += mk_get_int(&a.sizes, 0, mk_get_int(&a.order, 0, i));
     }
     from = mk_block_sum(from);
     to = mk_block_sum(to);
-    const int64_t size =
-        mk_min(stays ? INT32_MAX : mk_chunk_size(&a.sizes, chunk), a.row_count - mk_max(from, to));
+    const int64_t size = stays ? a.row_count - from : mk_get_int(&a.sizes, 0, chunk);
     for (int64_t j = threadIdx.x; j < size; j += blockDim.x) {
         a.rows[from + j] = (int32_t)(to + j);
         a.slots[to + j] = (int32_t)(from + j);

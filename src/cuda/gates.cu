@@ -21,14 +21,18 @@ static __global__ void count_runs(MK_PARAMETER mk_count_args args, MK_PARAMETER 
     for (int e = threadIdx.x; e < experts; e += THREADS) counts[e] = 0;
     __syncthreads();
     mk_start();
+    bool invalid = false;
     for (int slot = threadIdx.x; slot < tokens * top_k; slot += THREADS) {
         int64_t token = run.row * length + run.index * TOKENS_A_BLOCK + slot / top_k;
         int expert = mk_expert(mk_get_int(&args.ids, token, slot % top_k), experts);
-        if (expert >= 0 && !mk_is_padding(&args.mask, token)) atomicAdd(&counts[expert], 1);
+        if (mk_is_padding(&args.mask, token)) continue;
+        if (expert >= 0) atomicAdd(&counts[expert], 1);
+        invalid |= expert == MK_INVALID_EXPERT;
     }
-    __syncthreads();
+    invalid = __syncthreads_or(invalid);
     for (int e = threadIdx.x; e < experts; e += THREADS) {
         if (counts[e]) atomicAdd(mk_ints(&args.counts, run.row) + e, counts[e]);
+        if (MK_UNLIKELY(invalid)) atomicOr(mk_ints(&args.counts, run.row) + e, mk_spoiling_bits(e));
     }
 }
 
@@ -45,11 +49,19 @@ static __global__ void balance_bias(MK_PARAMETER mk_balance_bias_args args) {
     mk_start();
     int experts = (int)args.bias.cols;
     unsigned long long total = 0;
-    for (int e = threadIdx.x; e < experts; e += THREADS) total += mk_get_int(&args.counts, 0, e);
-    total = mk_block_sum(total);
+    bool negative = false;
     for (int e = threadIdx.x; e < experts; e += THREADS) {
-        mk_floats(&args.new_bias, 0)[e] = mk_nudged_bias(
-            mk_floats(&args.bias, 0)[e], args.rate, mk_get_int(&args.counts, 0, e), total, experts);
+        const int64_t count = mk_get_int(&args.counts, 0, e);
+        total += count;
+        negative |= count < 0;
+    }
+    total = mk_block_sum(total);
+    negative = __syncthreads_or(negative);
+    for (int e = threadIdx.x; e < experts; e += THREADS) {
+        mk_floats(&args.new_bias, 0)[e] =
+            negative ? NAN
+                     : mk_nudged_bias(mk_floats(&args.bias, 0)[e], args.rate,
+                                      mk_get_int(&args.counts, 0, e), total, experts);
     }
 }
 
@@ -93,14 +105,20 @@ static __global__ void __launch_bounds__(THREADS) drop(MK_PARAMETER mk_drop_args
     const int count = args.plan.counts[expert], capacity = mk_drop_capacity(&args, expert);
     const bool by_weight = args.weights.data && capacity > 0 && count > capacity;
     uint64_t least = by_weight ? least_kept_priority(args.weights, slots, count, capacity) : 0;
+    const bool spoiled =
+        args.capacities.data && mk_is_spoiled(mk_get_int(&args.capacities, 0, expert));
+    const int dropped = spoiled ? MK_INVALID_EXPERT : MK_NO_EXPERT;
     for (unsigned i = threadIdx.x; i < count; i += THREADS) {
         int slot = slots[i];
         bool kept = by_weight ? mk_priority(&args.weights, slot) >= least : i < capacity;
-        mk_set_int(&args.kept_ids, slot / top_k, slot % top_k, kept ? expert : -1);
+        mk_set_int(&args.kept_ids, slot / top_k, slot % top_k, kept ? expert : dropped);
     }
     for (unsigned slot = mk_thread_index(); slot < args.plan.slot_count;
          slot += gridDim.x * THREADS) {
-        if (args.plan.rows[slot] < 0) mk_set_int(&args.kept_ids, slot / top_k, slot % top_k, -1);
+        const int row = args.plan.rows[slot];
+        if (row < 0)
+            mk_set_int(&args.kept_ids, slot / top_k, slot % top_k,
+                       row == MOEKIT_LOST_ROW ? MK_INVALID_EXPERT : MK_NO_EXPERT);
     }
 }
 

@@ -13,8 +13,10 @@ static __global__ void __launch_bounds__(SUM_THREADS)
     double slots = 0;
     for (int64_t i = threadIdx.x; args.mask.data && i < args.length; i += blockDim.x)
         tokens -= mk_is_padding(&args.mask, (int64_t)blockIdx.x * args.length + i);
-    for (int e = threadIdx.x; e < args.counts.cols; e += blockDim.x)
-        slots += (double)mk_get_int(&args.counts, blockIdx.x, e);
+    for (int e = threadIdx.x; e < args.counts.cols; e += blockDim.x) {
+        const int64_t count = mk_get_int(&args.counts, blockIdx.x, e);
+        slots += count < 0 ? (double)NAN : (double)count;
+    }
     float factor = mk_loss_factor(&args, mk_block_sum(tokens), mk_block_sum(slots));
     if (threadIdx.x == 0) args.factors[blockIdx.x] = factor;
 }

@@ -69,7 +69,6 @@ static __global__ void __launch_bounds__(THREADS) route_general(MK_PARAMETER mk_
         has_nan |= isnan(key);
         ranks[e] = mk_rank(key);
     }
-    has_nan = mk_team_any<32>(has_nan);
     if (!given && args.groups > 1) drop_worse_groups(args, ranks, ranks + args.experts, lane);
 
     int ids[SLOTS];
@@ -85,12 +84,14 @@ static __global__ void __launch_bounds__(THREADS) route_general(MK_PARAMETER mk_
             if (j == lane) ids[i] = id;
         }
         logits[i] = mk_slot_logit(args.logits, row, ids[i]);
+        has_nan |= ids[i] == MK_INVALID_EXPERT;
     }
+    has_nan = mk_team_any<32>(has_nan);
     mk_slot_shares<32>(args.rule, softmax, args.top_k, ids, logits,
                        mk_slot_peak<32>(args.rule, ids, logits), shares);
 #pragma unroll
     for (int i = 0; i < SLOTS; i++) {
-        float weight = ids[i] < 0 ? 0 : has_nan ? NAN : shares[i] * args.rule.scale;
+        float weight = ids[i] == MK_NO_EXPERT ? 0 : has_nan ? NAN : shares[i] * args.rule.scale;
         if (32 * i + lane < args.top_k)
             mk_store_choice(args, token, 32 * i + lane, {weight, ids[i]});
     }

@@ -122,11 +122,20 @@ static __global__ void __launch_bounds__(THREADS)
         for (int i = 0; i < SLOTS; i++) grads[i] += mk_exp(logits[i] - softmax.peak) * spread;
         __syncwarp();
     }
+    bool invalid = false;
 #pragma unroll
     for (int i = 0; i < SLOTS; i++) {
         if (ids[i] >= 0) mk_store_float(type, (char *)staged, ids[i], grads[i]);
+        invalid |= ids[i] == MK_INVALID_EXPERT;
     }
     __syncwarp();
+    if (MK_UNLIKELY(__any_sync(MK_WARP, invalid))) {
+        const int spoiled = mk_team_any<L>(invalid) ? packs : 0;
+#pragma unroll 1
+        for (int i = lane; i < spoiled; i += L)
+            staged[i] = {~0U, ~0U, ~0U, ~0U}; /* NaN in any type */
+        __syncwarp();
+    }
     if (own_token != token) return;
     if (TYPE != MK_GENERAL || whole_packs) {
         copy_packs<L>((uint4 *)grad_row, staged, packs, lane);

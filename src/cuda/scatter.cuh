@@ -83,7 +83,10 @@ MK_DEVICE void mk_scatter(const mk_permute_args &args, mk_targets<BATCH> targets
 #pragma unroll
             for (int i = 0; i < BATCH; i++) {
                 if (targets.slots[i] < 0)
-                    mk_write_rows<FP8>(args, (int)token * top_k + first + i, byte, Piece{}, 1.0F);
+                    mk_write_rows<FP8>(
+                        args, (int)token * top_k + first + i, byte,
+                        mk_repeat<MK_E4M3, sizeof(Piece)>(mk_slotless_word(targets.slots[i])),
+                        1.0F);
             }
         }
         first += BATCH;

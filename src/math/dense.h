@@ -29,12 +29,32 @@ MK_INLINE void mk_clear_dense(const mk_matrix *m, int64_t token, int lane, int l
     }
 }
 
-/* After both matrices are cleared. Slots that share a byte of a bitmap all write the whole byte. */
-MK_INLINE void mk_fill_dense(const mk_matrix *ids, const mk_matrix *values, int32_t experts,
+/* Whether a value is what the GPU gives for an id out of range: NaN, or a lost row. */
+MK_INLINE bool mk_shows_fault(const mk_matrix *values, int64_t token, int slot) {
+    if (!values->data) return false;
+    return values->type == MK_I32 ? mk_ints(values, token)[slot] == MOEKIT_LOST_ROW
+                                  : isnan(mk_get_float(values, token, slot));
+}
+
+MK_INLINE void mk_spoil_dense(const mk_matrix *dense, int64_t token, int lane, int lanes) {
+    for (int col = lane; col < dense->cols; col += lanes) {
+        if (dense->type == MK_I32) {
+            mk_ints(dense, token)[col] = MOEKIT_LOST_ROW;
+        } else {
+            mk_store_float(dense->type, mk_row(dense, token), col, NAN);
+        }
+    }
+}
+
+/* After both matrices are cleared. Slots that share a byte of a bitmap all write the whole byte.
+ * True if this worker met a fault that has no column, so that the row must be spoiled. */
+MK_INLINE bool mk_fill_dense(const mk_matrix *ids, const mk_matrix *values, int32_t experts,
                              const mk_matrix *dense, const mk_matrix *mask, int64_t token, int lane,
                              int lanes) {
+    bool fault = false;
     for (int slot = lane; slot < ids->cols; slot += lanes) {
         const int32_t expert = mk_expert(mk_get_int(ids, token, slot), experts);
+        fault |= expert == MK_INVALID_EXPERT && mk_shows_fault(values, token, slot);
         if (expert < 0) continue;
         int last = slot, bits = 0;
         for (int other = 0; other < ids->cols; other++) {
@@ -47,6 +67,7 @@ MK_INLINE void mk_fill_dense(const mk_matrix *ids, const mk_matrix *values, int3
         if (mask->type == MK_BOOL) mk_row(mask, token)[expert] = 1;
         if (mask->type == MK_U8) mk_row(mask, token)[expert / 8] = (char)bits;
     }
+    return fault;
 }
 
 /* Whether an entry of a row map takes a cell of the packed one. */
@@ -59,13 +80,6 @@ MK_INLINE void mk_set_packed(const mk_matrix *rows, const mk_matrix *weights,
     if (weights->data)
         mk_floats(weights, token)[cell] =
             row >= 0 && row < row_weights->cols ? mk_get_float(row_weights, 0, row) : 0;
-}
-
-/* The size of a chunk, made harmless. */
-MK_INLINE int64_t mk_chunk_size(const mk_matrix *sizes, int64_t chunk) {
-    return chunk >= 0 && chunk < sizes->cols
-               ? mk_min(mk_max(mk_get_int(sizes, 0, chunk), 0), INT32_MAX)
-               : 0;
 }
 
 #endif

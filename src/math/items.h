@@ -12,15 +12,24 @@ MK_INLINE void mk_route_randomly(const mk_matrix *ids, const mk_matrix *weights,
                                  const mk_matrix *draws, const mk_matrix *kept_ids, int64_t token) {
     bool drop = 2 * mk_get_double(weights, token, 1) < mk_get_double(draws, 0, token);
     mk_set_int(kept_ids, token, 0, mk_get_int(ids, token, 0));
-    mk_set_int(kept_ids, token, 1, drop ? -1 : mk_get_int(ids, token, 1));
+    const int64_t second = mk_get_int(ids, token, 1);
+    mk_set_int(kept_ids, token, 1, drop ? mk_min(second, -1) : second); /* a bad id stays bad */
 }
+
+/* The bits that a GPU sets in the counts of a sequence with an id out of range. In an int32 sum
+ * over ranks, the sign bits of an even number cancel; the smaller marks then still add up below 0.
+ */
+MK_INLINE int32_t mk_spoiling_bits(int32_t expert) { return expert % 2 ? -(1 << 21) : INT32_MIN; }
+
+MK_INLINE bool mk_is_spoiled(int64_t count) { return count < -(1 << 20); }
 
 MK_INLINE void mk_share_expert(const mk_matrix *counts, const mk_matrix *capacities,
                                const mk_matrix *granted, int64_t expert) {
     int64_t left = mk_max(mk_get_int(capacities, 0, expert), 0);
     for (int64_t worker = 0; worker < counts->rows; worker++) {
-        int64_t grant = mk_min(mk_max(mk_get_int(counts, worker, expert), 0), left);
-        mk_set_int(granted, worker, expert, grant);
+        const int64_t count = mk_get_int(counts, worker, expert),
+                      grant = mk_min(mk_max(count, 0), left);
+        mk_set_int(granted, worker, expert, mk_is_spoiled(count) ? count : grant);
         left -= grant;
     }
 }

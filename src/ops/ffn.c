@@ -148,8 +148,6 @@ static moekit_status run_rows(bool clears, int64_t first_row, const moekit_tenso
     f.kernels = mk_backend(&call);
     if (!f.kernels || !layer->rows) return call.status;
 
-    if (clears) clear_unused(&f, layer->offsets, layer->preactivation);
-    if (clears) clear_unused(&f, layer->offsets, f.y);
     for (int64_t first = first_row; first < layer->rows && !call.status;
          first += f.workspace.piece_rows) {
         mk_groups piece = mk_piece(&f.workspace, layer->offsets, layer->rows, first);
@@ -161,6 +159,8 @@ static moekit_status run_rows(bool clears, int64_t first_row, const moekit_tenso
         mk_give_grouped_rows(&call, f.kernels, &product, layer->x, &layer->coded, buffer, &fp8);
         run_experts(&f, product, mk_rows_of_piece(f.y, &piece), NULL);
     }
+    if (clears) clear_unused(&f, layer->offsets, layer->preactivation);
+    if (clears) clear_unused(&f, layer->offsets, f.y);
     return call.status;
 }
 

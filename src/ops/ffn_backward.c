@@ -247,7 +247,12 @@ moekit_status moekit_experts_backward(const moekit_tensor *grad_out, const moeki
                            MOEKIT_BACKWARD);
     if (!prepare(&b, "grad_out", grad_out, gradients)) return call.status;
 
-    mk_clear_unused(&call, b.kernels, b.layer.offsets, b.grad.x);
     run_pieces(&b, b.layer.offsets);
+    const layer_gradients *g = &b.grad;
+    if (b.layer.offsets.data)
+        b.kernels->clear_unused(&call, &(mk_clear_args){b.layer.offsets,
+                                                        g->x,
+                                                        {g->gate_up, g->up, g->down},
+                                                        {g->gate_up_bias, g->down_bias}});
     return call.status;
 }

@@ -13,6 +13,7 @@ moekit_status moekit_balance_bias(const moekit_tensor *bias, const moekit_tensor
     args.counts = mk_check_vector(&call, "counts", counts, MK_INTS, args.bias.cols);
     args.new_bias = mk_check_vector(&call, "new_bias", new_bias,
                                     MK_TYPE(MK_F32) | MK_IN_PLACE | MK_OUTPUT, args.bias.cols);
+    mk_check_counts(&call, &args.counts);
     const mk_kernels *kernels = mk_backend(&call);
     if (kernels) kernels->balance_bias(&call, &args);
     return call.status;

@@ -77,7 +77,6 @@ moekit_status moekit_grouped_mm(const moekit_tensor *rows, const moekit_tensor *
     const mk_kernels *kernels = mk_backend(&call);
     if (!kernels || !all_rows) return call.status;
 
-    mk_clear_unused(&call, kernels, bounds, target);
     for (int64_t first = 0; first < all_rows && !call.status; first += workspace.piece_rows) {
         mk_groups piece = mk_piece(&workspace, bounds, all_rows, first);
         const int64_t width = o.weights.outputs;
@@ -99,6 +98,7 @@ moekit_status moekit_grouped_mm(const moekit_tensor *rows, const moekit_tensor *
         product.target = mk_some_columns(results, width, width);
         kernels->product(&call, &product);
     }
+    mk_clear_unused(&call, kernels, bounds, target);
     return call.status;
 }
 
@@ -127,7 +127,6 @@ moekit_grouped_mm_backward(const moekit_tensor *grad_out, const moekit_tensor *r
     const mk_kernels *kernels = mk_backend(&call);
     if (!kernels) return call.status;
 
-    mk_clear_unused(&call, kernels, bounds, for_rows);
     /* Without rows there is one empty piece, which zeroes the parameters' gradients. */
     int64_t first = 0;
     do {
@@ -156,5 +155,7 @@ moekit_grouped_mm_backward(const moekit_tensor *grad_out, const moekit_tensor *r
                 &(mk_bias_gradient_args){.groups = &piece, .source = source, .gradient = for_bias});
         first += workspace.piece_rows;
     } while (first < all_rows && !call.status);
+    if (bounds.data)
+        kernels->clear_unused(&call, &(mk_clear_args){bounds, for_rows, {for_weights}, {for_bias}});
     return call.status;
 }

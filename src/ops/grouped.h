@@ -150,7 +150,8 @@ MK_INLINE mk_matrix mk_rows_of_piece(mk_matrix m, const mk_groups *piece) {
 
 MK_INLINE void mk_clear_unused(mk_call *call, const mk_kernels *kernels, mk_matrix offsets,
                                mk_matrix target) {
-    if (offsets.data && target.data) kernels->clear_unused(call, &(mk_clear_args){offsets, target});
+    if (offsets.data && target.data)
+        kernels->clear_unused(call, &(mk_clear_args){.offsets = offsets, .target = target});
 }
 
 MK_INLINE mk_rows mk_dense(mk_matrix m) { return (mk_rows){m, false}; }

@@ -69,6 +69,7 @@ static moekit_status run_loss(const char *operation, unsigned form, const moekit
             (float *)mk_check_vector(&call, "loss", scalar, MK_TYPE(MK_F32) | MK_OUTPUT, 1).data;
     }
     args.factors = mk_check_workspace(&call, moekit_loss_workspace_size(tokens, args.sequences));
+    mk_check_counts(&call, &args.counts);
     const mk_kernels *kernels = mk_backend(&call);
     if (kernels && args.factors) args.terms = args.factors + args.sequences;
     if (kernels && (args.loss || args.grad_logits.data)) kernels->loss(&call, &args);

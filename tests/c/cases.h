@@ -46,6 +46,11 @@
     X(mask_plans_random, 40) \
     X(chunks_random, 20) \
     X(quantize_by_multiplier, 40) \
+    X(faults_in_given_ids, 40) \
+    X(faults_in_counts, 6) \
+    X(faults_pass_the_gates, 1) \
+    X(faults_reach_dense_matrices, 6) \
+    X(faults_in_chunks, 6) \
     X(grouped_awkward_sizes, 60) \
     X(grouped_whole_packs, 48) \
     X(grouped_without_offsets, 48) \
@@ -83,6 +88,8 @@
     X(ffn_quantized_batch_invariant, 18) \
     X(ffn_many_experts, 6) \
     X(ffn_non_finite, 24) \
+    X(ffn_bad_ids, 48) \
+    X(ffn_bad_offsets, 12) \
     X(ffn_empty, 12) \
     X(ffn_float16_range, 3) \
     X(ffn_batch_invariant, 24) \
@@ -142,6 +149,11 @@ moekit_plan_options random_plan_options(int64_t slots, int64_t experts);
 plan plan_outputs(int64_t tokens, int64_t top_k, int64_t experts,
                   const moekit_plan_options *options);
 plan make_plan(const array *ids, int64_t experts, const moekit_plan_options *options);
+
+/* test_faults.c */
+double bad_id(const array *ids, int64_t experts);
+/* Of an array that may be absent. */
+void expect_all_nan(const array *a);
 
 /* test_fp8.c */
 typedef struct {

@@ -105,6 +105,7 @@ typedef struct {
     bool tidy;                        /* 16-bit types, and everything a multiple of 16 bytes */
     bool exact_fit;                   /* no more slots than the rows need */
     bool in_pieces, invariant, non_finite, transposed;
+    bool bad_ids;         /* some are out of range, or their entries in the map are */
     bool in_float32;      /* the rows, with weights of floats that lie by output */
     bool without_offsets; /* for one expert and an exact fit */
     bool quantizes;       /* its tokens, and has the weights and rows for which a Hopper does */
@@ -201,6 +202,7 @@ enum { KEEPING = 1, IN_PIECES = 2, IN_PLACE = 4, CAPTURED = 8, SOME_GRADIENTS = 
 
 layer random_layer(const problem *p, int variation);
 int64_t expert_of_slot(const layer *l, int64_t token, int64_t slot);
+bool is_lost(const layer *l, int64_t token, int64_t slot);
 layer_outputs run_forward(const layer *l, unsigned how);
 layer_gradients run_backward(const layer *l, const array *preactivation, unsigned how);
 

@@ -131,6 +131,16 @@ static void add_to_token(const walk *w, estimates sums, const member *m, double 
     add_scaled(part_of(sums, m->token * w->hidden, w->hidden), weight, w->result, rounding);
 }
 
+/* Gives NaN to each token that has a lost slot and, if they are given, to the slot's weight. */
+static void lose_slots(const layer *l, estimates tokens, double *weights) {
+    FOR(slot, l->problem.bad_ids ? l->rows : 0) {
+        const int64_t token = slot / l->problem.top_k, hidden = l->x->cols;
+        if (!is_lost(l, token, slot % l->problem.top_k)) continue;
+        FOR(col, hidden) tokens.values[token * hidden + col] = NAN;
+        if (weights) weights[slot] = NAN;
+    }
+}
+
 void check_forward(const layer *l, const layer_outputs *outputs, int count) {
     walk w = begin_walk(l, false);
     const bool in_fp8 = l->style.in_fp8;
@@ -156,6 +166,7 @@ void check_forward(const layer *l, const layer_outputs *outputs, int count) {
             add_to_token(&w, y, m, l->weights_on_input ? 1 : m->weight, 0);
         }
     }
+    lose_slots(l, y, NULL);
     FOR(run, count) {
         expect_unused_rows(l, outputs[run].preactivation, w.end_row);
         FOR(token, l->x->rows)
@@ -278,6 +289,7 @@ void check_backward(const layer *l, const array *preactivation, const layer_grad
         }
         FOR(run, count) expect_expert(&w, &s, expert, &gradients[run]);
     }
+    lose_slots(l, s.x, s.weights.values);
     FOR(run, count)
         FOR(token, tokens) {
             if (sick[token]) continue;

@@ -7,6 +7,26 @@ int64_t expert_of_slot(const layer *l, int64_t token, int64_t slot) {
     return id < l->problem.experts ? id : -1;
 }
 
+bool is_lost(const layer *l, int64_t token, int64_t slot) {
+    double id = get(l->ids, token, slot);
+    if (l->expert_map) {
+        const double entries = (double)l->expert_map->cols;
+        if (id < 0 || id >= entries) return id != -1 && id != entries;
+        id = get(l->expert_map, 0, (int64_t)id);
+    }
+    return id < -1 || id > (double)l->problem.experts;
+}
+
+static void spoil_ids(layer *l) {
+    const int64_t experts = l->problem.experts;
+    if (l->expert_map) set(l->expert_map, 0, 0, bad_id(l->expert_map, experts));
+    FOR(i, 1 + l->ids->rows / 9) {
+        const int64_t token = below(l->ids->rows), slot = below(l->ids->cols);
+        const double id = bad_id(l->ids, l->expert_map ? l->expert_map->cols : experts);
+        set(l->ids, token, slot, l->expert_map && chance(2) ? 0 : id);
+    }
+}
+
 /* With a map, expert e has the id 2 * (E - e) - 1, and the even ids are left out. */
 static void draw_ids(layer *l) {
     const problem *p = &l->problem;
@@ -40,6 +60,7 @@ static void draw_ids(layer *l) {
 
 static void draw_routes(layer *l) {
     draw_ids(l);
+    if (l->problem.bad_ids) spoil_ids(l);
     const type element = any_float();
     if (!chance(6)) l->weights = coarse_noise(element, l->ids->rows, l->ids->cols, any_layout(), 1);
     if (chance(3))

@@ -288,6 +288,41 @@ void ffn_non_finite(int variation) {
     check_layer(p, variation);
 }
 
+/* A third have one token, which needs no plan. */
+void ffn_bad_ids(int variation) {
+    if (!on_gpu) skip("the CPU refuses these ids");
+    const bool lone = variation >= 32;
+    problem p = {.top_k = PICK(2, 3, 9), .tidy = variation % 4 != 0, .bad_ids = true};
+    p.experts = lone ? p.top_k : PICK(3, 12);
+    p.inputs = PICK(32, 96) + !p.tidy;
+    p.outputs = PICK(32, 64) + !p.tidy;
+    p.exact_fit = lone;
+    p.in_pieces = !lone && variation % 2;
+    p.counts = random_counts(p.experts, p.in_pieces ? 200 : 9);
+    FOR(e, p.experts) p.counts[e] = lone ? 1 : p.counts[e] + 1;
+    check_layer(p, variation);
+}
+
+void ffn_bad_offsets(int variation) {
+    if (!on_gpu) skip("the CPU refuses these offsets");
+    problem p = {.experts = variation % 4 ? 3 : 300, .tidy = variation % 2};
+    p.inputs = 32 + !p.tidy;
+    p.outputs = 16 + !p.tidy;
+    p.counts = scratch(p.experts, sizeof *p.counts);
+    FOR(e, p.experts) p.counts[e] = 600 / p.experts;
+    const layer l = random_layer(&p, variation);
+    const int64_t at = PICK(0, p.experts - 1, p.experts);
+    set(l.offsets, 0, at, at ? get(l.offsets, 0, at - 1) - 1 : -1);
+    const unsigned pieces = variation < 6 ? 0 : IN_PIECES;
+    const layer_outputs out = run_forward(&l, KEEPING | pieces);
+    const layer_gradients g =
+        run_backward(&l, out.preactivation, pieces | (chance(2) ? SOME_GRADIENTS : 0));
+    const array *all[] = {
+        out.y,         out.preactivation, g.x,        g.gate_up.values, g.up.values,
+        g.down.values, g.gate_up_bias,    g.down_bias};
+    FOR(i, LENGTH(all)) expect_all_nan(all[i]);
+}
+
 /* No tokens, and then tokens without any expert. */
 void ffn_empty(int variation) {
     problem p = {.experts = PICK(1, 3), .inputs = 16, .outputs = 32, .tidy = chance(2)};

@@ -343,7 +343,7 @@ void grouped_float32_router(int variation) {
     check_smaller_batches(&m, r.out, variation);
 }
 
-/* The CPU refuses them. The GPU may give anything, but only in its outputs. */
+/* The CPU refuses them. The GPU gives NaN throughout. */
 void grouped_bad_offsets(int variation) {
     problem p = {.experts = 6, .inputs = 64, .outputs = 80, .tidy = variation < 3};
     p.counts = stepped_counts(p.experts, 264);
@@ -353,8 +353,11 @@ void grouped_bad_offsets(int variation) {
                     ? listed(I32, 1, 7, (double[]){0, rows, 0, rows, 0, rows, 0})
                     : listed(I64, 1, 7, (double[]){-5, 0x1p40, 3, -0x1p31, 0x1p31 - 1, 1, rows});
     if (on_gpu) {
-        run_both(&m, IN_PIECES);
-        run_both(&m, 0);
+        FOR(run, 3) {
+            const results r = run_both(&m, (unsigned[]){IN_PIECES, 0, SOME_GRADIENTS}[run]);
+            const array *all[] = {r.out, r.grad_rows, r.grad_matrices.values, r.grad_bias};
+            FOR(i, LENGTH(all)) expect_all_nan(all[i]);
+        }
         return;
     }
     const moekit_grouped_mm_options options = prepare(&m, MOEKIT_FORWARD, 0);

@@ -67,8 +67,8 @@ def _on_cpu(tensor: Array) -> bool:
 
 
 def _skip_invalid(ids: Array, experts: int) -> Array:
-    """The GPU does this by itself, where the CPU would refuse."""
-    return (ids + 1) * _cast((ids >= 0) & (ids < experts), ids.dtype) - 1 if _on_cpu(ids) else ids
+    """To Paddle, any id out of range means no expert."""
+    return ids.clip(-1, experts)
 
 
 def _as_column(ids: Array, experts: int) -> Array:

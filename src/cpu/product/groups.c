@@ -16,7 +16,7 @@ static void map_tokens(int64_t begin, int64_t end, void *argument) {
         for (int64_t slot = 0; slot < args->ids.cols; slot++) {
             int32_t id = mk_expert(mk_get_int(&args->ids, token, slot), args->map.cols);
             if (id >= 0) id = mk_expert(mk_get_int(&args->map, 0, id), args->experts);
-            mk_ints(&args->local_ids, token)[slot] = id < 0 ? MK_NO_EXPERT : id;
+            mk_ints(&args->local_ids, token)[slot] = id;
         }
     }
 }
@@ -30,7 +30,7 @@ static void clear_rows(int64_t begin, int64_t end, void *argument) {
 }
 
 static void clear_range(mk_call *call, mk_matrix m, int64_t begin, int64_t end) {
-    if (begin >= end) return;
+    if (!m.data || begin >= end) return;
     m.data = mk_row(&m, begin);
     mk_parallel(call, end - begin, mk_cost_of_bytes(mk_row_bytes(&m)), clear_rows, &m);
 }

@@ -81,10 +81,11 @@ static void differentiate_tokens(int64_t begin, int64_t end, void *argument) {
     for (int64_t token = begin; token < end; token++) {
         float *gradient = mk_floats(&args->gradient, token);
         for (int64_t slot = 0; slot < args->gradient.cols; slot++) {
-            const int64_t row = (int64_t)mk_ints(&args->plan_rows, token)[slot] - piece->first_row;
+            const int32_t planned = mk_ints(&args->plan_rows, token)[slot];
+            const int64_t row = (int64_t)planned - piece->first_row;
             if (row >= 0 && row < piece->rows)
                 gradient[slot] = slot_gradient(args, token, slot, row);
-            if (row < 0 && piece->first_row == 0) gradient[slot] = 0;
+            if (row < 0 && piece->first_row == 0) gradient[slot] = mk_rowless_gradient(planned);
         }
     }
 }

@@ -1,6 +1,7 @@
 /* The small steps around the products. */
 #include <initializer_list>
 
+#include "core/carry.h"
 #include "cuda/kernels.cuh"
 #include "cuda/product/epilogue.cuh"
 #include "cuda/product/schedule.cuh"
@@ -36,7 +37,7 @@ static __global__ void gather(MK_PARAMETER mk_gather_args args, unsigned first_r
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
             rows[i] =
-                first + i < top_k ? mk_ints(&args.plan_rows, token)[first + i] - first_row : -1;
+                first + i < top_k ? mk_ints(&args.plan_rows, token)[first + i] - first_row : ~0U;
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
             if (rows[i] >= args.target.rows) continue;
@@ -69,6 +70,27 @@ void mk_cuda_gather(mk_call *call, const mk_gather_args *args) {
                   mk_cover(items.count, 512), *args, (unsigned)args->groups->first_row, items);
 }
 
+/* For the whole block. */
+MK_DEVICE bool are_in_order(const mk_matrix &offsets) {
+    bool falls = false;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < offsets.cols; i += THREADS)
+        falls |= mk_get_int(&offsets, 0, i) < (i ? mk_get_int(&offsets, 0, i - 1) : 0);
+    return !__syncthreads_or(falls);
+}
+
+/* A block has every gridDim.x-th line. */
+MK_DEVICE void fill_with_nan(const mk_matrices &stack) {
+    const mk_matrix &first = stack.first;
+#pragma unroll 1
+    for (int64_t i = blockIdx.x; first.data && i < stack.count * first.rows; i += gridDim.x) {
+        char *line = mk_row(&first, i % first.rows) + i / first.rows * stack.stride;
+#pragma unroll 1
+        for (int64_t col = threadIdx.x; col < first.cols; col += THREADS)
+            mk_store_float(first.type, line, col, NAN);
+    }
+}
+
 static __global__ void clear_unused(MK_PARAMETER mk_clear_args args) {
     const mk_matrix &m = args.target;
     mk_start_one_ahead();
@@ -76,8 +98,14 @@ static __global__ void clear_unused(MK_PARAMETER mk_clear_args args) {
                   end =
                       mk_clamp(mk_get_int(&args.offsets, 0, args.offsets.cols - 1), begin, m.rows),
                   bytes = mk_row_bytes(&m);
+    if (MK_UNLIKELY(!are_in_order(args.offsets))) {
+        fill_with_nan({m, 1, 0});
+        for (const mk_weights &gradient : args.gradients) fill_with_nan(mk_as_stored(gradient));
+        for (const mk_matrix &gradient : args.bias_gradients) fill_with_nan({gradient, 1, 0});
+        return;
+    }
     const bool whole = ((int64_t)m.data | m.stride | bytes) % 16 == 0;
-    for (int64_t i = blockIdx.x; i < m.rows - (end - begin); i += gridDim.x) {
+    for (int64_t i = blockIdx.x; m.data && i < m.rows - (end - begin); i += gridDim.x) {
         char *row = mk_row(&m, i < begin ? i : i + end - begin);
         for (int at = 16 * threadIdx.x; whole && at < bytes; at += 16 * THREADS)
             *(int4 *)(row + at) = {};
@@ -87,8 +115,9 @@ static __global__ void clear_unused(MK_PARAMETER mk_clear_args args) {
 }
 
 void mk_cuda_clear_unused(mk_call *call, const mk_clear_args *args) {
-    const int64_t blocks = mk_min(args->target.rows, 2 * mk_device_facts(call).multiprocessors);
-    if (blocks) mk_launch(call, clear_unused, {blocks, THREADS}, *args);
+    const int64_t most = 2 * mk_device_facts(call).multiprocessors;
+    mk_launch(call, clear_unused,
+              {args->target.data ? mk_clamp(args->target.rows, 1, most) : most, THREADS}, *args);
 }
 
 /* A block has SIDE_BY_SIDE packs of one expert's columns, and deals the rows out to its other
