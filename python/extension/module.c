@@ -26,7 +26,8 @@ bool bind_call(call *c, PyObject *name, PyObject *given, PyObject *values[MOST_P
     for (int i = 0; i < MOST_PARAMETERS; i++) values[i] = Py_None;
     PyObject *places = PyTuple_GetItem(entry, 1);
     for (Py_ssize_t at = 0; PyDict_Next(given, &at, &key, &value);) {
-        PyObject *place = PyDict_GetItem(places, key);
+        if (value == Py_None) continue;
+        PyObject *place = PyDict_GetItemWithError(places, key);
         if (!place) return PyErr_Format(PyExc_TypeError, "%S: is no argument of %S", key, name);
         values[PyLong_AsLong(place)] = value;
     }

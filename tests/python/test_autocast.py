@@ -131,3 +131,12 @@ def test_a_backward_pass_ignores_the_autocast_around_it(device):
     plain = torch.autocast(device, enabled=False)(moekit.expert_ffn)
     with torch.autocast(device, torch.bfloat16):
         assert_like_float64(plain, reference.expert_ffn, arguments, torch.float32)
+
+
+def test_fp8_rows_of_a_small_batch(device):
+    arguments = calls(device, torch.float32)["experts"]
+    pair = moekit.quantize(arguments.pop("rows"))
+    with torch.autocast(device, torch.bfloat16):
+        y = moekit.experts(pair, **arguments)
+    decoded = moekit.dequantize(*pair, torch.float32)
+    assert torch.equal(y, moekit.experts(decoded, **arguments).bfloat16())

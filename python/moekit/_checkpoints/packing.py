@@ -74,7 +74,7 @@ class _Stack:
 
 
 def _repeated(one: QuantizedWeights, count: int) -> QuantizedWeights:
-    parts = {
+    parts: dict[str, Any] = {
         n: part.new_empty(count * len(part), *part.shape[1:]) for n, part in parts_of(one).items()
     }
     return replace(one, **parts)

@@ -24,12 +24,11 @@ HALVES = {True: 1, False: -1, None: 0}
 """As operations take it. So None is left for programs that were exported without it."""
 
 
-def whole_if_it_fits(codes: Array, scales: Array | None) -> bool | None:
+def whole_if_it_fits(codes: Array, scales: Array) -> bool | None:
     """`halves`, where tiles are known to be over the whole matrix unless their shape denies it."""
-    shapes = getattr(codes, "shape", ()), getattr(scales, "shape", ())
-    if any(len(shape) != 3 for shape in shapes):
+    if getattr(codes, "ndim", 0) != 3 or getattr(scales, "ndim", 0) != 3:
         return None
-    (_, rows, length), (_, down, across) = shapes
-    per_scale = _TILE * (4 if dtype_name(scales.dtype) == "int32" else 1)  # type: ignore[union-attr]
+    (_, rows, length), (_, down, across) = codes.shape, scales.shape
+    per_scale = _TILE * (4 if dtype_name(scales.dtype) == "int32" else 1)
     are_tiles = down == (rows + _TILE - 1) // _TILE and across * per_scale >= length
     return False if are_tiles and rows > _TILE else None

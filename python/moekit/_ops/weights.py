@@ -19,11 +19,10 @@ Format: TypeAlias = str
 Matrices: TypeAlias = Any
 """An array, QuantizedWeights, or FP8 as the pair (codes, scales)."""
 
-_PARTS = "format", "scales", "global_scales", "zero_points"
-_KEYS = {
-    name: {part: f"{name}_{part}" for part in (*_PARTS, "halves")}
-    for name in ("matrices", "gate_up", "up", "down")
-}
+_PARTS = "format", "scales", "global_scales", "zero_points", "halves"
+_KEYS = [
+    (name, [f"{name}_{part}" for part in _PARTS]) for name in ("matrices", "gate_up", "up", "down")
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +41,7 @@ class QuantizedWeights:
 
     format: Format = field(metadata={"static": True})
     codes: Array
-    scales: Array | None = None
+    scales: Array = None
     global_scales: Array | None = None
     zero_points: Array | None = None
     halves: bool | None = field(default=None, metadata={"static": True})
@@ -81,18 +80,19 @@ lazy.STRUCTS.append(QuantizedWeights)
 def spell_out(arguments: Arguments) -> Arguments:
     """Operations take only arrays and scalars. So quantised matrices `m`, however they are written,
     become the codes `m`, `m_format`, `m_scales` and so on. It changes `arguments` itself."""
-    for name, keys in _KEYS.items():
-        matrices = arguments.get(name)
-        if isinstance(matrices, tuple):
-            matrices = QuantizedWeights("fp8", *split_rows(name, matrices))
-        if isinstance(matrices, QuantizedWeights):
-            if matrices.scales is None and FORMATS[matrices.format].has_scales:
-                raise TypeError(
-                    f"{name}'s scales: expected an array with {matrices.format}, got None"
-                )
-            arguments[name], arguments[keys["halves"]] = matrices.codes, HALVES[matrices.halves]
-            for part in _PARTS:
-                arguments[keys[part]] = getattr(matrices, part)
+    for name, keys in _KEYS:
+        m = arguments.get(name)
+        if m is None:
+            continue
+        if isinstance(m, tuple):
+            m = QuantizedWeights("fp8", *split_rows(name, m))
+        if isinstance(m, QuantizedWeights):
+            if m.scales is None and FORMATS[m.format].has_scales:
+                raise TypeError(f"{name}'s scales: expected an array with {m.format}, got None")
+            format, scales, global_scales, zero_points, halves = keys
+            arguments[name], arguments[format], arguments[scales] = m.codes, m.format, m.scales
+            arguments[global_scales], arguments[zero_points] = m.global_scales, m.zero_points
+            arguments[halves] = HALVES[m.halves]
     return arguments
 
 
@@ -112,7 +112,6 @@ def quantize_weights(
     """
     arguments = {"matrix": matrix, "format": format, "zero_points": zero_points}
     arguments["whole" if isinstance(group, str) else "group"] = group
-    parts = run("quantize_weights", arguments)
-    if zero_points:
-        return QuantizedWeights(format, *parts[:2], zero_points=parts[2], halves=False)
-    return QuantizedWeights(format, *parts, halves=False)
+    names = "codes", "scales", "zero_points" if zero_points else "global_scales"
+    parts = dict(zip(names, run("quantize_weights", arguments), strict=False))
+    return QuantizedWeights(format, **parts, halves=False)

@@ -38,7 +38,8 @@ class Packed(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "halves" not in state:  # 0.1.0 stored none
-            self.halves = whole_if_it_fits(self.codes, self.scales.view(self.dtypes["scales"]))
+            scales = self.get_buffer("scales").view(self.dtypes["scales"])
+            self.halves = whole_if_it_fits(self.codes, scales)
 
     def weights(self) -> QuantizedWeights:
         parts = {name: getattr(self, name).view(dtype) for name, dtype in self.dtypes.items()}
