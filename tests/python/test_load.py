@@ -146,6 +146,18 @@ def test_quantising_while_loading(tmp_path, family, format):
     assert_twins(model, twin)
 
 
+@pytest.mark.parametrize("format", ["fp8", "q8_0"])
+def test_a_joined_stack_whose_tiles_would_also_fit_halves(tmp_path, format):
+    twin = small_model("gpt_oss", intermediate_size=224)
+    model = moekit.load(save(twin, tmp_path), quantize=format)
+    for ours, theirs in zip(packed_experts(model), twin.model.layers, strict=True):
+        for name in "gate_up_proj", "down_proj":
+            stack = getattr(theirs.mlp.experts, name).data
+            stack.copy_(moekit.quantize_weights(stack.mT, format).dequantize(torch.float32).mT)
+            assert torch.equal(getattr(ours, name).expand(torch.float32, True), stack)
+    assert_twins(model, twin)
+
+
 def test_a_packed_model_is_small_and_stays_packed(tmp_path):
     folder = save(small_model("mixtral", **WIDE), tmp_path)
     plain, model = moekit.load(folder), moekit.load(folder, quantize="int4")
