@@ -330,6 +330,18 @@ def test_a_replaced_linear_is_called(family, patch_first, monkeypatch):
     assert_alike(block, stock, 1.0)
 
 
+def test_the_hooks_of_zero_3_leave_a_gate_fused():
+    def fetch(*_):
+        pass
+
+    fetch.__module__ = "deepspeed.runtime.zero.parameter_offload"
+    block, x = moekit.patch(block_of("mixtral")), torch.randn(1, 3, 32)
+    for module in block.modules():
+        module.register_forward_pre_hook(fetch)
+    with torch.no_grad():  # the router and the experts have shards to fetch, so they are called
+        assert operations_run(partial(block, x)) == {"route", "expert_ffn"}
+
+
 def test_a_replaced_linear_is_batch_invariant_too(monkeypatch):
     block = moekit.patch(block_of("mixtral", hidden_size=136), batch_invariant=True)
     x = torch.randn(1, 67, 136)

@@ -17,6 +17,7 @@ from small_models import (
 )
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config, MixtralConfig
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 from transformers.integrations.moe import use_experts_implementation
@@ -259,6 +260,37 @@ def test_float32_master_weights_reach_expert_ffn_in_16_bits(device, monkeypatch)
     loss.backward()
     assert set(asked) == {torch.bfloat16}
     assert all(p.grad.dtype == torch.float32 and p.grad.any() for p in model.parameters())
+
+
+class NoCastOfStacks(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert not (
+            func is torch.ops.aten._to_copy.default and args[0].ndim == 3 and len(args[0]) == 4
+        )
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize("pays", [False, True])
+def test_autocast_on_a_cpu_casts_no_large_stack(family, pays, monkeypatch):
+    monkeypatch.setattr("moekit._transformers.experts.cast_pays", lambda *_: pays)
+    monkeypatch.setattr("moekit._transformers.choice._MANY_WEIGHTS", 1)
+    # With every expert chosen, rounding cannot change the choice.
+    sizes = dict(num_local_experts=4, num_experts_per_tok=4, intermediate_size=96)
+    layer = small_model(family, **sizes).model.layers[0]
+    block, x = getattr(layer, "mlp", None) or layer.feed_forward, torch.randn(1, 24, 32)
+
+    def results(enabled):
+        with torch.autocast("cpu", enabled=enabled):
+            y = block(x)
+        y = (y[0] if isinstance(y, tuple) else y).float()
+        return y, *torch.autograd.grad(y.square().sum(), block.experts.parameters())
+
+    exact = results(False)
+    moekit.patch(block)
+    with NoCastOfStacks():
+        got = results(True)
+    assert all((a - b).norm() < 0.02 * b.norm() for a, b in zip(got, exact, strict=True))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

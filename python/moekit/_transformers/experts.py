@@ -18,12 +18,13 @@ from moekit._ops.weights import QuantizedWeights
 from moekit._torch.autocast import is_few
 from moekit._torch.gate import autocast_dtype
 from moekit._torch.products import grouped_product
-from moekit._transformers.choice import own_products_win
+from moekit._transformers.choice import cast_is_costly, cast_pays, own_products_win
 from moekit._transformers.gates import own_gate
 from moekit._transformers.packed import Packed
 from moekit._transformers.settings import Form, settings_of, switch_on
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_ROWS_WORTH_A_CAST = 512  # an expert; going by peak rates, AMX multiplies that many meanwhile
 
 
 def check_weights(experts: Any) -> None:
@@ -77,15 +78,30 @@ def _project(experts: Any, form: Form, name: str, rows: Tensor, plan: Plan) -> A
     return torch.cat([gates, product(weight.up.weights(), bias=of_ups)], -1)
 
 
+def _casting_one_by_one(rows: Tensor, stack: Tensor, transposed: bool, plan: Plan) -> Tensor:
+    """An expert's cast stays in the cache for its product, and an idle one needs none."""
+    counts = plan.counts.tolist()
+    *parts, padding = rows.split([*counts, len(rows) - sum(counts)])
+    results = [
+        part @ (matrix if transposed else matrix.T).to(rows.dtype)
+        for part, matrix in zip(parts, stack.unbind(), strict=True)
+        if len(part)
+    ]
+    return torch.cat([*results, rows.new_zeros(len(padding), stack.shape[2 if transposed else 1])])
+
+
 def _project_by_torch(experts: Any, form: Form, name: str, rows: Tensor, plan: Plan) -> Any:
     weight = _matrices(experts, name, getattr(experts, name))
     if isinstance(weight, QuantizedWeights):
         weight = weight.dequantize(rows.dtype)
-    if dtype := autocast_dtype(rows):
-        weight = weight.to(dtype)
-    weight = weight if experts.is_transposed else weight.transpose(1, 2)
-    rows = rows if rows.dtype == weight.dtype else rows.to(weight.dtype)
-    result = grouped_product(rows, weight, plan.ends)
+    dtype = autocast_dtype(rows) or weight.dtype
+    rows = rows if rows.dtype == dtype else rows.to(dtype)
+    is_transposed = getattr(experts, "is_transposed", True)
+    if cast_is_costly(rows, len(rows), weight):
+        result = _casting_one_by_one(rows, weight, is_transposed, plan)
+    else:
+        weight = (weight if is_transposed else weight.transpose(1, 2)).to(dtype)
+        result = grouped_product(rows, weight, plan.ends)
     if not form.has_bias:
         return result
     # Padding's -1 picks an added row, which also absorbs padding's gradient.
@@ -134,9 +150,17 @@ def whole_arguments(
 def run(experts: Any, form: Form, tokens: Tensor, ids: Tensor, weights: Tensor) -> Any:
     down = experts.down_proj
     x = for_product(tokens, down)
-    own_products = form.needs_own_products or own_products_win(x, ids.numel(), down)
-    if not own_products and autocast_dtype(x) and down.dtype != x.dtype:
-        own_products = is_few(ids.numel(), down)  # PyTorch's would need every expert cast
+    if not form.batch_invariant and cast_is_costly(x, ids.numel(), down):
+        if not cast_pays(x.dtype, ids.numel(), down):
+            with torch.autocast("cpu", enabled=False):
+                return run(experts, form, tokens.to(down.dtype), ids, weights).to(tokens.dtype)
+        is_huge = ids.numel() > _ROWS_WORTH_A_CAST * len(down)
+        own_products = is_huge and own_products_win(x, ids.numel(), down)
+    elif not (own_products := form.needs_own_products or own_products_win(x, ids.numel(), down)):
+        # For a few rows, moekit's products need no cast.
+        own_products = (
+            down.dtype != x.dtype and bool(autocast_dtype(x)) and is_few(ids.numel(), down)
+        )
     if form.whole is None or not own_products:
         y = _in_steps(experts, form, x, ids, weights, own_products)
     else:

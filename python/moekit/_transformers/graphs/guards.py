@@ -8,8 +8,8 @@ from moekit._torch import shortcuts
 
 Path = tuple[str, ...]
 ABSENT = object()
-_ZERO = "deepspeed.runtime.zero"
-_LEAVE_RESULTS = _ZERO, "torch.distributed.fsdp", "transformers.utils.output_capturing"
+_ZERO = "deepspeed.runtime.zero", "deepspeed.utils.nvtx"
+_LEAVE_RESULTS = *_ZERO, "torch.distributed.fsdp", "transformers.utils.output_capturing"
 
 
 def _comes_from(hook: Any, packages: tuple[str, ...]) -> bool:
@@ -21,7 +21,7 @@ def has_hooks(module: Any) -> bool:
     hooks = shortcuts.hooks_of(module)
     if not hooks:
         return False
-    return not all(_comes_from(hook, (_ZERO,)) for hook in hooks) or bool([*module.parameters()])
+    return not all(_comes_from(hook, _ZERO) for hook in hooks) or bool([*module.parameters()])
 
 
 def may_be_changed_by_hooks(module: Any) -> bool:
@@ -29,14 +29,8 @@ def may_be_changed_by_hooks(module: Any) -> bool:
     return not all(_comes_from(hook, _LEAVE_RESULTS) for hook in shortcuts.hooks_of(module))
 
 
-def _at(module: Any, path: Path) -> Any:
-    for name in path:
-        module = getattr(module, name, ABSENT)
-    return module
-
-
 def _differs(value: Any, expected: Any) -> bool:
-    return value is not expected and (type(value) is not type(expected) or value != expected)
+    return type(value) is not type(expected) or bool(value != expected)
 
 
 class Guards:
@@ -71,10 +65,14 @@ class Guards:
             self._outer.append((holder, name, value))
 
     def hold_for(self, module: Any) -> bool:
+        """It runs for each decoded token, so what is unchanged is told by identity."""
         for path, (values, methods) in self._own.items():
-            part = _at(module, path)
+            part = module
+            for name in path:
+                part = getattr(part, name, ABSENT)
             for name, value in values.items():
-                if _differs(getattr(part, name, ABSENT), value):
+                now = getattr(part, name, ABSENT)
+                if now is not value and _differs(now, value):
                     return False
             for name, function in methods.items():
                 if getattr(type(part), name, None) is not function or name in part.__dict__:
@@ -82,6 +80,7 @@ class Guards:
             if path in self._hooks and has_hooks(part) != self._hooks[path]:
                 return False
         for holder, name, value in self._outer:
-            if _differs(getattr(holder, name, ABSENT), value):
+            now = getattr(holder, name, ABSENT)
+            if now is not value and _differs(now, value):
                 return False
         return True
