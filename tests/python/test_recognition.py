@@ -34,8 +34,11 @@ def own_products(monkeypatch):
 
 
 def block_of(family, device="cpu", **changes):
-    if family in {path.parent.name for path in SOURCES} and family not in ("mixtral", "llama4"):
-        return blocks_of(next(p for p in SOURCES if p.parent.name == family))[0].to(device)
+    if family not in ("mixtral", "llama4_text"):
+        blocks = [each for p in SOURCES if p.parent.name == family for each in blocks_of(p)]
+        if not blocks:
+            pytest.skip("this transformers lacks the family, or has it outside the interface")
+        return blocks[0].to(device)
     layer = small_model(family, device, **changes).model.layers[0]
     return layer.feed_forward if family == "llama4_text" else layer.mlp
 
@@ -271,8 +274,6 @@ def test_a_gate_is_its_whole_formula(gate, described):
     ],
 )
 def test_clamps_after_the_curve_and_soft_caps(family, described, device):
-    if not any(p.parent.name == family and "@use_experts" in text for p, text in SOURCES.items()):
-        pytest.skip("this transformers lacks the family, or has it outside the experts interface")
     stock = block_of(family, device)
     if described == "situ":
         stock.experts.act_fn.gate_softcap.softcap, stock.experts.act_fn.up_softcap.softcap = 0.4, 2
