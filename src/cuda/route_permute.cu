@@ -79,8 +79,8 @@ static __global__ void __launch_bounds__(THREADS) route_permute(MK_PARAMETER lay
         if (MK_UNLIKELY(fp8)) {
             move_fp8_item(args, rows, (int32_t *)slots, item);
         } else {
-            mk_scatter<false>(permute, mk_load_targets<BATCH>(permute.places, item.row, 0),
-                              item.row, 16 * item.index, piece, 1);
+            mk_scatter<false, true>(permute, mk_load_targets<BATCH>(permute.places, item.row, 0),
+                                    item.row, 16 * item.index, piece, 1);
         }
         first += gridDim.x * blockDim.x;
         if (first >= args.items.count) break;

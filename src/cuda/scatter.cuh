@@ -66,8 +66,9 @@ MK_DEVICE void mk_write_rows(const mk_permute_args &args, int row, int64_t byte,
         mk_set_scale(&args.row_scales, row, (uint64_t)byte / MK_BLOCK, scale);
 }
 
-/* `targets` are those of the first batch, loaded early so that they arrive with the piece. */
-template <bool FP8, int BATCH, typename Piece>
+/* `targets` are those of the first batch, loaded early so that they arrive with the piece. No
+ * `slots` are lost in a kernel's own plan. */
+template <bool FP8, bool OWN_PLAN = false, int BATCH, typename Piece>
 MK_DEVICE void mk_scatter(const mk_permute_args &args, mk_targets<BATCH> targets, int64_t token,
                           int64_t byte, const Piece &piece, float scale) {
     int top_k = (int)args.places.rows.cols;
@@ -83,10 +84,10 @@ MK_DEVICE void mk_scatter(const mk_permute_args &args, mk_targets<BATCH> targets
 #pragma unroll
             for (int i = 0; i < BATCH; i++) {
                 if (targets.slots[i] < 0)
-                    mk_write_rows<FP8>(
-                        args, (int)token * top_k + first + i, byte,
-                        mk_repeat<MK_E4M3, sizeof(Piece)>(mk_slotless_word(targets.slots[i])),
-                        1.0F);
+                    mk_write_rows<FP8>(args, (int)token * top_k + first + i, byte,
+                                       mk_repeat<MK_E4M3, sizeof(Piece)>(
+                                           OWN_PLAN ? 0 : mk_slotless_word(targets.slots[i])),
+                                       1.0F);
             }
         }
         first += BATCH;
