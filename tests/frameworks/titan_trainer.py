@@ -1,13 +1,11 @@
 """torchtitan's own command line and trainer, on its debug models, with a GPU or without."""
 
-import json
 import os
-from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import torch
 from torch.distributed.fsdp import FSDPModule
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 ON_GPU = torch.cuda.is_available()
 
@@ -21,8 +19,9 @@ def _shorten(recipe):
     config.debug.seed = 0
     for optimizer in config.optim.optimizer.optimizers:
         optimizer.lr = 1e-4  # with so small a batch, the recipes' rate makes gpt-oss's loss jump
-    if not ON_GPU:
-        config.training.disable_cuda_graphs = True
+    for name in "disable_cuda_graphs", "disable_accelerator_graphs":
+        if not ON_GPU and hasattr(config.training, name):
+            setattr(config.training, name, True)
     return config
 
 
@@ -83,26 +82,43 @@ def _stand_in_for_a_gpu():
         lambda sums, a, b, to, **rest: torch.addmm(sums, a.to(to), b.to(to), **rest),
     )
     from torchtitan.distributed import utils
+    from torchtitan.models.common import attn_gym
     from torchtitan.models.common.attention import FlexInnerAttention
 
+    attn_gym._is_backend_error = lambda error: True  # these models call none of its kernels
     utils.set_pg_timeouts = lambda **_: None
     FlexInnerAttention._compiled_flex_attn = _plain_attention
 
 
 def main():
-    """Leaves each step's loss and gradient norm in `steps.json`."""
+    """Leaves each step's loss and gradient norm, then the first step's gradients, in `steps.pt`."""
     if not ON_GPU:
         _stand_in_for_a_gpu()
     from torchtitan import train
     from torchtitan.observability.metrics import MetricsProcessor
 
-    with mock.patch.object(
-        MetricsProcessor, "log", autospec=True, wraps=MetricsProcessor.log
-    ) as log:
-        train.main()
-    steps = [(call.args[2], call.args[4]) for call in log.call_args_list]
+    gradients = {}
+
+    def keep_gradients(optimizer, *_):
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None and parameter not in gradients:
+                    gradients[parameter] = parameter.grad.to_local().to(
+                        "cpu", torch.float32, copy=True
+                    )
+
+    register_optimizer_step_pre_hook(keep_gradients)
+    name = "log_async" if hasattr(MetricsProcessor, "log_async") else "log"
+    steps, stock = [], getattr(MetricsProcessor, name)
+
+    def log(*arguments, **options):
+        steps.append((float(arguments[2]), float(arguments[4])))
+        stock(*arguments, **options)
+
+    setattr(MetricsProcessor, name, log)
+    train.main()
     if os.environ["RANK"] == "0":
-        Path("steps.json").write_text(json.dumps(steps))
+        torch.save((torch.tensor(steps), list(gradients.values())), "steps.pt")
 
 
 if __name__ == "__main__":
