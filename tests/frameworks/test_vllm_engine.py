@@ -43,8 +43,9 @@ def check(folder, family, scheme=None, **settings):
     assert "moekit runs" in log and "moekit leaves" not in log
     # bfloat16 gives about 0.005. Rounding the experts to FP8 moves a model by 0.018.
     bound = 1e-4 if settings.get("dtype") == "float32" else 0.012
+    # Rounding the prefill's tokens too gives 0.007, and experts that are 5% off 0.018.
     rounds_tokens = ON_GPU and "fp8" in str(scheme)  # in the prefill, as stock does
-    assert error(answers, reference) < (0.05 if rounds_tokens else bound)
+    assert error(answers, reference) < (0.015 if rounds_tokens else bound)
     return answers, reference
 
 
@@ -87,8 +88,8 @@ def test_cuda_graphs_match_stock(gpu, tmp_path, scheme):
     stock, log = generate(tmp_path, PROMPTS, 8, switch="0", **graphs)
     assert "moekit runs" not in log and "Capturing CUDA graphs" in log
     assert error(ours, reference) < 1.5 * error(stock, reference)
-    # Stock rounds the tokens to FP8 too.
-    assert error(stock, reference) < (0.05 if scheme else 0.012)
+    # Stock rounds the tokens to FP8 at every step, which gives 0.015.
+    assert error(stock, reference) < (0.03 if scheme else 0.012)
 
 
 @needs_stock

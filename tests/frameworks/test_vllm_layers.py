@@ -1,28 +1,36 @@
 """Single layers, built and loaded by vLLM, against its own plain routing and activations."""
 
+import importlib
 import logging
+import re
 import subprocess
 import sys
+from dataclasses import make_dataclass
 from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.config import LoRAConfig, ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.forward_context import set_forward_context
+from vllm.lora.layers import ReplicatedLinearWithLoRA
 from vllm.model_executor.layers import fused_moe
-from vllm.model_executor.layers.activation import SwigluOAIAndMul
+from vllm.model_executor.layers.activation import SwigluOAIAndMul, SwigluStepAndMul
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import grouped_topk
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.plugins import load_general_plugins
+from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm_checkpoints import BLOCK_FP8, FAMILIES, SCHEMES, integers, pack
 from vllm_engine import ON_GPU, environment
 
 import moekit
 from moekit.compat._vllm import hooks, register, routing
 from moekit.compat._vllm.method import MoekitMethod
-from moekit.compat._vllm.support import Unsupported
+from moekit.compat._vllm.support import PLAIN_MODELS, Unsupported
 
 DEVICE = "cuda" if ON_GPU else "cpu"
 T, E, K, H, WIDTH = 33, 16, 4, 256, 128
@@ -66,8 +74,8 @@ def build(config):
 @pytest.fixture
 def run(config):
     @torch.inference_mode()
-    def run(layer, x, logits):
-        with set_forward_context(None, config):
+    def run(layer, x, logits, **context):
+        with set_forward_context(None, config, **context):
             return layer(x.clone(), logits)
 
     return run
@@ -205,6 +213,7 @@ def tanh_gelu(x):
             {"swiglu_limit": 2.0, "swiglu_alpha": 1.702, "swiglu_beta": 1.0},
             clamped(2.0, 1.702, 1.0),
         ),
+        ("swiglustep", {}, lambda x: SwigluStepAndMul().forward_native(x)),
         ("silu_no_mul", {}, F.silu),
         ("gelu_no_mul", {}, F.gelu),
         ("gelu_tanh_no_mul", {}, tanh_gelu),
@@ -272,6 +281,101 @@ def test_a_few_tokens_take_one_call(build, run, monkeypatch, scheme, rule):
     assert len(calls) == 2 and torch.equal(captured[0], ids[:8])
 
 
+def routed_layer(build, **options):
+    gate = ReplicatedLinear(H, E, bias=False, params_dtype=torch.bfloat16).to(DEVICE)
+    layer = build(gate=gate, **options)
+    x = torch.randint(-8, 9, (T, H), device=DEVICE).bfloat16() / 8
+    router = gate_of(layer)
+    return layer, x, (x.float() @ router.T).bfloat16().float(), load(layer)
+
+
+def routes_of(logits):
+    """Ties, which these logits have, go to the lowest id."""
+    best, ids = logits.sort(descending=True, stable=True)
+    return best[:, :K].softmax(-1), ids[:, :K]
+
+
+def wrap_in_lora(layer, change):
+    """As vLLM's manager does. The product of A and B is Triton's, so a stand-in adds `change`."""
+    lora = ReplicatedLinearWithLoRA(layer.gate)
+    lora.create_lora_weights(1, LoRAConfig(max_lora_rank=8, lora_dtype=torch.bfloat16))
+    lora.set_mapping(SimpleNamespace(add_lora_linear=lambda y, *_, **__: y.add_(change)))
+    layer.gate = lora
+
+
+def hook(layer, change):
+    layer.gate.register_forward_hook(lambda _, __, out: (out[0] + change, None))
+
+
+def give_a_bias(layer, change):
+    layer.gate.bias = torch.nn.Parameter(change)
+    layer.gate.quant_method.process_weights_after_loading(layer.gate)
+
+
+def replace_forward(layer, change):
+    stock = layer.gate.forward
+    layer.gate.forward = lambda x: (stock(x)[0] + change, None)
+
+
+def replace_selection(layer, change):
+    stock = layer.router.select_experts
+    layer.router.select_experts = lambda router_logits, **rest: stock(
+        router_logits=router_logits + change, **rest
+    )
+
+
+@pytest.mark.parametrize(
+    "alter", [wrap_in_lora, hook, give_a_bias, replace_forward, replace_selection]
+)
+def test_a_router_that_is_changed_later_counts_at_every_size(build, run, alter):
+    layer, x, logits, matrices = routed_layer(build)
+    run(layer, x[:1], x[:1])
+    change = torch.randint(-8, 9, (E,), device=DEVICE).bfloat16()
+    alter(layer, change)
+    reference = expected(x, *routes_of((logits + change).bfloat16().float()), *matrices)
+    for count in 1, 16, T:
+        assert_near(run(layer, x[:count], x[:count]), reference[:count])
+
+
+@pytest.mark.parametrize("name", ["bias_vl", "a_later_versions_setting"])
+def test_routing_goes_back_to_vllm_when_an_attribute_is_set_later(build, run, monkeypatch, name):
+    kind = type(build().router)
+    stock_init = kind.__init__
+
+    def init(router, *arguments, **options):
+        stock_init(router, *arguments, **options)
+        setattr(router, name, None)
+
+    monkeypatch.setattr(kind, "__init__", init)
+    layer, x, logits, matrices = routed_layer(build)
+    weights, ids = routes_of(-logits)
+
+    def stock(router, hidden_states, *_, **__):
+        return tuple(each[: len(hidden_states)].contiguous() for each in (weights, ids))
+
+    monkeypatch.setattr(kind, "_compute_routing", stock)
+    assert_near(run(layer, x, x), expected(x, *routes_of(logits), *matrices))
+    setattr(layer.router, name, torch.nn.Parameter(torch.zeros(E)))
+    for count in 1, T:
+        assert_near(run(layer, x[:count], x[:count]), expected(x, weights, ids, *matrices)[:count])
+
+
+@pytest.mark.parametrize("count", [8, T])
+def test_padding_rows_get_no_expert(build, run, monkeypatch, count):
+    monkeypatch.setenv("VLLM_MOE_SKIP_PADDING", "1")  # the default of later versions
+    layer, x, logits, matrices = routed_layer(build)
+    reference, x = expected(x, *routes_of(logits), *matrices)[:count], x[:count]
+    padding = torch.arange(count, device=DEVICE) >= 5
+    y = run(layer, x, x, is_padding=padding)
+    assert_near(y[:5], reference[:5])
+    assert not y[5:].any()
+    layer.router.set_capture_fn((captured := []).append)
+    run(layer, x, x, is_padding=padding)
+    assert torch.equal(captured[0] == -1, padding[:, None].expand(-1, K))
+    monkeypatch.setenv("VLLM_MOE_SKIP_PADDING", "0")
+    assert_near(run(layer, x, x, is_padding=padding), reference)
+
+
 def test_batch_invariance(build, run, monkeypatch):
     assert not build().routed_experts.quant_method.options["batch_invariant"]
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
@@ -290,7 +394,7 @@ class OwnExperts(fused_moe.RoutedExperts):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"activation": "swiglustep"}, "its activation is swiglustep"),
+        ({"activation": "swiglustep", "swiglu_limit": 3.0}, "swiglustep with {'limit': 3.0}"),
         ({"activation": "gelu", "swiglu_limit": 3.0}, "gelu with {'limit': 3.0}"),
         ({"routed_experts_cls": OwnExperts}, "its own class, OwnExperts"),
         ({"checkpoint": integers(num_bits=8)}, "8 bits"),
@@ -324,6 +428,62 @@ def test_settings_that_leave_a_layer_to_vllm(build, setting, value, reason):
     setattr(owner, setting, value)
     with pytest.raises(Unsupported, match=reason):
         MoekitMethod(experts, experts.quant_method.stock)
+
+
+@pytest.mark.parametrize("loader", ["ipc_cache", "model_share", "tensorizer", "a_plug_ins"])
+def test_loaders_of_repacked_weights_are_left_to_vllm(build, config, log, monkeypatch, loader):
+    monkeypatch.setattr(config.load_config, "load_format", loader)
+    assert type(build().routed_experts.quant_method).__name__ == "UnquantizedFusedMoEMethod"
+    assert log() == [f"moekit leaves moe to vLLM: its weights are loaded by {loader}"]
+
+
+def test_a_setting_of_a_later_version_is_left_to_vllm(build):
+    experts = build().routed_experts
+    moe = experts.moe_config
+    moe.__class__ = make_dataclass("Later", [("dropout", float, 0.0)], bases=(type(moe),))
+    MoekitMethod(experts, experts.quant_method.stock)
+    moe.dropout = 0.1
+    with pytest.raises(Unsupported, match="moekit does not know its setting dropout"):
+        MoekitMethod(experts, experts.quant_method.stock)
+
+
+@pytest.mark.parametrize(
+    ("model", "module", "block"),
+    [("ergo", "nvidia.moe", "ErgoMoE"), ("flint", "model", "FlintSparseMoeBlock")],
+)
+def test_models_that_rely_on_vllms_kernels(build, config, log, monkeypatch, model, module, block):
+    if not find_spec(f"vllm.models.{model}"):
+        pytest.skip(f"this vLLM has no {model}")
+    build()  # which clears the names of layers
+    kind = getattr(importlib.import_module(f"vllm.models.{model}.{module}"), block)
+    sizes = getattr(
+        importlib.import_module(f"vllm.models.{model}.configs"), f"{model.title()}Config"
+    )(hidden_size=H, num_experts=E, moe_intermediate_size=WIDTH, shared_intermediate_size=WIDTH)
+    if not ON_GPU:
+        monkeypatch.setattr(torch.cuda, "Event", lambda: None)
+    with torch.device(DEVICE), set_default_torch_dtype(torch.bfloat16):
+        made = kind(config, sizes, "mlp") if model == "ergo" else kind(sizes, None, "mlp")
+    assert type(made.experts.routed_experts.quant_method).__name__ == "UnquantizedFusedMoEMethod"
+    assert len(log()) == 1 and f"the model, {model}, may rely on vLLM's own kernels" in log()[0]
+
+
+def test_the_models_that_count_as_plain_do_not_look_for_vllms_kernels():
+    folder = Path(find_spec("vllm.models").origin).parent
+    sources = [path for model in PLAIN_MODELS for path in (folder / model).rglob("*.py")]
+    for path in sources:
+        if not {"amd", "xpu"} & {*path.parts}:
+            assert not re.search(r"\.moe_kernel\b|unquantized_backend", path.read_text()), path
+    assert sources
+
+
+def test_what_a_model_changes_after_building_counts_or_is_refused(build, run):
+    layer, (x, logits) = build(), inputs()
+    layer.routed_experts.swiglu_limit = 1.5
+    reference = expected(x, *routes(logits), *load(layer), clamped(1.5))
+    assert_near(run(layer, x, logits), reference)
+    layer.routed_experts.output_scale = torch.nn.Parameter(torch.ones(E))
+    with pytest.raises(ValueError, match="cannot run moe: the model added the parameter output_sc"):
+        load(layer)
 
 
 def test_the_switch(monkeypatch):

@@ -10,23 +10,35 @@ import torch
 import moekit
 from moekit._ops.layer import FEW_TOKENS
 from moekit._torch.shortcuts import hooks_of
+from moekit.compat._vllm import routing
 from moekit.compat._vllm.method import MoekitMethod
-from moekit.compat._vllm.routing import options_of
 
 _GATES = "ReplicatedLinear", "GateLinear"
 
 
+def _is_plain_product(gate: Any, x: torch.Tensor) -> bool:
+    return (
+        type(gate).__name__ in _GATES  # a LoRA's wrapper has the same `weight`
+        and type(gate.quant_method).__name__ == "UnquantizedLinearMethod"
+        and gate.bias is None
+        and gate.weight.dtype == x.dtype == (getattr(gate, "out_dtype", None) or x.dtype)
+        and "forward" not in vars(gate)
+        and not hooks_of(gate)
+    )
+
+
 def _fits(runner: Any, x: torch.Tensor) -> bool:
-    """Asked at each call, as vLLM sets or replaces these after it has built the layer."""
+    """Whether the layer is only a plain linear router and routed experts. All is asked at each
+    call, as vLLM sets or replaces these after it has built the layer."""
     gate, router, method = runner.gate, runner.router, runner.routed_experts.quant_method
-    watchers = router.capture_fn, getattr(router, "_routing_replay_out", None)
     return (
         isinstance(method, MoekitMethod)
         and not method.options["batch_invariant"]  # larger batches have vLLM's product
+        and runner.shared_experts is None
+        and runner.shared_expert_gate is None
+        and _is_plain_product(gate, x)
+        and routing.is_only_route(router)
         and gate.weight.shape == (router.global_num_experts, x.shape[1])
-        and gate.weight.dtype == x.dtype == (getattr(gate, "out_dtype", None) or x.dtype)
-        and all(watcher is None for watcher in watchers)
-        and not hooks_of(gate)
     )
 
 
@@ -39,20 +51,12 @@ def _forward(runner: Any, x: torch.Tensor, *arguments: Any, **options: Any) -> A
         x,
         runner.gate.weight.data,
         top_k=router.top_k,
-        **options_of(router),
+        mask=routing.real_tokens(len(x)),
+        **routing.options_of(router),
         **experts.quant_method.arguments(experts),
     )
 
 
 def take_over(runner: Any) -> None:
-    """If the layer is only a plain linear router and routed experts."""
-    gate = runner.gate
-    if (
-        type(runner).__name__ == "MoERunner"
-        and type(gate).__name__ in _GATES
-        and type(gate.quant_method).__name__ == "UnquantizedLinearMethod"
-        and gate.bias is None
-        and runner.shared_experts is None
-        and runner.shared_expert_gate is None
-    ):
+    if type(runner).__name__ == "MoERunner":
         runner._forward_impl = types.MethodType(_forward, runner)

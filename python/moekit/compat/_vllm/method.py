@@ -10,7 +10,8 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 
 import moekit
 from moekit._ops.weights import Matrices
-from moekit.compat._vllm.support import activation_of, check_layer, storage_of
+from moekit.compat._vllm import SWITCH
+from moekit.compat._vllm.support import Unsupported, activation_of, check_layer, storage_of
 
 
 class MoekitMethod(FusedMoEMethodBase):
@@ -19,6 +20,9 @@ class MoekitMethod(FusedMoEMethodBase):
         check_layer(layer)
         self.stock, self.storage = stock, storage_of(layer, stock)
         self.weight_dtype = getattr(stock, "weight_dtype", None)  # gpt-oss's loader asks
+        self._read_options(layer)
+
+    def _read_options(self, layer: Any) -> None:
         self.options = activation_of(layer) | {"batch_invariant": envs.VLLM_BATCH_INVARIANT}
         self.options["quantize_tokens"] = self.storage.format == "fp8"  # as stock does
 
@@ -32,6 +36,19 @@ class MoekitMethod(FusedMoEMethodBase):
                 parameter.is_transposed = False
                 if parameter.ndim == 3:
                     parameter.data = parameter.data.view(parameter.mT.shape)
+        self._names = {name for name, _ in layer.named_parameters(recurse=False)}
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """A model may have changed the layer since. It is then too late to leave it to vLLM."""
+        try:
+            check_layer(layer)
+            self._read_options(layer)
+            for name, _ in layer.named_parameters(recurse=False):
+                if name not in self._names:
+                    raise Unsupported(f"the model added the parameter {name}")
+        except Unsupported as reason:
+            message = f"moekit cannot run {layer.layer_name}: {reason}. Unset {SWITCH}."
+            raise ValueError(message) from None
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """That describes weights to vLLM's kernels, none of which should be set up."""
