@@ -1,12 +1,20 @@
-"""What starts processes. The quick tests are in tests/python/test_compat_megatron_experts.py."""
+"""What is slow, and on this version the quick tests of tests/python/test_compat_megatron*.py."""
 
+import contextlib
+import importlib
 import subprocess
 import sys
+from importlib.metadata import version
+from pathlib import Path
+from unittest import mock
 
 import megatron_layers
 import pytest
 import torch
-from megatron_layers import exchange_checkpoints, ranks
+from megatron_layers import build, exchange_checkpoints, ranks
+from torch.distributed.device_mesh import DeviceMesh
+
+from moekit.compat._megatron_experts import _is_stretch_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -19,6 +27,169 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def test_sharded_checkpoints(tmp_path, options):
     with ranks(DEVICE, tmp_path / "store"):
         exchange_checkpoints(DEVICE, tmp_path, **options)
+
+
+def transformer_layer():
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.transformer.transformer_layer import TransformerLayer
+
+    moe = build(DEVICE, True)
+    layer = TransformerLayer(moe.config, get_gpt_layer_local_spec(num_experts=8).submodules)
+    layer.mlp = moe
+    return layer.to(DEVICE)
+
+
+def assert_refused(moe, reason):
+    x = torch.randn(8, 32, device=DEVICE)
+    with pytest.raises(ValueError, match=reason):
+        moe.experts.forward(x, torch.ones(8).long(), x[:, 0])
+    for save in moe.state_dict, moe.experts.sharded_state_dict:
+        with pytest.raises(ValueError, match=reason):
+            save()
+
+
+class CurrentDevice(str):
+    def __format__(self, _):
+        return "0"  # for f"cuda:{index}"
+
+
+@contextlib.contextmanager
+def fsdp_on_a_cpu(generation):
+    from megatron.core.distributed.fsdp.src.megatron_fsdp import megatron_fsdp
+
+    mesh = DeviceMesh.from_group
+    with contextlib.ExitStack() as stack:
+        for owner, name, stand_in in (
+            (torch.cuda, "current_device", lambda: CurrentDevice("cpu")),
+            (torch.Tensor, "cuda", lambda tensor: tensor),
+            (
+                DeviceMesh,
+                "from_group",
+                lambda group, device_type, **rest: mesh(group, "cpu", **rest),
+            ),
+        ):
+            stack.enter_context(mock.patch.object(owner, name, stand_in))
+        if generation == 2:
+            kind = importlib.import_module(
+                f"{megatron_fsdp.__package__}.experimental.context"
+            ).FsdpContext
+            init = kind.__init__
+            on_cuda = lambda self, device, **rest: init(self, device=torch.device("cuda"), **rest)  # noqa: E731
+            stack.enter_context(mock.patch.object(kind, "__init__", on_cuda))
+        yield
+
+
+@pytest.mark.parametrize("generation", [1, 2])
+def test_megatron_fsdp_is_refused_by_name(tmp_path, generation):
+    with ranks(DEVICE, tmp_path / "store"):
+        from megatron.core.distributed import DistributedDataParallelConfig
+        from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
+        from megatron.core.process_groups_config import ProcessGroupCollection
+
+        options = {"data_parallel_sharding_strategy": "optim_grads_params"}
+        if generation == 2:
+            if not hasattr(DistributedDataParallelConfig, "megatron_fsdp_version"):
+                pytest.skip("this Megatron-Core has one version of FSDP")
+            options["megatron_fsdp_version"] = 2
+        layer = transformer_layer()
+        with fsdp_on_a_cpu(generation) if DEVICE == "cpu" else contextlib.nullcontext():
+            FullyShardedDataParallel(
+                layer.config,
+                DistributedDataParallelConfig(use_megatron_fsdp=True, **options),
+                layer,
+                device=torch.empty(0, device=DEVICE).device,
+                pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+            )
+        assert_refused(layer.mlp, "cannot be used with Megatron-FSDP.*fsdp_dtensor")
+
+
+def optimizers_on_a_cpu(monkeypatch):
+    tensor, kind = torch.tensor, torch.Tensor.type
+
+    def as_on_cuda(self, *to):
+        return kind(self, *to) if to else kind(self).replace("torch.", "torch.cuda.")
+
+    monkeypatch.setattr(torch, "tensor", lambda *a, device=None, **k: tensor(*a, **k))
+    monkeypatch.setattr(torch.Tensor, "type", as_on_cuda)
+
+
+def test_muon_is_refused_by_name(tmp_path, monkeypatch):
+    if DEVICE == "cpu":
+        optimizers_on_a_cpu(monkeypatch)
+    with ranks(DEVICE, tmp_path / "store"):
+        from megatron.core import optimizer
+        from megatron.core.distributed import DistributedDataParallelConfig
+
+        layer = transformer_layer()
+        layer.ddp_config = DistributedDataParallelConfig()
+        create = optimizer.get_megatron_optimizer
+        create(optimizer.OptimizerConfig(optimizer="adam", lr=1e-3), [layer])
+        layer.mlp.state_dict()
+        # Megatron goes as far as sorting the parameters. The rest needs another package.
+        owner = optimizer
+        if version("megatron-core").startswith("0.16."):
+            owner = importlib.import_module(f"{optimizer.__name__}.muon")
+            create = owner.get_megatron_muon_optimizer
+        else:
+            monkeypatch.setitem(optimizer._EMERGING_OPTIMIZERS, "muon", mock.MagicMock())
+        monkeypatch.setattr(owner, "HAVE_EMERGING_OPTIMIZERS", True)
+        monkeypatch.setattr(owner, "_get_param_groups", mock.Mock(side_effect=InterruptedError))
+        with pytest.raises(InterruptedError):
+            create(optimizer.OptimizerConfig(optimizer="muon", lr=1e-3), [layer])
+        assert_refused(layer.mlp, "cannot be used with Muon")
+
+
+def optimized(ours, seed):
+    from megatron.core import distributed, optimizer
+
+    options = {"params_dtype": torch.bfloat16, "bf16": True}
+    layer = build(DEVICE, ours, seed, **options).bfloat16()
+    settings = distributed.DistributedDataParallelConfig(use_distributed_optimizer=True)
+    model = distributed.DistributedDataParallel(layer.config, settings, layer)
+    settings = optimizer.OptimizerConfig(lr=1e-3, use_distributed_optimizer=True, **options)
+    return layer, optimizer.get_megatron_optimizer(settings, [model])
+
+
+@pytest.mark.parametrize("saved_by_ours", [False, True])
+def test_flat_optimizer_state_is_taken_only_from_moekit(tmp_path, monkeypatch, saved_by_ours):
+    if DEVICE == "cpu":
+        optimizers_on_a_cpu(monkeypatch)
+    with ranks(DEVICE, tmp_path / "store"):
+        (saver, its_optimizer), (loader, optimizer) = (
+            optimized(saved_by_ours, 1),
+            optimized(True, 2),
+        )
+        loader.load_state_dict(saver.state_dict())
+        # What a flat checkpoint does: the master weights, in the order of the buffer.
+        pieces = [master_weights(each) for each in (its_optimizer, optimizer)]
+        saved = torch.cat(pieces[0]).split([len(piece) for piece in pieces[1]])
+        for piece, values in zip(pieces[1], saved, strict=True):
+            piece.data.copy_(values)
+        x = torch.randn(8, 1, 32).to(DEVICE, torch.bfloat16)
+        if not saved_by_ours:
+            with pytest.raises(ValueError, match=r"dp_reshardable.* does not carry over"):
+                loader(x)
+            optimizer.reload_model_params()
+        torch.testing.assert_close(loader(x)[0], saver(x)[0], atol=0.05, rtol=0.03)
+
+
+def master_weights(optimizer):
+    (optimizer,) = optimizer.chained_optimizers
+    buffer = sorted(optimizer.buffers[0].param_index_map.items(), key=lambda item: item[1])
+    return [parameter.main_param for parameter, _ in buffer]
+
+
+def test_a_ranks_stretch_is_found_wherever_it_starts():
+    stack = torch.randn(4, 8, 16)
+    for start, end in (0, 512), (0, 1), (100, 300), (400, 512):
+        assert _is_stretch_of(stack.bfloat16(), stack.flatten()[start:end])
+    assert not _is_stretch_of(stack.bfloat16(), stack.flip(0).flatten()[100:300])
+
+
+def test_the_quick_tests():
+    """In a process of their own, as their folder has its own conftest."""
+    files = Path(megatron_layers.__file__).parent.glob("test_compat_megatron*.py")
+    subprocess.run([sys.executable, "-m", "pytest", "-q", *files], check=True)
 
 
 def test_two_ranks_split_the_experts_or_their_matrices(tmp_path):

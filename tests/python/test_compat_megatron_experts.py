@@ -1,3 +1,4 @@
+import dataclasses
 import importlib.util
 
 import pytest
@@ -47,6 +48,47 @@ def test_megatrons_own_activations(alone):
     compare(
         alone, activation_func=quick_gelu, activation_func_clamp_value=1.0, glu_linear_offset=1.0
     )
+
+
+def test_rows_past_the_last_experts_are_not_read(alone):
+    """Dispatchers with buffers of a fixed size leave such rows."""
+    experts = build(alone, True).experts
+    x, probs, counts = torch.randn(11, 32).to(alone), torch.rand(11).to(alone), torch.ones(8).long()
+    x[8:] = torch.nan
+    y = experts(x, counts, probs)[0]
+    torch.testing.assert_close(y[:8], experts(x[:8], counts, probs[:8])[0])
+    assert not y[8:].any()
+    y.sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in experts.parameters())
+
+
+def test_the_configuration_is_read_at_each_pass(alone):
+    stock, ours = compare(alone)
+    x = torch.randn(20, 1, 32).to(alone)
+    for module in ours.experts, *stock.experts.local_experts:
+        module.config.activation_func_clamp_value = 0.5
+    torch.testing.assert_close(ours(x)[0], stock(x)[0])
+    ours.config.fp8 = "e4m3"
+    with pytest.raises(ValueError, match="fp8: moekit's experts cannot run with 'e4m3'"):
+        ours.experts(x[:8, 0], torch.ones(8).long(), x[:8, 0, 0])
+
+
+def test_a_later_versions_activation_is_refused(alone):
+    layer = build(alone, True)
+    new = [("activation_func_gain", float, 1.0)]
+    layer.config.__class__ = dataclasses.make_dataclass("Later", new, bases=(type(layer.config),))
+    layer.config.activation_func_gain = 2.0
+    with pytest.raises(
+        ValueError, match="activation_func_gain: moekit's experts cannot run with 2"
+    ):
+        type(layer.experts)(8, layer.config, pg_collection=None)
+
+
+def test_a_wrapped_linear_layer_is_refused(alone):
+    layer = build(alone, True)
+    layer.experts.linear_fc2 = torch.nn.Sequential(layer.experts.linear_fc2)
+    with pytest.raises(ValueError, match="linear_fc2: moekit's experts cannot run a Sequential"):
+        layer(torch.randn(4, 1, 32).to(alone))
 
 
 def test_refusals(alone):

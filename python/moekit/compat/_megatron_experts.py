@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-import moekit
+from moekit.compat._rows import weighted_experts
+from moekit.compat._settings import unknown_settings
 
 _LINEARS = "linear_fc1", "linear_fc2"
 # By the function's name, and whether it is gated.
@@ -30,14 +32,44 @@ _REFUSED = (
     *("moe_ncclep_zero_copy", "moe_paged_stash", "moe_training_matches_inference"),
     *("delay_wgrad_compute", "overlap_dispatch_backward_with_experts_wgrad"),
 )
+_OF_ACTIVATION = (
+    *("activation_func", "activation_func_clamp_value", "activation_func_fp8_input_store"),
+    "glu_linear_offset",
+)
+_FSDP = (
+    "Megatron-FSDP, which finds experts by their class, and saves them by the numbers in their "
+    "names (fsdp_dtensor); use Megatron's DistributedDataParallel"
+)
+# What each of these leaves on the parameters that it manages.
+_MARKS = {
+    "__fsdp_param__": _FSDP,
+    "_mfsdp_parameter_group": _FSDP,
+    "expert_tp": "Muon and its kin, which would leave stacks of matrices to Adam",
+}
 
 
 def _megatron(name: str) -> Any:
     return importlib.import_module(f"megatron.core.{name}")
 
 
-def _options(config: Any) -> dict[str, Any]:
-    """For `expert_ffn`."""
+def _functions() -> dict[Any, str]:
+    return {getattr(nn.functional, name): name for name in ("silu", "gelu", "relu")} | {
+        _megatron("activations").squared_relu: "squared_relu",
+        _megatron("activations").quick_gelu: "quick_gelu",
+        _megatron("fusions.fused_bias_geglu").quick_gelu: "quick_gelu",
+    }
+
+
+def _check_activation_settings(config: Any) -> None:
+    """Megatron names all that shapes the activation alike."""
+    names = (field.name for field in dataclasses.fields(config))
+    others = [name for name in names if not name.startswith(("activation_func", "glu_"))]
+    for name in unknown_settings(config, {*others, *_OF_ACTIVATION}):
+        raise ValueError(f"{name}: moekit's experts cannot run with {getattr(config, name)!r}")
+
+
+def _options(config: Any, functions: dict[Any, str]) -> dict[str, Any]:
+    """For `expert_ffn`. Read at each pass, as Megatron's own experts read the configuration."""
     allowed = dict.fromkeys(_REFUSED, (None, False)) | {
         "expert_gtp_weight_remat_size": (None, 1),
         "transformer_impl": ("local", "transformer_engine"),
@@ -46,12 +78,7 @@ def _options(config: Any) -> dict[str, Any]:
         if getattr(config, name, None) not in values:
             raise ValueError(f"{name}: moekit's experts cannot run with {getattr(config, name)!r}")
     function, gated = config.activation_func, config.gated_linear_unit
-    known = {getattr(nn.functional, name): name for name in ("silu", "gelu", "relu")} | {
-        _megatron("activations").squared_relu: "squared_relu",
-        _megatron("activations").quick_gelu: "quick_gelu",
-        _megatron("fusions.fused_bias_geglu").quick_gelu: "quick_gelu",
-    }
-    name = known.get(function, "")
+    name = functions.get(function, "")
     if (name, gated) not in _ACTIVATIONS:
         names = ", ".join(name for name, is_gated in _ACTIVATIONS if is_gated == gated)
         raise ValueError(f"activation_func: expected one of {names}, got {function!r}")
@@ -101,13 +128,16 @@ class Experts(nn.Module):
 
     linear_fc1: _Stack
     linear_fc2: _Stack
+    _was_loaded = False
 
     def __init__(
         self, num_local_experts: int, config: Any, *, pg_collection: Any, name: str | None = None
     ) -> None:
         super().__init__()
         self.config, self.num_local_experts = config, num_local_experts
-        self._options, self._groups = _options(config), pg_collection
+        self._functions, self._groups = _functions(), pg_collection
+        _options(config, self._functions)
+        _check_activation_settings(config)
         for index in range(num_local_experts):
             expert = _new_expert(config, pg_collection.expt_tp)
             if index == 0:
@@ -122,23 +152,37 @@ class Experts(nn.Module):
     def forward(
         self, dispatched_input: Tensor, tokens_per_expert: Tensor, permuted_probs: Tensor
     ) -> tuple[Tensor, None]:
-        # As tokens of one slot, rows get their probabilities without being kept for backward.
-        device = dispatched_input.device
-        ends = tokens_per_expert.to(device, non_blocking=True).cumsum(0)
-        rows = torch.arange(len(dispatched_input), device=device)
-        ids = torch.searchsorted(ends, rows, right=True, out_int32=True)
+        self._check_owners()
+        ends = tokens_per_expert.to(dispatched_input.device, non_blocking=True).cumsum(0)
         (gate_up, gate_up_bias), (down, down_bias) = self.linear_fc1(), self.linear_fc2()
-        y = moekit.expert_ffn(
+        if self._was_loaded and self.training and torch.is_grad_enabled():
+            _check_master_weights(gate_up, down)
+            self._was_loaded = False
+        y = weighted_experts(
             dispatched_input,
-            ids[:, None],
-            permuted_probs.float()[:, None],
+            ends,
+            permuted_probs,
             gate_up,
             down,
             gate_up_bias=gate_up_bias,
             down_bias=down_bias,
-            **self._options,
+            **_options(self.config, self._functions),
         )
         return y, None
+
+    def _check_owners(self) -> None:
+        """What takes hold of the stacks after they are built, and would take them for matrices."""
+        for name in _LINEARS:
+            if not isinstance(stack := getattr(self, name), _Stack):
+                raise ValueError(f"{name}: moekit's experts cannot run a {type(stack).__name__}")
+            for mark, reason in _MARKS.items():
+                if getattr(stack.weight, mark, False):
+                    raise ValueError(f"moekit's experts cannot be used with {reason}")
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        """A job that resumes asks for the state before its first pass."""
+        self._check_owners()
+        super()._save_to_state_dict(*arguments)
 
     def backward_dw(self) -> None:
         """Nothing is left to do: the backward pass gives the weights' gradients."""
@@ -147,9 +191,14 @@ class Experts(nn.Module):
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None
     ) -> dict[str, Any]:
         """Names each expert's shards as Megatron's own experts do."""
+        self._check_owners()
         metadata = _megatron("transformer.utils").ensure_metadata_has_dp_cp_group(metadata)
         count, ranks = self.num_local_experts, self._groups.ep
         stacks, result = dict(self.named_parameters()), {}
+        if any(isinstance(stack, DTensor) for stack in stacks.values()):
+            raise ValueError(
+                "moekit's experts cannot make sharded checkpoints under PyTorch's FSDP2"
+            )
         shards: dict[str, list[Any]] = {path: [] for path in stacks}
         for index in range(count):
             number = ranks.rank() * count + index
@@ -180,6 +229,30 @@ class Experts(nn.Module):
                 state_dict[prefix + path] = torch.stack([apart.pop(key) for key in keys])
         state_dict.update({k: v for k, v in apart.items() if not k.endswith("_extra_state")})
         super()._load_from_state_dict(state_dict, prefix, *rest)
+        self._was_loaded = True
+
+
+def _check_master_weights(*stacks: Tensor) -> None:
+    """The distributed optimiser's flat checkpoints name no parameters. One that other experts
+    saved loads without complaint, and the first step would then shuffle ours."""
+    for stack in stacks:
+        master = getattr(stack, "main_param", None)
+        if master is not None and master.numel() and not _is_stretch_of(stack, master):
+            raise ValueError(
+                "the optimiser's copy of moekit's experts differs from what the model loaded. Flat "
+                "optimiser state (dp_reshardable) does not carry over from other experts: save it "
+                "as fully_reshardable, or load the model alone and call reload_model_params()"
+            )
+
+
+def _is_stretch_of(whole: Tensor, part: Tensor, samples: int = 32) -> bool:
+    """A rank has a stretch of the flattened stack, and only the optimiser knows where it starts."""
+    whole, part = whole.detach().flatten(), part.detach().flatten()
+    starts = torch.ones(len(whole) - len(part) + 1, dtype=torch.bool, device=whole.device)
+    for sample in range(samples):
+        at = sample * (len(part) - 1) // (samples - 1)
+        starts &= whole[at : at + len(starts)] == part[at].to(whole)
+    return bool(starts.any())
 
 
 def _as_shards(prefix: str, path: str, stack: Tensor, shards: list[Any]) -> Any:
