@@ -100,6 +100,23 @@ def test_permute(call, experts, align, fp8, spare):
     assert_same_bits(call(compat.moe_permute, *arguments, False, **options)[1:3], got[1:3])
 
 
+@pytest.mark.parametrize(
+    ("last_ids", "room", "lost"), [([2, 1], 7, 3), ([1, 1], 8, 3), ([2, -1], 8, None)]
+)
+def test_without_waiting_a_token_that_the_map_cannot_hold_is_nan(
+    call, monkeypatch, last_ids, room, lost
+):
+    monkeypatch.setattr(compat, "_on_cpu", lambda _: False)
+    ids, x = torch.tensor([[0, 1], [1, 0], [0, 2], last_ids]).int(), torch.ones(4, 16).bfloat16()
+    arguments = x, None, ids, torch.ones(4, 2), 3, [], 1
+    rows, row_map, probs, _ = call(compat.moe_permute, *arguments, override_buffer_size=room)
+    y, _ = call(compat.moe_unpermute, rows, row_map, ids, probs, 4, 3)
+    expected = x * (ids >= 0).sum(1, keepdim=True)
+    if lost:
+        expected[lost] = torch.nan
+    torch.testing.assert_close(y, expected, equal_nan=True)
+
+
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("experts", [6, 500])
 def test_unpermute(call, experts, weighted):

@@ -1,9 +1,12 @@
 """The references follow TransformerEngine's documented behaviour, in float64 and plain loops."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.testing import assert_close
 
+from moekit.compat import _te_permutation
 from moekit.compat import transformer_engine as te
 
 SCORES = {
@@ -221,6 +224,55 @@ def test_a_layer_compiles_whole(device):
         torch.randn(6, 4, device=device),
         torch.randn(6, 8, device=device),
     )
+
+
+@contextlib.contextmanager
+def never_waiting(device):
+    set_mode = torch.cuda.set_sync_debug_mode if device == "cuda" else lambda mode: None
+    set_mode("error")
+    try:
+        yield
+    finally:
+        set_mode("default")
+
+
+@pytest.mark.parametrize("room", [0, 1, 9])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_token_without_room_for_its_rows_is_nan(device, monkeypatch, room, weighted):
+    x, probs, mask = routed(device, 12, 5)
+    if device == "cpu":
+        with pytest.raises(ValueError, match=f"there is room for {room}"):
+            te.moe_permute(x, mask, room)
+        monkeypatch.setattr(_te_permutation, "_can_look", lambda _: False)  # as when compiled
+    places = mask.T.flatten().cumsum(0).view(5, 12).T  # by expert, then by token, from 1
+    lost = (mask & (places > room)).any(1)
+    x.requires_grad_()
+    with never_waiting(device):
+        if weighted:
+            rows, _, row_id_map = te.moe_permute_with_probs(x, probs, mask, room)
+        else:
+            rows, row_id_map = te.moe_permute(x, mask, room)
+        y = te.moe_unpermute(rows, row_id_map, probs if weighted else None, x.shape)
+    (gradient,) = torch.autograd.grad(y, x, torch.ones_like(y))
+    factor = (mask * probs if weighted else mask).sum(1, keepdim=True).float()
+    factor[lost] = torch.nan
+    assert lost.any() and not lost.all()
+    assert_close([y, gradient], [x * factor, factor.expand_as(x)], equal_nan=True)
+
+
+@pytest.mark.parametrize("room", [0, 5])
+def test_an_index_that_is_too_large(device, room):
+    x, ids = torch.ones(4, 9, device=device), torch.arange(8, device=device).int().view(4, 2)
+    ids[1, 0] = 4095
+    if device == "cpu":
+        with pytest.raises(ValueError, match="expected ids below 4095, got 4095"):
+            te.moe_permute(x, ids, room, map_type="index")
+        return
+    with never_waiting(device):
+        rows, row_id_map = te.moe_permute(x, ids, room, map_type="index")
+        y = te.moe_unpermute(rows, row_id_map, torch.ones_like(x[:, :2]), map_type="index")
+    # Five rows are a way to drop the last token's slots.
+    assert_close(y[:, 0].cpu(), torch.tensor([2, torch.nan, 2, 0 if room else 2]), equal_nan=True)
 
 
 def test_refusals():

@@ -35,6 +35,11 @@ def _is_mask(map_type: str) -> bool:
     return map_type == "mask"
 
 
+def _can_look(tensor: Tensor) -> bool:
+    """Without waiting. Otherwise an error shows as NaN in the tokens that it concerns."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
 def _pack(row_map: Tensor) -> Array:
     return run("pack_row_map", {"row_map": row_map})[0]
 
@@ -74,7 +79,7 @@ def _plan_mask(
         "rows": rows,
     }
     counts, offsets, row_map, slots, _ = run("plan_exactly", arguments | {"from_mask": True})
-    if inp.is_cpu and not torch.compiler.is_compiling() and offsets[-1] > rows:
+    if _can_look(inp) and offsets[-1] > rows:
         raise ValueError(
             f"routing_map: needs {int(offsets[-1])} rows, but there is room for {rows}"
         )
@@ -119,13 +124,15 @@ def _plan_indices(routing_map: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     if rows < 0:
         raise ValueError(f"num_out_tokens: expected at least 0, got {rows}")
     last = native.MOEKIT_MAX_EXPERTS - 1  # -1 sorts last, and has a row like any other id
-    if routing_map.is_cpu and not torch.compiler.is_compiling() and (routing_map >= last).any():
+    if _can_look(routing_map) and (routing_map >= last).any():
         raise ValueError(f"routing_map: expected ids below {last}, got {int(routing_map.max())}")
-    keys = torch.where(routing_map < 0, last, routing_map.int().clamp_max(last))
+    too_large = routing_map >= last  # the plan loses a slot whose key is -2
+    keys = routing_map.int().masked_fill(routing_map < 0, last).masked_fill(too_large, -2)
     sizes = {"num_experts": native.MOEKIT_MAX_EXPERTS, "align": 1, "rows": rows or keys.numel()}
     plan = run("plan_exactly", {"ids": keys} | sizes)
     # Here too few rows are how a caller drops slots, so those are not lost.
-    return plan[2].clamp_min(-1) if 0 < rows < keys.numel() else plan[2], plan[3]
+    drops = 0 < rows < keys.numel()
+    return plan[2].where(too_large, plan[2].clamp_min(-1)) if drops else plan[2], plan[3]
 
 
 def moe_permute(

@@ -30,6 +30,8 @@ __all__ = [
     "moe_unpermute",
 ]
 
+_LOST_ROW = 1 - 2**31  # MOEKIT_LOST_ROW
+
 
 def _adopt(*tensors: Array) -> list[Array]:
     """A producer with nothing but DLPack cannot allocate results, so PyTorch stands in for it.
@@ -87,6 +89,13 @@ def _check_counts(plan: moekit.Plan, row_map: Array, claimed: list[int] | None) 
         raise ValueError("expert_routemap_topk: a token names one expert twice")
 
 
+def _lose_repeats(plan: moekit.Plan, row_map: Array, ids: Array) -> Array:
+    """The map has room for only one of a repeated id's rows, so such a token becomes NaN."""
+    mapped = run("from_dense", {"dense": row_map, "ids": ids})[0]
+    lost = _cast((mapped != plan.rows).any(1), row_map.dtype)[:, None]
+    return row_map * (1 - lost) + lost * _LOST_ROW
+
+
 def moe_permute(
     hidden_states: Array,
     scale: Array | None,
@@ -123,6 +132,8 @@ def moe_permute(
     row_map = run("to_dense", dense)[0]
     if claimed is not None or _on_cpu(ids):  # a given buffer size is there to avoid this wait
         _check_counts(plan, row_map, claimed)
+    else:
+        row_map = _lose_repeats(plan, row_map, ids)
     kind = kind_of("hidden_states", x)
     rows, scales = (
         kind.empty(x, (0, x.shape[-1]), x.dtype),
