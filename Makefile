@@ -94,16 +94,25 @@ test-oldest: $(VENV)/with-$(EXTRA)
 		$(patsubst %,tests/python/test_%.py,gate transforms interface ffn families stacks replay)
 
 # Each framework pins its own PyTorch, so each gets an environment of its own.
-FRAMEWORKS ?= vllm vllm-newest torchtitan megatron
+FRAMEWORKS ?= vllm vllm-newest torchtitan torchtitan-newest megatron megatron-newest
 packages.vllm := vllm==0.26.0 'transformers==5.17.*' matplotlib
 packages.vllm-newest := vllm matplotlib
-packages.torchtitan := torch 'torchtitan==0.4.*' 'tokenizers<1'
+packages.torchtitan := torch 'torchtitan==0.4.*' 'tokenizers<1' torchao
+packages.torchtitan-newest := torch torchtitan 'tokenizers<1' torchao
 # Without psutil, Megatron-Core 0.16 hangs as it saves a checkpoint.
-packages.megatron := megatron-core psutil
-test-frameworks: $(FRAMEWORKS:%=build/frameworks/%/ready)
-	status=0; for name in $(FRAMEWORKS); do \
-		build/frameworks/$$name/bin/python -m pytest tests/frameworks/test_$${name%-newest}*.py $(ARGS) || status=$$?; \
-	done; exit $$status
+packages.megatron := 'megatron-core==0.16.*' psutil einops
+packages.megatron-newest := 'megatron-core>=0.21' psutil einops
+# pip would quietly settle for an older version where it cannot get a dependency of the newest.
+newest.vllm-newest := vllm
+newest.torchtitan-newest := torchtitan
+newest.megatron-newest := megatron-core
+# That needs Python 3.12.
+python.megatron-newest = $(shell for python in $(PYTHON) python3.12 python3.13 $$(pyenv whence --path python3.12 2>/dev/null); \
+	do $$python -c 'from typing import override' 2>/dev/null && echo $$python && break; done)
+test-frameworks:
+	status=0; $(foreach name,$(FRAMEWORKS),$(MAKE) --no-print-directory build/frameworks/$(name)/ready && \
+		build/frameworks/$(name)/bin/python -m pytest tests/frameworks/test_$(name:-newest=)*.py $(ARGS) || status=$$?;) \
+	exit $$status
 
 bench-vllm: build/frameworks/vllm/ready
 	build/frameworks/vllm/bin/python bench/vllm_engine.py $(ARGS)
@@ -189,7 +198,8 @@ build/wheel/ready: $(SOURCES) | $(VENV)/bin/pip
 	touch $@
 
 build/frameworks/%/ready: build/wheel/ready
-	$(PYTHON) -m venv $(@D)
+	$(or $(python.$*),$(PYTHON)) -m venv $(@D)
 	$(@D)/bin/pip install -q pytest $(packages.$*)
+	$(if $(newest.$*),$(@D)/bin/pip install -q --upgrade --no-deps $(newest.$*))
 	$(@D)/bin/pip install -q --force-reinstall build/wheel/*.whl
 	touch $@
