@@ -216,6 +216,16 @@ def test_a_change_outside_the_module_takes_effect(monkeypatch):
     assert_alike(block, stock)
 
 
+def test_a_copy_with_a_partial_activation_compiles_fused():
+    block, graphs = (
+        copy.deepcopy(moekit.patch(block_of("mixtral", hidden_act="gelu_pytorch_tanh"))),
+        [],
+    )
+    compiled = torch.compile(block, fullgraph=True, backend=lambda g, _: graphs.append(g.code) or g)
+    compiled(torch.randn(1, 20, 32))
+    assert "expert_ffn" in graphs[0]
+
+
 def test_compiled_code_follows_a_change():
     stock = block_of("gpt_oss")
     block, x = moekit.patch(copy.deepcopy(stock)), torch.randn(1, 20, 32)

@@ -100,7 +100,7 @@ def test_edited_ids_keep_their_tokens(setting):
     trainer, routes, tokens = setting
     routes[FIRST][1, :, 0], routes[FIRST][1, :, 1] = 3, 4
     seen = replayed(trainer, routes, tokens[1:2])[FIRST]
-    assert seen.tolist() == [[[3, 4]] * 9]
+    assert seen.tolist() == [[[3, 4]] * 9] and f"{seen[0, 0, 1]:02d}" == "04"
 
 
 def test_ids_without_tokens_serve_one_batch(setting):

@@ -30,6 +30,10 @@ def may_be_changed_by_hooks(module: Any) -> bool:
 
 
 def _differs(value: Any, expected: Any) -> bool:
+    if (
+        type(value) is list and type(expected) is tuple
+    ):  # a partial's args, in PyTorch 2.10's dynamo
+        value = tuple(value)
     return type(value) is not type(expected) or bool(value != expected)
 
 

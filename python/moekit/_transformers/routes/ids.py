@@ -28,7 +28,7 @@ _MOVES = {
     *("cat", "concat", "concatenate", "stack", "vstack", "hstack", "pad", "pad_sequence"),
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"),
     *("permute", "transpose", "swapaxes", "movedim", "moveaxis", "T", "mT"),
-    *("expand", "repeat", "tile", "repeat_interleave"),
+    *("expand", "repeat", "tile", "repeat_interleave", "view_as", "reshape_as", "expand_as"),
 }
 _WRITES = {"setitem", "copy", "index_copy", "index_put"}
 
@@ -97,7 +97,7 @@ def _origins_after(name: str, func: Any, args: Any, kwargs: Any) -> Any:
     if name in _COPIES:
         return origins_of(args[0])
     if name in _MOVES and _is_recorded(args[0]):
-        return _move(func, args, kwargs, {0}, copies=name == "view")
+        return _move(func, args, kwargs, {0}, copies=name.startswith("view"))
     if name in _EDITS or (name == "getitem" and args[0].ndim == 1):  # or a table of new numbers
         first, *others = map(origins_of, filter(_is_recorded, (*args, *kwargs.values())))
         is_one = all(all(map(torch.equal, first, other)) for other in others)  # type: ignore[arg-type]
@@ -134,6 +134,9 @@ class RecordedIds(Tensor):
                 if type(ids) in (Tensor, RecordedIds) and ids.shape[:-1] == parts[0].shape[:-1]:
                     _carry(ids, parts)
         return result
+
+    def __format__(self, spec: str) -> str:
+        return format(self.as_subclass(Tensor), spec)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
