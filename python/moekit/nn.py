@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from moekit._ep.mixed import clip_grad_norm_
 from moekit._ep.shards import Shards, experts_and_matrices, local_part, share_of
@@ -48,6 +49,13 @@ def _draw(matrix: Tensor, generator: torch.Generator | None = None) -> None:
     matrix.uniform_(-bound, bound, generator=generator)
 
 
+class _Uncast:
+    """Hides the routing weights from FSDP, whose mixed precision rounds a module's inputs."""
+
+    def __init__(self, weights: Tensor) -> None:
+        self.weights = weights
+
+
 class _Experts(nn.Module):
     """A module of their own, so that FSDP can shard them over other ranks than the rest."""
 
@@ -72,7 +80,8 @@ class _Experts(nn.Module):
                 _draw(matrix, generator.manual_seed(seed + expert))
             seed += len(parameter)
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, **options: Any) -> Any:
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor | _Uncast, **options: Any) -> Any:
+        weights = weights.weights if isinstance(weights, _Uncast) else weights
         run = expert_ffn if self.shards is None else self.shards.expert_ffn
         return run(x, ids, weights, self.gate_up, self.down, **options)
 
@@ -233,6 +242,7 @@ class MoE(nn.Module):
             loss = self.balance_loss * found
         if self.training and self.z_loss:
             loss = loss + self.z_loss * balance.z_loss(logits, mask=mask)
+        weights = _Uncast(weights) if isinstance(self.experts, FSDPModule) else weights
         # Last, so that the backward pass begins at y.
         return self.experts(x, ids, weights, **options), counts, loss
 

@@ -193,7 +193,9 @@ MK_STEP void mk_follow_source(const mk_round *r, int32_t index) {
     mk_received_rows(r)[index] = row;
     const mk_fault fault = {MK_BAD_SOURCES, MK_RESTORE, mk_source_of(r, index),
                             mk_tags(g, g->window)[index].slot};
-    if (row < 0) mk_publish_fault(g->fault, fault);
+    if (row >= 0) return;
+    mk_publish_fault(g->fault, fault);
+    mk_head(r)->extents.tokens = -1; /* so that a combine that is queued already fails */
 }
 
 MK_STEP void mk_run_steps(const mk_round *r, unsigned steps) {

@@ -66,6 +66,13 @@ def with_compiled_ranks(device):
     model.compile(fullgraph=True, backend="aot_eager")
     check_training(device, model, nn.parallel.DistributedDataParallel(model))
 
+    block, x = torch.compile(model.blocks[0], backend="aot_eager"), make_batches(device)
+    with torch.no_grad():
+        expected = block(x)
+        with pytest.raises(ValueError, match=r"rank 1 refused|router: expected shape"):
+            block(x[:, 1:] if dist.get_rank() == 1 else x)
+        assert torch.equal(block(x), expected)
+
 
 def with_fsdp(device):
     ranks = dist.get_world_size()
