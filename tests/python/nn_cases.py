@@ -61,10 +61,11 @@ def with_compiled_ranks(device):
     if dist.get_rank() < dist.get_world_size() - 1:
         model.compile(fullgraph=True, backend="aot_eager")
     check_training(device, model, nn.parallel.DistributedDataParallel(model))
-    model = make_model(device, dist.group.WORLD, "plain")
-    moekit.nn.keep_sharded(model)
-    model.compile(fullgraph=True, backend="aot_eager")
-    check_training(device, model, nn.parallel.DistributedDataParallel(model))
+    if torch.__version__ >= "2.16":  # 2.11 cannot compile a checkpoint around an ordered operator
+        model = make_model(device, dist.group.WORLD, "plain")
+        moekit.nn.keep_sharded(model)
+        model.compile(fullgraph=True, backend="aot_eager")
+        check_training(device, model, nn.parallel.DistributedDataParallel(model))
 
     block, x = torch.compile(model.blocks[0], backend="aot_eager"), make_batches(device)
     with torch.no_grad():
