@@ -13,6 +13,7 @@ import pytest
 import torch
 from megatron_layers import build, exchange_checkpoints, ranks
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 
 from moekit.compat._megatron_experts import _is_stretch_of
 
@@ -101,6 +102,13 @@ def test_megatron_fsdp_is_refused_by_name(tmp_path, generation):
                 pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
             )
         assert_refused(layer.mlp, "cannot be used with Megatron-FSDP.*fsdp_dtensor")
+
+
+def test_pytorchs_fsdp_is_refused_a_sharded_checkpoint(tmp_path):
+    with ranks(DEVICE, tmp_path / "store"):
+        layer = fully_shard(build(DEVICE, True), mesh=DeviceMesh(DEVICE, [0]))
+        with pytest.raises(ValueError, match="sharded checkpoints under PyTorch's FSDP2"):
+            layer.experts.sharded_state_dict()
 
 
 def optimizers_on_a_cpu(monkeypatch):

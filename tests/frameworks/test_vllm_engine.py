@@ -12,6 +12,7 @@ from importlib.metadata import version
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from vllm_checkpoints import write
 from vllm_engine import ON_GPU, SETTINGS, environment, generate
 
@@ -66,6 +67,24 @@ def test_a_checkpoint(tmp_path, family, scheme):
 
 def test_float16(tmp_path):
     check(tmp_path, "qwen3", dtype="float16")
+
+
+@pytest.mark.skipif(version("vllm").startswith("0.26."), reason="any LoRA leaves it the experts")
+def test_a_lora_on_the_router_alone(tmp_path):
+    reference, factors = write(tmp_path, "qwen3"), {}
+    for name, weight in reference.named_parameters():
+        if name.endswith("mlp.gate.weight"):
+            a, b = torch.randn(8, weight.shape[1]).bfloat16() / 8, torch.eye(8).bfloat16()
+            start = f"base_model.model.{name.removesuffix('weight')}"
+            factors |= {f"{start}lora_A.weight": a, f"{start}lora_B.weight": b}
+            weight.data += b @ a
+    (folder := tmp_path / "adapter").mkdir()
+    save_file(factors, folder / "adapter_model.safetensors")
+    config = {"r": 8, "lora_alpha": 8, "target_modules": ["gate"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    answers, log = generate(tmp_path, PROMPTS, 8, enable_lora=True, lora_target_modules=["gate"])
+    assert "moekit runs" in log and "moekit leaves" not in log
+    assert error(answers, reference) < 0.012
 
 
 def test_compiled(tmp_path):

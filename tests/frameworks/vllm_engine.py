@@ -48,7 +48,9 @@ def generate(model, prompts, count, switch="1", **changes):
 
 def main(model, prompts, count, settings, results):
     import vllm
+    from vllm.lora.request import LoRARequest
 
+    adapter = LoRARequest("adapter", 1, f"{model}/adapter") if "enable_lora" in settings else None
     are_ids = not isinstance(prompts[0], str)
     engine = vllm.LLM(model, skip_tokenizer_init=are_ids, **settings)
     greedy = vllm.SamplingParams(
@@ -60,7 +62,9 @@ def main(model, prompts, count, settings, results):
             (token, [(other, entry.logprob) for other, entry in best.items()])
             for token, best in zip(answer.token_ids, answer.logprobs, strict=True)
         ]
-        for answer in (each.outputs[0] for each in engine.generate(prompts, greedy))
+        for answer in (
+            each.outputs[0] for each in engine.generate(prompts, greedy, lora_request=adapter)
+        )
     ]
     Path(results).write_text(json.dumps(steps))
 
