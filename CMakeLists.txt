@@ -50,7 +50,7 @@ endfunction()
 
 file(GLOB host_sources CONFIGURE_DEPENDS src/core/*.c src/ops/*.c src/ep/*.c)
 set(plain_cpu_sources dense.c gates.c parallel.c plan.c processor.c product/codes/table.c
-  product/groups.c scratchpad.c variants.c weights.c)
+  product/groups.c scratchpad.c variants.c)
 list(TRANSFORM plain_cpu_sources PREPEND ${PROJECT_SOURCE_DIR}/src/cpu/)
 moekit_part(moekit_host ${host_sources} ${plain_cpu_sources})
 if(OpenMP_C_FOUND)

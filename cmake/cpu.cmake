@@ -4,9 +4,13 @@ set(integer_sources ${product}/integer.c)
 set(bf16_sources ${product}/bf16.c ${product}/bf16_bands.c ${product}/bf16_windows.c
   ${product}/bf16_gradient.c)
 set(bf16_dots_sources ${product}/bf16_dots.c)
-file(GLOB simd_sources CONFIGURE_DEPENDS src/cpu/*.c src/cpu/product/*.c)
+file(GLOB simd_sources CONFIGURE_DEPENDS src/cpu/*.c src/cpu/product/*.c
+  src/cpu/product/formats/*.c)
 list(REMOVE_ITEM simd_sources ${plain_cpu_sources} ${integer_sources} ${bf16_sources}
   ${bf16_dots_sources})
+
+# Lets the encoders' selections be vectorised. No value changes.
+set_source_files_properties(src/cpu/weights.c PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 
 macro(moekit_variant name sources)
   moekit_part(moekit_${name} ${sources})
@@ -15,7 +19,7 @@ endmacro()
 
 moekit_part(moekit_portable ${simd_sources})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx512 -DMK_BUILD_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  set(avx512 -DMK_BUILD_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
   moekit_variant(avx2 "${simd_sources};${integer_sources}" -DMK_BUILD_AVX2 -mavx2 -mfma -mf16c)
   moekit_variant(avx512 "${simd_sources}" ${avx512})
   moekit_variant(avx512vnni "${integer_sources}" ${avx512} -mavx512vnni)

@@ -48,6 +48,7 @@ typedef struct {
 /* Floats are their own values. */
 MK_INLINE bool mk_is_packed(mk_format format) { return format > MK_FORMAT_BF16; }
 
+#ifdef __cplusplus
 /* Not an array, so that device code can read it. */
 MK_INLINE mk_format_traits mk_traits(mk_format format) {
     const mk_type type = format == MK_FORMAT_BF16  ? MK_BF16
@@ -63,6 +64,17 @@ MK_INLINE mk_format_traits mk_traits(mk_format format) {
 #include "formats/list.h"
     return traits;
 }
+#else
+/* That function, inlined all through the CPU's kernels, would swell builds that optimise little. */
+static const mk_format_traits MK_TRAITS[] = {
+    {.name = "float", .code = MK_F32, .block_weights = 1, .block_bytes = 4},
+    {.name = "float", .code = MK_F16, .block_weights = 1, .block_bytes = 2},
+    {.name = "float", .code = MK_BF16, .block_weights = 1, .block_bytes = 2},
+#define MK_FORMAT(name, scale, values, encode, ...) {__VA_ARGS__},
+#include "formats/list.h"
+    [MK_FORMAT_COUNT] = {.name = "unknown", .block_weights = 1, .block_bytes = 1}};
+#define mk_traits(format) (MK_TRAITS[format])
+#endif
 
 MK_INLINE bool mk_has(mk_format format, unsigned feature) {
     return mk_traits(format).features & feature;
@@ -76,10 +88,9 @@ MK_INLINE int64_t mk_code_bytes(mk_format format, int64_t weights) {
 
 /* 0 if the blocks hold more than codes. */
 MK_INLINE int32_t mk_code_bits(mk_format format) {
-    const mk_format_traits traits = mk_traits(format);
-    return mk_is_packed(format) && !traits.scale_types
+    return mk_is_packed(format) && !mk_traits(format).scale_types
                ? 0
-               : 8 * traits.block_bytes / traits.block_weights;
+               : 8 * mk_traits(format).block_bytes / mk_traits(format).block_weights;
 }
 
 /* The scales of one line, as row 0. */
@@ -116,7 +127,7 @@ MK_KERNEL_INLINE mk_values mk_strip_values(mk_format format, mk_strip strip) {
 #define MK_FORMAT(name, scale, values, ...)                                                        \
     if (format == (name)) return values(strip);
 #include "formats/list.h"
-    const mk_values none = {{0}, NAN};
+    const mk_values none = {.of = {0}, .unit = NAN};
     return none;
 }
 

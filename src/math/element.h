@@ -13,6 +13,9 @@
 #define MK_INLINE static __host__ __device__ __forceinline__
 #define MK_KERNEL_INLINE static __device__ __forceinline__ /* not for the host of a GPU */
 #else
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
 #define MK_INLINE static inline __attribute__((always_inline, unused))
 #define MK_KERNEL_INLINE MK_INLINE
 #endif
@@ -80,6 +83,8 @@ MK_INLINE uint16_t mk_to_bf16(float value) {
 MK_INLINE float mk_from_f16(uint16_t bits) {
 #ifdef __CUDA_ARCH__
     return __half2float(__ushort_as_half(bits));
+#elif defined(__F16C__) && !defined(__CUDACC__)
+    return _cvtsh_ss(bits);
 #else
     uint32_t sign = (uint32_t)(bits & 0x8000) << 16, magnitude = bits & 0x7fffU;
     if (magnitude < 0x400) return mk_from_bits(sign | mk_bits((float)magnitude * 0x1p-24F));

@@ -18,6 +18,7 @@ MK_INLINE vf vf_set(float value) { return value; }
 MK_INLINE vi vi_set(int32_t value) { return value; }
 MK_INLINE vu vf_bits(vf x) { return mk_bits(x); }
 MK_INLINE vf vf_from_bits(vu bits) { return mk_from_bits(bits); }
+MK_INLINE vf vf_from_ints(vi x) { return (float)x; }
 MK_INLINE vf vf_select(vi mask, vf yes, vf no) { return mask ? yes : no; }
 MK_INLINE vi vi_select(vi mask, vi yes, vi no) { return mask ? yes : no; }
 MK_INLINE bool vi_any(vi mask) { return mask != 0; }

@@ -6,9 +6,10 @@
  *     vector units    decode patch 1        decode patch 2        ...    the next band's first */
 #include "cpu/product/bf16_operands.h"
 
-typedef vf turned_sums[BAND][MK_LONG_RUN_ROWS / MK_TILE];
+typedef vf transposed_sums[BAND][MK_LONG_RUN_ROWS / MK_TILE];
 
-static void store_turned(const mk_panel *p, turned_sums sums, int64_t output, float factor) {
+static void store_transposed(const mk_panel *p, transposed_sums sums, int64_t output,
+                             float factor) {
     const int64_t stride = p->sums_stride;
     for (int32_t row = 0; row < p->rows; row += MK_TILE) {
         for (int first = 0; first < BAND; first += MK_TILE) {
@@ -33,7 +34,7 @@ typedef struct {
 /* A band of outputs, whose inputs are contiguous. The patches take turns. */
 typedef struct {
     vu patches[2][PATCH];
-    turned_sums sums;
+    transposed_sums sums;
     group_sums of_groups[2], *unscaled;
     float group_scales[2][DEPTH / MK_BLOCK][BAND];
     mk_line_scales scales[BAND];
@@ -67,7 +68,8 @@ static void begin_patch(const mk_panel *p, band *b, int64_t output, int64_t firs
         MK_SIMD(mk_read_scales)(l, &(mk_patch){line, lines, first, MK_LONGEST_PATCH}, b->scales);
     }
     for (int64_t at = 0; b->scales_sums && at < count; at += MK_BLOCK) {
-        const int64_t group = mk_groups_at(l->format, l, b->scales_first, first + at).of_half[0];
+        const int64_t group =
+            mk_groups_at(MK_FORMAT_FP8_GROUPS, l, b->scales_first, first + at).of_half[0];
         for (int64_t i = 0; i < lines; i++)
             b->group_scales[b->turn][at / MK_BLOCK][i] = b->scales[i].scales[group];
     }
@@ -81,23 +83,23 @@ static void finish_patch(band *b) {
                            b->next.count};
     vu *target = patch_of_turn(b->patches, b->turn) + done * LINE;
     if (MK_TILES_BEAT_VECTORS && l->format != MK_FORMAT_BF16)
-        mk_fetch_some(&b->of_codes,
-                      mk_ceil_div(rest.lines * mk_code_bytes(l->format, rest.count), 64));
+        mk_fetch_some(&b->of_codes, mk_ceil_div(rest.lines * mk_bytes_in(l, rest.count), 64));
     for (int64_t i = 0; i < rest.lines; i += MK_STREAMS) mk_fetch_next(&b->of_scales);
-#define LOOK_UP(...)                                                                               \
-    look_up_nibbles((code_kind){__VA_ARGS__}, l, rest, b->scales + done, b->scales_first, target)
+#define LOOK_UP(name, rounds)                                                                      \
+    look_up_nibbles(                                                                               \
+        (code_kind){name, 1 << mk_group_shift(name, l) < MK_STEP, l->zero_points, rounds}, l,      \
+        rest, b->scales + done, b->scales_first, target)
+#define LOOK_UP_AS(name, ...)                                                                      \
+    if (l->format == (name))                                                                       \
+        parts_of_kind((code_kind){.format = (name)}) == 2 && l->scales.type == MK_F32              \
+            ? LOOK_UP(name, true)                                                                  \
+            : LOOK_UP(name, false);
     if (b->scales_sums) {
         look_up_bytes(l, rest, target);
-    } else if (l->format == MK_FORMAT_MXFP4) {
-        LOOK_UP(.format = MK_FORMAT_MXFP4);
-    } else if (l->format == MK_FORMAT_NVFP4) {
-        LOOK_UP(.format = MK_FORMAT_NVFP4, .has_two_groups = true);
-    } else if (l->format != MK_FORMAT_INT4) {
-        decode_along_inputs(l, rest, b->parts, target);
-    } else if (l->scales.type == MK_F32) {
-        LOOK_UP(MK_FORMAT_INT4, 1 << l->group_shift < MK_STEP, l->zero_points, .rounds = true);
+    } else if (l->to_bf16 == MK_FROM_NIBBLES) {
+        MK_NIBBLE_DECODERS(LOOK_UP_AS)
     } else {
-        LOOK_UP(MK_FORMAT_INT4, 1 << l->group_shift < MK_STEP, l->zero_points, .rounds = false);
+        decode_along_inputs(l, rest, b->parts, target);
     }
 }
 
@@ -112,11 +114,9 @@ typedef struct {
     uintptr_t fetched;
 } early_lines;
 
-MK_INLINE int parts_of_kind(code_kind kind) { return kind.format == MK_FORMAT_INT4 ? 2 : 1; }
-
 MK_INLINE void decode_early(code_kind kind, early_lines *e, band *b) {
     const int steps = LINE / parts_of_kind(kind),
-              bytes = (int)mk_code_bytes(kind.format, steps * MK_STEP);
+              bytes = (int)mk_bytes_of_codes(kind.format, steps * MK_STEP);
     if (!e->lines || --e->wait) return;
     e->wait = e->period;
     e->lines -= MK_STREAMS;
@@ -125,8 +125,8 @@ MK_INLINE void decode_early(code_kind kind, early_lines *e, band *b) {
         MK_UNROLL for (int at = 0; at < bytes; at += 64)
             mk_prefetch((const char *)e->fetched, i * (BAND / MK_STREAMS) * e->stride + at);
         MK_UNROLL for (int step = 0; step < steps; step++) {
-            const char *codes = e->codes + mk_code_bytes(kind.format, step * MK_STEP);
-            if (kind.format != MK_FORMAT_FP8) {
+            const char *codes = e->codes + mk_bytes_of_codes(kind.format, step * MK_STEP);
+            if (MK_DECODER[kind.format].nibbles) {
                 look_up_step(kind, codes, e->scales, e->group + (step * MK_STEP >> e->shift),
                              e->target + step);
             } else if (step % 2 == 0) {
@@ -232,30 +232,31 @@ MK_INLINE void add_patch(code_kind kind, const mk_panel *p, band *b, int64_t out
     b->of_codes.next = early.fetched;
 }
 
-MK_INLINE bool is_usual_int4(const mk_lines *l) {
-    return l->format == MK_FORMAT_INT4 && l->scales.type != MK_F32 &&
-           1 << l->group_shift >= MK_STEP;
+/* Rarer scales are not worth a loop of their own. */
+MK_INLINE bool looks_up_early(const mk_lines *l) {
+    return l->to_bf16 == MK_FROM_NIBBLES && l->scales.type != MK_F32 &&
+           (1 << l->group_shift >= MK_STEP || mk_traits(l->format).group);
 }
 
 static void add_patches(const mk_panel *p, band *b, int64_t output, int64_t start,
                         int64_t fetches) {
     const mk_lines *l = b->l;
+    const bool is_early = looks_up_early(l);
     if (start < l->length && !b->next.lines) begin_patch(p, b, output, start);
     for (int64_t first = start; first < l->length; first += DEPTH / b->parts) {
         if (b->decoded_lines < b->next.lines) finish_patch(b);
 #define ADD(...) add_patch((code_kind){__VA_ARGS__}, p, b, output, fetches)
+#define ADD_NIBBLES(name, ...)                                                                     \
+    if (l->format == (name))                                                                       \
+        mk_has(name, MK_ZERO_POINTS) && l->zero_points                                             \
+            ? ADD(name, mk_traits(name).group == MK_LEAST_GROUP, true, false)                      \
+            : ADD(name, mk_traits(name).group == MK_LEAST_GROUP, false, false);
         if (b->scales_sums) {
             ADD(.format = MK_FORMAT_FP8);
-        } else if (MK_TILES_BEAT_VECTORS && l->format == MK_FORMAT_MXFP4) {
-            ADD(.format = MK_FORMAT_MXFP4);
-        } else if (MK_TILES_BEAT_VECTORS && l->format == MK_FORMAT_NVFP4) {
-            ADD(.format = MK_FORMAT_NVFP4, .has_two_groups = true);
-        } else if (!MK_TILES_BEAT_VECTORS || !is_usual_int4(l)) {
-            ADD(.format = MK_FORMAT_BF16);
-        } else if (l->zero_points) {
-            ADD(.format = MK_FORMAT_INT4, .has_zero_points = true);
+        } else if (MK_TILES_BEAT_VECTORS && is_early) {
+            MK_NIBBLE_DECODERS(ADD_NIBBLES)
         } else {
-            ADD(.format = MK_FORMAT_INT4);
+            ADD(.format = MK_FORMAT_BF16);
         }
     }
     scale_sums(b);
@@ -287,7 +288,7 @@ void MK_TILES(mk_multiply_bands)(const mk_panel *p, const mk_lines *l, int parts
                decoding_fetches = MK_TILES_BEAT_VECTORS && !is_plain;
     const int64_t steps = mk_ceil_div(l->length, MK_STEP),
                   passes = parts * mk_ceil_div(p->rows, BAND),
-                  fetches = mk_ceil_div(BAND * mk_code_bytes(l->format, MK_STEP), 64 * passes);
+                  fetches = mk_ceil_div(BAND * mk_bytes_in(l, MK_STEP), 64 * passes);
     band *b = p->state;
     b->l = l;
     b->parts = parts;
@@ -310,6 +311,6 @@ void MK_TILES(mk_multiply_bands)(const mk_panel *p, const mk_lines *l, int parts
         if (!decoding_fetches) fetch_band_after(b, p->first_output + output);
         if (is_in_place) add_in_place(p, b, output, fetches);
         add_patches(p, b, output, is_in_place ? l->length - l->length % MK_STEP : 0, fetches);
-        store_turned(p, b->sums, output, b->scales_sums ? 1 : l->factor);
+        store_transposed(p, b->sums, output, b->scales_sums ? 1 : l->factor);
     }
 }

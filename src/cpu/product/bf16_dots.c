@@ -18,7 +18,8 @@
 enum { SPAN_BYTES = 64, WORDS = 32, MOST_VECTORS = 4, TILE_ROWS = 4, STREAMS = 4 };
 
 MK_INLINE int vectors_of(mk_format format) {
-    return format == MK_FORMAT_BF16 ? 1 : mk_is_e4m3(format) ? 2 : 4;
+    static const int VECTORS[] = {[MK_AS_STORED] = 1, [MK_FROM_E4M3] = 2, [MK_FROM_NIBBLES] = 4};
+    return VECTORS[MK_DECODER[format].to_bf16];
 }
 MK_INLINE int64_t span_of(mk_format format) { return (int64_t)WORDS * vectors_of(format); }
 MK_INLINE int64_t spans_of(const mk_weights *w) {
@@ -28,22 +29,20 @@ MK_INLINE int64_t spans_of(const mk_weights *w) {
 static bool takes(const mk_product *product, int32_t rows) {
     const mk_weights *w = &product->weights;
     (void)rows;
-    if (product->source.matrix.type != MK_BF16 || w->by_outputs || !mk_has_decoder(w->format) ||
+    if (product->source.matrix.type != MK_BF16 || w->by_outputs || !vectors_of(w->format) ||
         !mk_has_one_format(product))
         return false;
     if (w->format == MK_FORMAT_BF16) return w->inputs >= WORDS;
     /* An infinite weight would meet the zeros of an overlap, but then the sum is not finite anyway.
      */
-    return mk_is_packed(w->format) && w->inputs >= span_of(w->format) &&
-           w->inputs % MK_LEAST_GROUP == 0;
+    return w->inputs >= span_of(w->format) && w->inputs % MK_LEAST_GROUP == 0;
 }
 
-static void pack(const mk_weights *w, mk_type type, const char *const *rows, int32_t count,
-                 char *packed) {
+static void pack(const mk_product *product, const char *const *rows, int32_t count, char *packed) {
+    const mk_weights *w = &product->weights;
     const int vectors = vectors_of(w->format);
     const int64_t span = span_of(w->format);
     uint16_t *target = (uint16_t *)packed;
-    (void)type;
     for (int32_t row = 0; row < count; row++) {
         for (int64_t fresh = 0; fresh < w->inputs; fresh += span, target += span) {
             const int64_t repeated = mk_max(fresh + span - w->inputs, 0);
@@ -76,7 +75,7 @@ MK_INLINE vf add_pairs(vf sums, vu a, vu b) {
 /* The 16 values twice over, so that the bit above a nibble does not matter. */
 MK_INLINE vu table_of(mk_format format) {
     const vu twice = {0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2, 3, 4, 5, 6, 7};
-    const vf values = vf_nibble_values(format) - (format == MK_FORMAT_INT4 ? MK_INT4_ZERO : 0.0F);
+    const vf values = vf_nibble_values(format) - MK_DECODER[format].nibbles->zero_point;
     return vu_look_up_words(vf_bits(values), twice * 0x00040004 + 0x00030001);
 }
 
@@ -90,7 +89,7 @@ MK_INLINE void add_tile(int count, mk_format format, bool has_zero_points, const
     const int32_t shift = mk_group_shift(format, l);
     const int64_t span = span_of(format), last = l->length - span, apart = b->row_vectors;
     const vi lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    const vu table = table_of(format);
+    const vu table = vectors == 4 ? table_of(format) : (vu){0};
     const char *lines[STREAMS];
     vf sums[TILE_ROWS][STREAMS];
     mk_fetcher fetcher = b->fetcher;
@@ -104,7 +103,7 @@ MK_INLINE void add_tile(int count, mk_format format, bool has_zero_points, const
                       group = (at >> shift) - (b->patch.first >> shift);
         const vi groups = (lanes * 2 * vectors + (int32_t)(at & ((1 << shift) - 1))) >> shift;
         MK_UNROLL for (int i = 0; i < STREAMS; i++) {
-            const vu codes = vu_load_bytes(lines[i] + mk_code_bytes(format, at));
+            const vu codes = vu_load_bytes(lines[i] + mk_bytes_of_codes(format, at));
             vu words[MOST_VECTORS] = {codes};
             mk_prefetch((const char *)fetcher.next, i * fetcher.apart);
             if (i == STREAMS - 1) fetcher.next += fetcher.pace;
@@ -121,7 +120,8 @@ MK_INLINE void add_tile(int count, mk_format format, bool has_zero_points, const
             }
             if (has_zero_points) {
                 /* Whole numbers under 256 are exact in bfloat16, and so is their difference. */
-                const vf lift = MK_INT4_ZERO - of_lanes(b->scales[i].zero_points + group, groups);
+                const vf lift = MK_DECODER[format].nibbles->zero_point -
+                                of_lanes(b->scales[i].zero_points + group, groups);
                 MK_UNROLL for (int v = 0; v < vectors; v++) words[v] =
                     vf_bits(vf_from_bits(words[v] << 16) + lift) >> 16 |
                     vf_bits(vf_from_bits(words[v] & 0xffff0000) + lift);
@@ -142,7 +142,8 @@ MK_INLINE void add_tile(int count, mk_format format, bool has_zero_points, const
     }
 }
 
-static void add_patch(const mk_panel *p, const mk_lines *l, band *b) {
+/* Inlined, its loops lose registers to the caller's, and take 3 to 20% longer. */
+__attribute__((noinline)) static void add_patch(const mk_panel *p, const mk_lines *l, band *b) {
     const vu *x = (const vu *)p->packed;
     if (!mk_repeats_scales(l, p->first_output, b->patch.first_line, STREAMS)) {
         MK_SIMD(mk_read_scales)(l, &b->patch, b->scales);
@@ -152,15 +153,13 @@ static void add_patch(const mk_panel *p, const mk_lines *l, band *b) {
         count = mk_next_tile(p->rows - row, TILE_ROWS);
 #define ADD(format, zero_points)                                                                   \
     MK_BY_COUNT(add_tile, count, TILE_ROWS, format, zero_points, l, b, x, row)
-        switch (l->format) {
-        case MK_FORMAT_BF16: ADD(MK_FORMAT_BF16, false); break;
-        case MK_FORMAT_MXFP4: ADD(MK_FORMAT_MXFP4, false); break;
-        case MK_FORMAT_NVFP4: ADD(MK_FORMAT_NVFP4, false); break;
-        case MK_FORMAT_INT4:
-            l->zero_points ? ADD(MK_FORMAT_INT4, true) : ADD(MK_FORMAT_INT4, false);
-            break;
-        default: ADD(MK_FORMAT_FP8_GROUPS, false);
-        }
+#define ADD_NIBBLES(name, ...)                                                                     \
+    if (l->format == (name))                                                                       \
+        mk_has(name, MK_ZERO_POINTS) && l->zero_points ? ADD(name, true) : ADD(name, false);
+        if (l->to_bf16 == MK_AS_STORED) ADD(MK_FORMAT_BF16, false);
+        if (l->to_bf16 == MK_FROM_E4M3)
+            ADD(MK_FORMAT_FP8_GROUPS, false); /* a tile's line is a group */
+        MK_NIBBLE_DECODERS(ADD_NIBBLES)
     }
 }
 

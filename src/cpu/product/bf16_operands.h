@@ -66,6 +66,13 @@ typedef struct {
     bool has_two_groups, has_zero_points, rounds;
 } code_kind;
 
+/* As bf16.c's parts_of_weight. */
+MK_INLINE int parts_of_kind(code_kind kind) {
+    return MK_DECODER[kind.format].nibbles && mk_traits(kind.format).scale_types & MK_FLOAT_TYPES
+               ? 2
+               : 1;
+}
+
 /* A step of 4-bit codes, in vu_nibble_indices' order. Each group's 16 values are scaled, and then
  * looked up. */
 MK_INLINE void look_up_step(code_kind kind, const char *codes, const mk_line_scales *scales,
@@ -75,10 +82,11 @@ MK_INLINE void look_up_step(code_kind kind, const char *codes, const mk_line_sca
     MK_UNROLL for (int half = 0; half < 2; half++) {
         const int64_t group = first_group + (kind.has_two_groups ? half : 0);
         values[half] = vf_nibble_values(kind.format);
-        if (kind.format == MK_FORMAT_INT4)
-            values[half] -= kind.has_zero_points ? scales->zero_points[group] : MK_INT4_ZERO;
+        if (mk_has(kind.format, MK_ZERO_POINTS))
+            values[half] -= kind.has_zero_points ? scales->zero_points[group]
+                                                 : MK_DECODER[kind.format].nibbles->zero_point;
         rest[half] = values[half] *= scales->scales[group];
-        if (kind.format != MK_FORMAT_INT4) continue;
+        if (parts_of_kind(kind) == 1) continue;
         const vu high = (vf_bits(values[half]) + (kind.rounds ? 0x8000 : 0)) & 0xffff0000;
         rest[half] -= vf_from_bits(high);
         if (!kind.rounds) continue;
@@ -88,7 +96,7 @@ MK_INLINE void look_up_step(code_kind kind, const char *codes, const mk_line_sca
             vf_fma(vf_from_bits(vf_bits(rest[half]) & 0xff800000), vf_set(0x1p-8F), rest[half]);
     }
     *target = vu_look_up_halves(kind.has_two_groups, values[0], values[1], indices);
-    if (kind.format == MK_FORMAT_INT4)
+    if (parts_of_kind(kind) == 2)
         target[REST] = vu_look_up_halves(kind.has_two_groups, rest[0], rest[1], indices);
 }
 

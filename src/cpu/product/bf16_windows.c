@@ -24,17 +24,18 @@ static void add_wide_patch(const mk_panel *p, window *w, mk_patch ready, mk_patc
     const char *codes =
         is_early ? mk_codes_at(MK_FORMAT_BF16, w->l, next.first_line, next.first) : NULL;
     mk_block b = {.sums_stride = p->sums_stride * (int64_t)sizeof(float),
-                  .cols = BAND,
+                  .cols = MK_TWO_TILES,
                   .steps = mk_ceil_div(ready.lines, MK_STEP),
                   .fetches = w->fetches};
     const int64_t pairs = is_early ? next.lines / 2 : 0,
-                  all_steps = b.steps * ready.count / BAND * mk_ceil_div(rows, BAND);
+                  all_steps =
+                      b.steps * ready.count / MK_TWO_TILES * mk_ceil_div(rows, MK_TWO_TILES);
     int64_t owed = 0; /* pairs of lines, times all_steps */
     mk_fetcher fetcher = w->fetcher;
-    for (int32_t row = 0; b.steps && row < rows; row += BAND) {
-        b.rows = mk_min(rows - row, BAND);
+    for (int32_t row = 0; b.steps && row < rows; row += MK_TWO_TILES) {
+        b.rows = mk_min(rows - row, MK_TWO_TILES);
         b.left = from_tile(tokens, row, ready.first_line);
-        for (int64_t col = 0; col < ready.count; col += BAND) {
+        for (int64_t col = 0; col < ready.count; col += MK_TWO_TILES) {
             b.sums = mk_sums_row(p, row) + ready.first - w->first + col;
             for (int part = 0; part < parts; part++) {
                 b.right = mk_right_operand(weights + part * REST + col / MK_LANES,
@@ -63,8 +64,8 @@ void MK_TILES(mk_multiply_windows)(const mk_panel *p, const mk_lines *l, int par
                   first = p->first_output - skipped,
                   count = mk_round_up(skipped + p->outputs, MK_STEP);
     /* Deep windows save moving sums, and shallow ones are read faster. */
-    const int64_t depth = parts == 2 || p->rows <= BAND ? DEPTH / 4 : DEPTH / 2;
-    const int64_t blocks = count / BAND * parts * mk_ceil_div(p->rows, BAND);
+    const int64_t depth = parts == 2 || p->rows <= MK_TWO_TILES ? DEPTH / 4 : DEPTH / 2;
+    const int64_t blocks = count / MK_TWO_TILES * parts * mk_ceil_div(p->rows, MK_TWO_TILES);
     window *w = p->state;
     w->l = l;
     w->parts = parts;

@@ -3,12 +3,23 @@
 
 enum { LINES_AT_ONCE = 8 };
 
-MK_INLINE void decode_step(mk_format format, const char *codes, const mk_line_scales *scales,
-                           mk_step_groups groups, vf *restrict target) {
-    mk_step step;
-    mk_unpack_step(format, codes, scales, groups, &step);
+void MK_SIMD(mk_read_scales)(const mk_lines *l, const mk_patch *patch, mk_line_scales *target) {
+    if (!l->scales.data || !mk_has_decoder(l->format)) return;
+    const int64_t first = patch->first >> l->group_shift,
+                  last = (mk_min(patch->first + patch->count, l->length) - 1) >> l->group_shift;
+    const mk_group_range groups = {first, last - first + 1};
+#define READ(name, read_scales, ...)                                                               \
+    if (l->format == (name)) read_scales(l, patch, groups, target);
+    MK_DECODERS(READ)
+    /* For a last step's half that is past the line's end. */
+    for (int64_t i = 0; i < patch->lines; i++) target[i].scales[groups.count] = 0;
+}
+
+MK_INLINE void decode_step(mk_format format, mk_step step, vf *restrict target) {
+    mk_unpacked unpacked;
+    mk_unpack_step(format, step, &unpacked);
     MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) target[v] =
-        vf_decode(format, codes, &step, scales, groups, v);
+        vf_decode(format, step, &unpacked, v);
 }
 
 MK_INLINE void decode_lines(mk_format format, mk_lines l, mk_patch p, const mk_line_scales *scales,
@@ -21,39 +32,22 @@ MK_INLINE void decode_lines(mk_format format, mk_lines l, mk_patch p, const mk_l
         char copies[LINES_AT_ONCE][MK_STEP * sizeof(float)];
         if (at + MK_STEP > l.length) {
             for (int64_t i = 0; i < p.lines; i++) {
-                memset(copies[i], 0, (size_t)mk_code_bytes(format, MK_STEP));
+                memset(copies[i], 0, (size_t)mk_bytes_of_codes(format, MK_STEP));
                 memcpy(copies[i], codes + i * l.stride,
-                       (size_t)mk_code_bytes(format, l.length - at));
+                       (size_t)mk_bytes_of_codes(format, l.length - at));
             }
             codes = (const char *)copies;
             codes_stride = sizeof *copies;
         }
         for (int64_t i = 0; i < p.lines; i++)
-            decode_step(format, codes + i * codes_stride, scales + i, groups, target + i * stride);
-    }
-}
-
-static void decode_strips(const mk_lines *l, mk_patch p, vf *target, int64_t stride) {
-    enum { AT_ONCE = MK_STEP < 2 * MK_STRIP ? 2 * MK_STRIP : MK_STEP };
-    const int64_t end = mk_round_up(mk_min(p.first + p.count, l->length), MK_STEP);
-    for (int64_t line = 0; line < p.lines; line++) {
-        for (int64_t at = p.first / AT_ONCE * AT_ONCE; at < end; at += AT_ONCE) {
-            float weights[AT_ONCE] = {0};
-            for (int64_t i = 0; i < AT_ONCE && at + i < l->length; i += MK_STRIP)
-                mk_decode_weights(l->weights, l->expert, (int32_t)(p.first_line + line),
-                                  (int32_t)(at + i), weights + i);
-            for (int64_t i = mk_max(p.first - at, 0); i < AT_ONCE && at + i < end; i += MK_PAIR) {
-                vf pair[2], *to = target + line * stride + (at + i - p.first) / MK_LANES;
-                vf_load_pair(MK_F32, (const char *)weights, i, pair);
-                vf_unzip(pair[0], pair[1], to, to + 1);
-            }
-        }
+            decode_step(format, (mk_step){codes + i * codes_stride, scales + i, groups},
+                        target + i * stride);
     }
 }
 
 void MK_SIMD(mk_decode)(const mk_lines *l, mk_patch patch, vf *target, int64_t stride) {
     if (!mk_has_decoder(l->format)) {
-        decode_strips(l, patch, target, stride);
+        MK_SIMD(mk_decode_shared)(l, patch, target, stride);
         return;
     }
     mk_line_scales scales[LINES_AT_ONCE];
@@ -63,7 +57,7 @@ void MK_SIMD(mk_decode)(const mk_lines *l, mk_patch patch, vf *target, int64_t s
         MK_SIMD(mk_read_scales)(l, &part, scales);
 #define DECODE(name, ...)                                                                          \
     if (l->format == (name)) decode_lines(name, *l, part, scales, target + done * stride, stride);
-        MK_FORMATS(DECODE)
+        MK_DECODERS(DECODE)
     }
 }
 
@@ -85,10 +79,11 @@ void MK_SIMD(mk_widen_rows)(mk_type type, const char *const *rows, int32_t count
 }
 
 void MK_SIMD(mk_finish_sums)(const mk_lines *l, float *sums, int64_t skipped, int64_t count) {
+    const bool zips = !MK_DECODER[l->format].keeps_order;
     for (int64_t col = 0; col < skipped + count; col += MK_PAIR) {
         vf pair[2];
         vf_load_pair(MK_F32, (char *)sums, col, pair);
-        if (mk_splits_pairs(l->format)) vf_zip(pair[0], pair[1], &pair[0], &pair[1]);
+        if (zips) vf_zip(pair[0], pair[1], &pair[0], &pair[1]);
         pair[0] *= l->factor;
         pair[1] *= l->factor;
         vf_store_pair(MK_F32, (char *)sums, col, pair);

@@ -24,9 +24,11 @@ static bool takes(const mk_product *product, int32_t rows) {
     return !product->weights.by_outputs;
 }
 
-static void pack(const mk_weights *w, mk_type type, const char *const *rows, int32_t count,
-                 char *packed) {
-    MK_SIMD(mk_widen_rows)(type, rows, count, w->inputs, mk_splits_pairs(w->format), packed);
+static void pack(const mk_product *product, const char *const *rows, int32_t count, char *packed) {
+    const mk_weights *w = &product->weights;
+    MK_SIMD(mk_widen_rows)
+    (product->source.matrix.type, rows, count, w->inputs, !MK_DECODER[w->format].keeps_order,
+     packed);
 }
 
 MK_INLINE const vf *packed_row(const mk_panel *p, int64_t row) {
@@ -34,8 +36,8 @@ MK_INLINE const vf *packed_row(const mk_panel *p, int64_t row) {
 }
 
 /* How many cache lines the streams take in a step, if that is no more than one each. */
-MK_INLINE int fetches(mk_format format) {
-    return (int)mk_clamp(STREAMS * mk_code_bytes(format, MK_STEP) / 64, 1, STREAMS);
+MK_INLINE int fetches(int64_t step_bytes) {
+    return (int)mk_clamp(STREAMS * step_bytes / 64, 1, STREAMS);
 }
 
 /* The outputs that a short run is multiplied with, and what is fetched meanwhile. */
@@ -66,18 +68,20 @@ MK_INLINE void add_streams(mk_format format, int count, const mk_panel *p, mk_li
     MK_UNROLL for (int r = 0; r < count; r++) rows[r] = packed_row(p, row + r);
     for (int64_t at = first; at < end; at += MK_STEP) {
         const mk_step_groups groups = mk_groups_at(format, &l, first, at);
-        const int64_t offset = mk_code_bytes(format, at);
+        const int64_t offset = mk_bytes_of_codes(format, at);
         mk_step steps[STREAMS];
-        MK_UNROLL for (int i = 0; i < fetches(format); i++)
+        mk_unpacked unpacked[STREAMS];
+        MK_UNROLL for (int i = 0; i < fetches(mk_bytes_of_codes(format, MK_STEP)); i++)
             mk_prefetch_near((const char *)fetcher.next, i * apart);
         fetcher.next += fetcher.pace;
         MK_UNROLL for (int some = 0; some < STREAMS; some += together) {
-            MK_UNROLL for (int i = some; i < some + together; i++)
-                mk_unpack_step(format, lines[i] + offset, &s->scales[i], groups, &steps[i]);
+            MK_UNROLL for (int i = some; i < some + together; i++) {
+                steps[i] = (mk_step){lines[i] + offset, &s->scales[i], groups};
+                mk_unpack_step(format, steps[i], &unpacked[i]);
+            }
             MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) {
                 MK_UNROLL for (int i = some; i < some + together; i++) {
-                    const vf weights =
-                        vf_decode(format, lines[i] + offset, &steps[i], &s->scales[i], groups, v);
+                    const vf weights = vf_decode(format, steps[i], &unpacked[i], v);
                     MK_UNROLL for (int r = 0; r < count; r++) {
                         const vf *x = (const vf *)((const float *)rows[r] + at);
                         sums[r][i] = vf_fma(weights, x[v], sums[r][i]);
@@ -113,7 +117,7 @@ MK_INLINE void add_fp8_streams(int count, const mk_panel *p, mk_lines l, streams
             mk_prefetch_near(lines[i / 2], soon + i % 2 * 64);
         for (const int64_t stop = mk_min(at + MK_BLOCK, end); at < stop; at += MK_STEP) {
             mk_e4m3_part parts[STREAMS][2];
-            MK_UNROLL for (int i = 1; i < fetches(MK_FORMAT_FP8); i++)
+            MK_UNROLL for (int i = 1; i < fetches(MK_STEP); i++)
                 mk_prefetch((const char *)fetcher.next, i * apart);
             mk_fetch_next(&fetcher);
             MK_UNROLL for (int i = 0; i < STREAMS; i++)
@@ -157,7 +161,7 @@ static void add_patch(const mk_panel *p, const mk_lines *l, streams *s) {
     if (l->format == (name))                                                                       \
         row + 1 < p->rows ? add_streams(name, 2, p, *l, s, row)                                    \
                           : add_streams(name, 1, p, *l, s, row);
-        MK_FORMATS(ADD)
+        MK_DECODERS(ADD)
     }
 }
 
@@ -181,10 +185,11 @@ static void multiply_short_run(const mk_panel *p, const mk_lines *l, bool scales
     const int64_t ahead = mk_lines_ahead(l->stride, STREAMS),
                   steps = l->length / MK_STEP * mk_ceil_div(p->rows, PASS_ROWS);
     /* Memory is fastest when it is read in order within each page, and in several pages at once. */
-    const int64_t stretch = STREAMS / fetches(l->format) * l->stride;
+    const int64_t stretch = STREAMS / fetches(mk_bytes_in(l, MK_STEP)) * l->stride;
     const bool in_order = stretch < PAGE;
     s.fetcher = mk_fetcher_of(in_order ? STREAMS * l->stride : stretch, steps);
-    s.fetches_apart = in_order ? (int64_t)s.fetcher.pace / fetches(l->format) : stretch;
+    s.fetches_apart =
+        in_order ? (int64_t)s.fetcher.pace / fetches(mk_bytes_in(l, MK_STEP)) : stretch;
     for (int64_t output = 0; output < p->outputs; output += STREAMS) {
         const int64_t first_line = p->first_output + output,
                       lines = mk_min(p->outputs - output, STREAMS);
@@ -277,7 +282,8 @@ static void multiply_long_run(const mk_panel *p, const mk_lines *l) {
 }
 
 static void multiply(const mk_panel *panel) {
-    const mk_lines lines = mk_lines_of(panel->weights, panel->expert);
+    mk_lines lines = mk_lines_of(panel->weights, panel->expert);
+    lines.ahead = BAND * lines.stride;
     /* Plain floats cost less to widen again for each pass than to store. */
     if (mk_has_decoder(lines.format) &&
         panel->rows <= PASS_ROWS * (mk_is_packed(lines.format) ? 1 : MOST_PASSES)) {

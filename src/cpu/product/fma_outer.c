@@ -32,9 +32,9 @@ static bool takes(const mk_product *product, int32_t rows) {
     return product->weights.by_outputs;
 }
 
-static void pack(const mk_weights *w, mk_type type, const char *const *rows, int32_t count,
-                 char *packed) {
-    MK_SIMD(mk_widen_rows)(type, rows, count, w->inputs, false, packed);
+static void pack(const mk_product *product, const char *const *rows, int32_t count, char *packed) {
+    const mk_weights *w = &product->weights;
+    MK_SIMD(mk_widen_rows)(product->source.matrix.type, rows, count, w->inputs, false, packed);
 }
 
 MK_INLINE const float *packed_row(const task *t, int64_t row) {
@@ -53,8 +53,9 @@ typedef struct {
 
 /* Each stream fetches along its line, and from the panel's edge on, along its next one. */
 MK_INLINE int64_t bytes_ahead(mk_format format, const mk_lines *l, const mk_patch *p, int64_t at) {
-    const int64_t width = mk_code_bytes(format, p->count), ahead = mk_min(width, 4096 / STREAMS);
-    const bool wraps = mk_code_bytes(format, at - p->first) + ahead >= width;
+    const int64_t width = mk_bytes_of_codes(format, p->count),
+                  ahead = mk_min(width, 4096 / STREAMS);
+    const bool wraps = mk_bytes_of_codes(format, at - p->first) + ahead >= width;
     return wraps ? ahead - width + STREAMS * l->stride : ahead;
 }
 
@@ -71,11 +72,12 @@ MK_INLINE void add_step(mk_format format, int count, const task *t, const mk_lin
         MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) sums[r][v] = targets[r][v];
     }
     for (int64_t i = 0; i < s->patch.lines; i++, codes += l->stride) {
-        mk_step step;
+        const mk_step step = {codes, &s->scales[i], groups};
+        mk_unpacked unpacked;
         mk_prefetch_near(codes, ahead);
-        mk_unpack_step(format, codes, &s->scales[i], groups, &step);
+        mk_unpack_step(format, step, &unpacked);
         MK_UNROLL for (int v = 0; v < MK_STEP_VECTORS; v++) {
-            const vf weights = vf_decode(format, codes, &step, &s->scales[i], groups, v);
+            const vf weights = vf_decode(format, step, &unpacked, v);
             MK_UNROLL for (int r = 0; r < count; r++) sums[r][v] =
                 vf_fma(weights, vf_set(rows[r][i]), sums[r][v]);
         }
@@ -101,7 +103,7 @@ static void multiply_short_run(const task *t, const mk_lines *l, int64_t count) 
         MK_SIMD(mk_read_scales)(l, &s.patch, s.scales);
 #define ADD(name, ...)                                                                             \
     if (l->format == (name)) add_streams(name, *t, *l, &s);
-        MK_FORMATS(ADD)
+        MK_DECODERS(ADD)
     }
 }
 

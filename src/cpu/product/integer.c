@@ -22,10 +22,9 @@
 enum { BLOCK_SHIFT = 5, BLOCK = 1 << BLOCK_SHIFT, SPAN = MK_LANES * BLOCK };
 enum { TILE_ROWS = 6, BAND = 8 };
 
-/* Weights must not be negative, so they are raised by an offset: twice a 4-bit float by 12. */
-enum { E2M1_OFFSET = 12 };
-static const uint8_t RAISED_E2M1[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-_Static_assert(BLOCK / 2 * E2M1_OFFSET * 127 <= INT16_MAX, "AVX2's 16-bit sums fit in the end");
+/* Offsets stay within this. */
+enum { LARGEST_OFFSET = 16 };
+_Static_assert(BLOCK / 2 * LARGEST_OFFSET * 127 <= INT16_MAX, "AVX2's 16-bit sums fit in the end");
 
 typedef struct {
     vu codes[8];
@@ -34,7 +33,9 @@ typedef struct {
 } packed_span;
 _Static_assert(2 * sizeof(packed_span) <= SPAN * sizeof(float), "a packed row has room");
 
-MK_INLINE int groups_in_block(mk_format format) { return format == MK_FORMAT_NVFP4 ? 2 : 1; }
+MK_INLINE int groups_in_block(mk_format format) {
+    return mk_traits(format).group == BLOCK / 2 ? 2 : 1;
+}
 MK_INLINE int64_t span_start(int64_t span, int64_t inputs) {
     return mk_min(span * SPAN, inputs - SPAN);
 }
@@ -42,9 +43,10 @@ MK_INLINE int64_t span_start(int64_t span, int64_t inputs) {
 static bool takes(const mk_product *product, int32_t rows) {
     const mk_weights *w = &product->weights;
     (void)rows;
-    return product->quantize_tokens && mk_has_decoder(w->format) && mk_has_one_format(product) &&
-           mk_code_bits(w->format) == 4 && !w->by_outputs && w->inputs >= SPAN &&
-           w->inputs % BLOCK == 0 && (w->format != MK_FORMAT_INT4 || w->group_shift >= BLOCK_SHIFT);
+    const mk_nibble_table *table = MK_DECODER[w->format].nibbles;
+    return product->quantize_tokens && table && table->offset <= LARGEST_OFFSET &&
+           mk_has_one_format(product) && !w->by_outputs && w->inputs >= SPAN &&
+           w->inputs % BLOCK == 0 && (int64_t)groups_in_block(w->format) << w->group_shift >= BLOCK;
 }
 
 /* values[n], lane i, is input n of block i. */
@@ -67,8 +69,8 @@ static void quantize_span(mk_format format, const vf values[BLOCK], packed_span 
     vi largest = vi_set((int32_t)mk_bits(0x1p-100F));
     for (int n = 0; n < BLOCK; n++) largest = vi_max(largest, (vi)vf_bits(vf_abs(values[n])));
     const vf multiplier = 127.0F / vf_from_bits((vu)largest);
-    const vu offsets =
-        (vu)vi_set(0x01010101 * (format == MK_FORMAT_INT4 ? MK_INT4_ZERO : E2M1_OFFSET));
+    const vu offsets = (vu)vi_set(0x01010101 * MK_DECODER[format].nibbles->offset);
+    const int groups = groups_in_block(format);
     vi totals = vi_set(0);
     span->starts[0] = span->starts[1] = vi_set(0);
     for (int v = 0; v < 8; v++) {
@@ -80,7 +82,7 @@ static void quantize_span(mk_format format, const vf values[BLOCK], packed_span 
             codes |= (rounded & 255) << 8 * byte;
             negated |= (-rounded & 255) << 8 * byte;
         }
-        vi *start = &span->starts[v * groups_in_block(format) / 8];
+        vi *start = &span->starts[v * groups / 8];
         *start = vi_add_dots(*start, offsets, negated);
         totals = vi_add_dots(totals, (vu)vi_set(0x01010101), codes);
         span->codes[v] = codes;
@@ -90,14 +92,14 @@ static void quantize_span(mk_format format, const vf values[BLOCK], packed_span 
     span->totals = vf_from_ints(vi_finish_dots(totals));
 }
 
-static void pack(const mk_weights *w, mk_type type, const char *const *rows, int32_t count,
-                 char *packed) {
+static void pack(const mk_product *product, const char *const *rows, int32_t count, char *packed) {
+    const mk_weights *w = &product->weights;
     packed_span *span = (packed_span *)packed;
     for (int32_t row = 0; row < count; row++) {
         for (int64_t i = 0; i * SPAN < w->inputs; i++) {
             vf values[BLOCK];
-            MK_BY_FLOAT_TYPE(read_span, type, rows[row], span_start(i, w->inputs), i * SPAN,
-                             values);
+            MK_BY_FLOAT_TYPE(read_span, product->source.matrix.type, rows[row],
+                             span_start(i, w->inputs), i * SPAN, values);
             quantize_span(w->format, values, span++);
         }
     }
@@ -125,6 +127,7 @@ MK_INLINE vf of_blocks(const float *values, int32_t shift, int64_t first, int64_
 MK_INLINE void add_span(int count, mk_format format, const mk_lines *l, const band *b, int64_t line,
                         int64_t span, vf *sums) {
     const int groups = groups_in_block(format), vectors = 8 / groups;
+    const mk_nibble_table *table = MK_DECODER[format].nibbles;
     const int64_t at = span_start(span, l->length), first = b->patch.first;
     const char *codes = mk_codes_at(format, l, b->patch.first_line + line, at);
     const packed_span *x = b->rows + span;
@@ -145,7 +148,7 @@ MK_INLINE void add_span(int count, mk_format format, const mk_lines *l, const ba
         MK_UNROLL for (int i = 0; i < vectors; i++) {
             const int v = 4 * group + i;
             vu weights = words[v / 2] >> v % 2 * 4 & 0x0f0f0f0f;
-            if (format != MK_FORMAT_INT4) weights = vu_look_up_bytes(RAISED_E2M1, weights);
+            if (table->raised) weights = vu_look_up_bytes(table->raised, weights);
             MK_UNROLL for (int r = 0; r < count; r++) {
                 dots[r] = vi_add_dots(dots[r], weights, x[r * b->spans].codes[v]);
                 MK_IN_REGISTER(dots[r]);
@@ -153,10 +156,10 @@ MK_INLINE void add_span(int count, mk_format format, const mk_lines *l, const ba
         }
         MK_UNROLL for (int r = 0; r < count; r++) {
             vf dot = vf_from_ints(vi_finish_dots(dots[r]));
-            if (format == MK_FORMAT_INT4 && l->zero_points)
-                dot = vf_fma((float)MK_INT4_ZERO -
-                                 of_blocks(s->zero_points, l->group_shift, first, at),
-                             x[r * b->spans].totals, dot);
+            if (mk_has(format, MK_ZERO_POINTS) && l->zero_points)
+                dot =
+                    vf_fma(table->zero_point - of_blocks(s->zero_points, l->group_shift, first, at),
+                           x[r * b->spans].totals, dot);
             sums[r] = vf_fma(dot * x[r * b->spans].scales, scales[group], sums[r]);
         }
     }
@@ -179,20 +182,16 @@ static void multiply_band(const mk_lines *l, band *b, int count) {
         b->patch.first = span_start(b->first_span, l->length);
         b->patch.count = span_start(b->end_span - 1, l->length) + SPAN - b->patch.first;
         MK_SIMD(mk_read_scales)(l, &b->patch, b->scales);
-        if (l->format == MK_FORMAT_MXFP4) {
-            MK_BY_COUNT(add_band, count, TILE_ROWS, MK_FORMAT_MXFP4, *l, b);
-        } else if (l->format == MK_FORMAT_NVFP4) {
-            MK_BY_COUNT(add_band, count, TILE_ROWS, MK_FORMAT_NVFP4, *l, b);
-        } else {
-            MK_BY_COUNT(add_band, count, TILE_ROWS, MK_FORMAT_INT4, *l, b);
-        }
+#define ADD(name, ...)                                                                             \
+    if (l->format == (name)) MK_BY_COUNT(add_band, count, TILE_ROWS, name, *l, b);
+        MK_NIBBLE_DECODERS(ADD)
     }
 }
 
 /* A tile of rows stays in L1, and after the first the panel comes from L2. */
 static void multiply(const mk_panel *p) {
     const mk_lines lines = mk_lines_of(p->weights, p->expert);
-    const float factor = lines.format == MK_FORMAT_INT4 ? 1 : lines.factor / 2;
+    const float factor = lines.factor * MK_DECODER[lines.format].nibbles->unit;
     band b;
     b.spans = mk_ceil_div(lines.length, SPAN);
     b.ahead = mk_lines_ahead(lines.stride, 1) * lines.stride;

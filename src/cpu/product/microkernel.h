@@ -29,7 +29,8 @@ enum { MK_STATE_BYTES = 132 << 10 };
 
 typedef struct {
     void *state; /* MK_STATE_BYTES, aligned to 64, with any contents */
-    const mk_weights *weights;
+    const mk_product *product;
+    const mk_weights *weights; /* one of the product's */
     int32_t expert, first_output, outputs, rows;
     const char *packed;
     /* The result, [rows, outputs], with rows aligned to 64 bytes. They may be written up to a
@@ -63,9 +64,8 @@ typedef struct {
     /* Whether it suits an expert with this many rows. With `batch_invariant`, the answer must be
      * the same for any number. */
     bool (*takes)(const mk_product *product, int32_t rows);
-    /* Takes the weights' number of inputs from each row. */
-    void (*pack)(const mk_weights *weights, mk_type type, const char *const *rows, int32_t count,
-                 char *packed);
+    /* Takes the weights' number of inputs from each row, in an order that suits both matrices. */
+    void (*pack)(const mk_product *product, const char *const *rows, int32_t count, char *packed);
     void (*multiply)(const mk_panel *panel);
     /* Optional. False if it leaves this tile to fused multiply-adds. */
     bool (*sum_outer_products)(const mk_outer_products *products);

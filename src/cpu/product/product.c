@@ -59,7 +59,7 @@ static void pack_runs(int64_t begin, int64_t end, void *argument) {
             for (int32_t i = 0; i < r->count; i++)
                 rows[i] = mk_source_row(p->groups, &p->source, r->first + i) +
                           part * mk_size(type) * p->weights.inputs;
-            r->microkernel->pack(&p->weights, type, rows, r->count, packed_run(b, r, part));
+            r->microkernel->pack(p, rows, r->count, packed_run(b, r, part));
         }
     }
 }
@@ -68,6 +68,7 @@ static void multiply_tile(const batch *b, const run *r, const mk_tile *tile) {
     const mk_product *p = b->product;
     const int32_t spread = b->has_ups && p->recipe.interleaved ? 2 : 1;
     mk_panel panel = {.state = tile->state,
+                      .product = p,
                       .weights = &p->weights,
                       .expert = r->expert,
                       .first_output = spread * tile->first_col,

@@ -125,11 +125,11 @@ static void run_tiles(int64_t begin, int64_t end, const void *argument, void *sc
     const job *j = argument;
     tile *t = scratchpad;
     for (int64_t index = begin * TOGETHER; index < mk_min(end * TOGETHER, j->tiles); index++) {
-        const int64_t band = index / j->tiles_across, expert = band / j->tiles_down;
+        const int64_t tile_row = index / j->tiles_across, expert = tile_row / j->tiles_down;
         const mk_group group = mk_group_of(j->groups, (int32_t)expert);
         if (group.update == MK_LEAVE) continue;
         t->has_same_lines = index > begin * TOGETHER && index % j->tiles_across;
-        t->first_line = band % j->tiles_down * LINES;
+        t->first_line = tile_row % j->tiles_down * LINES;
         t->first_col = index % j->tiles_across * COLUMNS;
         t->lines = mk_min(j->first_expert.rows - t->first_line, LINES);
         t->cols = mk_min(j->first_expert.cols - t->first_col, COLUMNS);
@@ -140,15 +140,15 @@ static void run_tiles(int64_t begin, int64_t end, const void *argument, void *sc
 }
 
 void MK_SIMD(mk_cpu_weight_gradient)(mk_call *call, const mk_weight_gradient *args) {
-    const bool turned = args->gradient.by_outputs;
-    const mk_weights w = turned ? mk_transposed(args->gradient) : args->gradient;
+    const bool transposed = args->gradient.by_outputs;
+    const mk_weights w = transposed ? mk_transposed(args->gradient) : args->gradient;
     const int64_t down = mk_ceil_div(w.outputs, LINES), across = mk_ceil_div(w.inputs, COLUMNS);
     const bool is_aligned =
         ((uintptr_t)w.data | (uintptr_t)(w.output_stride | w.expert_stride)) % 64 == 0;
     const job j = {
         .groups = args->groups,
-        .of_lines = turned ? &args->of_inputs : &args->of_outputs,
-        .of_columns = turned ? &args->of_outputs : &args->of_inputs,
+        .of_lines = transposed ? &args->of_inputs : &args->of_outputs,
+        .of_columns = transposed ? &args->of_outputs : &args->of_inputs,
         .first_expert = {w.data, w.outputs, w.inputs, w.output_stride, mk_traits(w.format).code},
         .expert_stride = w.expert_stride,
         .tiles_down = down,

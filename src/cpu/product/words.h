@@ -7,7 +7,7 @@
 
 /* The values of the 16 codes, before any zero point or scale. */
 MK_INLINE vf vf_nibble_values(mk_format format) {
-    return format == MK_FORMAT_INT4 ? vf_int4_values() : vf_e2m1_values();
+    return vf_load(MK_F32, (const char *)MK_DECODER[format].nibbles->values, 0);
 }
 
 /* Only the low five bits of each index count. */

@@ -15,6 +15,7 @@ MK_INLINE vu vf_bits(vf x) { return (vu)x; }
 MK_INLINE vf vf_from_bits(vu bits) { return (vf)bits; }
 MK_INLINE vi vf_is_nan(vf x) { return x != x; } // NOLINT(misc-redundant-expression)
 MK_INLINE vf vf_abs(vf x) { return (vf)((vi)x & INT32_MAX); }
+MK_INLINE vf vf_from_ints(vi x) { return __builtin_convertvector(x, vf); }
 MK_INLINE vf vf_reciprocal(vf x) { return 1.0F / x; }
 
 MK_INLINE vi vi_select(vi mask, vi yes, vi no);

@@ -5,6 +5,7 @@
 
 /* The library has the real ones. */
 #define mk_decode_avx512 emulated_decode
+#define mk_decode_shared_avx512 emulated_decode_shared
 #define mk_read_scales_avx512 emulated_read_scales
 #define mk_widen_rows_avx512 emulated_widen_rows
 #define mk_finish_sums_avx512 emulated_finish_sums

@@ -2,17 +2,10 @@
 #ifndef MK_CPU_PRODUCT_CODES_AVX512_H
 #define MK_CPU_PRODUCT_CODES_AVX512_H
 
+#include "cpu/product/codes/table.h"
 #include "cpu/product/codes/x86.h"
 
 typedef vf mk_e2m1_part;
-
-MK_INLINE vf vf_int4_values(void) {
-    return (vf){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-}
-
-MK_INLINE vf vf_e2m1_values(void) {
-    return (vf){0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
-}
 
 /* The permutation reads only the low four bits of an index. */
 MK_INLINE void mk_look_up_nibbles(const char *codes, vf values, vf parts[2]) {
@@ -22,7 +15,7 @@ MK_INLINE void mk_look_up_nibbles(const char *codes, vf values, vf parts[2]) {
 }
 
 MK_INLINE void mk_unpack_e2m1(const char *codes, float power, mk_e2m1_part parts[2]) {
-    mk_look_up_nibbles(codes, vf_e2m1_values() * power, parts);
+    mk_look_up_nibbles(codes, (vf){MK_E2M1_VALUES} * power, parts);
 }
 
 MK_INLINE vf vf_from_e2m1(const mk_e2m1_part parts[2], int v) { return parts[v]; }

@@ -39,6 +39,9 @@ MK_INLINE vf vf_from_e2m1(const mk_e2m1_part parts[2], int v) {
                               : vshll_high_n_u16(parts[v - 2], 16));
 }
 
-MK_INLINE vf vf_from_ints(vi x) { return vcvtq_f32_s32(x); }
+/* Nothing is saved here by leaving NaN to the caller, as x86.h does. */
+typedef char mk_e4m3_watch;
+#define mk_unpack_finite_e4m3(codes, parts, watch) mk_unpack_e4m3(codes, parts)
+#define mk_saw_nan(watch) ((void)(watch), false)
 
 #endif

@@ -1,12 +1,11 @@
 /* Decoding weights' codes in plain C. This lists what an instruction set defines for that.
  *
  * A step of MK_STEP neighbouring codes becomes pairs of vectors. A pair stands for 2 * MK_LANES
- * neighbours: its first vector has the even ones, and its second the odd ones. A step is first
- * unpacked as a whole, and then gives vector v on demand, so that a kernel can interleave several
- * steps without holding all their vectors. */
+ * neighbours: its first vector has the even ones, and its second the odd ones. */
 #ifndef MK_CPU_PRODUCT_CODES_PORTABLE_H
 #define MK_CPU_PRODUCT_CODES_PORTABLE_H
 
+#include "cpu/product/codes/table.h"
 #include "cpu/simd.h"
 #include "formats/formats.h"
 
@@ -28,6 +27,9 @@ MK_INLINE void mk_unpack_e2m1(const char *codes, float power, mk_e2m1_part parts
 }
 MK_INLINE vf vf_from_e2m1(const mk_e2m1_part parts[2], int v) { return parts[v]; }
 
-MK_INLINE vf vf_from_ints(vi x) { return (float)x; }
+/* Nothing is saved here by leaving NaN to the caller, as x86.h does. */
+typedef char mk_e4m3_watch;
+#define mk_unpack_finite_e4m3(codes, parts, watch) mk_unpack_e4m3(codes, parts)
+#define mk_saw_nan(watch) ((void)(watch), false)
 
 #endif

@@ -5,6 +5,8 @@
 
 #include <stdint.h>
 
+#define MK_E2M1_VALUES 0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6
+
 typedef struct {
     _Alignas(32) uint8_t low_bytes[16];
     uint8_t high_bytes[16];

@@ -51,6 +51,4 @@ MK_INLINE vf vf_from_e4m3(const mk_e4m3_part parts[2], int v) {
     return vf_load_f16((const uint16_t *)&parts[v % 2] + v / 2 * MK_LANES);
 }
 
-MK_INLINE vf vf_from_ints(vi x) { return __builtin_convertvector(x, vf); }
-
 #endif
