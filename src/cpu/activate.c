@@ -5,6 +5,11 @@
 
 #include "math/curves.h"
 
+/* Calls a function of math/curves.h. The usual curve is spared the tests for the others. */
+#define BY_CURVE(function, curve, ...)                                                             \
+    ((curve) == MK_SWISH ? function(MK_SWISH, false, __VA_ARGS__)                                  \
+                         : function(curve, false, __VA_ARGS__))
+
 typedef struct {
     vf gate[MK_BLOCK_VECTORS], up[MK_BLOCK_VECTORS];
 } halves;
@@ -31,7 +36,7 @@ MK_INLINE void activate_row(mk_type type, const mk_activate_args *args, int64_t 
         load_halves(type, &recipe, args->y.cols, mk_row(&args->x, row), col, &h);
         for (int v = 0; v < MK_BLOCK_VECTORS; v++) {
             mk_clamp_halves(&recipe, &h.gate[v], &h.up[v]);
-            y[v] = mk_activate(recipe.curve, false, &recipe, h.gate[v], h.up[v]) * weight;
+            y[v] = BY_CURVE(mk_activate, recipe.curve, &recipe, h.gate[v], h.up[v]) * weight;
         }
         if (args->scales.data) {
             mk_quantize_block(y, &args->y, &args->scales, row, col, length);
@@ -62,8 +67,8 @@ MK_INLINE void differentiate_row(mk_type type, const mk_activate_args *args, int
         load_halves(type, &recipe, args->y.cols, mk_row(&args->x, row), col, &h);
         mk_load_block(type, mk_row(&args->y, row), col, length, grad);
         for (int v = 0; v < MK_BLOCK_VECTORS; v++) {
-            mk_activation_grads grads = mk_activate_backward(recipe.curve, false, &recipe, grad[v],
-                                                             h.gate[v], h.up[v], weight);
+            mk_activation_grads grads = BY_CURVE(mk_activate_backward, recipe.curve, &recipe,
+                                                 grad[v], h.gate[v], h.up[v], weight);
             h.gate[v] = grads.gate;
             h.up[v] = grads.up;
             grad_weight += grads.weight;

@@ -63,7 +63,8 @@ MK_INLINE void load_tile(mk_type type, const mk_cast_args *args, const mk_cast_t
 }
 
 static void quantize_tiles(int64_t begin, int64_t end, const void *argument, void *scratchpad) {
-    const mk_cast_args *args = argument;
+    /* A copy, which no store to the scratchpad can change. */
+    const mk_cast_args copy = *(const mk_cast_args *)argument, *args = &copy;
     vf *values = scratchpad;
     for (int64_t index = begin; index < end; index++) {
         mk_cast_tile tile = mk_cast_tile_at(args, index);

@@ -221,23 +221,26 @@ static void take_given(router *r, shortlist *list) {
 
 static void weigh_and_store(const router *r, const shortlist *list) {
     const mk_route_args *args = r->args;
+    /* Copies, or each store would have them read again. */
+    const mk_tile tile = r->tile;
+    const mk_matrix all_ids = args->ids, all_weights = args->weights;
     bool ranks_are_logits = !args->by_score && !args->given_ids.data;
     vf logits[MOEKIT_MAX_TOP_K], shares[MOEKIT_MAX_TOP_K];
     for (int slot = 0; slot < args->top_k; slot++) {
         logits[slot] = ranks_are_logits ? mk_key_of_rank(list->ranks[slot])
-                                        : mk_gather_logits(&args->logits, r->tile, list->ids[slot]);
+                                        : mk_gather_logits(&args->logits, tile, list->ids[slot]);
     }
     mk_slot_shares(&args->rule, r->softmax, args->top_k, logits, shares);
     mk_lanes padding = {0};
-    for (int lane = 0; args->mask.data && lane < r->tile.count; lane++)
-        padding.i[lane] = mk_is_padding(&args->mask, r->tile.first + lane);
+    for (int lane = 0; args->mask.data && lane < tile.count; lane++)
+        padding.i[lane] = mk_is_padding(&args->mask, tile.first + lane);
     for (int slot = 0; slot < args->top_k; slot++) {
         mk_lanes ids = {.ints = vi_select(padding.ints > 0, vi_set(MK_NO_EXPERT), list->ids[slot])};
         vf weight = vf_select(r->has_nan, vf_set(NAN), shares[slot] * args->rule.scale);
         mk_lanes weights = {.floats = vf_select(ids.ints < 0, vf_set(0), weight)};
-        for (int lane = 0; lane < r->tile.count; lane++) {
-            mk_ints(&args->ids, r->tile.first + lane)[slot] = ids.i[lane];
-            mk_floats(&args->weights, r->tile.first + lane)[slot] = weights.f[lane];
+        for (int lane = 0; lane < tile.count; lane++) {
+            mk_ints(&all_ids, tile.first + lane)[slot] = ids.i[lane];
+            mk_floats(&all_weights, tile.first + lane)[slot] = weights.f[lane];
         }
     }
 }
