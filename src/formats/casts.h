@@ -28,15 +28,15 @@ MK_INLINE void mk_encode_group(mk_type type, const mk_weight_cast_args *args, in
                                int32_t line, int32_t group) {
     const mk_weights *w = &args->codes;
     const int64_t first = (int64_t)group << w->group_shift;
-    mk_group_to_encode g = {mk_line_of(&args->values, expert, line) + first * mk_size(type),
-                            (uint8_t *)mk_line_of(w, expert, line) +
-                                mk_code_bytes(w->format, first),
-                            (int32_t)mk_min(w->inputs - first, (int64_t)1 << w->group_shift),
-                            group,
-                            w->scales.data ? mk_scale_row_of(w, expert, line) : w->scales,
-                            mk_zero_points_of_line(w, expert, line),
-                            mk_global_scale(w, expert),
-                            0};
+    mk_group_to_encode g = {
+        mk_line_of(&args->values, expert, line) + first * mk_size(type),
+        (uint8_t *)mk_line_of(w, expert, line) + mk_code_bytes(w->format, first),
+        (int32_t)mk_min(w->inputs - first, (int64_t)1 << w->group_shift),
+        group,
+        mk_traits(w->format).scale_types ? mk_scale_row_of(w, expert, line) : w->scales,
+        mk_zero_points_of_line(w, expert, line),
+        mk_global_scale(w, expert),
+        0};
     for (int32_t i = 0; i < g.count; i++)
         g.largest = mk_larger_magnitude(g.largest, mk_load_float(type, g.values, i));
 #define MK_FORMAT(name, scale, values, encode, ...)                                                \
