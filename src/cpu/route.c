@@ -127,15 +127,15 @@ static void mark_eligible_groups(router *r, shortlist *list, vi *groups) {
 static void choose(router *r, shortlist *list) {
     const mk_route_args *args = r->args;
     vi eligible[MOEKIT_MAX_GROUPS + BUNDLE];
-    const bool has_groups = args->groups > 1;
-    if (has_groups) mark_eligible_groups(r, list, eligible);
+    if (args->groups > 1) mark_eligible_groups(r, list, eligible);
     clear(list, args->top_k);
     int size = args->experts / args->groups;
     for (int start = 0; start < args->experts; start += CHUNK) {
         int count = rank_chunk(r, start);
-        for (int i = 0; has_groups && i < count;) {
+        for (int i = 0; args->groups > 1 && i < count;) {
             int group = (start + i) / size, end = (int)mk_min((group + 1) * size - start, count);
             for (; i < end; i++)
+                // NOLINTNEXTLINE(clang-analyzer-core*): every group was marked
                 r->ranks[i] = vi_select(eligible[group], r->ranks[i], vi_set(MK_RANK_NONE));
         }
         offer(list, r->ranks, start, count);
