@@ -1,4 +1,4 @@
-"""Making moekit known to transformers, and recorded ids to PyTorch, whichever is imported first."""
+"""Making moekit known to transformers, PEFT and PyTorch, whichever is imported first."""
 
 from __future__ import annotations
 
@@ -10,7 +10,11 @@ from types import ModuleType
 from typing import Any
 
 _MODELS = "transformers.modeling_utils"
-_FOLLOWERS = {"torch": "moekit._transformers.routes.ids", _MODELS: "moekit._transformers.selection"}
+_FOLLOWERS = {
+    "torch": "moekit._transformers.routes.ids",
+    _MODELS: "moekit._transformers.selection",
+    "peft.tuners.tuners_utils": "moekit._transformers.adapters",
+}
 
 
 def register() -> None:
@@ -45,5 +49,5 @@ class _Finder:
 def register_once_imported() -> None:
     for name in _FOLLOWERS.keys() & sys.modules.keys():
         _try_to_follow(name)
-    if _MODELS not in sys.modules:
+    if _FOLLOWERS.keys() - sys.modules.keys():
         sys.meta_path.insert(0, _Finder())

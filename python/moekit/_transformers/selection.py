@@ -17,6 +17,7 @@ from transformers.modeling_utils import PreTrainedModel
 from moekit._transformers import experts, overrides
 from moekit._transformers.layers import Layer, is_llama4, layers_of, uses_interface
 from moekit._transformers.model import is_patched, patch_layers
+from moekit._transformers.packed import is_packed
 from moekit._transformers.settings import NAME, OwnConfig, shared_config
 
 
@@ -74,6 +75,15 @@ def _get_experts_implementation(stock: Callable[..., Any], model: Any, /) -> Any
 def _set_experts_implementation(
     stock: Callable[..., Any], model: Any, /, experts_implementation: Any
 ) -> None:
+    names = experts_implementation
+    names = list(names.values()) if isinstance(names, dict) else [names]
+    if any(map(is_packed, model.modules())):
+        if others := [name for name in names if name != NAME]:
+            raise ValueError(
+                f"experts_implementation: expected {NAME!r}, as nothing else runs this model's "
+                f"packed experts, got {others[0]!r}"
+            )
+        experts_implementation = NAME
     stock(model, experts_implementation)
     if experts_implementation == NAME:  # which the config of a Llama 4 does not take
         _patch_the_rest(layers_of(model))

@@ -126,7 +126,7 @@ def _is_in(work: str, name: str) -> bool:
 
 def _check(name: str, model: Any, logits: Tensor, expected: Tensor, tokens: Tensor) -> None:
     if any(map(is_packed, model.modules())):
-        switch_off(decoded := _twin(model, "grouped_mm"))
+        switch_off(decoded := _twin(model, "moekit"))
         with expanding(decoded):
             expected = _last_logits(decoded, tokens)
     if not check.divergence(logits, expected) <= check.MOST_DIVERGENCE[torch.bfloat16]:

@@ -1,0 +1,71 @@
+"""One of two processes that train a packed model under DDP and FSDP2, beside one on its own."""
+
+import sys
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from small_models import random_tokens
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+import moekit
+
+
+def step(model, tokens):
+    output = model(input_ids=tokens, labels=tokens, use_cache=False)
+    output.loss.backward()
+    gradients = [p.grad for p in model.parameters() if p.requires_grad]
+    return output.logits, [g.full_tensor() if isinstance(g, DTensor) else g for g in gradients]
+
+
+def sharded(model, **options):
+    for part in *model.model.layers, model:
+        fully_shard(part, mesh=dist.init_device_mesh("cpu", (2,)), **options)
+    return model
+
+
+def main(folder, rank):
+    store = f"file://{folder}/store"
+    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
+    torch.manual_seed(0)
+    tokens = random_tokens()
+
+    def load():
+        return moekit.load(folder / "floats", quantize="nvfp4")
+
+    alone = load()
+    expected = step(alone, tokens)
+
+    model = DistributedDataParallel(load())
+    with mock.patch.object(dist, "_broadcast_coalesced", wraps=dist._broadcast_coalesced) as sent:
+        assert_close(step(model, tokens), expected)
+    assert all(t.dtype != torch.uint8 for call in sent.call_args_list for t in call.args[1])
+
+    model = sharded(load())
+    for name, part in model.named_parameters():
+        assert len(part.to_local()) <= (len(part) + 1) // 2, name
+    assert not [name for name, _ in model.named_buffers() if "experts" in name]
+    assert_close(step(model, tokens), expected)
+    whole = StateDictOptions(full_state_dict=True)
+    assert_close(get_model_state_dict(model, options=whole), alone.state_dict(), rtol=0, atol=0)
+    set_model_state_dict(model, alone.state_dict(), options=whole)
+
+    model, halved = sharded(load(), mp_policy=MixedPrecisionPolicy(torch.bfloat16)), load()
+    for part in halved.parameters():  # the policy leaves buffers as they are
+        part.data = part.data.bfloat16() if part.requires_grad else part.data
+    assert torch.equal(step(model, tokens)[0], step(halved, tokens)[0])
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
