@@ -9,7 +9,7 @@
 #include "harness.h"
 
 /* Emulated instructions keep their vectors on the stack. */
-enum { STACK_BYTES = 64 << 10, EMULATED_STACK_BYTES = 112 << 10, GUARD_BYTES = 256 << 10 };
+enum { STACK_BYTES = 72 << 10, EMULATED_STACK_BYTES = 112 << 10, GUARD_BYTES = 256 << 10 };
 
 static char *guard;
 

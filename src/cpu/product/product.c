@@ -25,12 +25,14 @@ _Static_assert(MK_STATE_BYTES % 64 == 0, "the sums are aligned");
 MK_FITS_STATE(float[2 * MK_WIDEST_TILE]);
 
 typedef struct {
-    int32_t expert, first, count;
-    int32_t rows_before;    /* in the batch */
-    int32_t runs_before;    /* of its expert, in the batch */
-    int32_t runs_of_expert; /* set for the first of them */
+    int32_t expert, first;
+    int16_t count;
+    int16_t rows_before;    /* in the batch */
+    int16_t runs_before;    /* of its expert, in the batch */
+    int16_t runs_of_expert; /* set for the first of them */
     const mk_microkernel *microkernel;
 } run;
+_Static_assert(MK_BATCH_ROWS <= INT16_MAX, "counts are short, as a batch lies on the stack");
 
 typedef struct {
     const mk_product *product;
@@ -211,7 +213,10 @@ void MK_SIMD(mk_cpu_product)(mk_call *call, const mk_product *product) {
             if (b.run_count == BATCH_RUNS || b.rows + count > MK_BATCH_ROWS) run_batch(call, &b);
             const int32_t before = (int32_t)mk_min(done / length, b.run_count);
             run *r = &b.runs[b.run_count++];
-            *r = (run){expert, group.first + (int32_t)done, count, b.rows, before, 0, microkernel};
+            *r = (run){expert,          group.first + (int32_t)done,
+                       (int16_t)count,  (int16_t)b.rows,
+                       (int16_t)before, 0,
+                       microkernel};
             r[-before].runs_of_expert++;
             b.rows += count;
             b.sums_rows = (int32_t)mk_max(b.sums_rows, mk_round_up(count, microkernel->row_step));
