@@ -1,6 +1,7 @@
 """Writing quantised checkpoints in the layouts that models ship in."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -82,7 +83,10 @@ def _calibrate(linear):
 
 @torch.no_grad()
 def by_compressed_tensors(model, preset, folder):
-    """Saves the model as that package packs it, and leaves it with what the package unpacks."""
+    """Saves the model as that package packs it, and leaves it with what the package unpacks.
+
+    `preset` is a name, or the settings of the experts' weights and of the attention's.
+    """
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
@@ -90,7 +94,11 @@ def by_compressed_tensors(model, preset, folder):
     for _, view in views.values():
         linears.append(torch.nn.Linear(*view.shape[::-1], bias=False, device="meta"))
         linears[-1].weight = torch.nn.Parameter(view.clone())
-    apply_quantization_config(linears, QuantizationConfig(config_groups={preset: ["Linear"]}))
+    groups = {preset: ["Linear"]} if isinstance(preset, str) else {}
+    for kind, weights in zip(("experts", "self_attn"), () if groups else preset, strict=False):
+        targets = [str(place) for place, path in enumerate(views) if kind in path]
+        groups[kind] = {"targets": targets, "weights": weights}
+    apply_quantization_config(linears, QuantizationConfig(config_groups=groups))
     for linear in linears:
         _calibrate(linear)
     compressor = ModelCompressor.from_pretrained_model(linears)
@@ -103,6 +111,15 @@ def by_compressed_tensors(model, preset, folder):
     model.config.save_pretrained(folder)
     save_file(tensors, Path(folder) / "model.safetensors")
     compressor.update_config(folder)
+    if not isinstance(preset, str):
+        stated = json.loads((Path(folder) / "config.json").read_text())["quantization_config"]
+        for group in stated["config_groups"].values():
+            group["targets"] = [
+                path
+                for place, path in enumerate(views)
+                if any(re.fullmatch(t.removeprefix("re:"), str(place)) for t in group["targets"])
+            ]
+        rewrite(folder, lambda *_: None, stated)
 
     compressor.decompress_model(linears)
     for (_, view), linear in zip(views.values(), linears, strict=True):

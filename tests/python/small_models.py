@@ -87,7 +87,7 @@ ROUTER_KINDS = "qwen3_moe", "gpt_oss", "deepseek_v3"
 
 @torch.no_grad()
 def small_model(family, device="cpu", **changes):
-    config = AutoConfig.for_model(family, **COMMON | FAMILIES[family] | changes)
+    config = AutoConfig.for_model(family, **COMMON | FAMILIES.get(family, {}) | changes)
     model = AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     # The default values are so small, or zero, that the experts would hardly show in the logits.
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:

@@ -77,7 +77,7 @@ def test_shipped_layouts_match_the_model_that_transformers_expands(tmp_path, dev
 
 @pytest.mark.parametrize(
     "preset",
-    ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8A16", "W4A16", "W4A16_ASYM", "MXFP4A16", "NVFP4"],
+    "FP8 FP8_DYNAMIC FP8_BLOCK MXFP8A16 W4A16 W4A16_ASYM W4A8 W4AFP8 MXFP4A16 NVFP4".split(),  # noqa: SIM905
 )
 def test_what_compressed_tensors_packs(tmp_path, preset):
     twin = small_model("mixtral", **WIDE | dict(intermediate_size=256, num_local_experts=3))
@@ -167,8 +167,10 @@ def test_a_packed_model_is_small_and_stays_packed(tmp_path):
     halved = moekit.patch(copy.deepcopy(model).bfloat16(), batch_invariant=True)
     assert torch.equal(packed_experts(halved)[0].down_proj.expand(torch.float32, False), before)
     tokens = random_tokens()
-    expected = model(tokens).logits
-    assert (halved(tokens).logits - expected).norm() < 0.2 * expected.norm()
+    with moekit.record(model) as routes:
+        expected = model(tokens).logits
+    with moekit.replay(halved, routes):  # or a near tie would decide the difference
+        assert (halved(tokens).logits - expected).norm() < 0.02 * expected.norm()
     experts = packed_experts(model)[0]
     given = torch.randn(5, 128), *moekit.route(torch.randn(5, 8), 2)
     assert torch.equal(
@@ -229,7 +231,7 @@ FIRST = "model.layers.0.mlp.experts.0.down_proj.weight"
             lambda t: {FIRST: t, f"{FIRST}_g_idx": torch.arange(256)},
             rf"{FIRST}_g_idx: .* further",
         ),
-        (FIRST, lambda t: {}, "experts.down_proj: the checkpoint has no matrix for expert 0"),
+        (FIRST, lambda t: {}, f"{FIRST}: the checkpoint lacks this tensor"),
         (
             FIRST,
             lambda t: {FIRST: t.float()},
@@ -257,10 +259,15 @@ def test_other_refusals(tmp_path):
         moekit.load(folder, intermediate_size=32)
     with pytest.raises(ValueError, match=r"w2\.weight: cannot be quantised as mxfp4 .* got 48"):
         moekit.load(save(small_model("mixtral"), tmp_path / "plain"), quantize="mxfp4")
-    eight_bits = {"config_groups": {"all": {"weights": {"type": "int", "num_bits": 8}}}}
+    with pytest.raises(ValueError, match="quantize: expected a format with group"):
+        moekit.load(folder, group=64)
+    rotated = {"quant_method": "quark", "algo_config": [{"name": "rotation"}]}
     for config, words in [
-        ({"quant_method": "gptq"}, "the method 'gptq'"),
-        ({"quant_method": "compressed-tensors"} | eight_bits, "int8 weights"),
+        ({"quant_method": "hqq"}, "the method 'hqq'"),
+        ({"quant_method": "awq", "version": "GEMV"}, "awq's layout 'gemv'"),
+        ({"quant_method": "quark", "all": {"weight": {"dtype": "int4"}}}, "Quark's int4"),
+        ({"group_size": 64, "bits": 4}, "MLX's layout"),
+        (rotated, "transformed weights"),
     ]:
         with pytest.raises(
             ValueError, match=rf"^model\.layers\.0\..*_blocks: expected .* got {words}"

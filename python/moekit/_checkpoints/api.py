@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, Literal
 
 from moekit._core.formats import QUANTIZABLE
 from moekit._ops.weights import Format
@@ -11,19 +11,31 @@ from moekit._transformers.api import patch
 
 
 def load(
-    name_or_folder: str | os.PathLike[str], quantize: Format | None = None, **options: Any
+    name_or_folder: str | os.PathLike[str],
+    quantize: Format | None = None,
+    *,
+    group: int | Literal["row", "tensor"] | None = None,
+    zero_points: bool = False,
+    quantize_tokens: bool = False,
+    batch_invariant: bool = False,
+    **options: Any,
 ) -> Any:
-    """A patched transformers language model, whose quantised experts stay as they are stored.
+    """A patched transformers model, whose quantised experts stay as they are stored.
 
-    Other quantised layers are expanded. `quantize` packs experts that are floats as they are read,
-    as `quantize_weights` does. `options` are those of `from_pretrained`.
+    It has the class that the checkpoint names. A GGUF file is given by its path, or as `gguf_file`.
+    Other quantised layers are expanded. `quantize`, `group` and `zero_points` round the experts as
+    they are read, as `quantize_weights` does. The other two are `patch`'s, and `options` are those
+    of `from_pretrained`. A tensor that is missing raises ValueError.
     """
     if quantize is not None and quantize not in QUANTIZABLE:
         names = ", ".join(map(repr, QUANTIZABLE))
         raise ValueError(f"quantize: expected None or one of {names}, got {quantize!r}")
-    from moekit._checkpoints import loading
+    if quantize is None and (group is not None or zero_points):
+        raise ValueError("quantize: expected a format with group or zero_points, got None")
+    from moekit._checkpoints import loading, packing
 
     options.setdefault("use_kernels", False)  # a hub kernel may replace a whole MoE block
-    loaded = loading.load(os.fspath(name_or_folder), quantize, options)
-    patch(loaded[0] if options.get("output_loading_info") else loaded)
-    return loaded
+    rounding = packing.Rounding(quantize, group, zero_points) if quantize else None
+    model, report = loading.load(os.fspath(name_or_folder), rounding, options)
+    patch(model, batch_invariant, quantize_tokens)
+    return (model, report) if options.get("output_loading_info") else model

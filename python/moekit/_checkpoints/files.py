@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ _DTYPES = {
     "I8": torch.int8,
     "I32": torch.int32,
 }
+_OPEN_FILES = 4
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,12 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
     read: Callable[[], Tensor]
+    encoding: str = ""
+    """What `read` decodes, if the file holds codes that moekit's kernels cannot run."""
+
+    def changed(self, change: Callable[[Tensor], Tensor]) -> Stored:
+        shape = tuple(change(self.get(meta=True)).shape)
+        return replace(self, shape=shape, read=lambda: change(self.read()).contiguous())
 
     def get(self, meta: bool) -> Tensor:
         if not meta:
@@ -50,33 +59,51 @@ class Lazy:
         return self.read()[index]
 
 
-def _find_files(name: str, variant: str | None, hub: dict[str, Any]) -> list[str]:
-    def find(start: str, end: str) -> str | None:
-        file = ".".join(filter(None, (start, variant, end)))
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+def _find(name: str, parts: tuple[str | None, ...], hub: dict[str, Any]) -> str | None:
+    file = ".".join(filter(None, parts))
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
 
-    if single := find("model", "safetensors"):
+
+def _index(name: str, variant: str | None, hub: dict[str, Any]) -> str | None:
+    return _find(name, ("model.safetensors.index", variant, "json"), hub)
+
+
+def has_byte_order_mark(name: str, variant: str | None, hub: dict[str, Any]) -> bool:
+    """Some editors put one in an index, which transformers then cannot read."""
+    index = _index(name, variant, hub)
+    return index is not None and Path(index).read_bytes().startswith(codecs.BOM_UTF8)
+
+
+def _find_files(name: str, variant: str | None, hub: dict[str, Any]) -> list[str]:
+    if single := _find(name, ("model", variant, "safetensors"), hub):
         return [single]
-    if not (index := find("model.safetensors.index", "json")):
+    if not (index := _index(name, variant, hub)):
         return []
-    shards = sorted(set(json.loads(Path(index).read_text())["weight_map"].values()))
+    try:
+        shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{index}: expected JSON with a weight_map ({error!r})") from error
     return cached_files(name, shards, **hub) or []
 
 
-def _stored(file: Any, name: str) -> Stored:
-    header = file.get_slice(name)
-    return Stored(
-        name, tuple(header.get_shape()), header.get_dtype(), lambda: file.get_tensor(name)
-    )
+def _open(path: str) -> Any:
+    try:  # without a mapping, whose pages would count as the process's until the end
+        return safe_open(path, framework="pt", backend="pread")
+    except SafetensorError as error:
+        raise ValueError(f"{path}: {error}") from error
 
 
 def list_tensors(name: str, variant: str | None, hub: dict[str, Any]) -> dict[str, Stored]:
     """Empty if the checkpoint is not in safetensors."""
-    tensors: dict[str, Stored] = {}
-    for path in _find_files(name, variant, hub):
-        try:  # without a mapping, whose pages would count as the process's until the end
-            file = safe_open(path, framework="pt", backend="pread")
-        except SafetensorError as error:
-            raise ValueError(f"{path}: {error}") from error
-        tensors |= {key: _stored(file, key) for key in file.keys()}  # noqa: SIM118 (not a dict)
-    return tensors
+    opened = lru_cache(_OPEN_FILES)(_open)  # there may be more shards than file descriptors
+
+    def stored(path: str, key: str) -> Stored:
+        header = opened(path).get_slice(key)
+        shape = tuple(header.get_shape())
+        return Stored(key, shape, header.get_dtype(), lambda: opened(path).get_tensor(key))
+
+    return {
+        key: stored(path, key)
+        for path in _find_files(name, variant, hub)
+        for key in opened(path).keys()  # noqa: SIM118 (not a dict)
+    }

@@ -2,41 +2,35 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
-from copy import deepcopy
 from functools import partial
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    GenerationConfig,
-)
+from transformers import GenerationConfig
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
+from transformers.utils import find_adapter_config_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from moekit._checkpoints.files import Lazy, list_tensors
-from moekit._checkpoints.matrices import Matrix, find_matrices
-from moekit._checkpoints.packing import Sources, pack_experts
-from moekit._ops.weights import Format
+from moekit._checkpoints.classes import for_hub, open_config
+from moekit._checkpoints.files import Lazy, has_byte_order_mark, list_tensors
+from moekit._checkpoints.layouts import find_matrices
+from moekit._checkpoints.matrices import Matrix, Sources
+from moekit._checkpoints.packing import Rounding, pack_experts
+from moekit._checkpoints.places import check_experts
+from moekit._checkpoints.schemes import Scheme
 
 _METHOD = "moekit"
-_HUB_OPTIONS = (
-    "cache_dir",
-    "force_download",
-    "local_files_only",
-    "proxies",
-    "revision",
-    "subfolder",
-    "token",
-)
-_OF_MODEL_ALONE = "dtype", "torch_dtype", "attn_implementation", "experts_implementation"
-_REFUSED = "quantization_config", "distributed_config", "tp_plan", "state_dict", "gguf_file"
+_REFUSED = "quantization_config", "distributed_config", "tp_plan", "state_dict"
+_NAMES_SHOWN = 3
+
+Loaded = tuple[Any, dict[str, Any]]
+"""A model, and transformers' report of how it was loaded."""
 
 
 class PackingConfig(QuantizationConfigMixin):
@@ -67,80 +61,125 @@ def _take_quantization(config: Any) -> dict[str, Any]:
     return dict(given[0] or given[1] or {})
 
 
-def _fill_state(
-    state: dict[str, Lazy],
-    sources: Sources,
-    quantize: Format | None,
-    key_mapping: Any,
-    model: Any,
-    dtype: torch.dtype,
-) -> None:
-    state |= pack_experts(model, sources, quantize, key_mapping)
-    for name, source in sources.items():
+def _lazily(sources: Sources, dtype: torch.dtype) -> dict[str, Lazy]:
+    for source in sources.values():
         if isinstance(source, Matrix):
             source.check()
-        state[name] = Lazy(
-            partial(source.expand, dtype) if isinstance(source, Matrix) else source.read
-        )
+    return {
+        name: Lazy(partial(source.expand, dtype) if isinstance(source, Matrix) else source.read)
+        for name, source in sources.items()
+    }
 
 
-def _open_config(name: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The config, with the options that change it applied, and those that remain for the model."""
-    kept = {key: options[key] for key in _OF_MODEL_ALONE if key in options}
-    rest = {key: value for key, value in options.items() if key not in kept}
-    config = rest.pop("config", name)
-    if hasattr(config, "get_text_config"):
-        return deepcopy(config), kept | rest
-    config, rest = AutoConfig.from_pretrained(config, return_unused_kwargs=True, **rest)
-    return config, kept | rest
-
-
-def _for_hub(options: dict[str, Any]) -> dict[str, Any]:
-    return {key: options[key] for key in _HUB_OPTIONS if key in options}
+def _from_state(
+    name: str, model_class: Any, config: Any, state: dict[str, Lazy], options: dict[str, Any]
+) -> Loaded:
+    if "generation_config" not in options:
+        with suppress(OSError):  # there is none
+            generation = GenerationConfig.from_pretrained(name, **for_hub(options))
+            options = options | {"generation_config": generation}
+    model, report = model_class.from_pretrained(None, config=config, state_dict=state, **options)
+    model.name_or_path = model.config.name_or_path = name
+    return model, report
 
 
 def _load_packed(
-    name: str, config: Any, sources: Sources, quantize: Format | None, options: dict[str, Any]
-) -> Any:
+    name: str,
+    model_class: Any,
+    config: Any,
+    sources_for: Callable[[Any], Sources],
+    rounding: Rounding | None,
+    options: dict[str, Any],
+) -> Loaded:
+    """`sources_for` takes the model, while its parameters are meta tensors."""
     if refused := next((key for key in _REFUSED if options.get(key) is not None), None):
         raise ValueError(f"{refused}: cannot be used with packed experts")
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(f"{name}: expected a causal language model, got a {config.model_type}")
-
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if model_class.config_class is config.sub_configs.get("text_config"):
-        config = config.get_text_config()
-    if "generation_config" not in options:
-        with suppress(OSError):  # there is none
-            options["generation_config"] = GenerationConfig.from_pretrained(
-                name, **_for_hub(options)
-            )
     state: dict[str, Lazy] = {}
-    prepare = partial(_fill_state, state, sources, quantize, options.get("key_mapping"))
-    loaded = model_class.from_pretrained(
-        None,
-        config=config,
-        state_dict=state,
-        quantization_config=PackingConfig(prepare),
-        **options,
-    )
-    model = loaded[0] if options.get("output_loading_info") else loaded
-    model.name_or_path = model.config.name_or_path = name
-    return loaded
+
+    def fill_state(model: Any, dtype: torch.dtype) -> None:
+        sources = sources_for(model)
+        state.update(pack_experts(model, sources, rounding, options.get("key_mapping"), dtype))
+        state.update(_lazily(sources, dtype))
+
+    packing = {"quantization_config": PackingConfig(fill_state)}
+    return _from_state(name, model_class, config, state, options | packing)
 
 
-def load(name: str, quantize: Format | None, options: dict[str, Any]) -> Any:
-    """What `from_pretrained` returns. The model is not patched yet."""
-    hub = _for_hub(options)
-    if tensors := list_tensors(name, options.get("variant"), hub):
-        config, rest = _open_config(name, options)
-        matrices, others = find_matrices(tensors, _take_quantization(config))
-        if matrices or quantize:
-            rest.setdefault("dtype", rest.pop("torch_dtype", None))
-            if rest["dtype"] in (None, "auto"):
-                largest = max(others.values(), key=lambda stored: prod(stored.shape))
-                rest["dtype"] = config.dtype or largest.get(meta=True).dtype
-            return _load_packed(name, config, matrices | others, quantize, rest | hub)
-    elif quantize:
+def _given_dtype(options: dict[str, Any]) -> Any:
+    older = options.pop("torch_dtype", None)
+    dtype = options.get("dtype") or older
+    return None if dtype == "auto" else dtype
+
+
+def _load_gguf(name: str, rounding: Rounding | None, options: dict[str, Any]) -> Loaded:
+    from moekit._checkpoints.gguf import configs, files, tensors
+
+    file = files.GgufFile(files.find(name, options.pop("gguf_file", None), for_hub(options)))
+    if options.get("config") is None:
+        options["config"] = configs.config_of(file)
+    model_class, config, rest = open_config(name, options, text_only=True)
+    rest["dtype"] = _given_dtype(rest) or torch.bfloat16
+    rest.setdefault("generation_config", configs.generation_config_of(file, config))
+    _take_quantization(config)
+    sources_for = partial(tensors.sources_for, file)
+    return _load_packed(name, model_class, config, sources_for, rounding, rest)
+
+
+def _load_folder(name: str, rounding: Rounding | None, options: dict[str, Any]) -> Loaded:
+    where = name, options.get("variant"), for_hub(options)
+    model_class, config, rest = open_config(name, options)
+    if tensors := list_tensors(*where):
+        matrices, others = find_matrices(tensors, Scheme(_take_quantization(config)))
+        sources = matrices | others
+        check_experts(sources)
+        if matrices or rounding or has_byte_order_mark(*where):
+            largest = max(others.values(), key=lambda stored: prod(stored.shape))
+            rest["dtype"] = _given_dtype(rest) or config.dtype or largest.get(meta=True).dtype
+            if not (matrices or rounding):
+                return _from_state(name, model_class, config, _lazily(sources, rest["dtype"]), rest)
+            return _load_packed(name, model_class, config, lambda _: sources, rounding, rest)
+    elif rounding:
         raise ValueError(f"quantize: expected a checkpoint in safetensors, but {name!r} has none")
-    return AutoModelForCausalLM.from_pretrained(name, **options)
+    return model_class.from_pretrained(name, config=config, **rest)  # type: ignore[no-any-return]
+
+
+def _require(name: str, keys: Any, problem: str) -> None:
+    if keys:
+        more = f" and {len(keys) - _NAMES_SHOWN} more" if len(keys) > _NAMES_SHOWN else ""
+        raise ValueError(f"{', '.join(sorted(keys)[:_NAMES_SHOWN])}{more}: {problem} {name!r}")
+
+
+def _load_with_adapter(
+    name: str, settings: str, rounding: Rounding | None, options: dict[str, Any]
+) -> Loaded:
+    hub, adapter = for_hub(options), options.pop("adapter_name", "default")
+    hub |= options.pop("adapter_kwargs", None) or {}
+    base = name
+    if not Path(settings).with_name("config.json").exists():
+        base = json.loads(Path(settings).read_bytes())["base_model_name_or_path"]
+        options = {k: v for k, v in options.items() if k not in ("revision", "subfolder")}
+    model, report = _load_whole(base, rounding, options)
+    found = model.load_adapter(name, adapter_name=adapter, adapter_kwargs=hub)
+    _require(name, getattr(found, "missing_keys", ()), "missing from the adapter")
+    _require(name, getattr(found, "unexpected_keys", ()), "the model has no place for these of")
+    return model, report
+
+
+def _is_gguf(name: str, options: dict[str, Any]) -> bool:
+    return bool(options.get("gguf_file")) or (name.endswith(".gguf") and not Path(name).is_dir())
+
+
+def _load_whole(name: str, rounding: Rounding | None, options: dict[str, Any]) -> Loaded:
+    read = _load_gguf if _is_gguf(name, options) else _load_folder
+    model, report = read(name, rounding, options | {"output_loading_info": True})
+    _require(name, report["missing_keys"], "missing from")  # transformers would make them up
+    return model, report
+
+
+def load(name: str, rounding: Rounding | None, options: dict[str, Any]) -> Loaded:
+    """The model is not patched yet."""
+    if not _is_gguf(name, options):
+        hub = for_hub(options) | (options.get("adapter_kwargs") or {})
+        if settings := find_adapter_config_file(name, **hub):
+            return _load_with_adapter(name, settings, rounding, dict(options))
+    return _load_whole(name, rounding, options)

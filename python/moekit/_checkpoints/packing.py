@@ -2,52 +2,37 @@
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from moekit._checkpoints.files import Lazy, Stored
-from moekit._checkpoints.matrices import Matrix
+from moekit._checkpoints.matrices import Matrix, Source, Sources
+from moekit._checkpoints.places import OF_ONE_EXPERT, Places, locate
 from moekit._ops.weights import Format, QuantizedWeights, quantize_weights
-from moekit._transformers.layers import is_experts, uses_interface
+from moekit._transformers.layers import is_experts
 from moekit._transformers.packed import Packed, parts_of
 
-Sources: TypeAlias = dict[str, Matrix | Stored]
-"""By the names that they have, or would have as floats."""
-
-_OF_ONE_EXPERT = re.compile(r"(.*experts)\.(\d+)\.(\w+)\.weight")
-_OTHER_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_FINAL = "int4", "mxfp4", "nvfp4"  # rounding these again would add error and save nothing
 
 
-def _locate(model: Any, sources: Sources, key_mapping: Any) -> dict[str, dict[int | None, str]]:
-    """For each place in the model, the names of its sources: by expert, or under None a stack."""
-    transforms = get_model_conversion_mapping(model, key_mapping)
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    parameters = model.state_dict()
+@dataclass(frozen=True)
+class Rounding:
+    """The arguments of `quantize_weights`."""
 
-    @cache
-    def place_of(name: str) -> str:
-        """Empty if transformers would also rearrange the tensor."""
-        found = rename_source_key(name, renamings, converters, model.base_model_prefix, parameters)
-        return "" if found[1] else found[0]
+    format: Format
+    group: Any = None
+    zero_points: bool = False
 
-    places: defaultdict[str, dict[int | None, str]] = defaultdict(dict)
-    for name in sources:
-        if match := _OF_ONE_EXPERT.fullmatch(name):
-            module = place_of(f"{match[1]}.down_proj").removesuffix("down_proj")
-            places[module + _OTHER_NAMES.get(match[3], match[3])][int(match[2])] = name
-        else:
-            places[place_of(name)][None] = name
-    return places
+    def __call__(self, matrices: Tensor) -> QuantizedWeights:
+        return quantize_weights(matrices, self.format, self.group, zero_points=self.zero_points)
+
+    def keeps(self, source: Source) -> bool:
+        return isinstance(source, Matrix) and self == Rounding(source.format)
 
 
 @dataclass
@@ -89,57 +74,79 @@ def _as_stored(matrices: list[Matrix], transposed: bool) -> _Stack:
                 f"{other.name}: expected the shapes and types of {first.name} and its scales, "
                 f"{first.signature}, got {other.signature}"
             )
-    return _Stack(like, transposed and not first.is_in_blocks, [each.get for each in matrices])
+    return _Stack(like, transposed and not first.is_upright, [each.get for each in matrices])
 
 
-def _quantizing(tensors: list[Stored], transposed: bool, format: Format) -> _Stack:
-    def quantize(stored: Stored, meta: bool = False) -> QuantizedWeights:
-        matrices = stored.get(meta).reshape(-1, *stored.shape[-2:])
-        return quantize_weights(matrices.mT if transposed else matrices, format)
+def _quantizing(
+    found: list[Source], transposed: bool, rounding: Rounding, dtype: torch.dtype
+) -> _Stack:
+    def quantize(source: Source, meta: bool = False) -> QuantizedWeights:
+        if isinstance(source, Matrix):
+            matrices = (source.check() if meta else source.get()).dequantize(dtype)
+            return rounding(matrices.mT if transposed and not source.is_upright else matrices)
+        matrices = source.get(meta).reshape(-1, *source.shape[-2:])
+        matrices = matrices.to(dtype) if source.encoding else matrices
+        return rounding(matrices.mT if transposed else matrices)
 
-    first = tensors[0]
-    for other in tensors:
-        if (other.shape, other.dtype) != (first.shape, first.dtype):
+    def signature(source: Source) -> Any:
+        return source.signature if isinstance(source, Matrix) else (source.shape, source.dtype)
+
+    first = found[0]
+    if isinstance(first, Matrix) and first.format in _FINAL:
+        raise ValueError(f"quantize: {first.name} is already in {first.format}")
+    for other in found:
+        if signature(other) != signature(first):
             raise ValueError(f"{other.name}: expected the shape and type of {first.name}")
     try:
-        like = _repeated(quantize(first, meta=True), len(tensors))
+        like = _repeated(quantize(first, meta=True), len(found))
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{first.name}: cannot be quantised as {format} ({error})") from error
-    return _Stack(like, False, [partial(quantize, stored) for stored in tensors])
+        raise ValueError(
+            f"{first.name}: cannot be quantised as {rounding.format} ({error})"
+        ) from error
+    return _Stack(like, False, [partial(quantize, source) for source in found])
 
 
 def _make_stack(
-    found: list[Any], shape: tuple[int, ...], transposed: bool, quantize: Format | None
+    found: list[Any],
+    shape: tuple[int, ...],
+    transposed: bool,
+    rounding: Rounding | None,
+    dtype: torch.dtype,
 ) -> _Stack:
     """`shape` is the model's, as [E, N, K]. `transposed` says how floats would be stored."""
-    floats = [source for source in found if isinstance(source, Stored)]
-    if floats and (quantize is None or len(floats) < len(found)):
+    if rounding is not None and not all(map(rounding.keeps, found)):
+        stack = _quantizing(found, transposed, rounding, dtype)
+    elif other := next((source for source in found if isinstance(source, Stored)), None):
+        expected = "a format that the kernels have" if other.encoding else "codes"
         raise ValueError(
-            f"{floats[0].name}: expected codes, as in the rest of its layer, got floats"
+            f"{other.name}: expected {expected}"
+            f"{'' if other.encoding else ', as in the rest of its layer'}, "
+            f"got {other.encoding or 'floats'}; `quantize` can round the experts to one format"
         )
-    if quantize is not None and floats:
-        stack = _quantizing(floats, transposed, quantize)
     else:
         stack = _as_stored(found, transposed)
-    if quantize not in (None, stack.like.format):
-        raise ValueError(f"quantize: {found[0].name} is already in {stack.like.format}")
-    expected = [shape[0], shape[2], shape[1]] if stack.transposed else list(shape)
-    if list(stack.like.shape) != expected:
+    expected_shape = [shape[0], shape[2], shape[1]] if stack.transposed else list(shape)
+    if list(stack.like.shape) != expected_shape:
         raise ValueError(
-            f"{found[0].name}: expected weights that make up {expected}, "
+            f"{found[0].name}: expected weights that make up {expected_shape}, "
             f"got {list(stack.like.shape)}"
         )
     return stack
 
 
-def _plan(path: str, experts: Any, places: dict[str, Any]) -> dict[str, tuple[list[str], Any]]:
+def _is_transposed(experts: Any) -> bool:
+    return getattr(experts, "is_transposed", True)  # Llama 4 has none of these flags
+
+
+def _plan(path: str, experts: Any, places: Places) -> dict[str, tuple[list[str], Any]]:
     """For each Packed to make, by its path in `experts`: its sources' names and its [E, N, K]."""
     plan = {}
-    for name in "gate_up_proj" if experts.has_gate else "up_proj", "down_proj":
+    for name in "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj", "down_proj":
         count, *sizes = getattr(experts, name).shape
-        rows, columns = reversed(sizes) if experts.is_transposed else sizes
+        rows, columns = reversed(sizes) if _is_transposed(experts) else sizes
         stored_as = {name: name}
-        if name == "gate_up_proj" and f"{path}.gate_proj" in places and experts.is_concatenated:
+        is_apart = f"{path}.gate_proj" in places and getattr(experts, "is_concatenated", True)
+        if name == "gate_up_proj" and is_apart:
             stored_as, rows = {name: "gate_proj", f"{name}.up": "up_proj"}, rows // 2
         for target, source in stored_as.items():
             found = places.get(f"{path}.{source}", {})
@@ -153,21 +160,29 @@ def _plan(path: str, experts: Any, places: dict[str, Any]) -> dict[str, tuple[li
     return plan
 
 
+def _is_plain(source: Source) -> bool:
+    return isinstance(source, Stored) and not source.encoding
+
+
 def pack_experts(
-    model: Any, sources: Sources, quantize: Format | None, key_mapping: Any
+    model: Any, sources: Sources, rounding: Rounding | None, key_mapping: Any, dtype: torch.dtype
 ) -> dict[str, Lazy]:
     """Takes the experts' matrices out of `sources`. Returns their part of the state dict."""
-    places, state = _locate(model, sources, key_mapping), {}
+    (places, arranged), state = locate(model, sources, key_mapping), {}
     for path, experts in [pair for pair in model.named_modules() if is_experts(pair[1])]:
-        if not uses_interface(experts):
-            raise ValueError(f"{path}: moekit cannot pack a {type(experts).__name__}")
         plan = _plan(path, experts, places)
-        names = [name for found, _ in plan.values() for name in found]
-        if quantize is None and all(isinstance(sources[name], Stored) for name in names):
+        if not rounding and all(_is_plain(sources[n]) for names, _ in plan.values() for n in names):
             continue
-        for target, (found, shape) in plan.items():
-            transposed = experts.is_transposed and not _OF_ONE_EXPERT.fullmatch(found[0])
-            stack = _make_stack([sources.pop(name) for name in found], shape, transposed, quantize)
+        stacks = {}
+        for target, (names, shape) in plan.items():
+            transposed = _is_transposed(experts) and not OF_ONE_EXPERT.fullmatch(names[0])
+            found = [arranged[name] for name in names]
+            stacks[target] = _make_stack(found, shape, transposed, rounding, dtype)
+            for name in names:
+                del sources[name]
+        if len({stack.transposed for stack in stacks.values()}) > 1:
+            raise ValueError(f"{path}: expected all of its matrices transposed, or none")
+        for target, stack in stacks.items():
             owner, _, name = target.rpartition(".")
             delattr(experts.get_submodule(owner), name)
             experts.get_submodule(owner).add_module(name, Packed(stack.like, stack.transposed))

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 
 import moekit
 from moekit._checkpoints import loading
+from moekit._checkpoints.packing import Rounding
 from moekit._cli import load
 from moekit._ops.weights import Format
 from moekit._transformers.layers import layers_of
@@ -66,8 +67,10 @@ def _compare(title: str, logits: Tensor, expected: Tensor) -> float:
 def _read(options: Namespace, quantize: Format | None) -> tuple[Any, Any]:
     name = options.model
     try:
-        model = loading.load(
-            name, quantize, {"dtype": options.dtype or "auto", "use_kernels": False}
+        model, _ = loading.load(
+            name,
+            Rounding(quantize) if quantize else None,
+            {"dtype": options.dtype or "auto", "use_kernels": False},
         )
         return model, AutoTokenizer.from_pretrained(name)
     except ModuleNotFoundError:

@@ -1,0 +1,1 @@
+"""llama.cpp's GGUF files, through the `gguf` package."""
