@@ -11,6 +11,7 @@ from test_commands import save
 from transformers import AutoModelForCausalLM
 
 import moekit
+from moekit._checkpoints import packing
 from moekit._cli.main import main
 from moekit._core import native
 from moekit._transformers.packed import Packed
@@ -275,20 +276,53 @@ def test_other_refusals(tmp_path):
             moekit.load(rewrite(folder, lambda *_: None, config))
 
 
-def test_check_takes_packed_checkpoints_and_quantize(tmp_path, capsys, monkeypatch):
-    def check(*arguments):
-        status = main(
-            ["check", *arguments, "--prompt", "w5 w6", "--tokens", "3", "--device", "cpu"]
-        )
-        return status, capsys.readouterr().out
+@pytest.fixture
+def check(capsys):
+    def run(folder, *more):
+        given = "--prompt", "w5 w6", "--tokens", "3", "--device", "cpu"
+        return main(["check", str(folder), *more, *given]), "".join(capsys.readouterr()[::-1])
 
-    folder = shipped("gpt_oss", tmp_path / "packed")
+    return run
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "deepseek_v3", "W4A16", "FP8_DYNAMIC"])
+def test_check_notices_wrong_loading_and_wrong_kernels(tmp_path, check, monkeypatch, kind):
+    if kind in SHIPPED:
+        folder = shipped(kind, tmp_path)
+    else:
+        twin = small_model("qwen3_moe", **WIDE | dict(moe_intermediate_size=128, num_experts=4))
+        folder = by_compressed_tensors(twin, kind, save(twin, tmp_path))
     status, printed = check(folder)
-    assert status == 0 and "mxfp4" in printed and re.search(r"memory: [\d.]+ MiB", printed)
-    status, printed = check(save(small_model("mixtral", **WIDE), tmp_path), "--quantize", "int4")
-    packed, plain = map(float, re.search(r"memory: (\S+) MiB, from (\S+) MiB", printed).groups())
-    of_moekit, of_format = map(float, re.findall(r"KL divergence (\S+)", printed))
-    assert status == 0 and packed < plain / 3 and abs(of_moekit) < 1e-6 < of_format
+    assert status == 0 and "\nloaded: " in printed and re.search(r"memory: [\d.]+ MiB", printed), (
+        printed
+    )
+    with monkeypatch.context() as faults:
+        take = packing._Stack.take
+        faults.setattr(packing._Stack, "take", lambda *given: take(*given).roll(1, 0))
+        status, printed = check(folder)
+        assert status == 1 and printed.endswith("read this checkpoint differently.\n")
     layer = moekit.expert_ffn
     monkeypatch.setattr("moekit._transformers.experts.expert_ffn", lambda *a, **k: -layer(*a, **k))
     assert check(folder)[0] == 1
+
+
+def test_check_ends_on_what_rounding_cost(tmp_path, check):
+    model = small_model("mixtral", **WIDE)
+    torch.nn.init.normal_(model.lm_head.weight)
+    folder = save(model, tmp_path)
+    for format, expected in ("int4", 3), ("q8_0", 0):
+        status, printed = check(folder, "--quantize", format)
+        packed, plain = map(float, re.search(r"memory: (\S+) MiB, from (\S+)", printed).groups())
+        of_moekit, of_format = map(float, re.findall(r"KL divergence (-?\d\S+)", printed))
+        assert status == expected and packed < plain / 2 and abs(of_moekit) < 1e-5 < of_format
+        assert printed.splitlines()[-1].startswith(f"Rounding to {format} cost a mean KL")
+    status, printed = check(shipped("deepseek_v3", tmp_path / "fp8"), "--quantize", "int4")
+    assert "\nloaded: " in printed and printed.splitlines()[-1].startswith("Rounding to int4")
+
+
+def test_check_says_what_it_could_not_check_or_find(tmp_path, check):
+    folder = rewrite(shipped("deepseek_v3", tmp_path), lambda *_: None, {"quant_method": "w4afp8"})
+    status, printed = check(folder)
+    assert status == 3 and printed.endswith("but the loading is NOT checked.\n")
+    status, printed = check(rewrite(folder, lambda n, _: {} if "gate.weight" in n else None))
+    assert status == 2 and "mlp.gate.weight: missing" in printed.splitlines()[-1]

@@ -13,7 +13,8 @@ from safetensors.torch import load_file
 from small_models import random_tokens, small_model
 from test_commands import save
 from test_load import FP8, WIDE, assert_twins, packed_experts, shipped
-from transformers import AutoModelForCausalLM, DeepseekV3ForCausalLM
+from transformers import AutoModelForCausalLM, DeepseekV3ForCausalLM, FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import moekit
 
@@ -133,6 +134,11 @@ def test_a_layout_gives_its_decoded_twin(tmp_path, device, layout):
 def test_fp8_whose_joined_tiles_would_fit_either_way(tmp_path):
     folder, twin = written(tmp_path, fp8, FP8, intermediate_size=224)
     assert_twins(moekit.load(folder), twin, 1e-4)
+    # transformers' own FP8 experts have the gates' and ups' scales joined, with no word of that.
+    others = [name for name, part in twin.named_modules() if isinstance(part, torch.nn.Linear)]
+    replace_with_fp8_linear(twin, others, FineGrainedFP8Config(), pre_quantized=True)
+    with pytest.raises(ValueError, match=r"width 224 .* open them with moekit\.load"):
+        moekit.patch(twin)
 
 
 INT4 = dict(type="int", num_bits=4, strategy="group", group_size=32)

@@ -22,8 +22,9 @@ from moekit._checkpoints.files import Lazy, has_byte_order_mark, list_tensors
 from moekit._checkpoints.layouts import find_matrices
 from moekit._checkpoints.matrices import Matrix, Sources
 from moekit._checkpoints.packing import Rounding, pack_experts
-from moekit._checkpoints.places import check_experts
+from moekit._checkpoints.places import check_experts, would_convert
 from moekit._checkpoints.schemes import Scheme
+from moekit._transformers.packed import packed_in
 
 _METHOD = "moekit"
 _REFUSED = "quantization_config", "distributed_config", "tp_plan", "state_dict"
@@ -47,7 +48,12 @@ class Packer(HfQuantizer):
 
     def preprocess_model(self, model: Any, dtype: Any = None, **options: Any) -> None:
         vars(self.quantization_config).pop("prepare")(model, dtype)
+        self.parts = [f"{path}.codes" for path in packed_in(model)]
         super().preprocess_model(model, dtype, **options)
+
+    def update_weight_conversions(self, weight_conversions: Any, *_: Any, **__: Any) -> Any:
+        """One for a stack of floats may match the names of the parts that replace it."""
+        return [each for each in weight_conversions if not would_convert(each, self.parts)]
 
     def is_serializable(self) -> bool:
         return False

@@ -55,7 +55,8 @@ class _Stack:
 
     def take(self, name: str) -> Tensor:
         self.waiting = self.waiting or self._read()
-        return self.waiting.pop(name).contiguous().view(torch.uint8)
+        part = self.waiting.pop(name)  # even if contiguous, a last size of 1 may have any stride
+        return part.contiguous().flatten().view(torch.uint8).view(*part.shape[:-1], -1)
 
 
 def _repeated(one: QuantizedWeights, count: int) -> QuantizedWeights:
@@ -172,6 +173,9 @@ def pack_experts(
     for path, experts in [pair for pair in model.named_modules() if is_experts(pair[1])]:
         plan = _plan(path, experts, places)
         if not rounding and all(_is_plain(sources[n]) for names, _ in plan.values() for n in names):
+            for name in filter(None, (places.get(f"{path}.{to}", {}).get(None) for to in plan)):
+                if arranged[name] is not sources[name] and name.endswith("_proj"):
+                    sources[name] = arranged[name]  # since `Packer` may drop its converter
             continue
         stacks = {}
         for target, (names, shape) in plan.items():

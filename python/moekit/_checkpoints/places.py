@@ -17,6 +17,7 @@ from moekit._checkpoints.matrices import Matrix, Source, Sources
 OF_ONE_EXPERT = re.compile(r"(.*experts)\.(\d+)\.(\w+)\.weight")
 _OTHER_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _JOINS = ["Concatenate"], ["MergeModulelist", "Concatenate"]
+_OF_FLOATS = "Interleave", "Inkling2LoopDequantizeExperts"  # the second leaves floats as they are
 
 Places: TypeAlias = dict[str, dict[int | None, str]]
 """For each place in the model, the names of its sources: by expert, or under None a stack."""
@@ -39,6 +40,11 @@ def converted(converter: Any, operation: Any, tensor: Tensor) -> Any:
     sources, targets = converter.source_patterns, converter.target_patterns
     result = operation.convert({sources[0]: tensor}, sources, targets)
     return next(iter(result.values()))
+
+
+def would_convert(transform: Any, names: Iterable[str]) -> bool:
+    is_converter = isinstance(transform, WeightConverter)
+    return is_converter and any(rename_source_key(n, [], [transform])[1] for n in names)
 
 
 class Finder:
@@ -69,7 +75,7 @@ def _rearranged(source: Source, converter: Any, shape: tuple[int, ...]) -> Sourc
             if not (operation.check_dims and stored == shape):
                 is_packed = isinstance(source, Matrix)
                 source = source.transposed() if is_packed else source.changed(lambda t: t.mT)  # type: ignore[union-attr]
-        elif kind == "Interleave" and not isinstance(source, Matrix):
+        elif kind in _OF_FLOATS and not isinstance(source, Matrix):
             source = source.changed(partial(converted, converter, operation))
         else:
             return None

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import time
 from argparse import Namespace
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +17,11 @@ import moekit
 from moekit._checkpoints import loading
 from moekit._checkpoints.packing import Rounding
 from moekit._cli import load
+from moekit._cli.reference import Reference, in_one_line, location
 from moekit._ops.weights import Format
 from moekit._transformers.layers import layers_of
 from moekit._transformers.model import switch_off
-from moekit._transformers.packed import expanding, is_packed
+from moekit._transformers.packed import Packed, expanding, is_packed
 
 # Mean KL divergence between the two next-token distributions. Rounding in 16 bits, and the near
 # ties that it flips in routers, stay well below this; a wrong expert or weight does not.
@@ -40,7 +43,7 @@ def _generate(model: Any, prompt: Any, count: int) -> _Run:
 
 
 def _logits(model: Any, tokens: Tensor) -> Any:
-    return model(tokens.to(model.device)).logits[0].float()
+    return model(tokens.to(model.device)).logits[0].float().cpu()
 
 
 def _size(model: Any) -> str:
@@ -53,32 +56,34 @@ def divergence(logits: Tensor, expected: Tensor) -> float:
     return (expected_logs.exp() * (expected_logs - logs)).sum(-1).mean().item()
 
 
-def _compare(title: str, logits: Tensor, expected: Tensor) -> float:
-    """Prints how they differ, and returns the mean KL divergence."""
+class _Difference(NamedTuple):
+    divergence: float
+    changed: int
+    """At how many positions the best token differs."""
+
+
+def _compare(title: str, logits: Tensor, expected: Tensor) -> _Difference:
     mean = divergence(logits, expected)
-    same_best = (logits.argmax(-1) == expected.argmax(-1)).sum().item()
+    same_best = int((logits.argmax(-1) == expected.argmax(-1)).sum())
     gap, largest = (logits - expected).abs().max(), expected.abs().max()
     print(f"{title + ':':7} largest difference {gap:.2g} among values up to {largest:.3g}")
     print(f"        mean KL divergence {mean:.1e}")
     print(f"        same best token at {same_best} of {len(logits)} positions")
-    return mean
+    return _Difference(mean, len(logits) - same_best)
 
 
 def _read(options: Namespace, quantize: Format | None) -> tuple[Any, Any]:
-    name = options.model
+    name, given = options.model, {"dtype": options.dtype or "auto", "use_kernels": False}
     try:
-        model, _ = loading.load(
-            name,
-            Rounding(quantize) if quantize else None,
-            {"dtype": options.dtype or "auto", "use_kernels": False},
-        )
-        return model, AutoTokenizer.from_pretrained(name)
+        model, _ = loading.load(name, Rounding(quantize) if quantize else None, given)
+        folder, file = location(name)
+        return model, AutoTokenizer.from_pretrained(folder, **file)
     except ModuleNotFoundError:
         raise
     except Exception as error:  # each file's reader has errors of its own
-        reason = " ".join([f"{type(error).__name__}:", *str(error).split()[:40]]).rstrip(".")
         raise ValueError(
-            f"cannot load {name!r} ({reason}); give a Hugging Face name or a checkpoint's folder"
+            f"cannot load {name!r} ({in_one_line(error)}); "
+            "give a Hugging Face name, a checkpoint's folder or a GGUF file"
         ) from error
 
 
@@ -95,6 +100,43 @@ def _open(options: Namespace, quantize: Format | None = None) -> tuple[Any, Any]
     return model.to(options.device).eval(), tokenizer
 
 
+def _expanded_size(model: Any) -> int:
+    packed = (prod(part.shape) for part in model.modules() if isinstance(part, Packed))
+    floats = (part.numel() for part in model.parameters() if part.is_floating_point())
+    return int((sum(packed) + sum(floats)) * model.dtype.itemsize)
+
+
+def _conclude(
+    options: Namespace,
+    dtype: torch.dtype,
+    kernels: _Difference,
+    loaded: _Difference | str | None,
+    loss: _Difference | None,
+) -> int:
+    """Prints the last line, and returns the exit status."""
+    most = MOST_DIVERGENCE[dtype]
+    if not kernels.divergence <= most:  # or is NaN
+        print("The logits DO NOT agree.")
+        return 1
+    if isinstance(loaded, _Difference) and not loaded.divergence <= most:
+        print("The logits DO NOT agree: moekit and transformers read this checkpoint differently.")
+        return 1
+    name, status = str(dtype).removeprefix("torch."), 0
+    if isinstance(loaded, str):
+        print(f"transformers cannot expand this checkpoint here ({loaded}).")
+        print(f"The kernels agree within {name} rounding, but the loading is NOT checked.")
+        status = 3
+    elif loss is None:
+        print(f"The logits agree within {name} rounding.")
+    if loss is not None:
+        print(
+            f"Rounding to {options.quantize} cost a mean KL divergence of {loss.divergence:.2g}, "
+            f"and changed the best token at {loss.changed} positions."
+        )
+        status = status if loss.divergence <= max(MOST_DIVERGENCE.values()) else 3
+    return status
+
+
 @torch.no_grad()
 def main(options: Namespace) -> int:
     if options.plot:
@@ -107,25 +149,36 @@ def main(options: Namespace) -> int:
     prompt = encoded.to(options.device)
 
     # transformers cannot run packed experts, but for one slow pass over their decoded weights.
-    runs, memory, plain_logits = {}, _size(model), None
+    runs, memory, tokens, own_logits, reference = {}, _size(model), None, None, None
+    if getattr(model, "is_quantized", False):
+        reference = Reference(options.model, model, _expanded_size(model))
     if not any(map(is_packed, model.modules())):
         runs["stock"] = _generate(model, prompt, options.tokens)
+        tokens = runs["stock"].tokens
     if options.quantize:
-        if runs:
-            plain_logits = _logits(model, runs["stock"].tokens)
+        if tokens is None:
+            tokens = _generate(moekit.patch(model), prompt, options.tokens).tokens
+        own_logits = _logits(model, tokens)
         del model
+        gc.collect()
         model, _ = _open(options, options.quantize)
         memory = f"{_size(model)}, from {memory}"
     runs["moekit"] = _generate(moekit.patch(model), prompt, options.tokens)
-    tokens, description = runs.get("stock", runs["moekit"]).tokens, moekit.describe(model)
+    tokens, description = (
+        runs["moekit"].tokens if tokens is None else tokens,
+        moekit.describe(model),
+    )
     with load.counting(model) as loads:
         logits = _logits(model, tokens)
     switch_off(model)
     with expanding(model):
         stock_logits = _logits(model, tokens)
+    dtype = model.dtype
+    del model
+    gc.collect()
+    expanded = reference.logits(tokens) if reference else None
 
-    dtype = str(model.dtype).removeprefix("torch.")
-    print(f"{options.model} in {dtype} on {options.device}")
+    print(f"{options.model} in {str(dtype).removeprefix('torch.')} on {options.device}")
     print(description)
     print(f"\nExpert load over the {len(logits)} tokens; imbalance is the busiest over the mean")
     print(load.table(loads), end="\n\n")
@@ -135,14 +188,16 @@ def main(options: Namespace) -> int:
     for name, run in runs.items():
         text = tokenizer.decode(run.tokens[0, prompt_length:], clean_up_tokenization_spaces=False)
         print(f"{name + ':':7} {text!r}")
-    mean = _compare("logits", logits, stock_logits)
-    if plain_logits is not None:
-        print(f"Those share the {options.quantize} weights. Against the checkpoint's own:")
-        _compare("loss", logits, plain_logits)
+    kernels, loss = _compare("logits", logits, stock_logits), None
+    loaded: Any = expanded
+    if isinstance(expanded, Tensor):
+        print("Those share moekit's loading. The checkpoint against transformers' own:")
+        loaded = _compare("loaded", logits if own_logits is None else own_logits, expanded)
+    if own_logits is not None:
+        print(f"The {options.quantize} weights against the checkpoint's own:")
+        loss = _compare("loss", logits, own_logits)
     print(f"memory: {memory}")
     speeds = ", ".join(f"{name} {options.tokens / run.seconds:.1f}" for name, run in runs.items())
     gain = f" ({runs['stock'].seconds / runs['moekit'].seconds:.2f}x)" if "stock" in runs else ""
     print(f"speed:  {speeds} tokens/s{gain}")
-    agrees = mean <= MOST_DIVERGENCE[model.dtype]
-    print(f"The logits agree within {dtype} rounding." if agrees else "The logits DO NOT agree.")
-    return 0 if agrees else 1
+    return _conclude(options, dtype, kernels, loaded, loss)

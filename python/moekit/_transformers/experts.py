@@ -34,6 +34,11 @@ def check_weights(experts: Any) -> None:
     if down.dtype == torch.float8_e4m3fn and hasattr(experts, "down_proj_scale_inv"):
         if tuple(experts.block_size or ()) != (128, 128):
             raise TypeError(f"model: expected FP8 in blocks of 128 x 128, got {experts.block_size}")
+        if getattr(experts, "has_gate", True) and (width := down.shape[-1]) % 128 > 64:
+            raise ValueError(
+                f"model: FP8 experts of width {width} have as many scales tiled apart as joined, "
+                "and transformers has not kept which they were; open them with moekit.load"
+            )
     elif down.dtype not in _FLOATS:
         raise TypeError(
             "model: expected float32, float16, bfloat16 or block-scaled FP8 experts, "

@@ -146,7 +146,8 @@ def expanding(model: Any) -> Iterator[None]:
     def expand(experts: Any, *_: Any) -> None:
         for name, child in experts.named_children():
             if isinstance(child, Packed):  # an attribute hides a child of the same name
-                vars(experts)[name] = child.expand(model.dtype, experts.is_transposed)
+                transposed = getattr(experts, "is_transposed", True)  # Llama 4's do not say
+                vars(experts)[name] = child.expand(model.dtype, transposed)
 
     def drop(experts: Any, *_: Any) -> None:
         for name, _child in experts.named_children():

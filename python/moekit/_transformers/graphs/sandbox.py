@@ -24,6 +24,7 @@ from transformers.utils import generic
 from moekit._transformers import overrides
 from moekit._transformers.graphs.guards import ABSENT, Guards, Path, has_hooks
 from moekit._transformers.graphs.proxies import DeviceType, UnsupportedError, linear
+from moekit._transformers.packed import Packed
 
 _CONSTANTS = type(None), type(...), bool, int, float, str, torch.dtype
 _PURE = abs, bool, enumerate, float, int, len, list, max, min, range, round, str, sum, tuple, zip
@@ -154,7 +155,7 @@ class Sandbox:
 
     def read(self, real: Any, path: Path, name: str) -> Any:
         value, place = getattr(real, name, ABSENT), (*path, name)
-        if isinstance(value, Tensor):
+        if isinstance(value, (Tensor, Packed)):
             return self.tracer.create_proxy("get_attr", ".".join(place), (), {})
         if isinstance(value, Module) or hasattr(value, "to_dict"):
             return self.view(value, place)
