@@ -37,7 +37,10 @@ def main():
     tokenizer, length = AutoTokenizer.from_pretrained(options.model), options.positions // 8
     texts = [" ".join(pydoc_data.topics.topics[name].split()) for name in TOPICS]  # Python's manual
     tokens = torch.tensor([tokenizer(text)["input_ids"][:length] for text in texts])
-    expected = moekit.load(options.model, dtype=torch.float32)(tokens).logits
+    model = moekit.load(options.model, batch_invariant=True)  # whose products read 16 bits exactly
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data if ".experts." in name else parameter.data.float()
+    expected = model(tokens).logits
     for format, more in CHOICES:
         model = moekit.load(options.model, format, dtype=torch.float32, **more)
         logits = model(tokens).logits
