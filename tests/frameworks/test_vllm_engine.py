@@ -16,6 +16,8 @@ from safetensors.torch import save_file
 from vllm_checkpoints import write
 from vllm_engine import ON_GPU, SETTINGS, environment, generate
 
+import moekit
+
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPTS = [[(37 * n + length) % 500 + 2 for n in range(length)] for length in (1, 9, 40)]
 needs_stock = pytest.mark.skipif(
@@ -63,6 +65,26 @@ def check(folder, family, scheme=None, **settings):
 )
 def test_a_checkpoint(tmp_path, family, scheme):
     check(tmp_path, family, scheme)
+
+
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [
+        ("qwen3", "fp8"),
+        ("qwen3", "mxfp4"),
+        ("granite", "int4"),
+        ("granite", "fp8"),
+        ("gpt-oss", "mxfp4"),
+    ],
+)
+def test_what_moekit_saves(tmp_path, family, format):
+    if family == "granite" and version("vllm").startswith("0.26."):
+        pytest.skip("this vLLM has other names for Granite's single experts, and raises KeyError")
+    write(tmp_path / "floats", family)
+    model = moekit.load(tmp_path / "floats", quantize=format)
+    model.save_pretrained(tmp_path / "saved", max_shard_size="1MB")
+    answers, _ = generate(tmp_path / "saved", PROMPTS, 8)
+    assert error(answers, model.to(torch.float32)) < 0.015
 
 
 def test_float16(tmp_path):

@@ -41,6 +41,7 @@ FAMILIES = {
         routed_scaling_factor=2.5,
         first_k_dense_replace=0,
     ),
+    "granite": lambda: hf.GraniteMoeConfig(**SIZES, num_local_experts=8),
     "gpt-oss": lambda: hf.GptOssConfig(**SIZES, num_local_experts=8),
 }
 OTHER_LINEARS = ["self_attn." + name + "_proj" for name in "qkvo"] + ["mlp.gate"]

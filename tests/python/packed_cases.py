@@ -59,6 +59,9 @@ def main(folder, rank):
     whole = StateDictOptions(full_state_dict=True)
     assert_close(get_model_state_dict(model, options=whole), alone.state_dict(), rtol=0, atol=0)
     set_model_state_dict(model, alone.state_dict(), options=whole)
+    model.save_pretrained(folder / "saved")
+    dist.barrier()
+    assert_close(moekit.load(folder / "saved").state_dict(), alone.state_dict(), rtol=0, atol=0)
 
     model, halved = sharded(load(), mp_policy=MixedPrecisionPolicy(torch.bfloat16)), load()
     for part in halved.parameters():  # the policy leaves buffers as they are

@@ -179,8 +179,6 @@ def test_a_packed_model_is_small_and_stays_packed(tmp_path):
     )
     with pytest.raises(ValueError, match="experts are packed"):
         moekit.unpatch(model)
-    with pytest.raises(ValueError, match="not serializable"):
-        model.save_pretrained(tmp_path / "again")
 
 
 def test_patching_again_can_allow_quantised_tokens(tmp_path):

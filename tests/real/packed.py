@@ -1,8 +1,9 @@
 """A real model, packed by compressed-tensors: `moekit.load` must give its expanded twin's text.
 
-    python tests/real/packed.py [--model NAME] [--presets W4A16 ...]
+    python tests/real/packed.py [--model NAME] [--presets W4A16 ...] [--saved int4 ...]
 
-It also measures the memory that loading takes, in a process of its own.
+It also measures the memory that loading takes, in a process of its own. Then the model is quantised
+by `load`, saved and opened again, and must have the same tensors and logits.
 """
 
 import argparse
@@ -61,15 +62,34 @@ def check_text(name, preset, folder):
     return torch.equal(ours, theirs)
 
 
+@torch.no_grad()
+def check_saving(name, format, folder):
+    model = moekit.load(name, quantize=format)
+    model.save_pretrained(folder, max_shard_size="300MB")
+    again = moekit.load(folder)
+    tokens = AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt").input_ids
+    ours, theirs = model.state_dict(), again.state_dict()
+    same_tensors = ours.keys() == theirs.keys() and all(ours[k].equal(theirs[k]) for k in ours)
+    same_logits = torch.equal(model(tokens).logits, again(tokens).logits)
+    sizes = [file.stat().st_size for file in Path(folder).glob("*.safetensors")]
+    print(f"{format}: saved as {sum(sizes) / MIB:.0f} MiB in {len(sizes)} files")
+    print(f"{format}: the same tensors: {same_tensors}; the same logits: {same_logits}")
+    return same_tensors and same_logits
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--presets", nargs="*", default=["W4A16", "FP8_BLOCK", "MXFP4A16"])
+    parser.add_argument("--saved", nargs="*", default=["int4", "nvfp4", "fp8", "q4_k"])
     options = parser.parse_args()
     passed = [check_loading('quantize="mxfp4"', options.model, "mxfp4")]
     for preset in options.presets:
         with tempfile.TemporaryDirectory() as folder:
             passed += check_text(options.model, preset, folder), check_loading(preset, folder)
+    for format in options.saved:
+        with tempfile.TemporaryDirectory() as folder:
+            passed.append(check_saving(options.model, format, folder))
     return 0 if all(passed) else 1
 
 

@@ -17,6 +17,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils import find_adapter_config_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from moekit._checkpoints import own
 from moekit._checkpoints.classes import for_hub, open_config
 from moekit._checkpoints.files import Lazy, has_byte_order_mark, list_tensors
 from moekit._checkpoints.layouts import find_matrices
@@ -135,9 +136,12 @@ def _load_folder(name: str, rounding: Rounding | None, options: dict[str, Any]) 
     where = name, options.get("variant"), for_hub(options)
     model_class, config, rest = open_config(name, options)
     if tensors := list_tensors(*where):
+        held = own.take_state(tensors)
         matrices, others = find_matrices(tensors, Scheme(_take_quantization(config)))
+        matrices |= held
         sources = matrices | others
         check_experts(sources)
+        own.join_again(sources, config)
         if matrices or rounding or has_byte_order_mark(*where):
             largest = max(others.values(), key=lambda stored: prod(stored.shape))
             rest["dtype"] = _given_dtype(rest) or config.dtype or largest.get(meta=True).dtype

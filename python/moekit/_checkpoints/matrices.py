@@ -95,7 +95,7 @@ class Matrix:
         global_scales = zero_points = None
         if "global" in parts or "inverse_global" in parts:
             given = parts["global"] if "global" in parts else 1 / parts["inverse_global"].float()
-            global_scales = given.float().reshape(experts, -1)
+            global_scales = given.float().reshape(experts, -1).squeeze(1)
         if "zero_points" in parts:
             zero_points = self._per_group(parts["zero_points"], experts, shape)
         halves = whole_if_it_fits(codes, scales)  # a file's tiles are those of its tensor

@@ -26,7 +26,17 @@ _LAYOUTS = {
         ),
     ),
 }
-_METHODS = "fp8", "mxfp8", "mxfp4", "w4afp8", "compressed-tensors", "modelopt", "quark", *_LAYOUTS
+_METHODS = (
+    "fp8",
+    "mxfp8",
+    "mxfp4",
+    "w4afp8",
+    "compressed-tensors",
+    "modelopt",
+    "quark",
+    "moekit",
+    *_LAYOUTS,
+)
 _OF_ACTIVATIONS = "input_activations", "output_activations", "input_tensors", "output_tensors"
 
 

@@ -91,7 +91,7 @@ class Packed(torch.nn.Module):
         """What its bytes' shapes do not say, spelled alike for weights that decode alike."""
         scales = self.dtypes.get("scales")
         scales = torch.uint8 if scales == torch.float8_e8m0fnu else scales
-        traits = {"format": self.format, "scales": dtype_name(scales)}
+        traits = {"format": self.format, "parts": list(self.dtypes), "scales": dtype_name(scales)}
         return traits | {"halves": bool(self.halves), "transposed": self.transposed}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -123,6 +123,8 @@ class Packed(torch.nn.Module):
             if (given := meaning_of(note)) != self.meaning:
                 errors.append(f"{prefix[:-1]}: expected {self.meaning}, got {given}")
                 return
+        elif (name := f"{prefix}global_scales") in state and state[name].shape[1:] == (4,):
+            state[name] = state[name].flatten()  # it held those of a checkpoint as [E, 1]
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
 
     def extra_repr(self) -> str:

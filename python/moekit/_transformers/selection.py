@@ -1,6 +1,7 @@
 """The name "moekit" in transformers' own ways to choose an experts implementation.
 
-Those only write the name into a config, and so would leave the routers out.
+Those only write the name into a config, and so would leave the routers out. Its ways to save and
+resume learn of packed models here too.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from moekit._transformers import experts, overrides
 from moekit._transformers.layers import Layer, is_llama4, layers_of, uses_interface
 from moekit._transformers.model import is_patched, patch_layers
 from moekit._transformers.packed import is_packed
+from moekit._transformers.saving.model import as_own_state, save_pretrained
 from moekit._transformers.settings import NAME, OwnConfig, shared_config
 
 
@@ -92,6 +94,11 @@ def _set_experts_implementation(
         config.is_chosen = config.shared._experts_implementation == NAME
 
 
+def _load_state_dict(model: Any, /, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    stock = super(PreTrainedModel, model).load_state_dict
+    return stock(as_own_state(model, state_dict), *args, **kwargs)
+
+
 def _extended(stock: Callable[..., Any], extension: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(stock)
     def method(*args: Any, **kwargs: Any) -> Any:
@@ -122,5 +129,7 @@ for _extension in (
     _from_pretrained,
     _get_experts_implementation,
     _set_experts_implementation,
+    save_pretrained,
 ):
     _extend(_extension)
+PreTrainedModel.load_state_dict = _load_state_dict  # type: ignore[method-assign, assignment]

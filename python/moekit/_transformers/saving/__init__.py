@@ -1,0 +1,1 @@
+"""Saving a packed model, in the layout that other tools know for its formats."""
