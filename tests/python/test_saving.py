@@ -9,10 +9,13 @@ from checkpoints import by_compressed_tensors
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from small_models import random_tokens, small_model
+from test_families import SOURCES
 from test_load import SHIPPED, WIDE, shipped
+from test_load_families import NOT_PACKED, model_of
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, modeling_utils
 
 import moekit
+from moekit._transformers.packed import packed_in
 
 SIZES = WIDE | dict(intermediate_size=256, num_local_experts=3)
 
@@ -262,3 +265,25 @@ def test_saving_after_a_merge(tmp_path):
     merged = adapted.merge_and_unload()
     torch.testing.assert_close(merged(tokens).logits, expected, rtol=1e-3, atol=1e-3)
     round_trip(merged, tmp_path / "saved", "compressed-tensors")
+
+
+@pytest.mark.parametrize("family", sorted({p.parent.name for p in SOURCES} - set(NOT_PACKED)))
+@torch.no_grad()
+def test_every_family_reopens_and_resumes(tmp_path, family):
+    model_of(family).save_pretrained(tmp_path / "floats")
+    model, saved = moekit.load(tmp_path / "floats", "int4", group=16), tmp_path / "saved"
+    model.save_pretrained(saved)
+    again = moekit.load(saved)
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+    for part in again.parameters():
+        part.add_(part.is_floating_point())
+    report = again.load_state_dict(load_file(saved / "model.safetensors"), strict=False)
+    assert not report.unexpected_keys
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+    try:
+        twin = type(model).from_pretrained(saved)
+    except (RuntimeError, ValueError):  # it cannot read every family, but must not misread one
+        return
+    for name, packed in packed_in(model).items():
+        is_transposed = getattr(twin.get_submodule(name.rpartition(".")[0]), "is_transposed", True)
+        assert torch.equal(twin.get_parameter(name), packed.expand(torch.float32, is_transposed))

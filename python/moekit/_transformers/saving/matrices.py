@@ -75,7 +75,7 @@ def stacks_of(
             stacks.append(Stack(names.saved(place), held[0]))
             continue
         roles = ["gate_proj", "up_proj"] if name == "gate_up_proj" else [name]
-        saved = [names.of_experts(path, role) for role in roles]
+        saved = [names.of_experts(place, role) for role in roles]
         if "experts.{}" not in saved[0][0]:
             raise NoLayoutError
         if len(held) < len(roles):

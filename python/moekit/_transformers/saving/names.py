@@ -45,13 +45,12 @@ class Names:
     def _place(self, saved: str) -> tuple[str, str | None]:
         return rename_source_key(saved, self.renamings, self.converters)
 
-    def of_experts(self, path: str, role: str) -> tuple[str, bool]:
+    def of_experts(self, stack: str, role: str) -> tuple[str, bool]:
         """One expert's matrix, with {} for its number, and whether transformers would stack it."""
-        module = self.saved(f"{path}.0.").removesuffix(".0.")
+        module = self.saved(f"{stack.rpartition('.')[0]}.0.").removesuffix(".0.")
         usual, other = (f"{module}.{{}}.{name}.weight" for name in (role, _ROLES[role]))
         for name in usual, other:
-            place, pattern = self._place(name.format(0))
-            if pattern and place.startswith(f"{path}."):
+            if self._place(name.format(0))[0] == stack:
                 return name, True
         return usual, False
 
