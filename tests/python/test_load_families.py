@@ -22,6 +22,7 @@ NOT_PACKED = WITHOUT_THE_INTERFACE | {
     "diffusion_gemma": "its encoder's experts are tied to its decoder's",
     "ernie4_5_vl_moe": "one list of experts in the file is split between two blocks",
 }
+WRAPPERS = {"kimi_k25"} & set(transformers.CONFIG_MAPPING)  # around another family's experts
 TASKS = "IMAGE_TEXT_TO_TEXT", "CAUSAL_LM", "MULTIMODAL_LM", "TOKEN_CLASSIFICATION"
 # Only the weights are compared, so these sizes need not suit a forward pass.
 SIZES = {
@@ -97,7 +98,7 @@ def model_of(family, **more):
     return model
 
 
-@pytest.mark.parametrize("family", sorted({path.parent.name for path in SOURCES}))
+@pytest.mark.parametrize("family", sorted({path.parent.name for path in SOURCES} | WRAPPERS))
 @torch.no_grad()
 def test_a_family_keeps_its_class_and_every_weight(tmp_path, family):
     if family in NOT_PACKED:

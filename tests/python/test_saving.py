@@ -131,7 +131,8 @@ def test_transformers_opens_compressed_tensors(tmp_path, family, format, options
 def test_the_tensors_are_those_that_compressed_tensors_writes(tmp_path, preset):
     from compressed_tensors.quantization import QuantizationConfig
 
-    model = moekit.load(by_compressed_tensors(small_model("mixtral", **SIZES), preset, tmp_path))
+    sizes = SIZES | dict(hidden_size=256)  # or a row of the attention's is one group, a "channel"
+    model = moekit.load(by_compressed_tensors(small_model("mixtral", **sizes), preset, tmp_path))
     round_trip(model, tmp_path / "shards", "compressed-tensors")
     model.save_pretrained(tmp_path / "saved")
     files, schemes = [], []

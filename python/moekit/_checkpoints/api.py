@@ -18,14 +18,16 @@ def load(
     zero_points: bool = False,
     quantize_tokens: bool = False,
     batch_invariant: bool = False,
+    expand_others: bool = False,
     **options: Any,
 ) -> Any:
     """A patched transformers model, whose quantised experts stay as they are stored.
 
     It has the class that the checkpoint names. A GGUF file is given by its path, or as `gguf_file`.
-    Other quantised layers are expanded. `quantize`, `group` and `zero_points` round the experts as
-    they are read, as `quantize_weights` does. The other two are `patch`'s, and `options` are those
-    of `from_pretrained`. A tensor that is missing raises ValueError.
+    Other linear layers stay quantised too, and so frozen, unless `expand_others`. `quantize`,
+    `group` and `zero_points` round the experts as they are read, as `quantize_weights` does. The
+    other two are `patch`'s, and `options` are those of `from_pretrained`. A tensor that is missing
+    raises ValueError.
     """
     if quantize is not None and quantize not in QUANTIZABLE:
         names = ", ".join(map(repr, QUANTIZABLE))
@@ -35,6 +37,7 @@ def load(
     from moekit._checkpoints import loading, packing
 
     options.setdefault("use_kernels", False)  # a hub kernel may replace a whole MoE block
+    options["expand_others"] = expand_others
     rounding = packing.Rounding(quantize, group, zero_points) if quantize else None
     model, report = loading.load(os.fspath(name_or_folder), rounding, options)
     patch(model, batch_invariant, quantize_tokens)

@@ -80,7 +80,7 @@ def open_config(
             setattr(config, key, rest.pop(key))
     else:
         stored = PreTrainedConfig.get_config_dict(config, **hub)[0]
-        kind = _SAME_AS.get(stored.get("model_type", ""), stored.get("model_type"))
+        kind = _SAME_AS.get(stated := str(stored.get("model_type")), stated)
         model_class = _own_class(name, stored, kind in CONFIG_MAPPING, options)
         quantization = {key: rest.pop(key) for key in rest.keys() & {"quantization_config"}}
         if kind in CONFIG_MAPPING:

@@ -20,7 +20,7 @@ def _fields(words: Tensor, bits: int) -> Tensor:
 
 
 def _awq_fields(words: Tensor) -> Tensor:
-    return _fields(words, 4).unflatten(-1, (-1, 8))[..., _AWQ_ORDER].flatten(-2)
+    return torch.unflatten(_fields(words, 4), -1, (-1, 8))[..., _AWQ_ORDER].flatten(-2)
 
 
 def _codes(words: Tensor, bits: int, as_values: bool) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from transformers import GenerationConfig
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
-from transformers.utils import find_adapter_config_file
+from transformers.utils.peft_utils import find_adapter_config_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moekit._checkpoints import own
@@ -22,7 +22,7 @@ from moekit._checkpoints.classes import for_hub, open_config
 from moekit._checkpoints.files import Lazy, has_byte_order_mark, list_tensors
 from moekit._checkpoints.layouts import find_matrices
 from moekit._checkpoints.matrices import Matrix, Sources
-from moekit._checkpoints.packing import Rounding, pack_experts
+from moekit._checkpoints.packing import Rounding, pack_experts, pack_linears
 from moekit._checkpoints.places import check_experts, would_convert
 from moekit._checkpoints.schemes import Scheme
 from moekit._transformers.packed import packed_in
@@ -102,10 +102,13 @@ def _load_packed(
     if refused := next((key for key in _REFUSED if options.get(key) is not None), None):
         raise ValueError(f"{refused}: cannot be used with packed experts")
     state: dict[str, Lazy] = {}
+    expand_others = options.pop("expand_others", False)
 
     def fill_state(model: Any, dtype: torch.dtype) -> None:
         sources = sources_for(model)
         state.update(pack_experts(model, sources, rounding, options.get("key_mapping"), dtype))
+        if state and not expand_others:
+            state.update(pack_linears(model, sources, options.get("key_mapping"), dtype))
         state.update(_lazily(sources, dtype))
 
     packing = {"quantization_config": PackingConfig(fill_state)}
@@ -134,6 +137,7 @@ def _load_gguf(name: str, rounding: Rounding | None, options: dict[str, Any]) ->
 
 def _load_folder(name: str, rounding: Rounding | None, options: dict[str, Any]) -> Loaded:
     where = name, options.get("variant"), for_hub(options)
+    expand_others = {"expand_others": options.pop("expand_others", False)}
     model_class, config, rest = open_config(name, options)
     if tensors := list_tensors(*where):
         held = own.take_state(tensors)
@@ -147,7 +151,9 @@ def _load_folder(name: str, rounding: Rounding | None, options: dict[str, Any]) 
             rest["dtype"] = _given_dtype(rest) or config.dtype or largest.get(meta=True).dtype
             if not (matrices or rounding):
                 return _from_state(name, model_class, config, _lazily(sources, rest["dtype"]), rest)
-            return _load_packed(name, model_class, config, lambda _: sources, rounding, rest)
+            return _load_packed(
+                name, model_class, config, lambda _: sources, rounding, rest | expand_others
+            )
     elif rounding:
         raise ValueError(f"quantize: expected a checkpoint in safetensors, but {name!r} has none")
     return model_class.from_pretrained(name, config=config, **rest)  # type: ignore[no-any-return]

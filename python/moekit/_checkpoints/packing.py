@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from inspect import unwrap
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from moekit._checkpoints.files import Lazy, Stored
 from moekit._checkpoints.matrices import Matrix, Source, Sources
-from moekit._checkpoints.places import OF_ONE_EXPERT, Places, locate
+from moekit._checkpoints.places import OF_ONE_EXPERT, Finder, Places, locate
+from moekit._core.formats import FORMATS
 from moekit._ops.weights import Format, QuantizedWeights, quantize_weights
+from moekit._transformers import linear
 from moekit._transformers.layers import is_experts
 from moekit._transformers.packed import Packed, parts_of
 
@@ -193,4 +198,42 @@ def pack_experts(
             for part in parts_of(stack.like):
                 state[f"{path}.{target}.{part}"] = Lazy(partial(stack.take, part))
         experts._is_hf_initialized = True  # which would look for the parameters
+    return state
+
+
+def _may_read_weight(owner: Any, child: str) -> bool:
+    """As some attention does with one of its projections, which would be decoded at every pass."""
+    classes = [each for each in type(owner).__mro__ if ".models." in each.__module__]
+    methods = (m for each in classes for name, m in vars(each).items() if name != "__init__")
+    codes = (getattr(unwrap(method), "__code__", None) for method in methods if callable(method))
+    return any(code and {child, "weight"} <= set(code.co_names) for code in codes)
+
+
+def pack_linears(
+    model: Any, sources: Sources, key_mapping: Any, dtype: torch.dtype
+) -> dict[str, Lazy]:
+    """Likewise for the plain linear layers that are quantised."""
+    finder = Finder(model, get_model_conversion_mapping(model, key_mapping))
+    state: dict[str, Lazy] = {}
+    tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
+    exact = "|".join([r"\.(gate|router)\.", *model._get_dtype_plan(dtype)])
+    for name, source in list(sources.items()):
+        if not isinstance(source, Matrix) or source.is_stack:
+            continue
+        if not FORMATS[source.format].has_scales:  # for one token, GGUF's types trail bfloat16
+            continue
+        place, converter, _ = finder.find(name)
+        if converter or place not in finder.parameters or place in tied or re.search(exact, place):
+            continue
+        path = place.removesuffix(".weight")
+        owner, _, child = path.rpartition(".")
+        if path == place or type(model.get_submodule(path)) is not torch.nn.Linear:
+            continue
+        stack = _as_stored([source], False)
+        fits = tuple(stack.like.shape[1:]) == finder.parameters[place].shape
+        if fits and not _may_read_weight(model.get_submodule(owner), child):
+            linear.pack(model.get_submodule(path), stack.like, dtype)
+            model.get_submodule(path)._is_hf_initialized = True
+            state |= {f"{place}.{p}": Lazy(partial(stack.take, p)) for p in parts_of(stack.like)}
+            del sources[name]
     return state

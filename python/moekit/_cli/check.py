@@ -19,6 +19,7 @@ from moekit._checkpoints.packing import Rounding
 from moekit._cli import load
 from moekit._cli.reference import Reference, in_one_line, location
 from moekit._ops.weights import Format
+from moekit._transformers import linear
 from moekit._transformers.layers import layers_of
 from moekit._transformers.model import switch_off
 from moekit._transformers.packed import Packed, expanding, is_packed
@@ -171,7 +172,7 @@ def main(options: Namespace) -> int:
     with load.counting(model) as loads:
         logits = _logits(model, tokens)
     switch_off(model)
-    with expanding(model):
+    with expanding(model), linear.decoding(model):
         stock_logits = _logits(model, tokens)
     dtype = model.dtype
     del model

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers.modeling_utils import PreTrainedModel
 
-from moekit._transformers import experts, llama4, overrides, settings, whole_block
+from moekit._transformers import experts, linear, llama4, overrides, settings, whole_block
 from moekit._transformers.invariance import Block
 from moekit._transformers.layers import Layer, is_llama4, layers_of
 from moekit._transformers.packed import is_packed
@@ -28,6 +28,7 @@ def patch_layers(layers: list[Layer], batch_invariant: bool, quantize_tokens: bo
             fused.patch(router)
         for block in layer.blocks:
             overrides.remove(block)
+            linear.set_batch_invariant(block, batch_invariant)
             if batch_invariant:
                 overrides.install(block, Block(block, batch_invariant))
         if is_llama4(layer.experts[0]):

@@ -156,7 +156,7 @@ def _deepseek(file: GgufFile, given: Settings, common: Settings) -> Settings:
     }
     if any(name.endswith("exp_probs_b.bias") for name in file.tensors):
         return own | {"model_type": "deepseek_v3"}
-    method = "group_limited_greedy" if own["n_group"] > 1 else "greedy"
+    method = "group_limited_greedy" if own["n_group"] != 1 else "greedy"
     return own | {"model_type": "deepseek_v2", "topk_method": method}
 
 

@@ -109,7 +109,7 @@ def _join_latent(tensors: Sources) -> None:
 
 
 def _halves_paired(heads: int, rows: Tensor) -> Tensor:
-    return rows.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+    return torch.unflatten(rows, 0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
 
 
 def _by_table(file: GgufFile, model: Any, tensors: Sources) -> Iterator[tuple[str, Source]]:
