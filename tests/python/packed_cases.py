@@ -20,6 +20,8 @@ from torch.testing import assert_close
 
 import moekit
 
+SHARDS_INTEGERS = torch.__version__ >= "2.14"
+
 
 def step(model, tokens):
     output = model(input_ids=tokens, labels=tokens, use_cache=False)
@@ -29,6 +31,8 @@ def step(model, tokens):
 
 
 def sharded(model, **options):
+    if not SHARDS_INTEGERS:
+        options["ignored_params"] = {p for p in model.parameters() if not p.is_floating_point()}
     for part in *model.model.layers, model:
         fully_shard(part, mesh=dist.init_device_mesh("cpu", (2,)), **options)
     return model
@@ -53,7 +57,8 @@ def main(folder, rank):
 
     model = sharded(load())
     for name, part in model.named_parameters():
-        assert len(part.to_local()) <= (len(part) + 1) // 2, name
+        if SHARDS_INTEGERS or part.is_floating_point():
+            assert len(part.to_local()) <= (len(part) + 1) // 2, name
     assert not [name for name, _ in model.named_buffers() if "experts" in name]
     assert_close(step(model, tokens), expected)
     whole = StateDictOptions(full_state_dict=True)
