@@ -47,6 +47,10 @@ def round_trip(model, folder, method, whole_state=True):
 
 @torch.no_grad()
 def assert_transformers_opens(folder, model):
+    if method_of(folder) in ("fp8", "mxfp4"):
+        settings = json.loads((folder / "config.json").read_text())
+        settings["quantization_config"]["dequantize"] = True  # or it asks the hub for kernels
+        (folder / "config.json").write_text(json.dumps(settings))
     twin, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
     tokens = random_tokens()
@@ -105,9 +109,6 @@ def test_a_release_keeps_its_layout(tmp_path, family):
         if ".experts." in name:
             assert ours[name].dtype == tensor.dtype
             assert torch.equal(ours[name].view(torch.uint8), tensor.view(torch.uint8))
-    settings = json.loads((saved / "config.json").read_text())
-    settings["quantization_config"]["dequantize"] = True  # or it asks the hub for kernels
-    (saved / "config.json").write_text(json.dumps(settings))
     assert_transformers_opens(saved, model)
 
 
@@ -288,3 +289,18 @@ def test_every_family_reopens_and_resumes(tmp_path, family):
     for name, packed in packed_in(model).items():
         is_transposed = getattr(twin.get_submodule(name.rpartition(".")[0]), "is_transposed", True)
         assert torch.equal(twin.get_parameter(name), packed.expand(torch.float32, is_transposed))
+
+
+def test_packed_linear_layers_offload_merge_and_save(tmp_path):
+    folder = by_compressed_tensors(small_model("mixtral", **SIZES), "FP8_BLOCK", tmp_path)
+    model = moekit.load(folder)
+    assert "model.layers.0.self_attn.o_proj.weight" in packed_in(model)
+    places = {"model.layers": "disk", "lm_head": "cpu", "model.embed_tokens": "cpu"}
+    places |= {"model.norm": "cpu", "model.rotary_emb": "cpu"}
+    away = moekit.load(folder, device_map=places, offload_folder=tmp_path / "offloaded")
+    assert_same(model, away, whole_state=False)
+    away.save_pretrained(tmp_path / "away")
+    assert_same(model, moekit.load(tmp_path / "away"))
+    merged = with_lora(model).merge_and_unload()
+    round_trip(merged, tmp_path / "merged", "fp8")
+    assert_transformers_opens(tmp_path / "merged", merged)

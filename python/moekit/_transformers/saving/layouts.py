@@ -133,7 +133,9 @@ def _in_words(zero_points: Tensor) -> Tensor:
     """Eight rows' nibbles in an int32."""
     padded = torch.nn.functional.pad(zero_points, (0, 0, 0, -zero_points.shape[1] % 8))
     shifts = torch.arange(0, 32, 4, device=padded.device)[:, None]
-    return padded.unflatten(1, (-1, 8)).long().bitwise_left_shift(shifts).sum(2).to(torch.int32)
+    return (
+        torch.unflatten(padded, 1, (-1, 8)).long().bitwise_left_shift(shifts).sum(2).to(torch.int32)
+    )
 
 
 def _compressed(stack: Stack, strategy: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
