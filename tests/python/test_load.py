@@ -1,6 +1,7 @@
 """`moekit.load`, against the expanded models of transformers and compressed-tensors."""
 
 import copy
+import json
 import re
 
 import pytest
@@ -290,6 +291,8 @@ def test_check_notices_wrong_loading_and_wrong_kernels(tmp_path, check, monkeypa
     else:
         twin = small_model("qwen3_moe", **WIDE | dict(moe_intermediate_size=128, num_experts=4))
         folder = by_compressed_tensors(twin, kind, save(twin, tmp_path))
+        stated = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+        rewrite(folder, lambda *_: None, stated | {"ignore": ["lm_head"]})
     status, printed = check(folder)
     assert status == 0 and "\nloaded: " in printed and re.search(r"memory: [\d.]+ MiB", printed), (
         printed

@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 import torch
 from small_models import GROUPED, random_tokens, small_model
+from test_commands import save
 from test_load import assert_twins, packed_experts
 from transformers import AutoModelForCausalLM
 
 import moekit
+from moekit._cli.main import main
 
 gguf = pytest.importorskip("gguf")
 Type = gguf.GGMLQuantizationType
@@ -200,3 +202,11 @@ def test_what_is_wrong_with_a_file_is_named(tmp_path):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(ValueError, match=r"m\.gguf: expected a whole GGUF file"):
         moekit.load(path)
+
+
+def test_check_takes_a_file_that_transformers_cannot_open(tmp_path, capsys):
+    tokenizer = save(write("granitemoe", tmp_path / "m.gguf"), tmp_path / "tokenizer")
+    command = ["check", str(tmp_path / "m.gguf"), "--tokens", "2", "--dtype", "float32"]
+    assert main(command) == 2 and "--tokenizer" in capsys.readouterr().err
+    assert main([*command, "--tokenizer", tokenizer]) == 3
+    assert capsys.readouterr().out.endswith("the loading is NOT checked.\n")

@@ -75,17 +75,16 @@ def _compare(title: str, logits: Tensor, expected: Tensor) -> _Difference:
 
 def _read(options: Namespace, quantize: Format | None) -> tuple[Any, Any]:
     name, given = options.model, {"dtype": options.dtype or "auto", "use_kernels": False}
+    advice = "give a Hugging Face name, a checkpoint's folder or a GGUF file"
     try:
         model, _ = loading.load(name, Rounding(quantize) if quantize else None, given)
+        name, advice = options.tokenizer or name, "give a tokenizer's name or folder as --tokenizer"
         folder, file = location(name)
         return model, AutoTokenizer.from_pretrained(folder, **file)
     except ModuleNotFoundError:
         raise
     except Exception as error:  # each file's reader has errors of its own
-        raise ValueError(
-            f"cannot load {name!r} ({in_one_line(error)}); "
-            "give a Hugging Face name, a checkpoint's folder or a GGUF file"
-        ) from error
+        raise ValueError(f"cannot load {name!r} ({in_one_line(error)}); {advice}") from error
 
 
 def _open(options: Namespace, quantize: Format | None = None) -> tuple[Any, Any]:

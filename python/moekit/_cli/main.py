@@ -33,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
 
     check = commands.add_parser("check", help="generate with and without moekit, and compare")
     check.add_argument("model", help="a Hugging Face name, a folder or a GGUF file")
+    check.add_argument("--tokenizer", help="its name or folder; default: the model's")
     check.add_argument("--prompt", default="The three largest planets of the solar system are")
     check.add_argument("--tokens", type=_positive, default=32, help="how many to generate")
     check.add_argument("--dtype", choices=floats, help="default: the checkpoint's")
