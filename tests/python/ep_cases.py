@@ -15,6 +15,7 @@ import ep_failures
 import ep_ffn_cases
 import pytest
 import torch
+from deadline import HUNG
 from torch.utils.checkpoint import checkpoint
 
 import moekit
@@ -245,5 +246,5 @@ def main(backend, device="cpu", rank=0, ranks=0, store=""):
 
 
 if __name__ == "__main__":
-    faulthandler.dump_traceback_later(200, exit=True)  # a hang says where it is
+    faulthandler.dump_traceback_later(HUNG - 30, exit=True)  # a hang says where it is
     main(*sys.argv[1:])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from deadline import HUNG
 
 CASES = Path(__file__).with_name("ep_cases.py")
 ENVIRONMENT = os.environ | {
@@ -37,7 +38,7 @@ def start(*command, **variables):
 
 def output_of(*processes):
     try:
-        return "".join(process.communicate(timeout=250)[0] for process in processes)
+        return "".join(process.communicate(timeout=HUNG)[0] for process in processes)
     finally:
         for process in processes:
             process.terminate()

@@ -247,12 +247,15 @@ def test_fp8_weights(device, scale_format, tokens, names):
         assert spoiled[:, 5].all() and spoiled.sum() == tokens
 
 
-def test_fp8_matrices_in_grouped_mm(device):
-    given = grouped(problem(device, 50, 144, 80, torch.bfloat16))
-    pair = moekit.quantize(given["gate_up"], block_rows=128)
-    exact = moekit.dequantize(*pair, torch.float32, block_rows=128).double()
+@pytest.mark.parametrize("width", [80, 144])
+def test_fp8_matrices_in_grouped_mm(device, width):
+    given = grouped(problem(device, 50, 144, width, torch.bfloat16))
+    matrices = moekit.quantize(given["gate_up"], block_rows=128)
+    exact = moekit.dequantize(*matrices, torch.float32, block_rows=128).double()
+    if width == 80:  # two rows of tiles, as two halves would have
+        matrices = moekit.QuantizedWeights("fp8", *matrices, halves=False)
     assert_like_float64(
-        partial(moekit.grouped_mm, matrices=pair),
+        partial(moekit.grouped_mm, matrices=matrices),
         partial(reference.grouped_mm, matrices=exact),
         {name: given[name] for name in ("rows", "offsets")},
         torch.bfloat16,

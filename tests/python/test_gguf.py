@@ -3,7 +3,6 @@
 from functools import partial
 
 import ffn_reference as reference
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -13,6 +12,8 @@ from test_ffn import grouped, split
 import moekit
 from moekit import QuantizedWeights, quantize_weights
 from moekit._core.formats import FORMATS
+
+gguf = pytest.importorskip("gguf")
 
 OWN = "fp8", "mxfp4", "nvfp4", "int4"
 TYPES = {

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from deadline import HUNG
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -199,7 +200,7 @@ def test_a_forked_child_gets_the_same_answer():
         target=lambda: sys.exit(not np.array_equal(layer(*arrays), expected)), daemon=True
     )
     child.start()
-    child.join(60)
+    child.join(HUNG)
     assert child.exitcode == 0
 
 

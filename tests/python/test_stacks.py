@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate import cpu_offload, dispatch_model
+from deadline import HUNG
 from peft import LoraConfig, get_peft_model
 from small_models import (
     ROUTER_KINDS,
@@ -222,7 +223,7 @@ def test_two_processes(tmp_path):
         for rank in "01"
     ]
     try:
-        output = "".join(rank.communicate(timeout=400)[0] for rank in ranks)
+        output = "".join(rank.communicate(timeout=HUNG)[0] for rank in ranks)
     finally:
         for rank in ranks:
             rank.terminate()
