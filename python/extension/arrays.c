@@ -27,10 +27,12 @@ typedef struct {
     bool is_torch;
 } producer;
 
-static struct { PyObject *is_neg, *requires_grad, *storage_offset, *cpu, *cuda; } names;
+/* Interned, as a type's cache misses on a new string and then keeps it. */
+static struct { PyObject *dlpack, *is_neg, *requires_grad, *storage_offset, *cpu, *cuda; } names;
 
 bool prepare_arrays(void) {
-    return (names.is_neg = PyUnicode_InternFromString("is_neg")) &&
+    return (names.dlpack = PyUnicode_InternFromString("__dlpack__")) &&
+           (names.is_neg = PyUnicode_InternFromString("is_neg")) &&
            (names.requires_grad = PyUnicode_InternFromString("requires_grad")) &&
            (names.storage_offset = PyUnicode_InternFromString("storage_offset")) &&
            (names.cpu = PyUnicode_InternFromString("cpu")) &&
@@ -63,7 +65,7 @@ static producer producer_of(PyObject *array) {
 
 /* As the protocol says, a producer that knows no versions is asked again without one. */
 static PyObject *export_capsule(PyObject *array, PyObject *stream) {
-    PyObject *method = PyObject_GetAttrString(array, "__dlpack__");
+    PyObject *method = PyObject_GetAttr(array, names.dlpack);
     if (!method) return NULL;
     PyObject *none = PyTuple_New(0),
              *keywords = Py_BuildValue("{sOs(ii)}", "stream", stream, "max_version", 1, 0);
@@ -100,7 +102,7 @@ static bool view(eager_call *e, PyObject *array, producer from, moekit_tensor *t
 static bool blame(const char *label, PyObject *array) {
     PyObject *kind = NULL, *reason = NULL, *traceback = NULL, *name = NULL;
     PyErr_Fetch(&kind, &reason, &traceback);
-    if (PyObject_HasAttrString(array, "__dlpack__")) {
+    if (PyObject_HasAttr(array, names.dlpack)) {
         PyErr_Format(PyExc_TypeError,
                      "%s: expected an array that DLPack can share, got %R (%.300S)", label,
                      (PyObject *)Py_TYPE(array), reason ? reason : Py_None);

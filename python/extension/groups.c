@@ -36,6 +36,16 @@ static const char *leave(bridge *b, PyObject *result, PyGILState_STATE gil) {
     return complaint;
 }
 
+/* Takes a new reference, or null, for the one argument. The name is interned, as a type's cache
+ * misses on a new string and then keeps it. */
+static PyObject *call_engine(bridge *b, const char *method, PyObject *argument) {
+    PyObject *name = PyErr_Occurred() ? NULL : PyUnicode_InternFromString(method),
+             *result = name ? PyObject_CallMethodObjArgs(b->object, name, argument, NULL) : NULL;
+    Py_XDECREF(name);
+    Py_XDECREF(argument);
+    return result;
+}
+
 static void copy_out(PyObject *result, void *target, size_t bytes) {
     if (!result) return;
     if (PyBytes_Size(result) == (Py_ssize_t)bytes) {
@@ -48,8 +58,8 @@ static void copy_out(PyObject *result, void *target, size_t bytes) {
 static const char *gather(void *state, const void *mine, void *all, size_t bytes) {
     bridge *b = state;
     PyGILState_STATE gil = PyGILState_Ensure();
-    PyObject *result = PyObject_CallMethod(b->object, "gather_bytes", "N",
-                                           PyBytes_FromStringAndSize(mine, (Py_ssize_t)bytes));
+    PyObject *result =
+        call_engine(b, "gather_bytes", PyBytes_FromStringAndSize(mine, (Py_ssize_t)bytes));
     copy_out(result, all, bytes * (size_t)b->ranks);
     return leave(b, result, gil);
 }
@@ -57,7 +67,7 @@ static const char *gather(void *state, const void *mine, void *all, size_t bytes
 static const char *open_windows(void *state, size_t bytes, void **windows) {
     bridge *b = state;
     PyGILState_STATE gil = PyGILState_Ensure();
-    PyObject *result = PyObject_CallMethod(b->object, "open_packed", "n", (Py_ssize_t)bytes);
+    PyObject *result = call_engine(b, "open_packed", PyLong_FromSize_t(bytes));
     copy_out(result, windows, sizeof *windows * (size_t)b->ranks);
     return leave(b, result, gil);
 }
@@ -69,13 +79,13 @@ static const char *start(void *state, const moekit_transfer *transfers, int64_t 
     PyGILState_STATE gil = PyGILState_Ensure();
     PyObject *packed =
         PyBytes_FromStringAndSize((const char *)transfers, (Py_ssize_t)(count * sizeof *transfers));
-    return leave(b, PyObject_CallMethod(b->object, "start_packed", "N", packed), gil);
+    return leave(b, call_engine(b, "start_packed", packed), gil);
 }
 
 static const char *finish(void *state, double seconds, int32_t *late) {
     bridge *b = state;
     PyGILState_STATE gil = PyGILState_Ensure();
-    PyObject *result = PyObject_CallMethod(b->object, "finish", "d", seconds), *reason = NULL;
+    PyObject *result = call_engine(b, "finish", PyFloat_FromDouble(seconds)), *reason = NULL;
     const bool is_late =
         result && result != Py_None && PyArg_ParseTuple(result, "iO", late, &reason);
     const char *lateness = is_late ? note_complaint(b, reason) : NULL,
@@ -86,7 +96,7 @@ static const char *finish(void *state, double seconds, int32_t *late) {
 static const char *poll_engine(void *state) {
     bridge *b = state;
     PyGILState_STATE gil = PyGILState_Ensure();
-    return leave(b, PyObject_CallMethod(b->object, "poll", NULL), gil);
+    return leave(b, call_engine(b, "poll", NULL), gil);
 }
 
 static void close_engine(void *state, int32_t together) {

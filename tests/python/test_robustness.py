@@ -221,6 +221,7 @@ def test_a_long_run_leaks_nothing(device):
             with torch.no_grad():
                 layer(*problem)
         gc.collect()
+        sys._clear_type_cache()  # it keeps up to 4096 names that any C code has looked up
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
         return np.array([sys.getallocatedblocks(), resident, torch.cuda.memory_allocated()])
 
