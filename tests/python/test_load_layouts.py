@@ -284,3 +284,33 @@ def test_an_adapter_over_an_fp8_base(tmp_path):
     model, tokens = moekit.load(tmp_path / "adapter"), random_tokens()
     assert packed_experts(model)
     torch.testing.assert_close(model(tokens).logits, twin(tokens).logits)
+
+
+def test_an_adapter_on_experts_is_never_dropped(tmp_path):
+    peft = pytest.importorskip("peft")
+    (packed, twin), tokens = written(tmp_path, fp8, FP8), random_tokens()
+    settings = peft.LoraConfig(
+        target_modules=["q_proj"], target_parameters=["experts.down_proj"], init_lora_weights=False
+    )
+    twin = peft.get_peft_model(twin, settings)
+    twin.save_pretrained(tmp_path / "over floats")
+    settings.base_model_name_or_path = packed
+    twin.save_pretrained(tmp_path / "over fp8")
+    expected = twin(tokens).logits
+    torch.testing.assert_close(moekit.load(tmp_path / "over floats")(tokens).logits, expected)
+    with pytest.raises(ValueError, match=r"experts\.down_proj: the adapter"):
+        moekit.load(tmp_path / "over fp8")
+
+
+def test_the_order_of_groups(tmp_path):
+    def unordered(name, tensor):
+        order = torch.full((128,), -1, dtype=torch.int32)
+        return {name: tensor, name.replace("scale", "g_idx"): order} if "scale" in name else None
+
+    twin = small_model("mixtral", **SMALL)
+    folder = rewrite(by_compressed_tensors(twin, (INT4, INT4), tmp_path), unordered)
+    assert_twins(moekit.load(folder), twin, 1e-4)
+    folder, twin = written(tmp_path, lambda *a: gptq(*a, shuffled=True), GPTQ)
+    with pytest.raises(ValueError, match=r"qweight: .* got groups in the activations' order"):
+        moekit.load(folder)
+    assert_twins(moekit.load(folder, "q8_0"), rounded(twin, "q8_0"), 1e-4)

@@ -108,7 +108,8 @@ def _integers(
     what = "" if bits == 4 else f"int{bits} weights"
     if "order" in parts:
         width = block[1] if block else -(-shape[1] // grid[-1])
-        if (parts["order"].read() == torch.arange(shape[1]) // width).all():
+        order = parts["order"].read()  # compressed-tensors has -1 for none
+        if (order == torch.arange(shape[1]) // width).all() or (order == -1).all():
             del parts["order"]
         else:
             what = what or "groups in the activations' order"
