@@ -234,7 +234,7 @@ void mk_check_quantization(mk_call *call, const mk_quantization *q, mk_weights *
                 q->given.global_scales ? q->names->global_scales : q->names->scales,
                 may_halve ? "as `halves` says"
                           : "which are for gates that are followed by their ups");
-    if (!in_halves || call->status) return;
+    if (!in_halves || !may_halve || call->status) return;
     w->outputs /= 2;
     *second_half = *w;
     second_half->data = past(w->data, w->outputs * w->output_stride);

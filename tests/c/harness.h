@@ -9,7 +9,7 @@
 
 #include "moekit/moekit.h"
 
-#define LENGTH(list) ((int64_t)(sizeof(list) / sizeof *(list)))
+#define LENGTH(list) ((int64_t)(sizeof(list) / sizeof(__typeof__(*(list)))))
 #define FOR(index, count) for (int64_t index = 0; (index) < (count); (index)++)
 /* An options struct, by its type and fields. */
 #define OPTIONS(type, ...) (&(type){.size = sizeof(type), __VA_ARGS__})

@@ -241,7 +241,7 @@ MK_INLINE bool looks_up_early(const mk_lines *l) {
 static void add_patches(const mk_panel *p, band *b, int64_t output, int64_t start,
                         int64_t fetches) {
     const mk_lines *l = b->l;
-    const bool is_early = looks_up_early(l);
+    const bool is_early = MK_TILES_BEAT_VECTORS && looks_up_early(l);
     if (start < l->length && !b->next.lines) begin_patch(p, b, output, start);
     for (int64_t first = start; first < l->length; first += DEPTH / b->parts) {
         if (b->decoded_lines < b->next.lines) finish_patch(b);
@@ -253,7 +253,7 @@ static void add_patches(const mk_panel *p, band *b, int64_t output, int64_t star
             : ADD(name, mk_traits(name).group == MK_LEAST_GROUP, false, false);
         if (b->scales_sums) {
             ADD(.format = MK_FORMAT_FP8);
-        } else if (MK_TILES_BEAT_VECTORS && is_early) {
+        } else if (is_early) {
             MK_NIBBLE_DECODERS(ADD_NIBBLES)
         } else {
             ADD(.format = MK_FORMAT_BF16);
