@@ -323,14 +323,16 @@ typedef struct {
     void (*slot_gradient)(mk_call *, const mk_slot_gradient_args *);
     void (*map_ids)(mk_call *, const mk_map_ids_args *);
     void (*gather)(mk_call *, const mk_gather_args *);
-    /* Optional: whether to gather tokens once, ahead of products with this many outputs in all.
-     * Those may be forward ones that decode their weights. */
+    /* Optional: whether to gather tokens once, ahead of products with this many outputs in all. The
+     * first of those may be given, as yet without a source. */
     bool (*gathers_ahead)(const mk_call *, const mk_groups *, const mk_matrix *tokens,
-                          int64_t outputs, bool decodes);
+                          int64_t outputs, const mk_product *);
     /* Optional: whether a product that may quantise tokens would take these rows as its source. */
     bool (*takes_codes)(const mk_call *, const mk_product *, const mk_fp8_rows *);
     void (*clear_unused)(mk_call *, const mk_clear_args *);
-    bool takes_lone_token; /* see mk_groups */
+    /* Optional: whether these ids had better go without a plan, to a layer that begins with this
+     * product. See mk_groups. */
+    bool (*skips_plan)(const mk_matrix *ids, const mk_product *);
     void (*spread)(mk_call *, const mk_spread_args *);
     void (*fetch)(mk_call *, const mk_fetch_args *);
     void (*sum)(mk_call *, const mk_combine_args *);

@@ -15,8 +15,8 @@ struct mk_groups {
     /* Where rows stand for a plan's slots: each row's token * top_k + slot. */
     const int32_t *slots;
     int32_t top_k;
-    /* If the back end `takes_lone_token`, one token may come without offsets or slots: its slot j
-     * is row j, of expert lone_ids[j]. The first product then fills the plan's `lone_rows`. */
+    /* If the back end `skips_plan`, a few tokens come without offsets or slots. Each slot is then a
+     * row alone, of its expert in lone_ids. The first product then fills the plan's `lone_rows`. */
     mk_matrix lone_ids;
     int32_t *lone_rows;
     /* The back end's own: scratch of the size it asked for, aligned to 128 bytes, and a note of
@@ -136,7 +136,7 @@ struct mk_product {
     /* Optional, if the back end `takes_codes`: these take the place of the source's and the
      * target's data. The latter needs the former, and is for activating. */
     const mk_fp8_rows *coded_source, *coded_target;
-    /* Optional, to store a lone token's rows: the product also does this to its target, which it
+    /* Optional, to store lone rows: the product also does this to its target, which it
      * then need not write. */
     const mk_combine_args *combine;
 };

@@ -35,7 +35,8 @@ void mk_cuda_slot_gradient(mk_call *call, const mk_slot_gradient_args *args);
 void mk_cuda_map_ids(mk_call *call, const mk_map_ids_args *args);
 void mk_cuda_gather(mk_call *call, const mk_gather_args *args);
 bool mk_cuda_gathers_ahead(const mk_call *call, const mk_groups *groups, const mk_matrix *tokens,
-                           int64_t outputs, bool decodes);
+                           int64_t outputs, const mk_product *first);
+bool mk_cuda_skips_plan(const mk_matrix *ids, const mk_product *first);
 bool mk_cuda_takes_codes(const mk_call *call, const mk_product *product, const mk_fp8_rows *source);
 void mk_cuda_clear_unused(mk_call *call, const mk_clear_args *args);
 void mk_cuda_spread(mk_call *call, const mk_spread_args *args);

@@ -18,6 +18,12 @@ struct mk_launch_shape {
     bool leaves_room = false;     /* for the next kernel's blocks, in place of more L1 cache */
 };
 
+#include <stdlib.h>
+static inline int mk_knob(const char *name, int usual) {
+    const char *given = getenv(name);
+    return given ? atoi(given) : usual;
+}
+
 struct mk_facts {
     int capability, multiprocessors;
     int shared_bytes; /* the most for one block */
@@ -80,8 +86,28 @@ MK_DEVICE void mk_prefetch(const void *address) {
     if (blockIdx.x < 1024) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+MK_DEVICE void mk_commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/* Until all but this thread's last `pending` commits have arrived. The instruction needs a
+ * constant. */
+template <int MOST> MK_DEVICE void mk_await_all_but(int pending = MOST) {
+    if constexpr (MOST > 0) {
+        if (pending < MOST) return mk_await_all_but<MOST - 1>(pending);
+    }
+    asm volatile("cp.async.wait_group %0;" ::"n"(MOST) : "memory");
+}
+
 /* Policies for L2, as createpolicy gives them with a fraction of 1. */
 constexpr uint64_t MK_EVICT_NORMALLY = 0x1000000000000000, MK_EVICT_FIRST = 0x12f0000000000000;
+
+/* Tells the compiler that a value is the same in all lanes. */
+template <typename T> MK_DEVICE T mk_uniform(T value) { return __shfl_sync(MK_WARP, value, 0); }
+
+/* Keeps the compiler from working a value out again at each use. */
+MK_DEVICE uint32_t mk_keep(uint32_t value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
 
 #define MK_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 

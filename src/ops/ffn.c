@@ -60,9 +60,11 @@ static void run_tokens(const forward *f, mk_matrix ids, int64_t first, const int
         f->workspace.piece_plan, mk_some_rows(ids, first, tokens), layer->down.experts);
     mk_groups piece = mk_piece(&f->workspace, mk_plan_offsets(&plan), plan.row_count, 0);
     piece.top_k = (int32_t)layer->top_k;
-    if (f->kernels->takes_lone_token && ids.rows == 1 && !layer->preactivation.data && !on_input) {
+    mk_product product = first_product(f, &piece, layer->preactivation, kept_rows);
+    if (f->kernels->skips_plan && !layer->preactivation.data && !on_input &&
+        f->kernels->skips_plan(&plan.ids, &product)) {
         piece.offsets = (mk_matrix){0};
-        piece.lone_ids = ids;
+        piece.lone_ids = plan.ids;
         piece.lone_rows = plan.rows;
     } else {
         f->kernels->plan(f->call, &plan);
@@ -76,7 +78,6 @@ static void run_tokens(const forward *f, mk_matrix ids, int64_t first, const int
     const mk_places places = {mk_plan_rows(&plan), plan.slots, piece.rows};
     /* The results' buffer is free until the second product. */
     const mk_fp8_rows fp8 = mk_fp8_in(results);
-    mk_product product = first_product(f, &piece, layer->preactivation, kept_rows);
     product.source = mk_dense(results);
     if (!on_input && mk_offer_codes(f->call, f->kernels, &product, &fp8)) {
         f->kernels->permute(
@@ -86,7 +87,7 @@ static void run_tokens(const forward *f, mk_matrix ids, int64_t first, const int
         product.source = mk_token_rows(
             f->call, f->kernels,
             &(mk_gather_args){&piece, places.rows, x, on_input ? weights : (mk_matrix){0}, results},
-            layer->outputs, mk_is_packed(layer->gate_up.format));
+            layer->outputs, &product);
     }
     run_experts(f, product, results,
                 &(mk_combine_args){.rows = results,

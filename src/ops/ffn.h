@@ -62,10 +62,11 @@ MK_INLINE mk_matrix mk_plan_rows(const mk_plan_args *plan) {
 /* Tokens as the source of products, which gathers_ahead describes. They are left for the products
  * to gather, unless they have weights or the back end is faster with rows in the target. */
 MK_INLINE mk_rows mk_token_rows(mk_call *call, const mk_kernels *kernels,
-                                const mk_gather_args *args, int64_t outputs, bool decodes) {
+                                const mk_gather_args *args, int64_t outputs,
+                                const mk_product *first) {
     if (!args->slot_weights.data &&
         !(kernels->gathers_ahead &&
-          kernels->gathers_ahead(call, args->groups, &args->tokens, outputs, decodes)))
+          kernels->gathers_ahead(call, args->groups, &args->tokens, outputs, first)))
         return (mk_rows){args->tokens, true};
     kernels->gather(call, args);
     return mk_dense(args->target);

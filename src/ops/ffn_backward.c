@@ -56,17 +56,17 @@ static mk_matrix transient(const backward *b, const mk_groups *piece) {
 /* The piece's rows of a matrix that is shaped like x, for products with this many outputs in all.
  */
 static mk_rows rows_like_x(const backward *b, const mk_groups *piece, mk_matrix m,
-                           mk_matrix weights, int64_t outputs) {
+                           mk_matrix weights, int64_t outputs, const mk_product *first) {
     if (!b->layer.top_k) return mk_dense(mk_rows_of_piece(m, piece));
     return mk_token_rows(
         b->call, b->kernels,
         &(mk_gather_args){piece, mk_plan_rows(&b->plan), m, weights, transient(b, piece)}, outputs,
-        false);
+        first);
 }
 
 static mk_rows rows_of_x(const backward *b, const mk_groups *piece, int64_t outputs) {
     const mk_layer *layer = &b->layer;
-    if (layer->top_k) return rows_like_x(b, piece, layer->x, b->input_weights, outputs);
+    if (layer->top_k) return rows_like_x(b, piece, layer->x, b->input_weights, outputs, NULL);
     return mk_grouped_rows(b->call, b->kernels, layer->x, &layer->coded, piece,
                            transient(b, piece));
 }
@@ -91,21 +91,21 @@ static void through_down(const backward *b, mk_groups *piece) {
                                              : (mk_matrix){0};
     const bool needed = g->x.data || g->weights.data || g->gate_up.data || g->up.data ||
                         g->gate_up_bias.data || g->down.data;
-    const mk_rows grad_y = rows_like_x(b, piece, b->grad_y, (mk_matrix){0},
-                                       (int64_t)layer->down.inputs * (needed + !!g->down.data));
-    if (needed && piece->rows)
-        b->kernels->product(
-            b->call, &(mk_product){.groups = piece,
-                                   .source = grad_y,
-                                   .weights = mk_transposed(layer->down),
-                                   .epilogue = MK_DIFFERENTIATE,
-                                   .recipe = layer->recipe,
-                                   .target = grad_preactivation(b, piece),
-                                   .preactivation = mk_rows_of_piece(layer->preactivation, piece),
-                                   .slot_weights = b->result_weights,
-                                   .activated = activated,
-                                   .dots = dots(b, piece),
-                                   .batch_invariant = layer->options.batch_invariant});
+    mk_product product = {.groups = piece,
+
+                          .weights = mk_transposed(layer->down),
+                          .epilogue = MK_DIFFERENTIATE,
+                          .recipe = layer->recipe,
+                          .target = grad_preactivation(b, piece),
+                          .preactivation = mk_rows_of_piece(layer->preactivation, piece),
+                          .slot_weights = b->result_weights,
+                          .activated = activated,
+                          .dots = dots(b, piece),
+                          .batch_invariant = layer->options.batch_invariant};
+    const mk_rows grad_y = product.source =
+        rows_like_x(b, piece, b->grad_y, (mk_matrix){0},
+                    (int64_t)layer->down.inputs * (needed + !!g->down.data), &product);
+    if (needed && piece->rows) b->kernels->product(b->call, &product);
     if (g->down.data)
         b->kernels->weight_gradient(
             b->call, &(mk_weight_gradient){piece, grad_y, mk_dense(activated), g->down});

@@ -34,14 +34,21 @@ static unsigned allowed_kernels(const problem *p, const style *s, bool backward)
     if (s->element == F32) return MK_RAN_FLOAT32 | (p->coding ? MK_RAN_GENERAL : 0);
     if (s->in_fp8 && !backward) return MK_RAN_SM90_FP8;
     const bool hopper = mk_cuda_has_wgmma() && !mk_cuda_avoids_wgmma,
-               has_tiles_of_fp8 = s->coded || (p->coding == AS_TILES && !(p->outputs % 16)),
-               decodes = !backward && (has_tiles_of_fp8 || !s->transposed);
+               has_decoder = p->coding < AS_ANY,
+               must_use_wgmma = hopper && p->tidy && !s->few_tokens &&
+                                (backward ? p->outputs % 128 == 0 && !s->transposed && !s->turned
+                                          : has_decoder && !s->transposed && !s->turned);
     const unsigned for_floats = !hopper ? MK_RAN_SM80 : MK_RAN_SM90 | (p->tidy ? 0 : MK_RAN_SM80),
-                   for_codes = (hopper ? MK_RAN_SM90_DECODING : 0) |
-                               (hopper && p->tidy && decodes ? 0 : MK_RAN_SM80_DECODING);
-    /* Only the general loop takes ups that begin in the middle of a group of outputs. */
-    if (p->coding)
-        return for_codes | (s->transposed && !backward && p->outputs % 16 ? MK_RAN_GENERAL : 0);
+                   on_any_card = has_decoder ? MK_RAN_SM80_DECODING
+                                             : MK_RAN_SM80_STRIPS | MK_RAN_SM80_UNPACKING |
+                                                   (p->coding == AS_ANY ? MK_RAN_SM80_DECODING : 0),
+                   for_codes = (hopper ? MK_RAN_SM90_DECODING | MK_RAN_SM90_UNPACKING : 0) |
+                               (must_use_wgmma ? 0 : on_any_card);
+    /* Only the general loop takes ups that begin inside a group of outputs, or a sum over gates and
+     * ups of which only one has a global scale. */
+    const bool is_awkward = (s->transposed && !backward && p->outputs % (has_decoder ? 16 : 32)) ||
+                            (backward && p->coding == AS_ANY && !must_use_wgmma);
+    if (p->coding) return for_codes | (is_awkward ? MK_RAN_GENERAL : 0);
     return for_floats | (s->coded ? for_codes : 0);
 }
 #endif
@@ -60,7 +67,7 @@ void expect_kernels(const problem *p, const style *s, bool backward, bool has_ro
     const bool is_like_router = for_router && (p->tidy || p->in_float32) && !backward &&
                                 !s->coded && !s->transposed && !s->turned;
     const bool is_lone =
-        s->element != F32 && (s->lone || (p->without_offsets && p->counts[0] == 1));
+        s->element != F32 && (s->few_tokens || (p->without_offsets && p->counts[0] == 1));
     const unsigned allowed =
         is_like_router ? (for_rows ? for_rows : for_router)
         : is_lone && s->suits_lone
@@ -116,7 +123,7 @@ static bool lies_by_input(const matrices *m) { return m->transposed != m->turned
 
 matrices random_matrices(const style *s, type element, int64_t experts, int64_t outputs,
                          int64_t inputs) {
-    matrices m = {NULL, NULL, outputs, inputs, s->transposed, s->turned, NULL};
+    matrices m = {NULL, NULL, outputs, inputs, s->transposed, s->turned, NULL, NULL};
     const int64_t rows = lies_by_input(&m) ? inputs : outputs, cols = inputs + outputs - rows;
     const double spread = 1 / sqrt((double)inputs);
     if (s->coding) {
@@ -133,6 +140,10 @@ matrices random_matrices(const style *s, type element, int64_t experts, int64_t 
         coarse_noise(element, experts * rows, cols, s->arrangement, element == E4M3 ? 32 : spread),
         experts);
     if (element != E4M3) return m;
+    /* The scales alone cannot say that they are not in halves. */
+    if (s->may_halve && !m.transposed && outputs % 256 &&
+        2 * ceil_div(outputs, 256) == ceil_div(outputs, 128))
+        m.whole_tiles = scratch(1, sizeof *m.whole_tiles);
     m.scales = input(chance(4) ? U8 : F32, experts * ceil_div(m.transposed ? inputs : outputs, 128),
                      ceil_div(m.transposed ? outputs : inputs, 128), TIGHT);
     FOR(i, m.scales->rows)
@@ -140,6 +151,8 @@ matrices random_matrices(const style *s, type element, int64_t experts, int64_t 
             const double scale = (double)(1 + below(6)) / 100 * spread;
             set(m.scales, i, j, m.scales->type == U8 ? 127 + ilogb(scale) : scale);
         }
+    if (m.whole_tiles)
+        *m.whole_tiles = *OPTIONS(moekit_quantization, .scales = tensor(m.scales), .halves = -1);
     return m;
 }
 
@@ -152,10 +165,12 @@ matrices matrices_like(const style *s, const matrices *m) {
     return like;
 }
 
-const moekit_tensor *scales_alone(const matrices *m) { return m->coded ? NULL : tensor(m->scales); }
+const moekit_tensor *scales_alone(const matrices *m) {
+    return m->coded || m->whole_tiles ? NULL : tensor(m->scales);
+}
 
 const moekit_quantization *quantization_of(const matrices *m) {
-    return m->coded ? &m->coded->quantization : NULL;
+    return m->coded ? &m->coded->quantization : m->whole_tiles;
 }
 
 fp8 code_rows(const problem *p, array **rows) {

@@ -91,8 +91,9 @@ static inline int64_t in_blocks(coding how, int64_t least) {
 typedef struct {
     array *values, *scales;
     int64_t outputs, inputs;
-    bool transposed, turned; /* by the option, and by strides */
-    const coded *coded;      /* if a quantization describes them */
+    bool transposed, turned;          /* by the option, and by strides */
+    const coded *coded;               /* if a quantization describes them */
+    moekit_quantization *whole_tiles; /* or if one only says that */
 } matrices;
 
 static inline bool is_packed(const matrices *m) { return m->scales || m->coded; }
@@ -120,8 +121,8 @@ typedef struct {
     coding coding;
     bool may_halve, quantizes;
     bool in_fp8; /* the forward products then run on FP8 tensor cores */
-    /* The call has one token and no plan; and has weights that the kernel for that must take. */
-    bool lone, suits_lone;
+    /* The call may go without a plan; and must, with weights that the kernel for that takes. */
+    bool few_tokens, suits_lone;
 } style;
 
 /* Every third variation keeps a Hopper off its own kernels. */

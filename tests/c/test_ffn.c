@@ -118,6 +118,27 @@ void ffn_lone_token(int variation) {
     expect_same_bits(outputs[0].y, outputs[1].y, "y without a preactivation");
 }
 
+/* A few tokens go without a plan too, and may share experts. */
+void ffn_few_tokens(int variation) {
+    if (!on_gpu) skip("these sizes are for the GPU's kernels");
+    problem p = {.top_k = PICK(1, 2, 5),
+                 .tidy = true,
+                 .exact_fit = true,
+                 .invariant = true,
+                 .coding = (coding)(variation % (AS_GGUF + 1))};
+    const int64_t tokens = PICK(2, 3, 4, p.top_k > 2 ? 2 : 16);
+    p.inputs = PICK(256, 544);
+    p.outputs = PICK(32, 96);
+    p.experts = tokens * p.top_k;
+    p.counts = scratch(p.experts, sizeof *p.counts);
+    FOR(slot, p.experts) p.counts[below(p.experts)]++;
+    const layer l = random_layer(&p, variation);
+    const layer_outputs outputs[] = {run_forward(&l, chance(2) ? CAPTURED : IN_PLACE),
+                                     run_forward(&l, KEEPING)};
+    check_forward(&l, outputs, 2);
+    expect_same_bits(outputs[0].y, outputs[1].y, "y without a preactivation");
+}
+
 void ffn_without_offsets(int variation) {
     problem p = {
         .experts = 1, .inputs = 48, .outputs = 32, .exact_fit = true, .without_offsets = true};
@@ -341,8 +362,9 @@ void ffn_float16_range(int variation) {
         .problem = p,
         .style = {.element = F16},
         .activation = {.size = sizeof l.activation},
-        .gate_up = {as_stack(filled(F16, 32, 32, 0.125), 1), NULL, 32, 32, false, false, NULL},
-        .down = {as_stack(filled(F16, 32, 16, 0.5), 1), NULL, 32, 16, false, false, NULL},
+        .gate_up = {as_stack(filled(F16, 32, 32, 0.125), 1), NULL, 32, 32, false, false, NULL,
+                    NULL},
+        .down = {as_stack(filled(F16, 32, 16, 0.5), 1), NULL, 32, 16, false, false, NULL, NULL},
         .x = filled(F16, tokens, 32, 1.0 / 32),
         .grad_y = filled(F16, tokens, 32, 8192),
         .ids = filled(I32, tokens, 1, 0),

@@ -217,15 +217,15 @@ void grouped_quantized(int variation) {
 /* Every width of Hopper's instructions, for each decoder, and several tiles for a block. */
 void grouped_quantized_runs(int variation) {
     if (!on_gpu) skip("these sizes are for the GPU's tiles");
-    static const int64_t LONGEST[] = {8, 32, 56, 136, 264};
+    static const int64_t LONGEST[] = {8, 32, 104, 168, 264};
     const int64_t longest = LONGEST[variation % 5];
-    problem p = {.experts = longest < 100 ? 72 : longest / 8,
+    problem p = {.experts = longest < 100 ? 72 : longest / 4,
                  .tidy = true,
                  .coding = (coding)(AS_TILES + variation / 5 % CODINGS)};
     /* In long runs, Hopper also takes lines of codes that end 8 bytes off. */
-    const int64_t odd = longest < 56 || p.coding == AS_MXFP4 ? 160
-                        : p.coding < AS_MXFP4                ? 168
-                                                             : 176;
+    const int64_t odd = longest < 100 || p.coding == AS_MXFP4 ? 160
+                        : p.coding < AS_MXFP4                 ? 168
+                                                              : 176;
     p.inputs = PICK(32, 160, 320, odd);
     p.outputs = p.inputs == 32 ? PICK(544, 384) : PICK(32, 160);
     p.counts = longest == 8 ? random_counts(p.experts, 3) : stepped_counts(p.experts, longest);

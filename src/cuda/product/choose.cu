@@ -5,6 +5,7 @@
 #include "cuda/kernels.cuh"
 #include "cuda/packs.cuh"
 #include "cuda/product/loops.cuh"
+#include "cuda/product/sm90/maps.cuh"
 
 bool mk_cuda_avoids_wgmma;
 static const char *unknown_choice;
@@ -34,25 +35,64 @@ static bool has_wgmma(const mk_call *call) {
     return mk_device_facts(call).capability == 90 && !mk_cuda_avoids_wgmma;
 }
 
+/* Packed weights under 16-bit rows. The source is one that Hopper can load, and dense unless said.
+ */
+static unsigned loop_for_codes(const mk_product &p, bool on_hopper, bool is_gathered) {
+    if (on_hopper && mk_sm90_decoding_takes(p) && (!is_gathered || mk_sm90_decoding_gathers(p)) &&
+        !mk_knob("UNPACK", 0))
+        return MK_RAN_SM90_DECODING;
+    const bool has_strips = mk_sm80_strips_takes(p),
+               has_decoder = mk_sm80_decoding_takes(p) && !mk_knob("STRIPS", 0),
+               is_short = !p.weights.by_outputs &&
+                          (p.groups->lone_rows || mk_usual_rows(*p.groups) <= mk_knob("SHORT", 16));
+    if (on_hopper && !is_gathered && !(is_short && (has_strips || has_decoder)) &&
+        mk_sm90_unpacking_takes(p))
+        return MK_RAN_SM90_UNPACKING;
+    if (has_decoder) return MK_RAN_SM80_DECODING;
+    if (has_strips) return MK_RAN_SM80_STRIPS;
+    return mk_sm80_unpacking_takes(p) ? MK_RAN_SM80_UNPACKING : MK_RAN_GENERAL;
+}
+
 /* Hopper's tensor cores run a third slower on gathered rows than on rows that come by bulk copies.
  * That costs nothing while the weights' memory sets the pace, up to about 150 rows an expert.
  * Beyond, it costs in proportion to the outputs, and a copy of the rows costs as much as 450 of
  * those. A copy also aligns the rows. */
 bool mk_cuda_gathers_ahead(const mk_call *call, const mk_groups *groups, const mk_matrix *tokens,
-                           int64_t outputs, bool decodes) {
+                           int64_t outputs, const mk_product *first) {
     constexpr int64_t FREE_ROWS = 150, COPY_OUTPUTS = 450;
     if (tokens->type == MK_F32 || groups->lone_rows || !groups->rows || !outputs) return false;
     if (tokens->cols % 8 == 0 && !mk_fits_packs(*tokens, 8)) return true;
-    if (has_wgmma(call) && decodes) return !mk_sm90_decoding_gathers(*groups);
+    if (has_wgmma(call) && first && mk_is_packed(first->weights.format)) {
+        mk_product p = *first;
+        p.source.matrix = *tokens;
+        return loop_for_codes(p, true, false) != loop_for_codes(p, true, true);
+    }
     return has_wgmma(call) && outputs * (groups->all_rows - FREE_ROWS * groups->experts) >
                                   COPY_OUTPUTS * groups->all_rows;
+}
+
+/* A plan costs three more launches. Without one, an expert's weights are decoded again for each
+ * further token that chose it; this expects as many of those as uniform routes have. */
+bool mk_cuda_skips_plan(const mk_matrix *ids, const mk_product *first) {
+    constexpr double PLAN_BYTES = 14e6, LEAST_WEIGHT_BYTES = 0.9; /* that take as long */
+    const mk_weights &w = first->weights;
+    const double experts = w.experts, slots = (double)(ids->rows * ids->cols),
+                 chosen = experts * (1 - pow(1 - fmin(ids->cols / experts, 1), (double)ids->rows)),
+                 weight_bytes =
+                     fmax(mk_code_bytes(w.format, MK_LONGEST_BLOCK) / (double)MK_LONGEST_BLOCK,
+                          LEAST_WEIGHT_BYTES),
+                 expert_bytes =
+                     (2.0 + first->recipe.gated) * w.inputs * first->target.cols * weight_bytes;
+    if (mk_knob("UNPLANNED", 0)) return ids->rows <= mk_knob("UNPLANNED", 0);
+    return ids->rows == 1 || (ids->rows <= 16 && slots <= fmin(3 * experts, MOEKIT_MAX_TOP_K) &&
+                              (slots - chosen) * expert_bytes <= PLAN_BYTES);
 }
 
 /* With very few rows an expert, exact tokens are faster, as they need no launch to quantise them.
  * So the choice depends on the batch. */
 bool mk_cuda_takes_codes(const mk_call *call, const mk_product *p, const mk_fp8_rows *source) {
     return !p->batch_invariant && has_wgmma(call) && p->source.matrix.type != MK_F32 &&
-           !p->groups->lone_rows && mk_usual_rows(*p->groups) >= 4 &&
+           !p->groups->lone_rows && mk_usual_rows(*p->groups) >= mk_knob("FP8", 4) &&
            mk_sm90_fp8_takes(*p, *source);
 }
 
@@ -67,20 +107,18 @@ static bool has_float32_loader(const mk_weights &w) {
 
 static unsigned loop_for(const mk_call *call, const mk_product &p) {
     if (p.coded_source) return MK_RAN_SM90_FP8;
-    if (mk_is_packed(p.weights.format) &&
-        !(mk_code_bits(p.weights.format) && mk_has_one_format(&p)))
-        return MK_RAN_GENERAL;
     if (mk_few_rows_takes(p)) return MK_RAN_FEW_ROWS;
     if (mk_few_outputs_takes(call, p)) return MK_RAN_FEW_OUTPUTS;
     if (mk_float32_few_outputs_takes(call, p)) return MK_RAN_FLOAT32_FEW_OUTPUTS;
     if (mk_lone_token_takes(p)) return MK_RAN_LONE_TOKEN;
     if (p.source.matrix.type == MK_F32)
-        return has_float32_loader(p.weights) && has_float32_loader(p.more) ? MK_RAN_FLOAT32
-                                                                           : MK_RAN_GENERAL;
+        return mk_has_one_format(&p) && has_float32_loader(p.weights) && has_float32_loader(p.more)
+                   ? MK_RAN_FLOAT32
+                   : MK_RAN_GENERAL;
     if (!mk_is_packed(p.weights.format))
         return has_wgmma(call) && mk_sm90_takes(p) ? MK_RAN_SM90 : MK_RAN_SM80;
-    if (has_wgmma(call) && mk_sm90_decoding_takes(p)) return MK_RAN_SM90_DECODING;
-    return mk_sm80_decoding_takes(p) ? MK_RAN_SM80_DECODING : MK_RAN_GENERAL;
+    return loop_for_codes(p, has_wgmma(call) && mk_can_load_rows(p.source.matrix),
+                          p.source.gathered);
 }
 
 static unsigned loop_for(const mk_call *call, const mk_weight_gradient &g) {
@@ -109,6 +147,9 @@ void mk_cuda_product(mk_call *call, const mk_product *p) {
     switch (choose(call, *p)) {
     case MK_RAN_SM90: return mk_sm90_product(call, *p);
     case MK_RAN_SM90_DECODING: return mk_sm90_decoding_product(call, *p);
+    case MK_RAN_SM90_UNPACKING: return mk_sm90_unpacking_product(call, *p);
+    case MK_RAN_SM80_UNPACKING: return mk_sm80_unpacking_product(call, *p);
+    case MK_RAN_SM80_STRIPS: return mk_sm80_strips_product(call, *p);
     case MK_RAN_SM90_FP8: return mk_sm90_fp8_product(call, *p);
     case MK_RAN_SM80: return mk_sm80_product(call, *p);
     case MK_RAN_SM80_DECODING: return mk_sm80_decoding_product(call, *p);

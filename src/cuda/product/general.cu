@@ -21,7 +21,7 @@ struct stage {
 constexpr int SHARED_BYTES = MK_TABLE_BYTES + sizeof(stage);
 static_assert(mk_sums_end(ROWS, OUTPUTS) <= SHARED_BYTES);
 
-/* As in decode.cuh, where weights with a global scale are exact. */
+/* As in formats/decoders.cuh, where weights with a global scale are exact. */
 template <int TYPE> MK_DEVICE float as_multiplied(const mk_weights &w, int expert, float weight) {
     if (TYPE == MK_F32 || w.global_scales) return weight * mk_global_scale(&w, expert);
     return TYPE == MK_BF16 ? mk_from_bf16(mk_to_bf16(weight)) : mk_from_f16(mk_to_f16(weight));

@@ -10,9 +10,13 @@ void mk_sm90_product(mk_call *call, const mk_product &p);
 bool mk_sm90_takes(const mk_weight_gradient &g);
 void mk_sm90_weight_gradient(mk_call *call, const mk_weight_gradient &g);
 
-/* Hopper, for such rows and quantised weights whose inputs are contiguous, or FP8 tiles. It gathers
- * only short runs. */
-bool mk_sm90_decoding_gathers(const mk_groups &groups);
+/* Hopper, for any packed weights. This and the next leave the source to the caller to check: it is
+ * in such pieces, and not gathered. */
+bool mk_sm90_unpacking_takes(const mk_product &p);
+void mk_sm90_unpacking_product(mk_call *call, const mk_product &p);
+
+/* Hopper, for weights with a decoder whose inputs are contiguous. It can gather shorter runs. */
+bool mk_sm90_decoding_gathers(const mk_product &p);
 bool mk_sm90_decoding_takes(const mk_product &p);
 void mk_sm90_decoding_product(mk_call *call, const mk_product &p);
 
@@ -24,7 +28,13 @@ void mk_sm90_fp8_product(mk_call *call, const mk_product &p);
 void mk_sm80_product(mk_call *call, const mk_product &p);
 void mk_sm80_weight_gradient(mk_call *call, const mk_weight_gradient &g);
 
-/* Any card, for 16-bit rows and almost any quantised weights. */
+/* Any card, for 16-bit rows and any packed weights: the first if their inputs are contiguous. */
+bool mk_sm80_strips_takes(const mk_product &p);
+void mk_sm80_strips_product(mk_call *call, const mk_product &p);
+bool mk_sm80_unpacking_takes(const mk_product &p);
+void mk_sm80_unpacking_product(mk_call *call, const mk_product &p);
+
+/* Any card, for 16-bit rows and the formats that it names. */
 bool mk_sm80_decoding_takes(const mk_product &p);
 void mk_sm80_decoding_product(mk_call *call, const mk_product &p);
 

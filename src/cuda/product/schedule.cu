@@ -67,8 +67,7 @@ mk_schedule mk_schedule_runs(mk_call *call, mk_groups *groups, int limit, int st
     const int32_t state = lone ? NO_LIST : limit << 8 | step,
                   counter = groups->scratch_state & SECOND_COUNTER;
     const mk_schedule s = {(mk_run_list *)groups->scratch,
-                           lone ? groups->top_k
-                                : mk_most_runs(groups->rows, groups->experts, limit),
+                           lone ? groups->rows : mk_most_runs(groups->rows, groups->experts, limit),
                            mk_make_token_finder(groups),
                            lone ? groups->lone_ids : mk_matrix{},
                            groups->scratch_state ? nullptr : groups->lone_rows,

@@ -70,10 +70,14 @@ uint32_t *mk_schedule_tickets(mk_call *call, mk_groups *groups);
 /* Fails the call unless tiles can be counted in 31 bits. */
 void mk_check_tiles(mk_call *call, int64_t tiles);
 
+static inline mk_token_finder mk_make_divider(int32_t divisor) {
+    return {nullptr, (uint64_t)mk_ceil_div((int64_t)1 << 40, divisor), divisor};
+}
+
 static inline mk_token_finder mk_make_token_finder(const mk_groups *groups) {
-    const int32_t top_k = (int32_t)mk_max(groups->top_k, 1);
-    return {groups->lone_rows ? nullptr : groups->slots,
-            (uint64_t)mk_ceil_div((int64_t)1 << 40, top_k), top_k};
+    mk_token_finder finder = mk_make_divider((int32_t)mk_max(groups->top_k, 1));
+    finder.slots = groups->lone_rows ? nullptr : groups->slots;
+    return finder;
 }
 
 /* Exact, as a slot is below 2^31 and k at most 2^8. */
@@ -100,7 +104,7 @@ MK_DEVICE float mk_weight_of_row(const mk_token_finder &tokens, const mk_matrix 
 
 /* These two go past the L1 cache, as a settled product calls them before its wait. */
 MK_DEVICE unsigned mk_count_runs(const mk_schedule &s) {
-    return s.lone_ids.data ? s.tokens.top_k : __ldcg(&s.list->count);
+    return s.lone_ids.data ? (unsigned)s.most_runs : __ldcg(&s.list->count);
 }
 
 MK_DEVICE mk_band mk_band_of_run(const mk_schedule &s, unsigned run) {
@@ -110,9 +114,10 @@ MK_DEVICE mk_band mk_band_of_run(const mk_schedule &s, unsigned run) {
         memcpy(&band, &words, sizeof band);
         return band;
     }
-    const char *ids = s.lone_ids.data;
-    const int expert = mk_expert(s.lone_ids.type == MK_I32 ? __ldcg((const int *)ids + run)
-                                                           : __ldcg((const long long *)ids + run),
+    const int token = mk_token_of_slot(s.tokens, run), slot = run - token * s.tokens.top_k;
+    const char *ids = mk_row(&s.lone_ids, token);
+    const int expert = mk_expert(s.lone_ids.type == MK_I32 ? __ldcg((const int *)ids + slot)
+                                                           : __ldcg((const long long *)ids + slot),
                                  s.experts);
     return {expert, (int)run, expert >= 0, 1, 1, 0};
 }
@@ -129,9 +134,13 @@ MK_DEVICE mk_tile mk_tile_at(const mk_schedule &s, unsigned number, unsigned blo
     return mk_tile_in_band(mk_band_of_run(s, number / blocks), number, blocks);
 }
 
+MK_DEVICE int mk_lone_row(int expert, int slot) {
+    return expert < 0 ? mk_no_row(expert, false) : slot;
+}
+
 /* Every product calls this after its wait, from any `threads` threads of each block. */
 MK_DEVICE void mk_note_lone_rows(const mk_schedule &s, int thread, int threads) {
     if (!s.lone_rows || blockIdx.x) return;
-    for (int slot = thread; slot < s.tokens.top_k; slot += threads)
-        s.lone_rows[slot] = mk_band_of_run(s, slot).rows ? slot : -1;
+    for (int slot = thread; slot < s.most_runs; slot += threads)
+        s.lone_rows[slot] = mk_lone_row(mk_band_of_run(s, slot).expert, slot);
 }

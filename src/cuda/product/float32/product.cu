@@ -33,7 +33,7 @@ template <bool SHORT> struct shape {
 template <typename S>
 MK_DEVICE void copy_weights(const mk_product &p, const mk_tiling &t, uint32_t stage, int position) {
     const bool by_outputs = p.weights.by_outputs;
-    const int size = mk_code_bits(p.weights.format) / 8;
+    const int size = t.bits / 8;
     if (position >= t.end) return;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
@@ -103,7 +103,7 @@ MK_DEVICE uint32_t decode_stage(const mk_weights &w, uint32_t stage, float scale
     case MK_FORMAT_F32: decode_as<S, MK_F32>(stage, true, scale); break;
     case MK_FORMAT_F16: decode_as<S, MK_F16>(stage, w.by_outputs, scale); break;
     case MK_FORMAT_BF16: decode_as<S, MK_BF16>(stage, w.by_outputs, scale); break;
-    default: decode_as<S, MK_E4M3>(stage, w.by_outputs, scale);
+    case MK_FORMAT_FP8: decode_as<S, MK_E4M3>(stage, w.by_outputs, scale); break;
     }
     __syncthreads();
     return S::DECODED;

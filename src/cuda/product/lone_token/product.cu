@@ -19,15 +19,19 @@ enum { FIRST_IN_FLIGHT = 68 << 10, CODES_IN_FLIGHT = 64 << 10, FLOATS_IN_FLIGHT 
 /* Of a token's matrices, counting a gate and its up as one. With more there are tiles enough, whose
  * bulk copies read faster. */
 enum { MOST_WEIGHTS = 48 << 20 };
+/* Several tokens may have twice that, unless decoding sets their pace. */
+enum { MOST_NIBBLE_SLOTS = 24 };
 
 /* Of a lane's two lines; or if they are a gate and its up, in the first half. */
-template <int TYPE>
+template <int TYPE, typename D>
 MK_DEVICE mk_pack<TYPE, 2> results_of(const mk_lone_args &a, int expert, int col, float2 both) {
     const mk_product &p = a.p;
     float sums[2] = {both.x, both.y};
 #pragma unroll
     for (int j = 0; j < 2; j++)
-        sums[j] = sums[j] * mk_factor_of_sums(a.sides[j].weights, expert) +
+        sums[j] = sums[j] * (D::SUM_FACTOR == 1
+                                 ? 1
+                                 : D::SUM_FACTOR * mk_global_scale(&a.sides[j].weights, expert)) +
                   (p.bias.data ? mk_get_float(&p.bias, expert, mk_output_of(a, j, col)) : -0.0F);
     if (p.epilogue == MK_ACTIVATE) {
         float gates[2];
@@ -53,7 +57,8 @@ template <int TYPE> struct alignas(8) term {
 
 /* With the operations of combine.cu. The terms go where the rings were. */
 template <int TYPE>
-MK_DEVICE void combine(const mk_lone_args &a, int col, term<TYPE> own, float (&sums)[2]) {
+MK_DEVICE void combine(const mk_lone_args &a, int token, int col, term<TYPE> own,
+                       float (&sums)[2]) {
     const auto term_of = [&](int slot) -> term<TYPE> & {
         return *mk_shared_at<term<TYPE>>(a.rings_at + slot * a.warp_bytes +
                                          threadIdx.x % 32 / MK_QUAD * sizeof own);
@@ -66,26 +71,19 @@ MK_DEVICE void combine(const mk_lone_args &a, int col, term<TYPE> own, float (&s
         const term<TYPE> each = term_of(slot);
         mk_add_pack<false>(sums, each.results, 1, each.weight, true);
     }
-    store(a.p, 0, col, mk_make_pack<TYPE, 2>(sums).words[0]);
-}
-
-/* Until the oldest of a ring's stages has arrived. The instruction needs a constant. */
-template <int PENDING = MOST_STAGES - 1> MK_DEVICE void await_oldest(int stages) {
-    if constexpr (PENDING > 1) {
-        if (stages <= PENDING) return await_oldest<PENDING - 1>(stages);
-    }
-    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+    store(a.p, token, col, mk_make_pack<TYPE, 2>(sums).words[0]);
 }
 
 /* Read after the wait, an id may pass through L1. That spares L2 a queue of warps at one address.
  */
-MK_DEVICE int expert_of(const mk_schedule &s, int slot) {
+MK_DEVICE int expert_of(const mk_schedule &s, int token, int slot) {
     if (!s.lone_ids.data) return 0;
     return s.settled ? mk_band_of_run(s, slot).expert
-                     : mk_expert(mk_get_int(&s.lone_ids, 0, slot), s.experts);
+                     : mk_expert(mk_get_int(&s.lone_ids, token, slot - token * s.tokens.top_k),
+                                 s.experts);
 }
 
-template <int TYPE, mk_line_format FORMAT>
+template <int TYPE, typename D>
 MK_DEVICE float2 multiply_stages(const mk_lone_args &a, const mk_code_copier &codes,
                                  const mk_scale_copier &scales, uint32_t ring, uint32_t token_at) {
     float4 sums = {};
@@ -93,10 +91,10 @@ MK_DEVICE float2 multiply_stages(const mk_lone_args &a, const mk_code_copier &co
 #pragma unroll 1
     for (int stage = 0; stage < a.stages; stage++) {
         if (stage == a.stage_of_next) mk_let_next_start();
-        await_oldest(a.ring_stages);
+        mk_await_all_but<MOST_STAGES - 1>(a.ring_stages - 1);
         __syncwarp();
-        mk_lone_operands<TYPE, FORMAT> own;
-        if constexpr (FORMAT != MK_FLOAT_LINES) own.read_scales(a, scales, stage);
+        mk_lone_operands<TYPE, D> own;
+        if constexpr (D::BITS < 16) own.read_scales(a, scales, stage);
         own.read(stored, token_at, stage);
         __syncwarp();
         codes.start(a, stored, stage + a.ring_stages);
@@ -109,19 +107,20 @@ MK_DEVICE float2 multiply_stages(const mk_lone_args &a, const mk_code_copier &co
     return {sums.x, sums.z};
 }
 
-template <int TYPE, mk_line_format FORMAT>
+template <int TYPE, typename D>
 static __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     lone_token_product(MK_PARAMETER mk_lone_args a) {
     const mk_schedule &s = a.schedule;
     const bool combines = a.p.combine;
-    const int warp = threadIdx.x / 32,
-              block = combines ? blockIdx.x : mk_token_of_slot(s.tokens, blockIdx.x),
-              slot = combines ? warp : blockIdx.x - block * s.tokens.top_k,
+    const int warp = threadIdx.x / 32, block = mk_token_of_slot(a.sharers, blockIdx.x),
+              sharer = blockIdx.x - block * a.sharers.top_k,
+              slot = combines ? sharer * s.tokens.top_k + warp : sharer,
+              token = combines ? sharer : mk_token_of_slot(s.tokens, slot),
               first_col = (combines ? block : block * (blockDim.x / 32) + warp) * a.warp_cols,
               col = first_col + threadIdx.x % 32 / MK_QUAD;
     const uint32_t token_at = combines ? warp * a.token_bytes : 0,
                    ring = a.rings_at + warp * a.warp_bytes;
-    const char *token = mk_settle(mk_row(&a.p.source.matrix, a.p.source.gathered ? 0 : slot));
+    const char *row = mk_settle(mk_row(&a.p.source.matrix, a.p.source.gathered ? token : slot));
     mk_code_copier codes(a, first_col);
     mk_scale_copier scales(a, col);
     const auto wait = [&] {
@@ -130,14 +129,14 @@ static __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     };
     /* The second product fills its rings while the first one runs. */
     if (!s.settled) wait();
-    const int expert = expert_of(s, slot);
-    if (s.lone_rows && block == 0 && threadIdx.x == 0) s.lone_rows[slot] = expert < 0 ? -1 : slot;
+    const int expert = expert_of(s, token, slot);
+    if (s.lone_rows && block == 0 && threadIdx.x == 0)
+        s.lone_rows[slot] = mk_lone_row(expert, slot);
     if (expert >= 0) {
         codes.turn_to(a, expert);
         codes.start(a, ring, 0);
-        if (FORMAT != MK_FLOAT_LINES)
-            scales.start<FORMAT>(a, ring + a.ring_stages * MK_LONE_STAGE, expert);
-        if (!s.settled) mk_copy_token(a, token_at, token);
+        if (D::BITS < 16) scales.start<D>(a, ring + a.ring_stages * MK_LONE_STAGE, expert);
+        if (!s.settled) mk_copy_token(a, token_at, row);
         mk_commit_copies();
 #pragma unroll 1
         for (int stage = 1; stage < a.ring_stages; stage++) {
@@ -149,21 +148,22 @@ static __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
                         mk_output_of(a, j, col) * mk_size(a.p.bias.type));
     }
     if (s.settled) wait();
-    if (s.settled && expert >= 0) mk_copy_token(a, token_at, token);
+    if (s.settled && expert >= 0) mk_copy_token(a, token_at, row);
     term<TYPE> own;
     float starts[2] = {};
     for (int j = 0; j < 2 && a.start.data && warp == 0; j++)
-        starts[j] += mk_get_float(&a.start, 0, min(col + 8 * j, (int)a.start.cols - 1));
+        starts[j] += mk_get_float(&a.start, token, min(col + 8 * j, (int)a.start.cols - 1));
+    if (expert == MK_INVALID_EXPERT) own.weight = NAN;
     if (expert >= 0) {
-        own.weight = a.slot_weights.data ? mk_get_float(&a.slot_weights, 0, slot) : 1;
+        own.weight = mk_get_weight(&a.slot_weights, token, warp);
         if (s.settled) asm volatile("cp.async.wait_all;" ::: "memory");
-        await_oldest(a.ring_stages);
+        mk_await_all_but<MOST_STAGES - 1>(a.ring_stages - 1);
         if (!combines) __syncthreads();
-        const float2 sums = multiply_stages<TYPE, FORMAT>(a, codes, scales, ring, token_at);
-        own.results = results_of<TYPE>(a, expert, col, sums);
+        const float2 sums = multiply_stages<TYPE, D>(a, codes, scales, ring, token_at);
+        own.results = results_of<TYPE, D>(a, expert, col, sums);
         if (!combines) store(a.p, slot, col, own.results.words[0]);
     }
-    if (combines) combine(a, col, own, starts);
+    if (combines) combine(a, token, col, own, starts);
 }
 
 static int line_bytes(const mk_weights &w) { return w.inputs * mk_code_bits(w.format) / 8; }
@@ -177,13 +177,26 @@ static bool is_in_pieces(const mk_weights &w) {
            ((int64_t)w.data | w.output_stride | w.expert_stride | line_bytes(w)) % MK_PIECE == 0;
 }
 
-static bool has_decoder(const mk_weights &w, mk_type rows) {
-    const mk_scales &s = w.scales;
-    if (!s.data) return true;
-    return s.type != MK_I32 && s.col_stride == mk_size(s.type) &&
-           count_groups(w) * s.col_stride <= MOST_SCALE_BYTES &&
-           (w.format == MK_FORMAT_NVFP4 || 1 << w.group_shift >= 2 * MK_FRAGMENT) &&
-           (w.format != MK_FORMAT_INT4 || s.type == rows);
+using kernel = void (*)(mk_lone_args);
+
+/* Null if there is none. */
+template <int TYPE> static kernel kernel_for(const mk_product &p) {
+    const mk_weights &w = p.weights;
+    if (!mk_is_packed(w.format)) return lone_token_product<TYPE, mk_no_decoding>;
+    kernel found = nullptr;
+    if (w.scales.type != MK_I32 && w.scales.col_stride == mk_size(w.scales.type) &&
+        count_groups(w) * w.scales.col_stride <= MOST_SCALE_BYTES)
+        mk_with_decoder<TYPE>(mk_decoder_for(p, (mk_type)TYPE), [&](auto d) {
+            using D = decltype(d);
+            if constexpr (!D::HAS_OFFSETS)
+                found =
+                    1 << w.group_shift >= MK_LONE_GROUP<D> ? lone_token_product<TYPE, D> : nullptr;
+        });
+    return found;
+}
+
+static kernel kernel_for(const mk_product &p) {
+    return p.source.matrix.type == MK_BF16 ? kernel_for<MK_BF16>(p) : kernel_for<MK_F16>(p);
 }
 
 static bool decodes_alike(const mk_weights &a, const mk_weights &b) {
@@ -195,12 +208,19 @@ bool mk_lone_token_takes(const mk_product &p) {
     const mk_groups &groups = *p.groups;
     const mk_type type = p.source.matrix.type;
     /* The same for both of a layer's products, which overlap well only with their own kind. */
-    if (p.weights.inputs * p.target.cols > MOST_WEIGHTS / mk_max(groups.top_k, 1)) return false;
+    const int64_t weights = p.weights.inputs * p.target.cols * groups.rows;
+    const bool is_one_token = groups.rows <= mk_max(groups.top_k, 1),
+               has_nibbles = mk_code_bits(p.weights.format) == 4;
+    if (mk_knob("LONE", -1) >= 0
+            ? !mk_knob("LONE", 0)
+            : weights > (is_one_token || has_nibbles ? 1 : 2) * MOST_WEIGHTS ||
+                  (has_nibbles && !is_one_token && groups.rows > MOST_NIBBLE_SLOTS))
+        return false;
     const bool is_lone = groups.lone_rows || (mk_is_one_group(&groups) && groups.all_rows == 1),
                is_forward = p.epilogue == MK_ACTIVATE ? !p.preactivation.data
                                                       : p.epilogue == MK_STORE && !p.more.data;
     return is_lone && is_forward && type != MK_F32 && mk_fits_packs(p.source.matrix, 8) &&
-           is_in_pieces(p.weights) && has_decoder(p.weights, type) &&
+           is_in_pieces(p.weights) && kernel_for(p) &&
            (!p.more.data || (is_in_pieces(p.more) && decodes_alike(p.weights, p.more)));
 }
 
@@ -211,21 +231,12 @@ static mk_side second_side(const mk_product &p) {
     return p.more.data ? mk_side{p.more, 0, 0, width} : mk_side{p.weights, 0, width, width};
 }
 
-template <int TYPE> static auto kernel_for(mk_format format) {
-    switch (format) {
-    case MK_FORMAT_FP8:
-    case MK_FORMAT_FP8_GROUPS: return lone_token_product<TYPE, MK_E4M3_LINES>;
-    case MK_FORMAT_MXFP4: return lone_token_product<TYPE, MK_MXFP4_LINES>;
-    case MK_FORMAT_NVFP4: return lone_token_product<TYPE, MK_NVFP4_LINES>;
-    case MK_FORMAT_INT4: return lone_token_product<TYPE, MK_INT4_LINES>;
-    default: return lone_token_product<TYPE, MK_FLOAT_LINES>;
-    }
-}
-
 /* All but the size of a block. */
 static mk_lone_args describe(const mk_product &p) {
     const mk_weights &w = p.weights;
     mk_lone_args a = {p, {}, {{w}, second_side(p)}};
+    a.sharers = mk_make_divider(p.groups->rows / (p.combine ? p.groups->top_k : 1));
+    a.in_tiles = mk_has(w.format, MK_TILES);
     a.warp_cols = mk_is_gated(p) ? MK_WARP_LINES / 2 : MK_WARP_LINES;
     a.col_lines = mk_is_gated(p) && p.recipe.interleaved ? 2 : 1;
     a.line_bytes = line_bytes(w);
@@ -269,7 +280,7 @@ bool mk_lone_token_combines(const mk_call *call, const mk_product &p) {
 static mk_launch_shape fit_blocks(const mk_call *call, mk_lone_args &a) {
     const mk_facts card = mk_device_facts(call);
     const bool is_first = a.p.epilogue == MK_ACTIVATE;
-    const int slots = a.schedule.tokens.top_k, room = most_shared_bytes(call),
+    const int slots = a.p.groups->rows, room = most_shared_bytes(call),
               of_slot = (int)mk_ceil_div(a.p.target.cols, a.warp_cols),
               in_stage = of_slot * slots * MK_WARP_LINES * MK_LINE_SHARE / card.multiprocessors + 1,
               in_flight = is_first   ? FIRST_IN_FLIGHT
@@ -277,13 +288,17 @@ static mk_launch_shape fit_blocks(const mk_call *call, mk_lone_args &a) {
                                      : FLOATS_IN_FLIGHT;
     int warps =
         (int)mk_min(mk_ceil_div(of_slot, mk_max(card.multiprocessors / slots, 1)), MOST_WARPS);
-    if (a.p.combine) warps = slots;
+    /* Several blocks on a multiprocessor come out more even if they are small. */
+    if (slots > a.schedule.tokens.top_k &&
+        mk_ceil_div(of_slot, warps) * slots > card.multiprocessors)
+        warps = 4;
+    if (a.p.combine) warps = a.schedule.tokens.top_k;
     while (stages_that_fit(call, a, warps) < LEAST_STAGES) warps--;
     a.ring_stages =
         (int)mk_clamp(mk_min((in_flight + in_stage / 2) / in_stage, a.stages), LEAST_STAGES,
                       mk_min(stages_that_fit(call, a, warps), MOST_STAGES));
     a.warp_bytes = a.ring_stages * MK_LONE_STAGE + table_bytes(a);
-    mk_launch_shape shape = {a.p.combine ? of_slot : mk_ceil_div(of_slot, warps) * slots,
+    mk_launch_shape shape = {mk_ceil_div(of_slot, a.p.combine ? 1 : warps) * a.sharers.top_k,
                              32 * warps, (size_t)(a.rings_at + warps * a.warp_bytes),
                              (size_t)card.shared_bytes};
     /* A block goes wherever the most like it would still fit. With over half and over a third of
@@ -299,8 +314,5 @@ void mk_lone_token_product(mk_call *call, const mk_product &p) {
     a.schedule.tokens = mk_make_token_finder(p.groups);
     if (p.groups->lone_rows) a.schedule = mk_schedule_runs(call, p.groups, MK_WARP_LINES, 1);
     const mk_launch_shape shape = fit_blocks(call, a);
-    mk_launch(call,
-              p.source.matrix.type == MK_BF16 ? kernel_for<MK_BF16>(p.weights.format)
-                                              : kernel_for<MK_F16>(p.weights.format),
-              shape, a);
+    mk_launch(call, kernel_for(p), shape, a);
 }

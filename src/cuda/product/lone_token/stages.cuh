@@ -1,21 +1,14 @@
 /* A lone token's lines of weights, and copying them to shared memory. product.cu has a sketch. */
 #pragma once
 
+#include "cuda/product/formats/strips.cuh"
 #include "cuda/product/sm80/fragments.cuh"
 
 /* A line's padding spreads eight of them over the banks. */
 enum {
-    MK_WARP_LINES = 16,
     MK_LINE_SHARE = 128,
     MK_LONE_PITCH = MK_LINE_SHARE + MK_PIECE,
     MK_LONE_STAGE = MK_WARP_LINES * MK_LONE_PITCH
-};
-enum mk_line_format {
-    MK_FLOAT_LINES,
-    MK_E4M3_LINES,
-    MK_MXFP4_LINES,
-    MK_NVFP4_LINES,
-    MK_INT4_LINES
 };
 
 /* Where eight of a warp's lines lie. */
@@ -28,6 +21,9 @@ struct mk_lone_args {
     mk_product p;
     mk_schedule schedule;
     mk_side sides[2];
+    /* Divides by the neighbouring blocks with the same outputs: slots, or to combine, tokens. */
+    mk_token_finder sharers;
+    bool in_tiles;
     int warp_cols, col_lines; /* the target's columns for a warp, and the lines between two */
     int line_bytes, stages, groups;
     int token_bytes, rings_at, warp_bytes, ring_stages, scale_pitch; /* in shared memory */
@@ -123,13 +119,12 @@ struct mk_scale_copier {
         for (int j = 0; j < 2; j++) {
             const mk_weights &w = a.sides[j].weights;
             const int line = a.sides[j].first_line + mk_lines_before(a, a.sides[j], col);
-            const mk_format format = w.format == MK_FORMAT_FP8 ? w.format : MK_FORMAT_FP8_GROUPS;
-            scales[j] = mk_settle(mk_scales_of_line(format, &w, 0, line).data);
+            scales[j] = mk_settle(mk_scale_row_of(&w, 0, a.in_tiles ? line / MK_BLOCK : line).data);
             zero_points[j] = (const char *)mk_zero_points_of_line(&w, 0, line);
         }
     }
 
-    template <mk_line_format FORMAT>
+    template <typename D>
     __device__ __forceinline__ void start(const mk_lone_args &a, uint32_t table, int expert) {
 #pragma unroll
         for (int j = 0; j < 2; j++) {
@@ -140,7 +135,7 @@ struct mk_scale_copier {
                                      expert == w.experts - 1 || stride < 4);
             };
             scales_at[j] = copy(own, scales[j], w.scales_stride, (int)w.scales.col_stride);
-            if (FORMAT == MK_INT4_LINES && w.zero_points.data)
+            if (D::HAS_ZERO_POINTS && w.zero_points.data)
                 zero_points_at[j] = copy(own + MK_WARP_LINES * a.scale_pitch, zero_points[j],
                                          w.zero_points.expert_stride, 1);
         }

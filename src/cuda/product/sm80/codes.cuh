@@ -4,7 +4,7 @@
  * contiguous, a lane has the neighbouring outputs 2 * (lane / 4) and one more of each fragment. */
 #pragma once
 
-#include "cuda/product/decode.cuh"
+#include "cuda/product/formats/decoders.cuh"
 #include "cuda/product/sm80/stages.cuh"
 
 /* The 32 inputs of a stage from `input` on, for the 16 outputs from the tile's output `first` on.

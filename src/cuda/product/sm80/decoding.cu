@@ -60,12 +60,11 @@ MK_DEVICE void add_products(float4 (&sums)[S::M][S::ROWS / 8], const uint4 (&wei
     }
 }
 
-template <int M, int N> MK_DEVICE void scale_sums(float4 (&sums)[M][N], float factor) {
-#pragma unroll
-    for (int i = 0; i < M * N; i++) {
-        float4 &s = sums[i / N][i % N];
-        s = {s.x * factor, s.y * factor, s.z * factor, s.w * factor};
-    }
+/* Whether rows of this type can hold every scale, so that one 16-bit multiplication gives a pair of
+ * weights. */
+MK_DEVICE bool has_narrow_scales(const mk_weights &w, int rows) {
+    return !w.data || w.scales.type == rows || w.scales.type == MK_E4M3 ||
+           (mk_size(w.scales.type) == 1 && rows == MK_BF16);
 }
 
 template <typename S>
@@ -90,8 +89,7 @@ template <typename L>
 MK_DEVICE void multiply(const mk_product &p, const mk_tiling &t, const mk_tile &tile) {
     using S = typename L::stages;
     auto &table = *mk_shared_at<typename L::table>(S::LAST + S::STAGE);
-    const bool narrow = mk_has_narrow_scales(p.weights, (mk_type)L::TYPE) &&
-                        mk_has_narrow_scales(p.more, (mk_type)L::TYPE);
+    const bool narrow = has_narrow_scales(p.weights, L::TYPE) && has_narrow_scales(p.more, L::TYPE);
     mk_own_rows<S> rows;
     mk_fill_stages<S>(p, t, tile, rows);
     float4 sums[S::M][S::ROWS / 8] = {};
@@ -103,14 +101,14 @@ MK_DEVICE void multiply(const mk_product &p, const mk_tiling &t, const mk_tile &
             __syncthreads();
             table.template fill<L::TYPE>(p, tile, position >= t.more_at, input);
             if (S::BITS == 4 && position == t.more_at)
-                scale_sums(sums, mk_nonzero_factor(p.weights, tile.expert) /
-                                     mk_nonzero_factor(p.more, tile.expert));
+                mk_scale_sums(sums, mk_nonzero_global_scale(p.weights, tile.expert) /
+                                        mk_nonzero_global_scale(p.more, tile.expert));
         }
         mk_await_copies<S::STAGES - 2>(); /* whose barrier also hands over the table */
-        mk_copy_weights<S, false>(p, t, vacant, ahead);
+        mk_copy_weights<S, false>(p, t, tile, vacant, ahead);
         mk_copy_rows<S, false>(p, t, tile, rows, vacant, ahead);
         mk_read_table(0, rows); /* there are no registers to keep them in */
-        mk_copy_weights<S, true>(p, t, vacant, ahead);
+        mk_copy_weights<S, true>(p, t, tile, vacant, ahead);
         mk_copy_rows<S, true>(p, t, tile, rows, vacant, ahead);
         mk_commit_copies();
 #pragma unroll(S::M == 1 ? 4 : 1)
@@ -128,7 +126,10 @@ MK_DEVICE void multiply(const mk_product &p, const mk_tiling &t, const mk_tile &
     mk_await_copies<0>(); /* of zeros, past the last input */
     const mk_column last =
         mk_column_in_tile(p, tile, S::HALF, t.end > p.weights.inputs, mk_warp_output<S>());
-    store_sums<S>(sums, nans, mk_nonzero_factor(*last.weights, tile.expert));
+    store_sums<S>(
+        sums, nans,
+        mk_nonzero_global_scale(*last.weights, tile.expert) *
+            (p.weights.format == MK_FORMAT_NVFP4 ? mk_nvfp4_decoder<L::TYPE>::SUM_FACTOR : 1));
 }
 
 /* One kernel has several main loops, as its epilogues take longest to compile. */
@@ -139,7 +140,7 @@ static __global__ void __launch_bounds__(MK_THREADS, mk_tile_shape<SHORT>::BLOCK
     const mk_tile tile = mk_start_tile<true>(p, t, HALF);
     if (!tile.count) return;
     const mk_weights &w = p.weights;
-    if (mk_code_bits(w.format) == 4) {
+    if (t.bits == 4) {
         w.by_outputs ? multiply<loop<TYPE, SHORT, 4, BY_OUTPUTS>>(p, t, tile)
                      : multiply<loop<TYPE, SHORT, 4, BY_INPUTS>>(p, t, tile);
     } else if (!w.by_outputs) {
@@ -154,6 +155,11 @@ static __global__ void __launch_bounds__(MK_THREADS, mk_tile_shape<SHORT>::BLOCK
 
 /* Where groups run along the outputs, the ups must begin with a fragment. */
 bool mk_sm80_decoding_takes(const mk_product &p) {
+    constexpr mk_format TAKEN[] = {MK_FORMAT_FP8, MK_FORMAT_FP8_GROUPS, MK_FORMAT_MXFP4,
+                                   MK_FORMAT_NVFP4, MK_FORMAT_INT4};
+    bool is_taken = false;
+    for (const mk_format format : TAKEN) is_taken |= format == p.weights.format;
+    if (!is_taken || !mk_has_one_format(&p)) return false;
     return !p.weights.by_outputs || mk_has(p.weights.format, MK_TILES) || !mk_ups_lie_apart(p) ||
            p.more.data || p.target.cols % MK_FRAGMENT == 0;
 }

@@ -118,7 +118,7 @@ MK_DEVICE void mk_finish_tile(const mk_product &p, const mk_tiling &tiling, cons
         mk_store_tile<TYPE, COLS>(p, tile);
     } else if (p.epilogue == MK_ACTIVATE) {
         mk_activate_tile<TYPE, COLS>(p, tile, tokens.slots);
-    } else {
+    } else if constexpr (COLS >= MK_DOT_COLUMNS) {
         mk_differentiate_tile<TYPE, COLS>(p, tile);
     }
 }

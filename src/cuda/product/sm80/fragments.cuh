@@ -77,6 +77,14 @@ MK_DEVICE void mk_multiply_fragments(float4 (&sums)[M][2 * N], const uint4 (&lef
     }
 }
 
+template <int M, int N> MK_DEVICE void mk_scale_sums(float4 (&sums)[M][N], float factor) {
+#pragma unroll
+    for (int i = 0; i < M * N; i++) {
+        float4 &s = sums[i / N][i % N];
+        s = {s.x * factor, s.y * factor, s.z * factor, s.w * factor};
+    }
+}
+
 /* A warp's sums, for the epilogue. Its right fragments were SPACING apart. */
 template <int COLS, int SPACING, int M, int HALVES>
 MK_DEVICE void mk_store_sums(const float4 (&sums)[M][HALVES], int first_line, int first_col) {

@@ -77,11 +77,9 @@ MK_DEVICE void mk_copy_async(bool wanted, uint32_t target, const char *source, b
 #undef MK_COPY
 }
 
-MK_DEVICE void mk_commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
 /* Until all but the last PENDING commits of every thread have arrived. */
 template <int PENDING> MK_DEVICE void mk_await_copies() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+    mk_await_all_but<PENDING>();
     __syncthreads();
 }
 

@@ -8,7 +8,7 @@
  * The second is for groups that run along the outputs, as in a backward pass. */
 #pragma once
 
-#include "cuda/product/decode.cuh"
+#include "cuda/product/formats/decoders.cuh"
 #include "cuda/product/sm80/stages.cuh"
 
 template <bool SHORT, bool ACROSS> struct mk_scale_table {
@@ -29,7 +29,8 @@ template <bool SHORT, bool ACROSS> struct mk_scale_table {
                                          bool of_more_inputs, int first_input) {
         constexpr int BATCH = 8, STEP = MK_THREADS / LINES;
         static_assert(HALF % (BATCH * STEP) == 0 || ACROSS, "a batch is of one matrix");
-        const int line = threadIdx.x % LINES;
+        const int line = threadIdx.x % LINES,
+                  band_shift = p.weights.format == MK_FORMAT_FP8 ? mk_log2_ceil(MK_BLOCK) : 0;
 #pragma unroll 1
         for (int first = threadIdx.x / LINES; first < ENTRIES; first += BATCH * STEP) {
             const mk_column column = mk_column_in_tile(p, tile, HALF, of_more_inputs,
@@ -45,7 +46,7 @@ template <bool SHORT, bool ACROSS> struct mk_scale_table {
             const auto address = [&](int i) {
                 const bool turned = w->scales_by_outputs;
                 const mk_scales row =
-                    mk_scales_of_line(w->format, w, tile.expert, turned ? within(i) : output(i));
+                    mk_scale_row_of(w, tile.expert, (turned ? within(i) : output(i)) >> band_shift);
                 return mk_scale_address(&row, 0,
                                         (turned ? output(i) : within(i)) >> w->group_shift);
             };
@@ -57,9 +58,10 @@ template <bool SHORT, bool ACROSS> struct mk_scale_table {
                 zero_points[i] = ACROSS ? mk_int4_zero_point(w, tile.expert, within(i), output(i))
                                         : mk_int4_zero_point(w, tile.expert, output(i), within(i));
             const float factor = mk_global_scale(w, tile.expert) == 0 ? 0
-                                 : w->format == MK_FORMAT_NVFP4       ? 1 / MK_NVFP4_SHRINK
-                                 : w->format == MK_FORMAT_INT4        ? MK_INT4_SHRINK<TYPE>
-                                                                      : 1;
+                                 : w->format == MK_FORMAT_NVFP4
+                                     ? 1 / mk_nvfp4_decoder<TYPE>::SUM_FACTOR
+                                 : w->format == MK_FORMAT_INT4 ? MK_INT4_SHIFT<TYPE>
+                                                               : 1;
 #pragma unroll
             for (int i = 0; i < BATCH; i++) {
                 scales[line][first + i * STEP] = input(i) < w->inputs ? found[i] * factor : 0;
@@ -87,7 +89,7 @@ template <bool SHORT, bool ACROSS> struct mk_scale_table {
         const float2 *own = (const float2 *)&scales[place.x][place.y];
         const auto apply = [](uint32_t &pair, float first, float second) {
             pair = NARROW ? mk_multiply_pairs<TYPE>(pair, mk_round_pair<TYPE>(first, second))
-                          : mk_scale_widely<TYPE>(pair, first, second);
+                          : mk_scale_in_f32<TYPE>(pair, first, second);
         };
         const float2 early = own[0], late = own[ACROSS ? 4 : 0];
         apply(fragment.x, early.x, ACROSS ? early.y : early.x);
@@ -96,9 +98,3 @@ template <bool SHORT, bool ACROSS> struct mk_scale_table {
         apply(fragment.w, ACROSS ? late.x : late.y, late.y);
     }
 };
-
-/* Never 0, so that sums can be divided by it. The table has zeros then. */
-MK_DEVICE float mk_nonzero_factor(const mk_weights &w, int expert) {
-    const float factor = mk_factor_of_sums(w, expert);
-    return factor == 0 ? 1 : factor;
-}

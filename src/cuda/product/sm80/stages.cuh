@@ -24,7 +24,7 @@ template <bool SHORT> struct mk_tile_shape {
 template <bool SHORT, int BITS_, bool TRANSPOSED, int SPARE = 0>
 struct mk_stages : mk_tile_shape<SHORT> {
     using tile = mk_tile_shape<SHORT>;
-    static constexpr bool BY_OUTPUTS = TRANSPOSED;
+    static constexpr bool BY_OUTPUTS = TRANSPOSED, UNPACKS = false;
     static constexpr int BITS = BITS_, DEPTH = tile::depth(BITS), SLICES = DEPTH / MK_DEPTH;
     /* No two warps decode the same codes. */
     static constexpr int WARPS_ACROSS = SHORT || BITS < 16 ? 4 : 2,
@@ -52,8 +52,13 @@ template <typename S> MK_DEVICE int mk_warp_output() {
 
 /* Each operand is copied by one of two calls: with WHOLE if its unit is a piece, else without. */
 template <typename S, bool WHOLE>
-MK_DEVICE void mk_copy_weights(const mk_product &p, const mk_tiling &t, uint32_t stage,
-                               int position) {
+MK_DEVICE void mk_copy_weights(const mk_product &p, const mk_tiling &t, const mk_tile &tile,
+                               uint32_t stage, int position) {
+    if constexpr (S::UNPACKS) {
+        if (!WHOLE && position < t.end)
+            S::unpack(p, tile, stage, position >= t.more_at, mk_input_at(t, position));
+        return;
+    }
     if (!WHOLE && !MK_UNLIKELY(t.weight_unit < MK_PIECE && position < t.end)) return;
     const mk_panel panels[] = {mk_weight_panel(p, t, 0, S::BY_OUTPUTS, S::BITS, position),
                                mk_weight_panel(p, t, 1, S::BY_OUTPUTS, S::BITS, position)};
@@ -91,8 +96,8 @@ MK_DEVICE void mk_fill_stages(const mk_product &p, const mk_tiling &t, const mk_
                               mk_own_rows<S> &own) {
 #pragma unroll 1
     for (int i = 0; i < S::STAGES - 1; i++) {
-        mk_copy_weights<S, true>(p, t, S::FIRST + i * S::STAGE, i * S::DEPTH);
-        mk_copy_weights<S, false>(p, t, S::FIRST + i * S::STAGE, i * S::DEPTH);
+        mk_copy_weights<S, true>(p, t, tile, S::FIRST + i * S::STAGE, i * S::DEPTH);
+        mk_copy_weights<S, false>(p, t, tile, S::FIRST + i * S::STAGE, i * S::DEPTH);
     }
     mk_list_rows(p, t, tile);
     mk_read_table(0, own);

@@ -15,6 +15,7 @@ struct mk_tiling {
     /* A main loop's position runs from 0 to `end`: through the inputs of `weights`, and from
      * `more_at`, a whole number of stages, through any further inputs in `more`. */
     int more_at, end;
+    int bits; /* of a code */
 };
 
 /* Whether most experts' rows will fit one run of 16. */
@@ -40,7 +41,8 @@ static inline mk_tiling mk_make_tiling(mk_call *call, const mk_product &p, int h
         (int)mk_min(unit_of(w), unit_of(p.more.data ? p.more : w)),
         mk_copy_unit((int64_t)source.data | w.inputs * mk_size(source.type), source.stride),
         more_at,
-        has_more_inputs ? more_at + w.inputs : w.inputs};
+        has_more_inputs ? more_at + w.inputs : w.inputs,
+        mk_code_bits(w.format)};
     mk_check_tiles(call, tiling.schedule.most_runs * tiling.blocks);
     return tiling;
 }
@@ -65,7 +67,7 @@ MK_DEVICE mk_origin *mk_origin_of(bool past_more_at, int half) {
 
 template <bool MAY_SHARE_BYTES>
 MK_DEVICE void mk_find_origin(const mk_product &p, const mk_tile &tile, int half_outputs,
-                              bool past_more_at, int half) {
+                              bool past_more_at, int half, bool shares_bytes) {
     const bool apart = mk_ups_lie_apart(p), of_more = apart ? half && p.more.data : past_more_at;
     const mk_weights w = of_more ? mk_weights(p.more) : mk_weights(p.weights);
     const int width = apart ? (int)p.target.cols : w.outputs,
@@ -74,8 +76,7 @@ MK_DEVICE void mk_find_origin(const mk_product &p, const mk_tile &tile, int half
     mk_origin &origin = *mk_origin_of(past_more_at, half);
     origin.data =
         w.data + tile.expert * w.expert_stride +
-        (MAY_SHARE_BYTES && w.by_outputs && mk_code_bits(w.format) == 4 ? first / 2 : first) *
-            w.output_stride;
+        (MAY_SHARE_BYTES && w.by_outputs && shares_bytes ? first / 2 : first) * w.output_stride;
     origin.stride = mk_line_stride(&w);
     origin.outputs = width - col;
     if (!p.weights.scales.data) return;
@@ -111,7 +112,7 @@ MK_DEVICE mk_column mk_column_in_tile(const mk_product &p, const mk_tile &tile, 
 
 /* A block without a tile gets a count of 0. One with a tile may copy its weights at once, and the
  * rest after mk_list_rows. MAY_SHARE_BYTES is for 4-bit codes whose outputs are contiguous. */
-template <bool MAY_SHARE_BYTES = false>
+template <bool MAY_SHARE_BYTES = false, bool FINDS_ORIGINS = true>
 MK_DEVICE mk_tile mk_start_tile(const mk_product &p, const mk_tiling &t, int half_outputs) {
     const mk_schedule &s = t.schedule;
     if (!s.settled) {
@@ -126,8 +127,10 @@ MK_DEVICE mk_tile mk_start_tile(const mk_product &p, const mk_tiling &t, int hal
         mk_start_one_ahead();
         return {};
     }
+    if (!FINDS_ORIGINS) return tile;
     if (threadIdx.x < 4)
-        mk_find_origin<MAY_SHARE_BYTES>(p, tile, half_outputs, threadIdx.x / 2, threadIdx.x % 2);
+        mk_find_origin<MAY_SHARE_BYTES>(p, tile, half_outputs, threadIdx.x / 2, threadIdx.x % 2,
+                                        t.bits == 4);
     __syncthreads();
     return tile;
 }

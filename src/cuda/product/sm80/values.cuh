@@ -36,7 +36,7 @@ MK_DEVICE void mk_add_stages(const mk_product &p, const mk_tiling &t, const mk_t
 #pragma unroll 1
     for (int position = 0; position == 0 || position < t.end; position += MK_DEPTH) {
         const int ahead = position + (S::STAGES - 1) * MK_DEPTH;
-        mk_copy_weights<S, false>(p, t, vacant, ahead);
+        mk_copy_weights<S, false>(p, t, tile, vacant, ahead);
         mk_copy_rows<S, false, ROWS>(p, t, tile, own, vacant, ahead);
 #pragma unroll
         for (int step = 0; step < MK_STEPS; step++) {
@@ -47,12 +47,17 @@ MK_DEVICE void mk_add_stages(const mk_product &p, const mk_tiling &t, const mk_t
                 stage = mk_next_stage<S>(stage);
             }
             mk_load_step<S>(weights[~step & 1], rows[~step & 1], stage, (step + 1) % MK_STEPS);
-            if (step == 0) mk_copy_weights<S, true>(p, t, vacant, ahead);
+            if (step == 0) mk_copy_weights<S, true>(p, t, tile, vacant, ahead);
             if (step == 1) mk_copy_rows<S, true, ROWS>(p, t, tile, own, vacant, ahead);
             mk_multiply_fragments<TYPE>(sums, weights[step & 1], rows[step & 1]);
         }
     }
     mk_await_copies<0>(); /* of zeros, past the last input */
+    if (S::UNPACKS)
+        mk_scale_sums(
+            sums,
+            mk_global_scale(mk_column_in_tile(p, tile, S::HALF, false, mk_warp_output<S>()).weights,
+                            tile.expert));
     mk_store_sums<2 * S::HALF, S::RUN_STEP>(sums, mk_warp_row<S>(), mk_warp_output<S>());
 }
 

@@ -57,7 +57,7 @@ MK_DEVICE void mk_differentiate_tile(const mk_product &p, const mk_schedule &s, 
         return mk_load_halves<TYPE>(p.preactivation, p.recipe, width, tile.first + line, col,
                                     line < count);
     };
-    /* A deposit takes at most 16 passes, so each lane can look up the weight for one. */
+    /* Each lane looks up the weight for one of 16 passes. Few warps take more for a deposit. */
     const auto weight_of = [&](int start) {
         return mk_weight_of_row(s.tokens, p.slot_weights,
                                 tile.first + min(start + octet * pass_lines + own, tile.count - 1));
@@ -65,6 +65,8 @@ MK_DEVICE void mk_differentiate_tile(const mk_product &p, const mk_schedule &s, 
     for (int pass = 1; pass < PASSES_AHEAD; pass++) prefetch(own + pass * pass_lines);
     mk_halves<TYPE> next = load(own);
     const float early_weights = weight_of(0), late_weights = weight_of(at.DEPOSIT);
+    const float further[] = {P::UNPACKS ? weight_of(16 * pass_lines) : 0,
+                             P::UNPACKS ? weight_of(at.DEPOSIT + 16 * pass_lines) : 0};
     MK_FOR_DEPOSITS(start, tile.count, at, parity) {
         const float factor = TYPE == MK_F16 ? mk_shared<float>(at.result_factor(octet / 2)) : 1;
         const int end = min(tile.count, start + at.DEPOSIT);
@@ -75,8 +77,10 @@ MK_DEVICE void mk_differentiate_tile(const mk_product &p, const mk_schedule &s, 
             const mk_halves<TYPE> preactivation = next;
             next = load(min(first + pass_lines, end) + own);
             prefetch(line + PASSES_AHEAD * pass_lines);
-            const float weight =
-                __shfl_sync(MK_WARP, start ? late_weights : early_weights, pass, 16);
+            const float held = P::UNPACKS && pass >= 16 ? (start ? further[1] : further[0])
+                               : start                  ? late_weights
+                                                        : early_weights,
+                        weight = __shfl_sync(MK_WARP, held, pass, 16);
             float sums[8], dot = 0;
             if (live) {
                 mk_unpack(mk_result<TYPE>(at, line - start, octet), sums);

@@ -239,13 +239,14 @@ bool mk_sm90_fp8_takes(const mk_product &p, const mk_fp8_rows &source) {
     const bool panels_are_tiles =
         w.format == MK_FORMAT_FP8 &&
         (!mk_ups_lie_apart(p) || p.more.data || p.target.cols % MK_BLOCK == 0);
-    return (panels_are_tiles || scales_outputs(w)) && !w.by_outputs && !w.scales_by_outputs &&
-           w.inputs % MK_LANE_CODES == 0 && mk_has_boxed_weights(p) && mk_has_whole_octets(p) &&
-           mk_can_load_rows(source.codes);
+    return mk_has_one_format(&p) && (panels_are_tiles || scales_outputs(w)) && !w.by_outputs &&
+           !w.scales_by_outputs && w.inputs % MK_LANE_CODES == 0 && mk_has_boxed_weights(p) &&
+           mk_has_whole_octets(p) && mk_can_load_rows(source.codes);
 }
 
 void mk_sm90_fp8_product(mk_call *call, const mk_product &p) {
-    launch_args a = {mk_map_weights(call, p, OUTPUTS, MK_LINE), *p.coded_source};
+    launch_args a = {mk_cut_product(p, OUTPUTS, MK_BLOCK), *p.coded_source};
+    mk_map_weights(call, a, OUTPUTS, MK_LINE);
     if (p.coded_target) a.target = *p.coded_target;
     a.scales_outputs = scales_outputs(p.weights);
     a.shares_weights = mk_usual_rows(*p.groups) >= 768;

@@ -110,15 +110,6 @@ MK_DEVICE bool mk_elect() {
     return elected;
 }
 
-/* Tells the compiler that a value is the same in all lanes. */
-template <typename T> MK_DEVICE T mk_uniform(T value) { return __shfl_sync(MK_WARP, value, 0); }
-
-/* Keeps the compiler from working a value out again at each use. */
-MK_DEVICE uint32_t mk_keep(uint32_t value) {
-    asm volatile("" : "+r"(value));
-    return value;
-}
-
 /* Lets the tensor cores see what small copies and plain stores wrote. */
 MK_DEVICE void mk_fence_for_products() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

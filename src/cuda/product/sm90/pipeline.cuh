@@ -51,7 +51,7 @@ struct mk_ring {
  * with the same members. */
 template <int LIMIT_> struct mk_float_shape {
     static constexpr int LIMIT = LIMIT_;
-    static constexpr bool IS_NARROW = LIMIT == MK_NARROW;
+    static constexpr bool IS_NARROW = LIMIT == MK_NARROW, UNPACKS = false;
     static constexpr int THREADS = IS_NARROW ? 384 : 512, GATHERERS = IS_NARROW ? 32 : 96,
                          SCALERS = 0;
     /* A wide block starts with 128 registers a thread. */
@@ -115,12 +115,17 @@ static inline bool mk_pairs_pay(int64_t blocks) { return blocks % 2 == 0 || bloc
 /* A multiprocessor has 1 KiB more, as the system takes that much for each block. */
 enum { MK_ALL_SHARED_BYTES = 227 << 10 };
 
+template <typename P>
+static int mk_room_for_stages(const mk_ring &ring, int bytes = MK_ALL_SHARED_BYTES) {
+    return bytes - P::CONTROL_BYTES - 2 * P::half_of_results(ring);
+}
+
 /* Fits as many stages into the ring as `bytes` have room for, and gives the launch for `pickers`
  * blocks or pairs. */
 template <typename P>
 static mk_launch_shape mk_fit_ring(mk_ring &ring, int64_t pickers, int scale_bytes = 0,
                                    int bytes = MK_ALL_SHARED_BYTES) {
-    const int room = bytes - P::CONTROL_BYTES - 2 * P::half_of_results(ring) - scale_bytes;
+    const int room = mk_room_for_stages<P>(ring, bytes) - scale_bytes;
     ring.stages = (int)mk_min(room / ring.stage_bytes, MK_MOST_STAGES);
     return {pickers << ring.paired, P::THREADS, (size_t)bytes, MK_ALL_SHARED_BYTES, ring.paired};
 }

@@ -8,6 +8,7 @@
  * and the instruction is as wide as the run is long. */
 #include "cuda/product/loops.cuh"
 #include "cuda/product/sm90/finish.cuh"
+#include "cuda/product/sm90/panels.cuh"
 
 template <int LIMIT> using pipeline = mk_pipeline<mk_float_shape<LIMIT>>;
 
@@ -89,93 +90,6 @@ MK_DEVICE void gather_rows(const mk_tiled_product &a, pipeline<LIMIT> at, int wa
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-/* While one multiplier waits for its products and frees the stage, the other keeps the tensor cores
- * busy. */
-template <int TYPE, mk_form FORM, int N, int LIMIT>
-MK_DEVICE void multiply_stages(pipeline<LIMIT> at, mk_cursor &c, mk_depositor<LIMIT> &results,
-                               int half, int steps, float (&sums)[N / 2]) {
-    uint4 unused = {};
-    int step = 0;
-#pragma unroll 1
-    do {
-        mk_await_stage(at, c);
-        const uint64_t weights = mk_describe(at.stage(c.stage) + half * MK_PANEL_BYTES),
-                       rows = mk_describe(at.stage(c.stage) + 2 * MK_PANEL_BYTES);
-        mk_begin_products();
-        mk_wgmma<TYPE, FORM, N>(sums, weights, unused, rows, true);
-        mk_commit_products();
-        mk_deposit_held<true>(at, results, step + 1 == steps);
-        mk_await_products();
-        mk_free_stage(at, c.stage);
-        mk_advance(c, at.ring);
-    } while (++step < steps);
-    mk_pin(sums);
-}
-
-/* Divides the warp's sums by a power of two, which it returns, so that all finite ones of the run's
- * rows are within float16's range. */
-template <int COUNT> MK_DEVICE float bring_into_range(float (&sums)[COUNT], int rows) {
-    const int left = rows - 2 * (threadIdx.x % 4);
-    float largest = 0;
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-        /* Adding 0 times itself turns an infinity into NaN, which fmaxf passes over. */
-        if (i < COUNT - 8 || i / 4 * 8 + i % 2 < left)
-            largest = fmaxf(largest, fabsf(fmaf(sums[i], 0, sums[i])));
-    }
-    const int excess = (__reduce_max_sync(MK_WARP, (int)mk_bits(largest)) >> 23) - (127 + 14);
-    if (excess <= 0) return 1;
-#pragma unroll
-    for (float &sum : sums) sum *= mk_from_bits((127 - excess) << 23);
-    return mk_from_bits((127 + excess) << 23);
-}
-
-/* Leaves the rounded sums in `results`, and returns what they are to be multiplied by. */
-template <int TYPE, mk_form FORM, int N, int LIMIT>
-MK_DEVICE float multiply_tile(const mk_tiled_product &a, const mk_tile &tile, pipeline<LIMIT> at,
-                              mk_cursor &c, mk_depositor<LIMIT> &results, int half,
-                              const float (&biases)[2]) {
-    float sums[N / 2] = {}, factor = 1;
-    multiply_stages<TYPE, FORM, N>(at, c, results, half, a.steps, sums);
-    if (a.p.bias.data) {
-#pragma unroll
-        for (int i = 0; i < N / 2; i++) sums[i] += biases[i / 2 % 2];
-    }
-    if (TYPE == MK_F16 && a.p.epilogue == MK_DIFFERENTIATE)
-        factor = bring_into_range(sums, tile.count);
-    mk_round_sums<TYPE>(results, sums);
-    return factor;
-}
-
-template <int TYPE, mk_form FORM, int LIMIT>
-MK_DEVICE void multiply_tiles(const mk_tiled_product &a, pipeline<LIMIT> at, int half) {
-    const mk_matrix &bias = a.p.bias;
-    mk_depositor<LIMIT> results = {};
-    mk_cursor c;
-    MK_FOR_TILES(shared_tile, at) {
-        const mk_tile tile = mk_own_tile(shared_tile, at);
-        const int rows = tile.count,
-                  output = mk_first_output(a, tile.block, half) + mk_lane_output();
-        float biases[2] = {}, factor = 1;
-#pragma unroll
-        for (int i = 0; bias.data && i < 2; i++)
-            biases[i] = mk_get_float(&bias, tile.expert, min(output + 8 * i, (int)bias.cols - 1));
-        switch ((rows + MK_RUN_STEP - 1) / MK_RUN_STEP) {
-#define CASE(n)                                                                                    \
-    case n / MK_RUN_STEP:                                                                          \
-        if constexpr (n <= LIMIT) {                                                                \
-            factor = multiply_tile<TYPE, FORM, n>(a, tile, at, c, results, half, biases);          \
-            break;                                                                                 \
-        }
-            MK_WIDTHS(CASE)
-#undef CASE
-        default: __builtin_unreachable();
-        }
-        mk_deposit<TYPE, true>(at, results, rows, factor);
-    }
-    mk_deposit_held<true>(at, results, true);
-}
-
 template <int TYPE, mk_form FORM, int LIMIT>
 static __global__ void __launch_bounds__(pipeline<LIMIT>::THREADS, LIMIT == MK_NARROW ? 2 : 1)
     sm90_product(MK_PARAMETER mk_tiled_product a) {
@@ -188,7 +102,7 @@ static __global__ void __launch_bounds__(pipeline<LIMIT>::THREADS, LIMIT == MK_N
     if (role < MK_MULTIPLIERS) {
         if constexpr (!pipeline<LIMIT>::IS_NARROW)
             mk_take_registers<pipeline<LIMIT>::MULTIPLIER_REGISTERS>();
-        multiply_tiles<TYPE, FORM>(a, at, role / 128);
+        mk_multiply_panels<TYPE, FORM>(a, at, role / 128);
         mk_close_pipeline(a.ring);
     } else {
         if constexpr (!pipeline<LIMIT>::IS_NARROW)
@@ -212,7 +126,9 @@ template <int TYPE, mk_form FORM> static void launch(mk_call *call, const mk_pro
     /* Narrow blocks start sooner. */
     const bool narrow = p.groups->lone_rows || p.groups->rows <= 64;
     const int limit = narrow ? MK_NARROW : mk_run_limit(p);
-    mk_tiled_product a = mk_tile_product(call, p, limit, narrow, MK_LINE);
+    mk_tiled_product a =
+        mk_tile_product(call, p, limit, MK_DEPTH, narrow || p.source.gathered, narrow);
+    mk_map_weights(call, a, MK_PANEL, MK_LINE);
     a.ring.stage_bytes = 2 * MK_PANEL_BYTES + limit * MK_LINE;
     const int64_t pickers = mk_count_pickers(call, a, 1);
     const mk_launch_shape shape = narrow ? mk_fit_ring<pipeline<MK_NARROW>>(a.ring, pickers)

@@ -29,29 +29,30 @@ static CUtensorMap map_of(mk_call *call, const mk_weights &w, int panel, int lin
                {mk_line_stride(&w), w.expert_stride}});
 }
 
-mk_tiled_product mk_map_weights(mk_call *call, const mk_product &p, int panel, int line_bytes) {
+void mk_map_weights(mk_call *call, mk_tiled_product &a, int panel, int line_bytes) {
+    a.weights = map_of(call, a.p.weights, panel, line_bytes);
+    if (a.p.more.data) a.more = map_of(call, a.p.more, panel, line_bytes);
+}
+
+mk_tiled_product mk_cut_product(const mk_product &p, int panel, int depth) {
     mk_tiled_product a = {};
     a.p = p;
     a.panels = 2;
     a.blocks = (int)(mk_ups_lie_apart(p) ? mk_ceil_div(p.target.cols, panel)
                                          : mk_ceil_div(p.weights.outputs, 2 * panel));
-    a.steps_of_part =
-        (int)mk_ceil_div(p.weights.inputs, 8 * line_bytes / mk_code_bits(p.weights.format));
+    a.steps_of_part = (int)mk_ceil_div(p.weights.inputs, depth);
     a.steps = a.steps_of_part * (p.more.data && p.epilogue == MK_STORE ? 2 : 1);
     /* If lines do not begin on L2's, two stages share some of those. The FP8 kernel was measured
      * to lose by evicting early, unless its runs are short. */
     const bool streams = mk_has_one_run_each(p) && mk_line_stride(&p.weights) % 128 == 0 &&
                          (!p.coded_source || mk_usual_rows(*p.groups) <= 16);
     a.weight_policy = streams ? MK_EVICT_FIRST : MK_EVICT_NORMALLY;
-    if (!mk_has_boxed_weights(p)) return a;
-    a.weights = map_of(call, p.weights, panel, line_bytes);
-    if (p.more.data) a.more = map_of(call, p.more, panel, line_bytes);
     return a;
 }
 
-mk_tiled_product mk_tile_product(mk_call *call, const mk_product &p, int run_limit, bool narrow,
-                                 int line_bytes) {
-    mk_tiled_product a = mk_map_weights(call, p, MK_PANEL, line_bytes);
+mk_tiled_product mk_tile_product(mk_call *call, const mk_product &p, int run_limit, int depth,
+                                 bool gathers, bool narrow) {
+    mk_tiled_product a = mk_cut_product(p, MK_PANEL, depth);
     a.schedule = mk_schedule_runs(call, p.groups, run_limit, MK_RUN_STEP);
     /* Half of the multiprocessors cannot read as fast as memory delivers. */
     if (narrow && p.epilogue == MK_STORE &&
@@ -59,8 +60,8 @@ mk_tiled_product mk_tile_product(mk_call *call, const mk_product &p, int run_lim
         a.panels = 1;
         a.blocks = (int)mk_ceil_div(p.weights.outputs, MK_PANEL);
     }
-    a.ring.gathers = narrow || p.source.gathered;
-    a.ring.paired = !a.ring.gathers && !mk_has_one_run_each(p) && mk_pairs_pay(a.blocks);
+    a.ring.gathers = gathers;
+    a.ring.paired = !narrow && !gathers && !mk_has_one_run_each(p) && mk_pairs_pay(a.blocks);
     a.ring.tickets = p.groups->lone_rows ? nullptr : mk_schedule_tickets(call, p.groups);
     if (a.ring.paired) a.blocks = (a.blocks + 1) / 2;
     if (!a.ring.gathers) a.rows = mk_map_rows(call, p.source.matrix, p.groups->rows, MK_BOX_ROWS);

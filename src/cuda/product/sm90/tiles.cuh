@@ -18,6 +18,7 @@ struct mk_tiled_product {
     int panels; /* in a block: 2, or 1 and then the second multiplier's sums are dropped */
     int prefetched_steps;
     uint64_t weight_policy;
+    float sum_factor; /* the decoder's, if there is one */
 };
 
 /* Whether bulk copies can load them. */
@@ -29,11 +30,13 @@ static inline bool mk_has_one_run_each(const mk_product &p) {
 }
 /* For a wide block, by the rows that an expert usually has. */
 int mk_run_limit(const mk_product &p);
-/* With the weights' maps, for stages of `line_bytes` for each of a panel's outputs. */
-mk_tiled_product mk_map_weights(mk_call *call, const mk_product &p, int panel, int line_bytes);
-/* For kernels whose left operand is the weights. It leaves the size of a stage to them. */
-mk_tiled_product mk_tile_product(mk_call *call, const mk_product &p, int run_limit, bool narrow,
-                                 int line_bytes);
+/* Cuts it into blocks of two panels of outputs, and steps of `depth` inputs. */
+mk_tiled_product mk_cut_product(const mk_product &p, int panel, int depth);
+/* The same with runs and rows, for kernels whose left operand is the weights. */
+mk_tiled_product mk_tile_product(mk_call *call, const mk_product &p, int run_limit, int depth,
+                                 bool gathers, bool narrow);
+/* For stages of `line_bytes` for each of a panel's outputs. */
+void mk_map_weights(mk_call *call, mk_tiled_product &a, int panel, int line_bytes);
 /* For mk_prefetch_first_tile, once the schedule is made. */
 void mk_plan_prefetch(mk_tiled_product &a, int panel, int64_t blocks);
 /* The blocks or pairs to launch, if `sharers` fit on a multiprocessor. */

@@ -1,0 +1,67 @@
+/* From a stage of codes and a table of scales to a consumer's left operand. Every instruction here
+ * counts: at the memory's pace, a lane has time for about eight for each pair of 4-bit weights. */
+#pragma once
+
+#include "cuda/product/sm90/scalers.cuh"
+
+/* The last has one group for all the steps that are decoded together. */
+enum mk_scaling { MK_USUAL, MK_SHORTCUT, MK_SHORTCUT_ONCE };
+
+/* A lane has two outputs, and of each 8 inputs the pair lane % 4. */
+template <typename D, int DEPTH> struct mk_stage_decoder {
+    static constexpr int PITCH = DEPTH * D::BITS / 8;
+    static_assert(PITCH == 32 || PITCH == 64 || PITCH == MK_LINE, "bulk copies swizzle these");
+
+    uint32_t codes;           /* the stage, plus place_of the lane's first output */
+    uint32_t words;           /* that output's scale for the stage's first input */
+    const int *scale_offsets; /* from there to that of each 16 inputs */
+
+    MK_DEVICE uint32_t place_of(int output) {
+        return output * PITCH + output * PITCH / 128 % (PITCH / 16) * 16 +
+               (D::BITS == 8 ? threadIdx.x % 4 * 2 : 0);
+    }
+
+    __device__ __forceinline__ uint32_t words_of(int step) const {
+        if (D::HAS_FIXED_GROUPS) return words + step * 16 / D::LEAST_GROUP * MK_GROUP_ENTRIES * 4;
+        return step ? words + scale_offsets[step] : words;
+    }
+
+    /* For 32 inputs: words of eight codes, or of FP8 only the lane's pairs. */
+    __device__ __forceinline__ void read_codes(uint32_t (&stored)[4], int output, int part) const {
+        const auto piece = [&](int index) { return (codes ^ 16 * index) + output * 8 * PITCH; };
+        if constexpr (D::BITS == 4) {
+            mk_read_four(piece(part), stored);
+        } else {
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                stored[i] = mk_shared<uint16_t>(piece(2 * part + i / 2) + i % 2 * 8);
+        }
+    }
+
+    /* The steps of 16 inputs from `first` on. */
+    template <mk_scaling SCALING, int STEPS>
+    __device__ __forceinline__ void decode(uint4 (&weights)[STEPS], int first) const {
+        constexpr int SCALE_STEPS = SCALING == MK_SHORTCUT_ONCE ? STEPS : D::LEAST_GROUP / 16;
+        const auto pair = [](uint32_t stored, mk_scale_words by) {
+            if constexpr (SCALING != MK_USUAL)
+                return D::shortcut(stored, threadIdx.x % 4, by.scale);
+            return D::pair(stored, threadIdx.x % 4, by);
+        };
+        uint32_t low[4], high[4];
+        uint2 scales, offsets = {};
+#pragma unroll
+        for (int i = 0; i < STEPS; i++) {
+            const int step = first + i, early = i % 2 * 2;
+            if (i % 2 == 0) {
+                read_codes(low, 0, step / 2);
+                read_codes(high, 1, step / 2);
+            }
+            if (i % SCALE_STEPS == 0) scales = mk_read_two(words_of(step));
+            if (D::HAS_OFFSETS) offsets = mk_read_two(words_of(step) + MK_TABLES_BYTES);
+            weights[i] = {pair(low[early], {scales.x, offsets.x}),
+                          pair(high[early], {scales.y, offsets.y}),
+                          pair(low[early + 1], {scales.x, offsets.x}),
+                          pair(high[early + 1], {scales.y, offsets.y})};
+        }
+    }
+};
