@@ -46,9 +46,11 @@ MK_INLINE float mk_unit_at_least(float wanted) {
     return mk_from_f16((uint16_t)(bits + (mk_from_f16(bits) < wanted)));
 }
 
+/* Without volatile, ptxas takes a byte of a fresh float16 by converting its value (F2I.U8.F16). */
 MK_INLINE void mk_store_f16(uint8_t *bytes, float value) {
-    const uint16_t bits = mk_to_f16(value);
-    memcpy(bytes, &bits, sizeof bits);
+    const volatile uint16_t bits = mk_to_f16(value);
+    bytes[0] = (uint8_t)bits;
+    bytes[1] = (uint8_t)(bits >> 8);
 }
 
 /* A block that float16 cannot scale decodes as NaN, like one that is not finite. */
