@@ -38,6 +38,9 @@ static double q4_0(const uint8_t *b, int i) { return half(b) * (code(b + 2, i, 1
 static double q5_0(const uint8_t *b, int i) {
     return half(b) * (code(b + 6, i, 16, 4) + 16 * field(b + 2, i, 1) - 16);
 }
+static double q5_1(const uint8_t *b, int i) {
+    return half(b) * (code(b + 8, i, 16, 4) + 16 * field(b + 4, i, 1)) + half(b + 2);
+}
 static double q8_0(const uint8_t *b, int i) { return half(b) * (int8_t)b[2 + i]; }
 static double q2_k(const uint8_t *b, int i) {
     return half(b + 80) * field(b + i / 16, 0, 4) * code(b + 16, i, 32, 2) -
@@ -72,7 +75,7 @@ static const gguf_type TYPES[] = {
     {11, 256, 110, 108, 1, 40, q3_k}, {12, 256, 144, 0, 2, 300, q4_k},
     {13, 256, 176, 0, 2, 600, q5_k},  {14, 256, 210, 208, 1, 1400, q6_k},
     {20, 32, 18, 0, 1, 70, iq4_nl},   {23, 256, 136, 0, 1, 1300, iq4_xs},
-    {39, 32, 17, 0, 0, 3, mxfp4},
+    {39, 32, 17, 0, 0, 3, mxfp4},     {7, 32, 24, 0, 2, 18, q5_1},
 };
 
 const gguf_type *gguf_type_at(int64_t index) { return &TYPES[index % LENGTH(TYPES)]; }
