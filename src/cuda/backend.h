@@ -32,7 +32,8 @@ enum {
     MK_RAN_FLOAT32_FEW_OUTPUTS = 1024,
     MK_RAN_SM90_UNPACKING = 2048,
     MK_RAN_SM80_UNPACKING = 4096,
-    MK_RAN_SM80_STRIPS = 8192
+    MK_RAN_SM80_STRIPS = 8192,
+    MK_RAN_SM80_STREAMS = 16384
 };
 unsigned mk_cuda_take_kernels(void);
 

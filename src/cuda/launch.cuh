@@ -18,12 +18,6 @@ struct mk_launch_shape {
     bool leaves_room = false;     /* for the next kernel's blocks, in place of more L1 cache */
 };
 
-#include <stdlib.h>
-static inline int mk_knob(const char *name, int usual) {
-    const char *given = getenv(name);
-    return given ? atoi(given) : usual;
-}
-
 struct mk_facts {
     int capability, multiprocessors;
     int shared_bytes; /* the most for one block */

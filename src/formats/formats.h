@@ -107,7 +107,8 @@ MK_INLINE mk_strip mk_strip_at(mk_format format, const mk_weights *w, int32_t ex
         (const uint8_t *)mk_line_of(w, expert, line) + mk_code_bytes(format, first),
         (int32_t)((uint32_t)first % block_weights / MK_STRIP),
         block_weights == 1 ? (int32_t)mk_code_bytes(format, mk_line_length(w) - first) : INT32_MAX,
-        false,
+        1,
+        0,
         w,
         expert,
         line,
@@ -131,17 +132,23 @@ MK_KERNEL_INLINE mk_values mk_strip_values(mk_format format, mk_strip strip) {
     return none;
 }
 
-/* A thread's share of the strip's weights, without the global scale. */
+/* A thread's share of the strip's weights, without the global scale. Products need not keep the
+ * sign of a zero. */
 MK_KERNEL_INLINE void mk_decode_strip(mk_format format, mk_strip strip, mk_affine by,
-                                      float weights[MK_SHARE]) {
+                                      bool keeps_signs, float weights[MK_SHARE]) {
     const mk_values values = mk_strip_values(format, strip);
     const float scale = by.scale * values.unit;
     for (int j = 0; j < MK_SHARE; j++) {
         const float value =
             mk_has(format, MK_ZERO_POINTS) ? values.of[j] - by.zero_point : values.of[j];
 #ifdef __CUDA_ARCH__
-        weights[j] = mk_has(format, MK_MINIMA) ? fmaf(value, scale, -by.minimum) : value * scale;
+        const float zero = (float)values.zero;
+        weights[j] = mk_has(format, MK_MINIMA) ? fmaf(value, scale, -by.minimum)
+                     : !values.zero            ? value * scale
+                     : keeps_signs             ? fmaf(value, values.unit, -zero) * by.scale
+                                               : fmaf(value, scale, -zero * by.scale);
 #else
+        (void)keeps_signs;
         weights[j] = mk_has(format, MK_MINIMA) ? value * scale - by.minimum : value * scale;
 #endif
     }
@@ -153,7 +160,7 @@ MK_KERNEL_INLINE void mk_decode_weights(const mk_weights *w, int32_t expert, int
 #define MK_FORMAT(name, ...)                                                                       \
     if (w->format == (name)) {                                                                     \
         const mk_strip strip = mk_strip_at(name, w, expert, line, first);                          \
-        mk_decode_strip(name, strip, mk_strip_scale(name, strip), weights);                        \
+        mk_decode_strip(name, strip, mk_strip_scale(name, strip), true, weights);                  \
     }
 #include "formats/list.h"
 }

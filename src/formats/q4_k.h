@@ -11,22 +11,24 @@
 #include "formats/fitting.h"
 #include "formats/strip.h"
 
+/* Two groups are unpacked at once, which a caller that has both then does only once. */
 MK_INLINE mk_affine mk_q4_k_scale(mk_strip s) {
-    const int32_t group = s.index / 2;
-    const uint32_t first = mk_byte_at(s, 4 + group % 4), second = mk_byte_at(s, 8 + group % 4),
-                   rests = mk_byte_at(s, 12 + group % 4),
-                   scale = group < 4 ? first & 63 : first >> 6 << 4 | (rests & 15),
-                   minimum = group < 4 ? second & 63 : second >> 6 << 4 | rests >> 4;
-    return mk_affine_of(mk_f16_at(s, 0) * (float)scale, mk_f16_at(s, 2) * (float)minimum, 0);
+    const int32_t at = s.index / 4 % 2 * 2, shift = s.index / 2 % 2 * 8;
+    const uint32_t low = mk_two_bytes_at(s, 4 + at) | mk_two_bytes_at(s, 8 + at) << 16,
+                   rests = mk_two_bytes_at(s, 12 + at),
+                   both = s.index < 8
+                              ? low & 0x3f3f3f3f
+                              : (low >> 2 & 0x30303030) | ((rests | rests << 12) & 0x0f0f0f0f);
+    return mk_affine_of(mk_f16_at(s, 0) * (float)(both >> shift & 63),
+                        mk_f16_at(s, 2) * (float)(both >> (16 + shift) & 63), 0);
 }
 
 /* Two groups share 32 bytes. */
-MK_KERNEL_INLINE mk_codes mk_q4_k_nibbles_at(mk_strip s, int32_t at) {
-    return mk_field_at(s, at + s.index / 4 * 32 + s.index % 2 * MK_STRIP, s.index / 2 % 2 * 4, 4);
-}
+MK_INLINE int32_t mk_q4_k_offset(mk_strip s) { return s.index / 4 * 32 + s.index % 2 * MK_STRIP; }
+MK_INLINE int32_t mk_q4_k_shift(mk_strip s) { return s.index / 2 % 2 * 4; }
 
 MK_KERNEL_INLINE mk_values mk_q4_k_values(mk_strip s) {
-    return mk_as_unsigned(mk_q4_k_nibbles_at(s, 16));
+    return mk_field_values(s, 16 + mk_q4_k_offset(s), mk_q4_k_shift(s), 4);
 }
 
 /* Tries scales about the one that spans a group, each with minima about the one that centres it. */

@@ -6,7 +6,7 @@
 
 MK_KERNEL_INLINE mk_values mk_q5_k_values(mk_strip s) {
     const mk_codes fifth = mk_field_at(s, 16 + s.index % 2 * MK_STRIP, s.index / 2, 1);
-    return mk_as_unsigned(mk_q4_k_nibbles_at(s, 48) | fifth << 4);
+    return mk_as_unsigned(mk_field_at(s, 48 + mk_q4_k_offset(s), mk_q4_k_shift(s), 4) | fifth << 4);
 }
 
 #endif

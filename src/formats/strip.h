@@ -13,7 +13,8 @@ typedef struct {
     const uint8_t *block; /* where the matrix has it, or a copy */
     int32_t index;        /* of the strip in the block */
     int32_t readable;     /* bytes from `block` on; fewer than a strip's only at a ragged edge */
-    bool is_even;         /* `block` is known to lie at an even address */
+    int32_t alignment;    /* what `block`'s address is known to be a multiple of */
+    int32_t quarter; /* 0, or for a GPU lane that has the whole strip, which of 1 to 4 to decode */
     /* For scales that lie apart. */
     const mk_weights *w;
     int32_t expert, line, first;
@@ -35,8 +36,8 @@ MK_INLINE mk_affine mk_scaled_by(float scale) { return mk_affine_of(scale, 0, 0)
 MK_INLINE uint32_t mk_byte_at(mk_strip s, int32_t at) { return s.block[at]; }
 
 MK_INLINE uint32_t mk_two_bytes_at(mk_strip s, int32_t at) {
-    return s.is_even && at % 2 == 0 ? *(const uint16_t *)(s.block + at)
-                                    : s.block[at] | (uint32_t)s.block[at + 1] << 8;
+    return s.alignment > 1 && at % 2 == 0 ? *(const uint16_t *)(s.block + at)
+                                          : s.block[at] | (uint32_t)s.block[at + 1] << 8;
 }
 
 MK_INLINE float mk_f16_at(mk_strip s, int32_t at) {
@@ -61,7 +62,8 @@ MK_INLINE float mk_scale_of_group(mk_strip s) {
  * These give mk_values, whose `of` times `unit` are the values:
  *
  *     mk_as_unsigned(codes)            for scales below 2^100, as `unit` may be 2^24
- *     mk_as_centred(codes, zero)       each less `zero`
+ *     mk_as_centred(codes, zero)       each less `zero`; unless that is 0, for such scales too
+ *     mk_field_values(s, at, shift, bits)   a field as unsigned
  *     mk_as_signed(codes), mk_as_e4m3(codes), mk_as_e2m1(codes)
  */
 typedef struct {

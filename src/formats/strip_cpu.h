@@ -90,4 +90,8 @@ MK_INLINE mk_values mk_as_e2m1(mk_codes codes) {
     MK_RETURN_VALUES(mk_from_e2m1(((mk_bytes)codes)[i]), .unit = 1);
 }
 
+MK_KERNEL_INLINE mk_values mk_field_values(mk_strip s, int32_t at, int32_t shift, int32_t bits) {
+    return mk_as_unsigned(mk_field_at(s, at, shift, bits));
+}
+
 #endif

@@ -1,19 +1,41 @@
 /* strip.h for the four lanes of a quad. Lane q has weights 2q and 2q + 1 of each eight, as the
- * bytes of a word. */
+ * bytes of a word. A lane that has a strip to itself goes through it four neighbours at a time. */
 #pragma once
 
 enum { MK_QUAD = 4, MK_SHARE = MK_STRIP / MK_QUAD };
 typedef uint32_t mk_codes;
 struct mk_values {
     float of[MK_SHARE], unit;
+    int32_t zero; /* still to be taken from the values; 0 or a power of two */
 };
 
 MK_KERNEL_INLINE int32_t mk_place_in_strip(int32_t j) {
     return threadIdx.x % MK_QUAD * 2 + j % 2 + j / 2 * 8;
 }
 
+/* From shared memory. The loads are pure, so that the compiler merges those of all quarters: the
+ * address must come from after the wait for the bytes. They may reach a word past those. */
+MK_KERNEL_INLINE mk_codes mk_quarter_at(mk_strip s, int32_t at) {
+    const uint32_t block = __cvta_generic_to_shared(s.block),
+                   skew = ((s.alignment >= 4 ? 0 : block) + (at & 3)) & 3;
+    uint32_t words[4];
+    if (s.alignment >= 16 && at % 16 == 0) {
+        asm("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+            : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+            : "r"(block + at));
+        return words[s.quarter - 1];
+    }
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        asm("ld.shared.b32 %0, [%1];"
+            : "=r"(words[i])
+            : "r"(block - skew + at + 4 * (s.quarter - 1 + i)));
+    return __funnelshift_r(words[0], words[1], 8 * skew);
+}
+
 MK_KERNEL_INLINE mk_codes mk_bytes_at(mk_strip s, int32_t at) {
-    if (s.is_even && at % 2 == 0 && at + MK_STRIP <= s.readable) {
+    if (s.quarter) return mk_quarter_at(s, at);
+    if (s.alignment > 1 && at % 2 == 0 && at + MK_STRIP <= s.readable) {
         const uint16_t *own = (const uint16_t *)(s.block + at + mk_place_in_strip(0));
         return __byte_perm(own[0], own[4], 0x5410);
     }
@@ -31,14 +53,17 @@ MK_KERNEL_INLINE mk_codes mk_field_at(mk_strip s, int32_t at, int32_t shift, int
 }
 
 MK_KERNEL_INLINE mk_codes mk_flags_at(mk_strip s, int32_t at) {
+    if (s.quarter) /* The product has copies of the four bits, seven places apart. */
+        return (mk_two_bytes_at(s, at) >> 4 * (s.quarter - 1) & 15) * 0x204081 & 0x01010101;
     const uint32_t own =
         __byte_perm(mk_two_bytes_at(s, at) >> mk_place_in_strip(0), 0, 0x1100) & 0x02010201;
     return (own | own >> 1) & 0x01010101;
 }
 
 MK_KERNEL_INLINE mk_codes mk_nibbles_at(mk_strip s, int32_t at) {
-    const int32_t own = at + threadIdx.x % MK_QUAD;
-    const uint32_t two = __byte_perm(mk_byte_at(s, own), mk_byte_at(s, own + 4), 0x5410);
+    const int32_t own = at + (s.quarter ? 2 * (s.quarter - 1) : threadIdx.x % MK_QUAD);
+    const uint32_t two =
+        __byte_perm(mk_byte_at(s, own), mk_byte_at(s, own + (s.quarter ? 1 : 4)), 0x5410);
     return (two | two << 4) & 0x0f0f0f0f;
 }
 
@@ -62,6 +87,13 @@ MK_KERNEL_INLINE mk_values mk_as_unsigned(mk_codes codes) {
     return mk_from_f16_pairs(__byte_perm(codes, 0, 0x4140), __byte_perm(codes, 0, 0x4342), 0x1p24F);
 }
 
+/* The bits stay where they are in their bytes, and the unit makes up for that. */
+MK_KERNEL_INLINE mk_values mk_field_values(mk_strip s, int32_t at, int32_t shift, int32_t bits) {
+    const uint32_t bytes = mk_bytes_at(s, at), mask = 0x00010001U * ((1 << bits) - 1) << shift;
+    const mk_values v = mk_from_f16_pairs(bytes & mask, bytes >> 8 & mask, 0);
+    return {{v.of[0], v.of[2], v.of[1], v.of[3]}, mk_from_bits((127 + 24 - shift) << 23)};
+}
+
 /* A small integer added to the bits of 1.5 * 2^23 adds to its value. The dot product picks a byte
  * and adds it in one instruction, on a unit that decoding otherwise leaves idle. */
 template <typename Word> MK_KERNEL_INLINE mk_values mk_as_integers(Word codes, int32_t zero) {
@@ -74,7 +106,10 @@ template <typename Word> MK_KERNEL_INLINE mk_values mk_as_integers(Word codes, i
 }
 
 MK_KERNEL_INLINE mk_values mk_as_centred(mk_codes codes, int32_t zero) {
-    return mk_as_integers(codes, zero);
+    if (!zero || zero & (zero - 1)) return mk_as_integers(codes, zero);
+    mk_values values = mk_as_unsigned(codes);
+    values.zero = zero;
+    return values;
 }
 
 MK_KERNEL_INLINE mk_values mk_as_signed(mk_codes codes) {

@@ -74,6 +74,7 @@
     X(ffn_long_lines, 24) \
     X(ffn_lone_token, 192) \
     X(ffn_few_tokens, 54) \
+    X(ffn_gguf_few_rows, 72) \
     X(ffn_without_offsets, 12) \
     X(ffn_few_rows, 24) \
     X(ffn_run_lengths, 24) \

@@ -12,7 +12,7 @@ style begin_problem(const problem *p, int variation) {
     s.element = p->tidy ? (type)PICK(BF16, BF16, F16) : any_float();
     if (p->in_float32) s.element = F32;
     s.arrangement = p->tidy ? (layout)PICK(TIGHT, PADDED) : any_layout();
-    s.transposed = (chance(3) || p->transposed) && !p->quantizes && !p->in_float32;
+    s.transposed = (chance(3) || p->transposed) && !p->quantizes && !p->in_float32 && !p->streams;
     s.turned = chance(6);
     s.coded = chance(4) && (!p->tidy || (p->inputs % 16 == 0 && p->outputs % 16 == 0));
     if (p->coding || p->in_float32) s.coded = s.turned = false;
@@ -33,6 +33,7 @@ style begin_problem(const problem *p, int variation) {
 static unsigned allowed_kernels(const problem *p, const style *s, bool backward) {
     if (s->element == F32) return MK_RAN_FLOAT32 | (p->coding ? MK_RAN_GENERAL : 0);
     if (s->in_fp8 && !backward) return MK_RAN_SM90_FP8;
+    if (p->streams && !backward && !s->keeps && !p->invariant) return MK_RAN_SM80_STREAMS;
     const bool hopper = mk_cuda_has_wgmma() && !mk_cuda_avoids_wgmma,
                has_decoder = p->coding < AS_ANY,
                must_use_wgmma = hopper && p->tidy && !s->few_tokens &&
@@ -41,6 +42,7 @@ static unsigned allowed_kernels(const problem *p, const style *s, bool backward)
     const unsigned for_floats = !hopper ? MK_RAN_SM80 : MK_RAN_SM90 | (p->tidy ? 0 : MK_RAN_SM80),
                    on_any_card = has_decoder ? MK_RAN_SM80_DECODING
                                              : MK_RAN_SM80_STRIPS | MK_RAN_SM80_UNPACKING |
+                                                   (p->invariant ? 0 : MK_RAN_SM80_STREAMS) |
                                                    (p->coding == AS_ANY ? MK_RAN_SM80_DECODING : 0),
                    for_codes = (hopper ? MK_RAN_SM90_DECODING | MK_RAN_SM90_UNPACKING : 0) |
                                (must_use_wgmma ? 0 : on_any_card);

@@ -106,6 +106,7 @@ typedef struct {
     bool tidy;                        /* 16-bit types, and everything a multiple of 16 bytes */
     bool exact_fit;                   /* no more slots than the rows need */
     bool in_pieces, invariant, non_finite, transposed;
+    bool streams;         /* its rows are few, and its weights GGUF's by inputs */
     bool bad_ids;         /* some are out of range, or their entries in the map are */
     bool in_float32;      /* the rows, with weights of floats that lie by output */
     bool without_offsets; /* for one expert and an exact fit */
@@ -123,6 +124,7 @@ typedef struct {
     bool in_fp8; /* the forward products then run on FP8 tensor cores */
     /* The call may go without a plan; and must, with weights that the kernel for that takes. */
     bool few_tokens, suits_lone;
+    bool keeps; /* the preactivation */
 } style;
 
 /* Every third variation keeps a Hopper off its own kernels. */

@@ -198,13 +198,15 @@ static bool suits_lone_token(const layer *l, const matrices *m) {
 static style style_of_forward(const layer *l, unsigned how) {
     const matrices *gate = &l->gate_up, *up = &l->up;
     style s = l->style;
+    s.keeps = how & KEEPING;
     s.few_tokens =
         l->ids && l->ids->rows <= 16 && !(how & KEEPING) && !(l->weights_on_input && l->weights);
     const bool alike = !up->scales || !gate->scales ||
                        (up->scales->type == gate->scales->type &&
                         (!up->coded || !up->coded->zero_points == !gate->coded->zero_points));
-    s.suits_lone = s.few_tokens && (l->ids->rows == 1 || l->rows <= l->problem.experts) && alike &&
-                   suits_lone_token(l, gate) && suits_lone_token(l, &l->down);
+    s.suits_lone = s.few_tokens &&
+                   (l->ids->rows == 1 || (l->rows <= l->problem.experts && l->rows <= 24)) &&
+                   alike && suits_lone_token(l, gate) && suits_lone_token(l, &l->down);
     return s;
 }
 

@@ -139,6 +139,25 @@ void ffn_few_tokens(int variation) {
     expect_same_bits(outputs[0].y, outputs[1].y, "y without a preactivation");
 }
 
+/* Lines long enough for several warps to share, ragged ones, and an expert with many rows. */
+void ffn_gguf_few_rows(int variation) {
+    if (!on_gpu) skip("these sizes are for the GPU's kernels");
+    problem p = {.experts = 10,
+                 .tidy = true,
+                 .exact_fit = true,
+                 .streams = true,
+                 .coding = (coding)(AS_GGUF + variation)};
+    p.inputs = in_blocks(p.coding, PICK(32, 288, 1056, 2336));
+    p.outputs = in_blocks(p.coding, p.inputs > 300 ? 32 : PICK(32, 96, 544));
+    p.top_k = PICK(0, 1);
+    p.counts = scratch(p.experts, sizeof *p.counts);
+    p.counts[below(p.experts)] = PICK(1, 2, 9, 17);
+    p.counts[below(p.experts)]++;
+    const layer l = random_layer(&p, variation);
+    const layer_outputs output = run_forward(&l, chance(2) ? CAPTURED : IN_PLACE);
+    check_forward(&l, &output, 1);
+}
+
 void ffn_without_offsets(int variation) {
     problem p = {
         .experts = 1, .inputs = 48, .outputs = 32, .exact_fit = true, .without_offsets = true};

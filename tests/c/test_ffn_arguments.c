@@ -27,7 +27,7 @@ static void forward_refusals(void) {
                         *offsets = in(I32, 1, E + 1),
                         *turned =
                             as_given(&(matrices){as_stack(input(BF16, E * H, WIDTH, TIGHT), E),
-                                                 NULL, WIDTH, H, false, true, NULL});
+                                                 NULL, WIDTH, H, false, true, NULL, NULL});
     give_workspace(1 << 20);
 #define FFN(first, result, ...)                                                                    \
     moekit_expert_ffn(x, tensor(ids), NULL, first, down, OPTIONS(moekit_ffn_options, __VA_ARGS__), \

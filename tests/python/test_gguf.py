@@ -51,7 +51,7 @@ def packed(given, device, **types):
 
 
 def test_the_types_that_files_use_are_there():
-    plain = {"q4_0", "q5_0", "q8_0", "iq4_nl", "iq4_xs", "gguf_mxfp4"}
+    plain = {"q4_0", "q5_0", "q5_1", "q8_0", "iq4_nl", "iq4_xs", "gguf_mxfp4"}
     assert TYPES.keys() >= plain | {f"q{bits}_k" for bits in range(2, 7)}
 
 

@@ -38,13 +38,13 @@ static bool has_wgmma(const mk_call *call) {
 /* Packed weights under 16-bit rows. The source is one that Hopper can load, and dense unless said.
  */
 static unsigned loop_for_codes(const mk_product &p, bool on_hopper, bool is_gathered) {
-    if (on_hopper && mk_sm90_decoding_takes(p) && (!is_gathered || mk_sm90_decoding_gathers(p)) &&
-        !mk_knob("UNPACK", 0))
+    if (on_hopper && mk_sm90_decoding_takes(p) && (!is_gathered || mk_sm90_decoding_gathers(p)))
         return MK_RAN_SM90_DECODING;
-    const bool has_strips = mk_sm80_strips_takes(p),
-               has_decoder = mk_sm80_decoding_takes(p) && !mk_knob("STRIPS", 0),
-               is_short = !p.weights.by_outputs &&
-                          (p.groups->lone_rows || mk_usual_rows(*p.groups) <= mk_knob("SHORT", 16));
+    if (mk_sm80_streams_takes(p)) return MK_RAN_SM80_STREAMS;
+    const bool has_strips = mk_sm80_strips_takes(p), has_decoder = mk_sm80_decoding_takes(p),
+               is_short =
+                   !p.weights.by_outputs &&
+                   (p.groups->lone_rows || mk_usual_rows(*p.groups) <= (has_decoder ? 16 : 40));
     if (on_hopper && !is_gathered && !(is_short && (has_strips || has_decoder)) &&
         mk_sm90_unpacking_takes(p))
         return MK_RAN_SM90_UNPACKING;
@@ -83,7 +83,6 @@ bool mk_cuda_skips_plan(const mk_matrix *ids, const mk_product *first) {
                           LEAST_WEIGHT_BYTES),
                  expert_bytes =
                      (2.0 + first->recipe.gated) * w.inputs * first->target.cols * weight_bytes;
-    if (mk_knob("UNPLANNED", 0)) return ids->rows <= mk_knob("UNPLANNED", 0);
     return ids->rows == 1 || (ids->rows <= 16 && slots <= fmin(3 * experts, MOEKIT_MAX_TOP_K) &&
                               (slots - chosen) * expert_bytes <= PLAN_BYTES);
 }
@@ -92,7 +91,7 @@ bool mk_cuda_skips_plan(const mk_matrix *ids, const mk_product *first) {
  * So the choice depends on the batch. */
 bool mk_cuda_takes_codes(const mk_call *call, const mk_product *p, const mk_fp8_rows *source) {
     return !p->batch_invariant && has_wgmma(call) && p->source.matrix.type != MK_F32 &&
-           !p->groups->lone_rows && mk_usual_rows(*p->groups) >= mk_knob("FP8", 4) &&
+           !p->groups->lone_rows && mk_usual_rows(*p->groups) >= 4 &&
            mk_sm90_fp8_takes(*p, *source);
 }
 
@@ -150,6 +149,7 @@ void mk_cuda_product(mk_call *call, const mk_product *p) {
     case MK_RAN_SM90_UNPACKING: return mk_sm90_unpacking_product(call, *p);
     case MK_RAN_SM80_UNPACKING: return mk_sm80_unpacking_product(call, *p);
     case MK_RAN_SM80_STRIPS: return mk_sm80_strips_product(call, *p);
+    case MK_RAN_SM80_STREAMS: return mk_sm80_streams_product(call, *p);
     case MK_RAN_SM90_FP8: return mk_sm90_fp8_product(call, *p);
     case MK_RAN_SM80: return mk_sm80_product(call, *p);
     case MK_RAN_SM80_DECODING: return mk_sm80_decoding_product(call, *p);

@@ -1,7 +1,7 @@
-/* The grouped product for one token, on any card. Tiles would be too few to read at the memory's
- * pace, and would spend most of their time starting. Here each warp works by itself, on 16 lines of
- * one slot's weights: eight gates and their ups, or 16 outputs. A block's warps have one slot, and
- * share only its token. Or they have the same outputs of all slots, and end by combining them:
+/* The grouped product for a few tokens, on any card. Tiles would be too few to read at the memory's
+ * pace, and would spend most of their time starting. Here each warp has 16 lines of one slot's
+ * weights. A block's warps have one slot, and share only its token. Or they have the same outputs
+ * of all slots, and end by combining them:
  *
  *     token     whole, and then zeros to the end of a stage; one for each slot of the block
  *     ring      | 128 bytes of 16 lines |  ...      for each warp
@@ -19,35 +19,8 @@ enum { FIRST_IN_FLIGHT = 68 << 10, CODES_IN_FLIGHT = 64 << 10, FLOATS_IN_FLIGHT 
 /* Of a token's matrices, counting a gate and its up as one. With more there are tiles enough, whose
  * bulk copies read faster. */
 enum { MOST_WEIGHTS = 48 << 20 };
-/* Several tokens may have twice that, unless decoding sets their pace. */
-enum { MOST_NIBBLE_SLOTS = 24 };
-
-/* Of a lane's two lines; or if they are a gate and its up, in the first half. */
-template <int TYPE, typename D>
-MK_DEVICE mk_pack<TYPE, 2> results_of(const mk_lone_args &a, int expert, int col, float2 both) {
-    const mk_product &p = a.p;
-    float sums[2] = {both.x, both.y};
-#pragma unroll
-    for (int j = 0; j < 2; j++)
-        sums[j] = sums[j] * (D::SUM_FACTOR == 1
-                                 ? 1
-                                 : D::SUM_FACTOR * mk_global_scale(&a.sides[j].weights, expert)) +
-                  (p.bias.data ? mk_get_float(&p.bias, expert, mk_output_of(a, j, col)) : -0.0F);
-    if (p.epilogue == MK_ACTIVATE) {
-        float gates[2];
-        mk_unpack(mk_make_pack<TYPE, 2>(sums), gates);
-        float ups[2] = {p.recipe.gated ? gates[1] : 0, 0};
-        mk_activate_columns<TYPE>(p.recipe, gates, ups, sums);
-    }
-    return mk_make_pack<TYPE, 2>(sums);
-}
-
-MK_DEVICE void store(const mk_product &p, int row, int col, uint32_t results) {
-    uint16_t *target = (uint16_t *)mk_row(&p.target, row);
-    if (threadIdx.x % MK_QUAD) return;
-    if (col < p.target.cols) target[col] = (uint16_t)results;
-    if (!mk_is_gated(p) && col + 8 < p.target.cols) target[col + 8] = results >> 16;
-}
+/* Several tokens may have twice that, in up to this many slots. Tiles lose more with 4 bits. */
+enum { MOST_SLOTS = 24, MOST_NIBBLE_SLOTS = 40 };
 
 /* What a warp gives to a combine. An empty slot's changes no sum. */
 template <int TYPE> struct alignas(8) term {
@@ -71,7 +44,8 @@ MK_DEVICE void combine(const mk_lone_args &a, int token, int col, term<TYPE> own
         const term<TYPE> each = term_of(slot);
         mk_add_pack<false>(sums, each.results, 1, each.weight, true);
     }
-    store(a.p, token, col, mk_make_pack<TYPE, 2>(sums).words[0]);
+    if (threadIdx.x % MK_QUAD == 0)
+        mk_store_results(a.p, token, col, mk_make_pack<TYPE, 2>(sums).words[0]);
 }
 
 /* Read after the wait, an id may pass through L1. That spares L2 a queue of warps at one address.
@@ -160,8 +134,9 @@ static __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
         mk_await_all_but<MOST_STAGES - 1>(a.ring_stages - 1);
         if (!combines) __syncthreads();
         const float2 sums = multiply_stages<TYPE, D>(a, codes, scales, ring, token_at);
-        own.results = results_of<TYPE, D>(a, expert, col, sums);
-        if (!combines) store(a.p, slot, col, own.results.words[0]);
+        own.results = mk_results_of<TYPE>(a, expert, col, sums, D::SUM_FACTOR);
+        if (!combines && threadIdx.x % MK_QUAD == 0)
+            mk_store_results(a.p, slot, col, own.results.words[0]);
     }
     if (combines) combine(a, token, col, own, starts);
 }
@@ -173,7 +148,7 @@ static int count_groups(const mk_weights &w) {
 }
 
 static bool is_in_pieces(const mk_weights &w) {
-    return !w.by_outputs && !w.scales_by_outputs && w.inputs <= MOST_INPUTS &&
+    return !w.scales_by_outputs && w.inputs <= MOST_INPUTS &&
            ((int64_t)w.data | w.output_stride | w.expert_stride | line_bytes(w)) % MK_PIECE == 0;
 }
 
@@ -206,39 +181,24 @@ static bool decodes_alike(const mk_weights &a, const mk_weights &b) {
 
 bool mk_lone_token_takes(const mk_product &p) {
     const mk_groups &groups = *p.groups;
-    const mk_type type = p.source.matrix.type;
     /* The same for both of a layer's products, which overlap well only with their own kind. */
     const int64_t weights = p.weights.inputs * p.target.cols * groups.rows;
-    const bool is_one_token = groups.rows <= mk_max(groups.top_k, 1),
-               has_nibbles = mk_code_bits(p.weights.format) == 4;
-    if (mk_knob("LONE", -1) >= 0
-            ? !mk_knob("LONE", 0)
-            : weights > (is_one_token || has_nibbles ? 1 : 2) * MOST_WEIGHTS ||
-                  (has_nibbles && !is_one_token && groups.rows > MOST_NIBBLE_SLOTS))
+    const bool is_one_token = groups.rows <= mk_max(groups.top_k, 1);
+    const int most_slots = mk_code_bits(p.weights.format) == 4 ? MOST_NIBBLE_SLOTS : MOST_SLOTS;
+    if (is_one_token ? weights > MOST_WEIGHTS
+                     : weights > 2 * MOST_WEIGHTS || groups.rows > most_slots)
         return false;
-    const bool is_lone = groups.lone_rows || (mk_is_one_group(&groups) && groups.all_rows == 1),
-               is_forward = p.epilogue == MK_ACTIVATE ? !p.preactivation.data
-                                                      : p.epilogue == MK_STORE && !p.more.data;
-    return is_lone && is_forward && type != MK_F32 && mk_fits_packs(p.source.matrix, 8) &&
-           is_in_pieces(p.weights) && kernel_for(p) &&
+    const bool is_lone = groups.lone_rows || (mk_is_one_group(&groups) && groups.all_rows == 1);
+    return is_lone && mk_suits_warp_lines(p) && is_in_pieces(p.weights) && kernel_for(p) &&
            (!p.more.data || (is_in_pieces(p.more) && decodes_alike(p.weights, p.more)));
-}
-
-static mk_side second_side(const mk_product &p) {
-    const int width = (int)p.target.cols;
-    if (!mk_is_gated(p)) return {p.weights, 8, 0, 0};
-    if (p.recipe.interleaved) return {p.weights, 0, 1, 1};
-    return p.more.data ? mk_side{p.more, 0, 0, width} : mk_side{p.weights, 0, width, width};
 }
 
 /* All but the size of a block. */
 static mk_lone_args describe(const mk_product &p) {
     const mk_weights &w = p.weights;
-    mk_lone_args a = {p, {}, {{w}, second_side(p)}};
+    mk_lone_args a = {mk_make_warp_lines(p)};
     a.sharers = mk_make_divider(p.groups->rows / (p.combine ? p.groups->top_k : 1));
     a.in_tiles = mk_has(w.format, MK_TILES);
-    a.warp_cols = mk_is_gated(p) ? MK_WARP_LINES / 2 : MK_WARP_LINES;
-    a.col_lines = mk_is_gated(p) && p.recipe.interleaved ? 2 : 1;
     a.line_bytes = line_bytes(w);
     a.stages = (int)mk_ceil_div(a.line_bytes, MK_LINE_SHARE);
     a.groups = count_groups(w);

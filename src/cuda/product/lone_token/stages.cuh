@@ -1,8 +1,7 @@
 /* A lone token's lines of weights, and copying them to shared memory. product.cu has a sketch. */
 #pragma once
 
-#include "cuda/product/formats/strips.cuh"
-#include "cuda/product/sm80/fragments.cuh"
+#include "cuda/product/sm80/warp_lines.cuh"
 
 /* A line's padding spreads eight of them over the banks. */
 enum {
@@ -11,35 +10,16 @@ enum {
     MK_LONE_STAGE = MK_WARP_LINES * MK_LONE_PITCH
 };
 
-/* Where eight of a warp's lines lie. */
-struct mk_side {
-    mk_weights weights;
-    int first_col, first_line, first_output;
-};
-
-struct mk_lone_args {
-    mk_product p;
+struct mk_lone_args : mk_warp_lines {
     mk_schedule schedule;
-    mk_side sides[2];
     /* Divides by the neighbouring blocks with the same outputs: slots, or to combine, tokens. */
     mk_token_finder sharers;
     bool in_tiles;
-    int warp_cols, col_lines; /* the target's columns for a warp, and the lines between two */
     int line_bytes, stages, groups;
     int token_bytes, rings_at, warp_bytes, ring_stages, scale_pitch; /* in shared memory */
     mk_matrix slot_weights, start; /* of a combine; the target is then its y */
     int stage_of_next;             /* at which the next kernel may start */
 };
-
-/* From the side's first line. Past the target's last column, that one is repeated. */
-MK_DEVICE int mk_lines_before(const mk_lone_args &a, const mk_side &s, int col) {
-    return min(s.first_col + col, (int)a.p.target.cols - 1) * a.col_lines;
-}
-
-/* Counting the ups after the gates. */
-MK_DEVICE int mk_output_of(const mk_lone_args &a, int which, int col) {
-    return a.sides[which].first_output + mk_lines_before(a, a.sides[which], col);
-}
 
 /* Keeps the work on an address here, before the wait. */
 MK_DEVICE const char *mk_settle(const void *address) {

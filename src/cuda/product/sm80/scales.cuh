@@ -44,11 +44,11 @@ template <bool SHORT, bool ACROSS> struct mk_scale_table {
             const auto input = [&](int i) { return own_input + (ACROSS ? i * STEP : 0); };
             const auto within = [&](int i) { return (int)mk_min(input(i), w->inputs - 1); };
             const auto address = [&](int i) {
-                const bool turned = w->scales_by_outputs;
-                const mk_scales row =
-                    mk_scale_row_of(w, tile.expert, (turned ? within(i) : output(i)) >> band_shift);
+                const bool transposed = w->scales_by_outputs;
+                const mk_scales row = mk_scale_row_of(
+                    w, tile.expert, (transposed ? within(i) : output(i)) >> band_shift);
                 return mk_scale_address(&row, 0,
-                                        (turned ? output(i) : within(i)) >> w->group_shift);
+                                        (transposed ? output(i) : within(i)) >> w->group_shift);
             };
             float found[BATCH];
             int zero_points[BATCH];

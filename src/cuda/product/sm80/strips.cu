@@ -3,32 +3,28 @@
  * so that it has whole blocks:
  *
  *     rows      | the run |        lines past its end hold anything
- *     chunks    | 16 lines |       for each warp
- *
- * Where tiles are too few to keep the card busy, they are made half as wide, and two warps take
- * turns with an output's inputs. That changes the order of a sum. */
+ *     chunks    | 16 lines |       for each warp */
 #include "cuda/product/formats/chunks.cuh"
 #include "cuda/product/loops.cuh"
 #include "cuda/product/sm80/fragments.cuh"
 
 enum { WARPS = MK_THREADS / 32, HALF = WARPS / 2 * MK_WARP_LINES, DEPTH = MK_LONGEST_BLOCK };
-enum { SHORT_RUN = 16, LONG_RUN = 64, MOST_STAGES = 3 };
+enum { SHORT_RUN = 16, LONG_RUN = 64 };
 /* The padding spreads eight rows over the banks. */
 enum { ROW_PITCH = 2 * DEPTH + MK_PIECE };
 static_assert(2 * DEPTH == 32 * MK_PIECE, "a warp copies a row's share of a chunk at once");
 
 struct ring {
     mk_chunking chunking[2]; /* of `weights` and of `more` */
-    int pitch, row_lines, rows_bytes, stage_bytes, stages;
-    int splits; /* 1, or 2 with rows for each */
+    int pitch, row_lines, rows_bytes, stage_bytes;
 };
 
-/* The warps that share these rows take turns. */
-MK_DEVICE void copy_rows(const mk_product &p, int own_row, int first_line, int warps, int count,
-                         uint32_t rows, int input) {
+/* The warps take turns. */
+MK_DEVICE void copy_rows(const mk_product &p, int own_row, int first_line, int count, uint32_t rows,
+                         int input) {
     const int lane = threadIdx.x % 32, col = input + 8 * lane;
 #pragma unroll 1
-    for (int line = first_line, turn = 0; line < count; line += warps, turn++)
+    for (int line = first_line, turn = 0; line < count; line += WARPS, turn++)
         mk_copy_async<MK_PIECE>(true, rows + line * ROW_PITCH + lane * MK_PIECE,
                                 (const char *)mk_pack_at<MK_BF16, 8>(
                                     p.source.matrix, __shfl_sync(MK_WARP, own_row, turn), col),
@@ -83,110 +79,69 @@ MK_DEVICE void add_chunk(mk_format any_format, Decode decode, float4 (&sums)[1][
     }
 }
 
-/* The second two warps' sums go to the first two. */
-template <int COUNT> MK_DEVICE void join_splits(float4 (&sums)[1][COUNT]) {
-    float4 *own = mk_shared_at<float4>(mk_sums_end(SHORT_RUN, HALF)) + threadIdx.x % 64 * COUNT;
-    if (threadIdx.x >= 64) memcpy(own, sums, sizeof sums);
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-        float4 &s = sums[0][i];
-        s = {s.x + own[i].x, s.y + own[i].y, s.z + own[i].z, s.w + own[i].w};
-    }
-}
-
 template <int TYPE, int ROWS>
 static __global__ void __launch_bounds__(MK_THREADS, ROWS == SHORT_RUN ? 4 : 2)
     sm80_strips_product(MK_PARAMETER mk_product p, MK_PARAMETER mk_tiling t, MK_PARAMETER ring r) {
-    const bool splits = ROWS == SHORT_RUN && r.splits == 2;
     const mk_tile tile = mk_start_tile<false, false>(p, t, 0);
     if (!tile.count) return;
-    const int warp = mk_uniform(threadIdx.x / 32), warps = WARPS >> splits,
-              split = splits ? warp / 2 : 0, own = warp - 2 * split,
-              chunks = (p.weights.inputs + (DEPTH << splits) - 1) / DEPTH >> splits;
-    const mk_column first = splits
-                                ? mk_column_in_tile(p, tile, HALF / 2, false, own * MK_WARP_LINES)
-                                : mk_column_in_tile(p, tile, HALF, false, own * MK_WARP_LINES);
+    const int warp = mk_uniform(threadIdx.x / 32), chunks = (p.weights.inputs + DEPTH - 1) / DEPTH;
+    const mk_column first = mk_column_in_tile(p, tile, HALF, false, warp * MK_WARP_LINES);
     const mk_chunk_source from(first.weights, &r.chunking[first.weights == &p.more], tile.expert);
     const mk_format format = mk_keep(first.weights->format);
     const int bytes = mk_keep(from.by->bytes),
               inside =
                   mk_keep(from.is_inside(first.output, 0) ? (from.by->line_bytes - bytes) : -1);
     const uint32_t own_chunk =
-                       mk_keep(mk_shared_address(r.rows_bytes + warp * MK_WARP_LINES * r.pitch)),
-                   own_rows = split * r.row_lines * ROW_PITCH,
-                   last = MK_TABLE_BYTES + (r.stages - 1) * r.stage_bytes;
-    const auto chunk_at = [&](int turn) { return (turn << splits) + split; };
-    const auto copy_weights = [&](uint32_t stage, int turn) {
-        const int first_byte = chunk_at(turn) * bytes;
-        from.copy(stage + own_chunk, r.pitch, first.output, first_byte, first_byte <= inside);
+        mk_keep(mk_shared_address(r.rows_bytes + warp * MK_WARP_LINES * r.pitch));
+    const auto stage_of = [&](int chunk) { return MK_TABLE_BYTES + (chunk & 1) * r.stage_bytes; };
+    const auto copy_weights = [&](int chunk) {
+        from.copy(stage_of(chunk) + own_chunk, r.pitch, first.output, chunk * bytes,
+                  chunk * bytes <= inside);
     };
     /* The weights go first, as they need not wait for the rows. */
-#pragma unroll 1
-    for (int i = 0; i < min(r.stages - 1, chunks); i++)
-        copy_weights(MK_TABLE_BYTES + i * r.stage_bytes, i);
+    copy_weights(0);
     mk_start_one_ahead();
     const int own_row =
         mk_source_row(t.schedule.tokens, p.source,
-                      tile.first + min(own + (int)threadIdx.x % 32 * warps, tile.count - 1));
-#pragma unroll 1
-    for (int i = 0; i < r.stages - 1; i++) {
-        if (i < chunks)
-            copy_rows(p, own_row, own, warps, tile.count,
-                      MK_TABLE_BYTES + i * r.stage_bytes + own_rows, chunk_at(i) * DEPTH);
-        mk_commit_copies();
-    }
-    const uint32_t aim = mk_keep(own_rows + min((int)threadIdx.x % 8, r.row_lines - 1) * ROW_PITCH +
+                      tile.first + min(warp + (int)threadIdx.x % 32 * WARPS, tile.count - 1));
+    copy_rows(p, own_row, warp, tile.count, stage_of(0), 0);
+    const uint32_t aim = mk_keep(min((int)threadIdx.x % 8, r.row_lines - 1) * ROW_PITCH +
                                  threadIdx.x % 32 / 8 * MK_PIECE);
     float4 sums[1][ROWS / 8] = {};
-    uint32_t stage = MK_TABLE_BYTES, vacant = last;
 #pragma unroll 1
-    for (int turn = 0; turn < chunks; turn++) {
-        mk_await_all_but<MOST_STAGES - 2>(r.stages - 2);
+    for (int chunk = 0; chunk < chunks; chunk++) {
+        asm volatile("cp.async.wait_all;" ::: "memory");
         __syncthreads();
-        if (const int ahead = turn + r.stages - 1; ahead < chunks) {
-            copy_weights(vacant, ahead);
-            copy_rows(p, own_row, own, warps, tile.count, vacant + own_rows,
-                      chunk_at(ahead) * DEPTH);
+        if (const int next = chunk + 1; next < chunks) {
+            copy_weights(next);
+            copy_rows(p, own_row, warp, tile.count, stage_of(next), next * DEPTH);
         }
-        mk_commit_copies();
         const auto decode = [&](auto known, int part, uint4(&weights)[MK_WARP_STRIPS]) {
-            from.decode<TYPE, known.value>(stage + own_chunk, r.pitch, first.output,
-                                           chunk_at(turn) * bytes, chunk_at(turn) * DEPTH, part,
-                                           weights);
+            from.decode<TYPE, known.value>(stage_of(chunk) + own_chunk, r.pitch, first.output,
+                                           chunk * bytes, chunk * DEPTH, part, weights);
         };
-        add_chunk<TYPE, ROWS>(format, decode, sums, stage + aim, tile.count);
-        vacant = stage;
-        stage = stage == last ? MK_TABLE_BYTES : stage + r.stage_bytes;
+        add_chunk<TYPE, ROWS>(format, decode, sums, stage_of(chunk) + aim, tile.count);
     }
     __syncthreads();
-    if (splits) join_splits(sums);
     if (first.weights->global_scales)
         mk_scale_sums(sums, mk_global_scale(first.weights, tile.expert));
-    if constexpr (ROWS == SHORT_RUN) {
-        if (splits) {
-            if (!split) mk_store_sums<HALF, MK_FRAGMENT>(sums, 0, own * MK_WARP_LINES);
-            return mk_finish_tile<TYPE, HALF>(p, t, tile);
-        }
-    }
-    mk_store_sums<2 * HALF, MK_FRAGMENT>(sums, 0, own * MK_WARP_LINES);
+    mk_store_sums<2 * HALF, MK_FRAGMENT>(sums, 0, warp * MK_WARP_LINES);
     mk_finish_tile<TYPE, 2 * HALF>(p, t, tile);
 }
 
-static ring make_ring(const mk_product &p, int run_limit, int splits) {
+static ring make_ring(const mk_product &p, int run_limit) {
     ring r = {{mk_make_chunking(p.weights, DEPTH),
                mk_make_chunking(p.more.data ? p.more : p.weights, DEPTH)}};
-    r.splits = splits;
     r.pitch = mk_chunk_pitch(r.chunking);
     r.row_lines = p.groups->lone_rows ? 1 : run_limit;
-    r.rows_bytes = splits * r.row_lines * ROW_PITCH;
+    r.rows_bytes = r.row_lines * ROW_PITCH;
     r.stage_bytes = r.rows_bytes + WARPS * MK_WARP_LINES * r.pitch;
     return r;
 }
 static_assert(MK_TABLE_BYTES + 2 * (2 * SHORT_RUN * ROW_PITCH +
                                     WARPS * MK_WARP_LINES * (MK_MOST_CHUNK_BYTES + 16)) <=
                   MK_MOST_SHARED_BYTES,
-              "two stages fit, for runs of twice SHORT_RUN or for two splits");
+              "two stages fit, for runs of twice SHORT_RUN");
 
 bool mk_sm80_strips_takes(const mk_product &p) {
     return !p.weights.by_outputs && (!p.more.data || p.epilogue == MK_ACTIVATE) &&
@@ -200,25 +155,13 @@ template <int TYPE> static auto kernel_for(int run_limit) {
 }
 
 void mk_sm80_strips_product(mk_call *call, const mk_product &p) {
-    constexpr int ROOM = MK_MOST_SHARED_BYTES - MK_TABLE_BYTES,
-                  BUSY = 4; /* blocks on a multiprocessor */
-    const mk_facts card = mk_device_facts(call);
-    int limit = p.groups->lone_rows || mk_usual_rows(*p.groups) <= 12 ? SHORT_RUN : LONG_RUN;
-    while (2 * make_ring(p, limit, 1).stage_bytes > ROOM) limit -= MK_FRAGMENT;
-    mk_tiling t = mk_make_tiling(call, p, HALF, DEPTH, limit, MK_FRAGMENT);
-    const bool splits =
-        limit == SHORT_RUN && !p.batch_invariant && p.epilogue != MK_DIFFERENTIATE &&
-        p.weights.inputs >= 4 * DEPTH &&
-        t.schedule.most_runs * t.blocks < mk_knob("SPLIT", 3) * card.multiprocessors;
-    if (splits) t.blocks = (int)mk_ceil_div(p.target.cols, mk_is_gated(p) ? HALF / 2 : HALF);
-    ring r = make_ring(p, limit, 1 + splits);
-    r.stages = (int)mk_clamp(
-        mk_min(card.shared_bytes / (limit == SHORT_RUN ? BUSY : 1) - 2 * MK_TABLE_BYTES, ROOM) /
-            r.stage_bytes,
-        2, mk_knob("STAGES", MOST_STAGES));
-    const size_t bytes =
-        mk_max(MK_TABLE_BYTES + r.stages * r.stage_bytes,
-               mk_sums_end(limit > SHORT_RUN ? LONG_RUN : 2 * SHORT_RUN, 2 * HALF));
+    int limit = mk_has_short_runs(*p.groups) ? SHORT_RUN : LONG_RUN;
+    while (MK_TABLE_BYTES + 2 * make_ring(p, limit).stage_bytes > MK_MOST_SHARED_BYTES)
+        limit -= MK_FRAGMENT;
+    const mk_tiling t = mk_make_tiling(call, p, HALF, DEPTH, limit, MK_FRAGMENT);
+    const ring r = make_ring(p, limit);
+    const size_t bytes = mk_max(MK_TABLE_BYTES + 2 * r.stage_bytes,
+                                mk_sums_end(limit > SHORT_RUN ? LONG_RUN : SHORT_RUN, 2 * HALF));
     mk_launch(
         call,
         p.source.matrix.type == MK_BF16 ? kernel_for<MK_BF16>(limit) : kernel_for<MK_F16>(limit),

@@ -1,17 +1,18 @@
 /* The grouped product of 16-bit rows and weights with a decoder, on Hopper, with the roles of
  * pipeline.cuh. A stage has up to four slices of 64 inputs:
  *
- *     codes     | 64 outputs, all slices |  the first multiplier's
+ *     codes     | 64 outputs, all slices |  the first consumer's
  *               | 64 outputs, all slices |  the second's
  *     rows      | the run |                 for each slice
  *
- * A multiplier decodes a stage into registers while the tensor cores work for the others. */
+ * A consumer decodes a stage into registers while the tensor cores work for the others. */
 #include "cuda/product/loops.cuh"
 #include "cuda/product/sm90/codes.cuh"
 #include "cuda/product/sm90/finish.cuh"
 
 /* With short runs, decoding sets the pace. Two narrow blocks share a multiprocessor, so that there
- * are warps enough to keep it busy. That leaves no registers for finishers, and little to finish.
+ * are warps enough to keep it busy. That leaves no registers for epilogue warps, and little to
+ * finish.
  */
 enum { SHORT = MK_RUN_STEP, MIDDLING = 64 };
 template <int LIMIT_> struct shape {
@@ -19,7 +20,7 @@ template <int LIMIT_> struct shape {
     static constexpr bool IS_NARROW = LIMIT <= MIDDLING;
     static constexpr int THREADS = IS_NARROW ? 384 : 512, GATHERERS = IS_NARROW ? 32 : 0,
                          SCALERS = 64;
-    static constexpr int MULTIPLIER_REGISTERS = 192, OTHER_REGISTERS = 64;
+    static constexpr int CONSUMER_REGISTERS = 192, OTHER_REGISTERS = 64;
     static constexpr int DEPOSIT = LIMIT, RESULT_LINES = LIMIT == SHORT ? LIMIT : 0,
                          FREEING_LANES = 1;
     MK_DEVICE int writers(const mk_ring &ring) { return ring.gathers ? GATHERERS : 0; }
@@ -119,7 +120,7 @@ template <typename P> MK_DEVICE void gather_rows(const launch_args &a, P at) {
     }
 }
 
-/* A multiplier's place in the rings. */
+/* A consumer's place in the rings. */
 struct progress {
     mk_cursor stage;
     unsigned tables = 0;
@@ -216,7 +217,7 @@ MK_DEVICE void multiply_stages(const launch_args &a, P at, progress &done, int h
     mk_pin(sums);
 }
 
-/* For a multiplier without a panel. */
+/* For a consumer without a panel. */
 template <typename P> MK_DEVICE void pass_stages(const launch_args &a, P at, progress &done) {
 #pragma unroll 1
     for (int input = 0; input < a.p.weights.inputs; input += a.depth) {
@@ -280,7 +281,7 @@ MK_DEVICE void multiply_tile(const launch_args &a, const mk_tile &tile, P at, pr
 template <int TYPE, typename P>
 MK_DEVICE void multiply_tiles(const launch_args &a, P at, int half) {
     progress done;
-    if (at.IS_NARROW) mk_note_lone_rows(a.schedule, threadIdx.x, MK_MULTIPLIERS);
+    if (at.IS_NARROW) mk_note_lone_rows(a.schedule, threadIdx.x, MK_CONSUMERS);
     MK_FOR_TILES(shared_tile, at) {
         const mk_tile tile = mk_own_tile(shared_tile, at);
         const adjustment by =
@@ -318,11 +319,10 @@ static __global__ void __launch_bounds__(pipeline<LIMIT>::THREADS,
     const P at = mk_open_pipeline<P>(a.ring);
     /* Unless it copies the rows, the producer reads only the runs and the weights, as scalers do.
      */
-    if (!(a.ring.gathers && a.schedule.settled && role >= MK_MULTIPLIERS &&
-          role < at.FIRST_GATHERER))
+    if (!(a.ring.gathers && a.schedule.settled && role >= MK_CONSUMERS && role < at.FIRST_GATHERER))
         mk_start_one_ahead();
-    if (role < MK_MULTIPLIERS) {
-        if constexpr (!P::IS_NARROW) mk_take_registers<P::MULTIPLIER_REGISTERS>();
+    if (role < MK_CONSUMERS) {
+        if constexpr (!P::IS_NARROW) mk_take_registers<P::CONSUMER_REGISTERS>();
         multiply_tiles<TYPE>(a, at, role / 128);
         mk_close_pipeline(a.ring);
     } else {
@@ -349,13 +349,10 @@ static __global__ void __launch_bounds__(pipeline<LIMIT>::THREADS,
 static int run_limit(const mk_product &p) {
     const int64_t usual = mk_usual_rows(*p.groups);
     if (p.groups->lone_rows) return SHORT;
-    if (mk_knob("LIMIT", 0)) return mk_knob("LIMIT", 0);
     return usual <= 10 ? SHORT : usual <= 22 ? 32 : usual <= 48 ? MIDDLING : mk_run_limit(p);
 }
 
-bool mk_sm90_decoding_gathers(const mk_product &p) {
-    return run_limit(p) <= mk_knob("GATHER", MIDDLING);
-}
+bool mk_sm90_decoding_gathers(const mk_product &p) { return run_limit(p) <= MIDDLING; }
 
 /* From one output's scales to the next's must be a fixed step of 32 bits. */
 static bool has_plain_scales(const mk_weights &w) {
@@ -378,7 +375,7 @@ template <int TYPE, int LIMIT> static void launch(mk_call *call, const mk_produc
         step = width_step<TYPE, decltype(d)>(LIMIT);
         table_bytes = MK_TABLES_BYTES * (1 + d.HAS_OFFSETS);
     });
-    const bool gathers = p.source.gathered || limit <= mk_knob("GATHER_DENSE", SHORT);
+    const bool gathers = p.source.gathered || limit <= SHORT;
     launch_args a = {mk_tile_product(call, p, limit, depth, gathers, P::IS_NARROW), decoder, depth,
                      depth * mk_code_bits(p.weights.format) / 8};
     mk_map_weights(call, a, MK_PANEL, a.pitch);
@@ -398,7 +395,7 @@ template <int TYPE, int LIMIT> static void launch(mk_call *call, const mk_produc
     const bool one_wave = a.schedule.most_runs * a.blocks <= mk_device_facts(call).multiprocessors,
                shares = P::IS_NARROW && !(one_wave && p.weights.inputs > 2048);
     const mk_launch_shape shape =
-        mk_fit_ring<P>(a.ring, mk_count_pickers(call, a, 1 + shares), table_bytes,
+        mk_fit_ring<P>(a.ring, mk_count_persistent_blocks(call, a, 1 + shares), table_bytes,
                        !P::IS_NARROW ? MK_ALL_SHARED_BYTES : (shares ? 111 : 115) << 10);
     mk_launch(call, sm90_decoding_product<TYPE, LIMIT>, shape, a);
 }

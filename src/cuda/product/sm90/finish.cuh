@@ -1,4 +1,4 @@
-/* The finishers of Hopper's grouped product: its three epilogues, from the results in shared
+/* The epilogue warps of Hopper's grouped product: its three epilogues, from the results in shared
  * memory. A line of results is a row, with 16 octets of outputs. */
 #pragma once
 
@@ -19,7 +19,7 @@ MK_DEVICE void mk_store_tile(const mk_product &p, const mk_tile &tile, P at, int
 template <int TYPE, typename P>
 MK_DEVICE void mk_activate_tile(const mk_product &p, const mk_schedule &s, const mk_tile &tile,
                                 P at, int &parity) {
-    const int across_bits = p.recipe.gated ? 3 : 4, thread = at.finisher(),
+    const int across_bits = p.recipe.gated ? 3 : 4, thread = at.epilogue_thread(),
               octet = thread & ((1 << across_bits) - 1),
               col = 8 * ((tile.block << across_bits) + octet),
               first = p.recipe.interleaved ? 2 * octet : octet,
@@ -29,7 +29,7 @@ MK_DEVICE void mk_activate_tile(const mk_product &p, const mk_schedule &s, const
         const int lines = col < p.target.cols ? min(tile.count - start, at.DEPOSIT) : 0;
 #pragma unroll 1
         for (int line = thread >> across_bits; line < lines;
-             line += at.finishers() >> across_bits) {
+             line += at.epilogue_threads() >> across_bits) {
             mk_halves<TYPE> sums = {mk_result<TYPE>(at, line, first)};
             if (p.recipe.gated) sums.second = mk_result<TYPE>(at, line, second);
             mk_activate_octet(p, tile.first + start + line, kept_row + start + line, col, sums);
@@ -43,8 +43,8 @@ template <int TYPE, typename P>
 MK_DEVICE void mk_differentiate_tile(const mk_product &p, const mk_schedule &s, const mk_tile &tile,
                                      P at, int &parity) {
     constexpr int PASSES_AHEAD = 4;
-    const int pass_lines = at.finishers() / 16, octet = at.finisher() % 16,
-              own = at.finisher() / 16, col = 2 * MK_PANEL * tile.block + 8 * octet,
+    const int pass_lines = at.epilogue_threads() / 16, octet = at.epilogue_thread() % 16,
+              own = at.epilogue_thread() / 16, col = 2 * MK_PANEL * tile.block + 8 * octet,
               width = p.weights.outputs, count = col < width ? tile.count : 0;
     const int2 cols = mk_half_columns(p.recipe, width, col);
     const int fetched_col = octet % 2 && p.recipe.gated ? cols.y : cols.x;
@@ -110,7 +110,7 @@ MK_DEVICE void mk_finish_tile(const mk_tiled_product &a, const mk_tile &tile, P 
 template <int TYPE, bool MAY_DIFFERENTIATE, typename P>
 MK_DEVICE void mk_finish_tiles(const mk_tiled_product &a, P at) {
     int parity = 0;
-    mk_note_lone_rows(a.schedule, at.finisher(), at.finishers());
+    mk_note_lone_rows(a.schedule, at.epilogue_thread(), at.epilogue_threads());
     MK_FOR_TILES(tile, at)
     mk_finish_tile<TYPE, MAY_DIFFERENTIATE>(a, mk_own_tile(tile, at), at, parity);
 }

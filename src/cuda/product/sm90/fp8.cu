@@ -1,11 +1,11 @@
-/* The grouped product on Hopper's FP8 tensor cores, with the loader of pipeline.cuh. Here the rows
- * are the left operand. A lane then needs only two of their scales, and a warp has whole blocks of
- * the activation, which it can quantise. A stage is
+/* The grouped product on Hopper's FP8 tensor cores, with the producer of pipeline.cuh. Here the
+ * rows are the left operand. A lane then needs only two of their scales, and a warp has whole
+ * blocks of the activation, which it can quantise. A stage is
  *
  *                 128 inputs
  *     weights   | 128 outputs |  gates, if they lie apart from the ups
  *               | 128 outputs |
- *     rows      | 64 rows     |  the first multiplier's
+ *     rows      | 64 rows     |  the first consumer's
  *               | 64 rows     |  the second's
  *
  * and comes with the scales of both. Each panel of weights is summed from zero, scaled and added.
@@ -19,8 +19,8 @@ enum { STAGE_BYTES = 2 * (WEIGHT_BYTES + MK_PANEL_BYTES) };
 struct shape {
     static constexpr bool IS_NARROW = false;
     static constexpr int THREADS = 384, GATHERERS = 0, SCALERS = 64;
-    static constexpr int MULTIPLIER_REGISTERS = 224, OTHER_REGISTERS = 56;
-    static constexpr int RESULT_LINES = MK_MULTIPLIERS / 32 * MK_STAGING_BYTES / (2 * MK_LINE);
+    static constexpr int CONSUMER_REGISTERS = 224, OTHER_REGISTERS = 56;
+    static constexpr int RESULT_LINES = MK_CONSUMERS / 32 * MK_STAGING_BYTES / (2 * MK_LINE);
     /* Every lane reads a stage's scales. One could arrive for all, and save under 1% of the time,
      * but racecheck would not see that their reads come before the next write. */
     static constexpr int FREEING_LANES = 32;
@@ -35,7 +35,7 @@ struct launch_args : mk_tiled_product {
     bool scales_outputs; /* each has one scale, which goes on its sum */
 };
 
-/* A multiplier's part of a tile. The count may be 0 or less. */
+/* A consumer's part of a tile. The count may be 0 or less. */
 MK_DEVICE mk_tile part_of(const launch_args &a, mk_tile tile, pipeline at, int half) {
     const int skipped = MK_PANEL * (a.shares_weights ? 2 * half + at.rank() : half);
     return {tile.expert, tile.first + skipped, min(tile.count - skipped, (int)MK_PANEL),
@@ -82,12 +82,12 @@ struct tiles : mk_tile_list {
     }
 };
 
-/* A multiplier lane's two rows are neighbours. */
+/* A consumer lane's two rows are neighbours. */
 MK_DEVICE uint32_t row_scales_at(pipeline at, int stage, int half, int pair) {
     return at.scales() + 4 * (stage * ROWS + half * MK_PANEL + 2 * pair);
 }
 
-/* A warp brings the scales of one multiplier's rows, and of one panel of weights. */
+/* A warp brings the scales of one consumer's rows, and of one panel of weights. */
 MK_DEVICE void bring_scales(const launch_args &a, pipeline at, int half) {
     const int lane = threadIdx.x % 32, line = lane / 8 * 16 + lane % 8;
     mk_cursor c;
@@ -130,7 +130,7 @@ MK_DEVICE void bring_scales(const launch_args &a, pipeline at, int half) {
     }
 }
 
-/* While one multiplier scales its sums, the other keeps the tensor cores busy. */
+/* While one consumer scales its sums, the other keeps the tensor cores busy. */
 MK_DEVICE void multiply_stages(const launch_args &a, pipeline at, mk_cursor &c, int half,
                                float (&sums)[OUTPUTS]) {
     const uint32_t own_scales = mk_keep(row_scales_at(at, 0, half, threadIdx.x % 128 / 4));
@@ -213,13 +213,13 @@ static __global__ void __launch_bounds__(pipeline::THREADS, 1)
     mk_prefetch_first_tile<OUTPUTS, MK_BLOCK>(a);
     const pipeline at = mk_open_pipeline<pipeline>(a.ring);
     mk_start_one_ahead();
-    if (role < MK_MULTIPLIERS) {
-        mk_take_registers<pipeline::MULTIPLIER_REGISTERS>();
+    if (role < MK_CONSUMERS) {
+        mk_take_registers<pipeline::CONSUMER_REGISTERS>();
         multiply_tiles<TYPE>(a, at, role / 128);
         mk_close_pipeline(a.ring);
     } else {
         mk_give_registers<pipeline::OTHER_REGISTERS>();
-        if (role >= at.first_finisher()) {
+        if (role >= at.first_epilogue_thread()) {
             MK_FOR_TILES(tile, at) {} /* this warp only completes the warpgroup */
         } else if (role >= at.FIRST_SCALER) {
             bring_scales(a, at, (role - at.FIRST_SCALER) / 32);
@@ -257,7 +257,7 @@ void mk_sm90_fp8_product(mk_call *call, const mk_product &p) {
     a.ring.stage_bytes = STAGE_BYTES;
     a.rows = mk_map_rows(call, a.source.codes, p.groups->rows, MK_PANEL);
     const mk_launch_shape shape =
-        mk_fit_ring<pipeline>(a.ring, mk_count_pickers(call, a, 1), STAGES * ROWS * 4);
+        mk_fit_ring<pipeline>(a.ring, mk_count_persistent_blocks(call, a, 1), STAGES * ROWS * 4);
     mk_plan_prefetch(a, OUTPUTS, shape.blocks);
     mk_launch(call,
               p.source.matrix.type == MK_BF16 ? sm90_fp8_product<MK_BF16>

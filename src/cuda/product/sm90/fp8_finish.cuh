@@ -1,4 +1,4 @@
-/* The epilogues of Hopper's FP8 product. Each multiplier warp runs them itself, for its 16 rows of
+/* The epilogues of Hopper's FP8 product. Each consumer warp runs them itself, for its 16 rows of
  * two panels of 128 outputs. Eight rows at a time pass through its own staging area, rounded, so
  * that a lane gets whole octets. */
 #pragma once

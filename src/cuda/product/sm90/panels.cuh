@@ -4,7 +4,7 @@
 #include "cuda/product/formats/decoders.cuh"
 #include "cuda/product/sm90/tiles.cuh"
 
-/* While one multiplier waits for its products and frees the stage, the other keeps the tensor cores
+/* While one consumer waits for its products and frees the stage, the other keeps the tensor cores
  * busy. */
 template <int TYPE, mk_form FORM, int N, typename P>
 MK_DEVICE void mk_multiply_stages(P at, mk_cursor &c, mk_depositor<P::LIMIT> &results, int half,

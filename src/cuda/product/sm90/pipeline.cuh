@@ -1,15 +1,15 @@
 /* What Hopper's kernels share. One block stays on each multiprocessor, and its warps hand work
  * on through shared memory:
  *
- *     loader       one warp: picks each tile, tells the others, and starts the bulk copies
+ *     producer     one warp: picks each tile, tells the others, and starts the bulk copies
  *     scalers      bring the scales of codes, in one form
  *     gatherers    copy rows from wherever the plan says they are, 16 bytes a thread
  *        |         a ring of stages, each with 64 terms of the left and the right operand
- *     multipliers  two warpgroups, each with 64 lines of the left operand and all of the right
+ *     consumers    two warpgroups, each with 64 lines of the left operand and all of the right
  *        |         the results: rounded sums for up to 128 lines of the right operand
- *     finishers    run the epilogue, while the next tile is being multiplied
+ *     epilogue     warps that run it while the next tile is being multiplied
  *
- * Results for all 256 lines would leave room for only three stages. So the multipliers hold the
+ * Results for all 256 lines would leave room for only three stages. So the consumers hold the
  * second half in registers, already rounded, and deposit it during the next tile.
  *
  * Two blocks may form a pair. They have the same right operand, of which each copies half to both,
@@ -26,9 +26,9 @@
 enum {
     MK_LINE = 128,          /* bytes: the swizzle's width */
     MK_DEPTH = MK_LINE / 2, /* terms in a stage */
-    MK_PANEL = 64,          /* a multiplier's lines */
+    MK_PANEL = 64,          /* a consumer's lines */
     MK_PANEL_BYTES = MK_PANEL * MK_LINE,
-    MK_MULTIPLIERS = 256, /* threads, which come first; then the loader's warp */
+    MK_CONSUMERS = 256, /* threads, which come first; then the producer's warp */
     MK_MOST_STAGES = 8,
     MK_TABLES = 2,  /* of scales, in a ring of their own */
     MK_NARROW = 32, /* the most lines of the right operand, in a block of fewer warps */
@@ -36,7 +36,7 @@ enum {
     MK_NO_MORE_TILES = -1 /* as a tile's expert */
 };
 
-/* Long enough that the loader never waits for an entry, even if every tile is one stage. */
+/* Long enough that the producer never waits for an entry, even if every tile is one stage. */
 enum { MK_TILE_RING = 2 * MK_MOST_STAGES };
 
 /* Chosen on the host. */
@@ -55,19 +55,19 @@ template <int LIMIT_> struct mk_float_shape {
     static constexpr int THREADS = IS_NARROW ? 384 : 512, GATHERERS = IS_NARROW ? 32 : 96,
                          SCALERS = 0;
     /* A wide block starts with 128 registers a thread. */
-    static constexpr int MULTIPLIER_REGISTERS = 176, OTHER_REGISTERS = 80;
+    static constexpr int CONSUMER_REGISTERS = 176, OTHER_REGISTERS = 80;
     /* The most lines in a deposit, and the lines that the results have room for, or 0 if the ring
      * says that. */
     static constexpr int DEPOSIT = IS_NARROW ? LIMIT : 128, RESULT_LINES = DEPOSIT;
-    /* The lanes of a multiplier's warp that free a stage in their own block. */
+    /* The lanes of a consumer's warp that free a stage in their own block. */
     static constexpr int FREEING_LANES = 1;
-    /* The arrivals that fill a stage, besides the loader's. */
+    /* The arrivals that fill a stage, besides the producer's. */
     MK_DEVICE int writers(const mk_ring &ring) { return ring.gathers ? GATHERERS : 0; }
 };
 
 /* Roles and shared memory: barriers and tiles, the results, the stages, and any scales. */
 template <typename Shape> struct mk_pipeline : Shape {
-    static constexpr int FIRST_SCALER = MK_MULTIPLIERS + 32,
+    static constexpr int FIRST_SCALER = MK_CONSUMERS + 32,
                          FIRST_GATHERER = FIRST_SCALER + Shape::SCALERS, CONTROL_BYTES = 1024;
 
     const mk_ring &ring;
@@ -90,21 +90,21 @@ template <typename Shape> struct mk_pipeline : Shape {
     __device__ uint32_t tile_ready(int index) const { return base + 256 + 8 * index; }
     __device__ uint32_t tile_read(int index) const { return tile_ready(MK_TILE_RING + index); }
     __device__ uint32_t tile(int index) const { return base + 512 + 16 * index; }
-    /* A float for each multiplier warp: what its results are to be multiplied by. */
+    /* A float for each consumer warp: what its results are to be multiplied by. */
     __device__ uint32_t result_factor(int warp) const { return tile(MK_TILE_RING) + 4 * warp; }
     /* Two floats for each stage, if a scale covers a whole panel. */
     __device__ uint32_t panel_scales(int index) const { return result_factor(8) + 8 * index; }
-    /* With nothing to gather, the gatherers are finishers too. With no threads left, the
-     * multipliers are. */
+    /* With nothing to gather, the gatherers are epilogue warps too. With no threads left, the
+     * consumers are. */
     static constexpr bool SELF_FINISHING = FIRST_GATHERER + Shape::GATHERERS == Shape::THREADS;
-    __device__ int first_finisher() const {
+    __device__ int first_epilogue_thread() const {
         if (SELF_FINISHING) return 0;
         return FIRST_GATHERER + (Shape::IS_NARROW || ring.gathers ? Shape::GATHERERS : 0);
     }
-    __device__ int finishers() const {
-        return (SELF_FINISHING ? MK_MULTIPLIERS : Shape::THREADS) - first_finisher();
+    __device__ int epilogue_threads() const {
+        return (SELF_FINISHING ? MK_CONSUMERS : Shape::THREADS) - first_epilogue_thread();
     }
-    __device__ int finisher() const { return threadIdx.x - first_finisher(); }
+    __device__ int epilogue_thread() const { return threadIdx.x - first_epilogue_thread(); }
     __device__ int rank() const { return ring.paired ? blockIdx.x % 2 : 0; }
 };
 
@@ -120,20 +120,21 @@ static int mk_room_for_stages(const mk_ring &ring, int bytes = MK_ALL_SHARED_BYT
     return bytes - P::CONTROL_BYTES - 2 * P::half_of_results(ring);
 }
 
-/* Fits as many stages into the ring as `bytes` have room for, and gives the launch for `pickers`
- * blocks or pairs. */
+/* Fits as many stages into the ring as `bytes` have room for, and gives the launch for
+ * `persistent_blocks` blocks or pairs. */
 template <typename P>
-static mk_launch_shape mk_fit_ring(mk_ring &ring, int64_t pickers, int scale_bytes = 0,
+static mk_launch_shape mk_fit_ring(mk_ring &ring, int64_t persistent_blocks, int scale_bytes = 0,
                                    int bytes = MK_ALL_SHARED_BYTES) {
     const int room = mk_room_for_stages<P>(ring, bytes) - scale_bytes;
     ring.stages = (int)mk_min(room / ring.stage_bytes, MK_MOST_STAGES);
-    return {pickers << ring.paired, P::THREADS, (size_t)bytes, MK_ALL_SHARED_BYTES, ring.paired};
+    return {persistent_blocks << ring.paired, P::THREADS, (size_t)bytes, MK_ALL_SHARED_BYTES,
+            ring.paired};
 }
 
 template <typename P> MK_DEVICE P mk_open_pipeline(const mk_ring &ring) {
     extern __shared__ __align__(1024) char memory[];
     const P at = {{}, ring, mk_uniform((uint32_t)__cvta_generic_to_shared(memory))};
-    constexpr int WARPS = MK_MULTIPLIERS / 32;
+    constexpr int WARPS = MK_CONSUMERS / 32;
     if (threadIdx.x < MK_TILE_RING) {
         mk_init_barrier(at.tile_ready(threadIdx.x), 1);
         mk_init_barrier(at.tile_read(threadIdx.x), at.THREADS / 32 << ring.paired);
@@ -144,11 +145,11 @@ template <typename P> MK_DEVICE P mk_open_pipeline(const mk_ring &ring) {
     }
     if (at.SCALERS && threadIdx.x < MK_TABLES) {
         mk_init_barrier(at.table_full(threadIdx.x), at.SCALERS);
-        mk_init_barrier(at.table_empty(threadIdx.x), MK_MULTIPLIERS);
+        mk_init_barrier(at.table_empty(threadIdx.x), MK_CONSUMERS);
     }
     if (threadIdx.x == 0) {
         mk_init_barrier(at.results_full(), WARPS);
-        mk_init_barrier(at.results_empty(), at.finishers() / 32);
+        mk_init_barrier(at.results_empty(), at.epilogue_threads() / 32);
     }
     if (threadIdx.x < 32) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     __syncthreads();
@@ -211,8 +212,8 @@ template <typename P> MK_DEVICE void mk_announce(P at, unsigned turn, mk_tile ti
     mk_arrive(at.tile_ready(entry));
 }
 
-/* The loader. `work` has `total` tiles, and these, of which the first two are apart so that copies
- * can be started while the first one's load is on its way:
+/* The producer. `work` has `total` tiles, and these, of which the first two are apart so that
+ * copies can be started while the first one's load is on its way:
  *
  *     look_up(number)
  *     find(what that gave, number, tile)   false if the tile needs no work
@@ -221,7 +222,7 @@ template <typename P> MK_DEVICE void mk_announce(P at, unsigned turn, mk_tile ti
  *
  * Every tile draws one ticket, so the counter wraps to 0 with the last. */
 template <typename P, typename Work> MK_DEVICE void mk_load_tiles(P at, const Work &work) {
-    const unsigned pickers = gridDim.x >> at.ring.paired;
+    const unsigned persistent_blocks = gridDim.x >> at.ring.paired;
     const bool picks = at.rank() == 0;
     unsigned number = blockIdx.x >> at.ring.paired;
     const auto draw = [&] {
@@ -236,7 +237,7 @@ template <typename P, typename Work> MK_DEVICE void mk_load_tiles(P at, const Wo
     const auto settle = [&](auto found) {
         for (mk_tile tile; number < work.total; found = work.look_up(min(number, work.total - 1))) {
             if (mk_uniform(work.find(found, number, tile))) return tile;
-            number = pickers + mk_uniform(draw());
+            number = persistent_blocks + mk_uniform(draw());
         }
         return mk_tile{MK_NO_MORE_TILES};
     };
@@ -259,7 +260,7 @@ template <typename P, typename Work> MK_DEVICE void mk_load_tiles(P at, const Wo
             load_all_but(8);
             const unsigned ticket = draw();
             load_all_but(6);
-            number = pickers + mk_uniform(ticket);
+            number = persistent_blocks + mk_uniform(ticket);
             const auto found = work.look_up(min(number, work.total - 1));
             load_all_but(4);
             mk_announce(at, turn + 1, settle(found));
@@ -285,12 +286,12 @@ template <typename P> MK_DEVICE void mk_await_stage(P at, const mk_cursor &c) {
     if (at.ring.gathers) mk_fence_for_products();
 }
 
-/* Asking a barrier takes long, so a multiplier asks about the next stage while its products run. */
+/* Asking a barrier takes long, so a consumer asks about the next stage while its products run. */
 template <typename P> MK_DEVICE bool mk_is_full(P at, const mk_cursor &c) {
     return __all_sync(MK_WARP, mk_phase_has_ended(at.full(c.stage), c.parity));
 }
 
-/* A multiplier's side of the results. */
+/* A consumer's side of the results. */
 template <int LIMIT> struct mk_depositor {
     uint4 rounded[LIMIT / 16]; /* a lane's sums for each 16 lines of the right operand */
     bool holds = false;
@@ -310,7 +311,7 @@ MK_DEVICE void mk_round_sums(mk_depositor<LIMIT> &d, const float (&sums)[COUNT])
 }
 
 /* The results are two swizzled halves of 64 columns. With TURNS, their lines are the right
- * operand's and a multiplier has a half. Otherwise their lines are the left operand's. */
+ * operand's and a consumer has a half. Otherwise their lines are the left operand's. */
 template <bool TURNS, typename P> MK_DEVICE void mk_put_results(P at, int sixteenth, uint4 words) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     if (TURNS) {
@@ -360,7 +361,7 @@ MK_DEVICE void mk_deposit(P at, mk_depositor<P::LIMIT> &d, int lines, float fact
     d.holds = at.LIMIT > at.DEPOSIT && lines > at.DEPOSIT;
 }
 
-/* The finishers' side: `start` goes through the first line of each deposit. */
+/* The epilogue warps' side: `start` goes through the first line of each deposit. */
 #define MK_FOR_DEPOSITS(start, lines, at, parity)                                                  \
     for (int start = 0; start < (lines) && (mk_await_phase((at).results_full(), parity), true);    \
          start += (at).DEPOSIT, mk_free_results(at, parity))
@@ -380,7 +381,8 @@ template <int TYPE, typename P> MK_DEVICE mk_pack<TYPE, 8> mk_result(P at, int l
 template <int TYPE, bool STREAMS, typename P>
 MK_DEVICE void mk_store_results(P at, char *corner, int64_t stride, int lines, int cols,
                                 bool adds) {
-    const int at_once = at.finishers() / 16, thread = at.finisher(), octet = thread % 16;
+    const int at_once = at.epilogue_threads() / 16, thread = at.epilogue_thread(),
+              octet = thread % 16;
     if (8 * octet >= cols) return;
     char *target = corner + thread / 16 * stride + 16 * octet;
 #pragma unroll 4

@@ -1,7 +1,7 @@
 /* The grouped product of floats on Hopper, with the roles of pipeline.cuh. A stage is
  *
  *                64 inputs
- *     weights   | 64 outputs |  the first multiplier's: gates, if they lie apart from the ups
+ *     weights   | 64 outputs |  the first consumer's: gates, if they lie apart from the ups
  *               | 64 outputs |  the second's
  *     rows      | the run    |  gathered, or copied in boxes; lines past its end hold anything
  *
@@ -97,17 +97,17 @@ static __global__ void __launch_bounds__(pipeline<LIMIT>::THREADS, LIMIT == MK_N
     mk_prefetch_maps(a);
     mk_prefetch_first_tile<MK_PANEL, MK_DEPTH>(a);
     const auto at = mk_open_pipeline<pipeline<LIMIT>>(a.ring);
-    /* A narrow block's loader reads only the runs and the weights. */
-    if (!(at.IS_NARROW && a.schedule.settled && role == MK_MULTIPLIERS)) mk_start_one_ahead();
-    if (role < MK_MULTIPLIERS) {
+    /* A narrow block's producer reads only the runs and the weights. */
+    if (!(at.IS_NARROW && a.schedule.settled && role == MK_CONSUMERS)) mk_start_one_ahead();
+    if (role < MK_CONSUMERS) {
         if constexpr (!pipeline<LIMIT>::IS_NARROW)
-            mk_take_registers<pipeline<LIMIT>::MULTIPLIER_REGISTERS>();
+            mk_take_registers<pipeline<LIMIT>::CONSUMER_REGISTERS>();
         mk_multiply_panels<TYPE, FORM>(a, at, role / 128);
         mk_close_pipeline(a.ring);
     } else {
         if constexpr (!pipeline<LIMIT>::IS_NARROW)
             mk_give_registers<pipeline<LIMIT>::OTHER_REGISTERS>();
-        if (role >= at.first_finisher()) {
+        if (role >= at.first_epilogue_thread()) {
             mk_finish_tiles<TYPE, true>(a, at);
         } else if (role >= at.FIRST_GATHERER) {
             gather_rows(a, at, (role - at.FIRST_GATHERER) / 32);
@@ -130,9 +130,10 @@ template <int TYPE, mk_form FORM> static void launch(mk_call *call, const mk_pro
         mk_tile_product(call, p, limit, MK_DEPTH, narrow || p.source.gathered, narrow);
     mk_map_weights(call, a, MK_PANEL, MK_LINE);
     a.ring.stage_bytes = 2 * MK_PANEL_BYTES + limit * MK_LINE;
-    const int64_t pickers = mk_count_pickers(call, a, 1);
-    const mk_launch_shape shape = narrow ? mk_fit_ring<pipeline<MK_NARROW>>(a.ring, pickers)
-                                         : mk_fit_ring<pipeline<MK_WIDE>>(a.ring, pickers);
+    const int64_t persistent_blocks = mk_count_persistent_blocks(call, a, 1);
+    const mk_launch_shape shape = narrow
+                                      ? mk_fit_ring<pipeline<MK_NARROW>>(a.ring, persistent_blocks)
+                                      : mk_fit_ring<pipeline<MK_WIDE>>(a.ring, persistent_blocks);
     mk_plan_prefetch(a, MK_PANEL, shape.blocks);
     mk_launch(call,
               narrow ? sm90_product<TYPE, FORM, MK_NARROW> : sm90_product<TYPE, FORM, MK_WIDE>,

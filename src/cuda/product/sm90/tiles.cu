@@ -77,7 +77,7 @@ void mk_plan_prefetch(mk_tiled_product &a, int panel, int64_t blocks) {
         (int)mk_min(a.steps_of_part, bytes / (blocks * a.panels * panel * MK_LINE));
 }
 
-int64_t mk_count_pickers(mk_call *call, const mk_tiled_product &a, int sharers) {
+int64_t mk_count_persistent_blocks(mk_call *call, const mk_tiled_product &a, int sharers) {
     const int64_t most_tiles = a.schedule.most_runs * a.blocks;
     mk_check_tiles(call, most_tiles);
     return mk_min(most_tiles, mk_device_facts(call).multiprocessors * sharers >> a.ring.paired);

@@ -15,7 +15,7 @@ struct mk_tiled_product {
     int blocks;        /* of outputs, or pairs of them */
     int steps_of_part; /* stages for the inputs of `weights`; `more` may have as many again */
     int steps;
-    int panels; /* in a block: 2, or 1 and then the second multiplier's sums are dropped */
+    int panels; /* in a block: 2, or 1 and then the second consumer's sums are dropped */
     int prefetched_steps;
     uint64_t weight_policy;
     float sum_factor; /* the decoder's, if there is one */
@@ -40,10 +40,10 @@ void mk_map_weights(mk_call *call, mk_tiled_product &a, int panel, int line_byte
 /* For mk_prefetch_first_tile, once the schedule is made. */
 void mk_plan_prefetch(mk_tiled_product &a, int panel, int64_t blocks);
 /* The blocks or pairs to launch, if `sharers` fit on a multiprocessor. */
-int64_t mk_count_pickers(mk_call *call, const mk_tiled_product &a, int sharers);
+int64_t mk_count_persistent_blocks(mk_call *call, const mk_tiled_product &a, int sharers);
 
 MK_DEVICE void mk_prefetch_maps(const mk_tiled_product &a) {
-    if (threadIdx.x != MK_MULTIPLIERS) return;
+    if (threadIdx.x != MK_CONSUMERS) return;
     mk_prefetch_map(&a.weights);
     if (a.p.more.data) mk_prefetch_map(&a.more);
     if (!a.ring.gathers) mk_prefetch_map(&a.rows);
@@ -56,7 +56,7 @@ MK_DEVICE int mk_first_output(const mk_tiled_product &a, int block, int half) {
                                  : PANEL * (a.panels * block + half);
 }
 
-/* A multiplier's lane has this line of its 64, and the eighth after it. */
+/* A consumer's lane has this line of its 64, and the eighth after it. */
 MK_DEVICE int mk_lane_output() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4; }
 
 MK_DEVICE bool mk_has_ups_in_more(const mk_product &p) {
@@ -81,7 +81,7 @@ template <typename P> MK_DEVICE mk_tile mk_own_tile(mk_tile tile, P at) {
     return tile;
 }
 
-/* The part of a loader's work that finds tiles. */
+/* The part of a producer's work that finds tiles. */
 struct mk_tile_list {
     const mk_tiled_product &a;
     unsigned total;
@@ -100,10 +100,10 @@ MK_DEVICE mk_tile_list mk_list_tiles(const mk_tiled_product &a) {
 }
 
 /* Memory would idle while the kernel before this one ends, or while the runs are listed. So before
- * its wait, the loader calls the start of its first tile into L2. With no list yet, it guesses that
- * every expert has one run. A step has DEPTH inputs. */
+ * its wait, the producer calls the start of its first tile into L2. With no list yet, it guesses
+ * that every expert has one run. A step has DEPTH inputs. */
 template <int PANEL, int DEPTH> MK_DEVICE void mk_prefetch_first_tile(const mk_tiled_product &a) {
-    if (!a.prefetched_steps || mk_uniform(threadIdx.x) != MK_MULTIPLIERS) return;
+    if (!a.prefetched_steps || mk_uniform(threadIdx.x) != MK_CONSUMERS) return;
     mk_tile tile = {(int)blockIdx.x / a.blocks, 0, 1, (int)blockIdx.x % a.blocks};
     if (a.schedule.settled) {
         if (blockIdx.x >= mk_count_runs(a.schedule) * a.blocks) return;

@@ -15,7 +15,7 @@ struct shape : mk_float_shape<MK_WIDE> {
 
 using pipeline = mk_pipeline<shape>;
 
-enum { WARPS = shape::SCALERS / 32, CHUNKS = 2, LEAST_STAGES = 3 };
+enum { WARPS = shape::SCALERS / 32, CHUNKS = 2, LEAST_STAGES = 3, PREFETCHED_STEPS = 4 };
 static_assert(WARPS * MK_WARP_LINES == MK_PANEL && (int)MK_WARP_WEIGHTS == MK_DEPTH);
 
 struct launch_args : mk_tiled_product {
@@ -232,11 +232,11 @@ MK_DEVICE void unpack_pairs(const launch_args &a, pipeline at, const mk_weights 
     stored_weights<D> now[2], next[2];
     load(thread / 2, now);
 #pragma unroll 1
-    for (int i = 1; i < a.prefetched_steps; i++) prefetch(i * MK_DEPTH + thread / 2);
+    for (int i = 1; i < PREFETCHED_STEPS; i++) prefetch(i * MK_DEPTH + thread / 2);
 #pragma unroll 1
     for (int first = 0; first <= last; first += MK_DEPTH) {
         load(first + MK_DEPTH + thread / 2, next);
-        prefetch(first + a.prefetched_steps * MK_DEPTH + thread / 2);
+        prefetch(first + PREFETCHED_STEPS * MK_DEPTH + thread / 2);
         mk_await_phase(at.empty(c.stage), c.parity ^ 1);
         store_panels(now, own_panel + c.stage * a.ring.stage_bytes, type, has_zero_points,
                      vanishes);
@@ -266,16 +266,16 @@ template <int TYPE, mk_form FORM>
 static __global__ void __launch_bounds__(pipeline::THREADS, 1)
     sm90_unpacking_product(MK_PARAMETER launch_args a) {
     const int role = mk_uniform(threadIdx.x);
-    if (role == MK_MULTIPLIERS) mk_prefetch_map(&a.rows);
+    if (role == MK_CONSUMERS) mk_prefetch_map(&a.rows);
     const pipeline at = mk_open_pipeline<pipeline>(a.ring);
     mk_start_one_ahead();
-    if (role < MK_MULTIPLIERS) {
-        mk_take_registers<pipeline::MULTIPLIER_REGISTERS>();
+    if (role < MK_CONSUMERS) {
+        mk_take_registers<pipeline::CONSUMER_REGISTERS>();
         mk_multiply_panels<TYPE, FORM>(a, at, role / 128);
         mk_close_pipeline(a.ring);
     } else {
         mk_give_registers<pipeline::OTHER_REGISTERS>();
-        if (role >= at.first_finisher()) {
+        if (role >= at.first_epilogue_thread()) {
             mk_finish_tiles<TYPE, true>(a, at);
         } else if (role >= at.FIRST_SCALER) {
             unpack_tiles<TYPE, FORM>(a, at);
@@ -338,11 +338,10 @@ void mk_sm90_unpacking_product(mk_call *call, const mk_product &p) {
                      decoder,
                      {chunking[0], chunking[1]},
                      pitch};
-    a.prefetched_steps = mk_knob("PREFETCH", 6);
     a.sum_factor = mk_sum_factor(decoder);
     a.ring.stage_bytes = 2 * MK_PANEL_BYTES + limit * MK_LINE;
     const mk_launch_shape shape =
-        mk_fit_ring<pipeline>(a.ring, mk_count_pickers(call, a, 1), chunk_bytes);
+        mk_fit_ring<pipeline>(a.ring, mk_count_persistent_blocks(call, a, 1), chunk_bytes);
     mk_launch(call,
               p.source.matrix.type == MK_BF16 ? kernel_for<MK_BF16>(p.weights)
                                               : kernel_for<MK_F16>(p.weights),

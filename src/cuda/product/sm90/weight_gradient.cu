@@ -89,7 +89,7 @@ struct tiles {
     }
 };
 
-/* The loader's whole warp finds the range of experts that the piece updates. */
+/* The producer's whole warp finds the range of experts that the piece updates. */
 MK_DEVICE void load_tiles(const launch_args &a, pipeline at) {
     int first = 0, end = a.groups.experts;
     if (a.groups.rows != a.groups.all_rows) {
@@ -144,7 +144,7 @@ MK_DEVICE void gather_rows(const launch_args &a, pipeline at) {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-/* Clears the lines from `rows` to the next multiple of 16. Both multipliers clear the right side,
+/* Clears the lines from `rows` to the next multiple of 16. Both consumers clear the right side,
  * so that neither waits for the other. Gatherers have cleared the left side already. */
 MK_DEVICE void clear_tail(pipeline at, int stage, int half, int rows, int panels) {
     const int line = rows / 16 * 16 + threadIdx.x % 128 / 8;
@@ -242,16 +242,16 @@ template <int TYPE, bool ALONG_LEFT>
 static __global__ void __launch_bounds__(pipeline::THREADS, 1)
     sm90_weight_gradient(MK_PARAMETER launch_args a) {
     const int role = mk_uniform(threadIdx.x);
-    if (threadIdx.x == MK_MULTIPLIERS) mk_prefetch_map(&a.right_map);
+    if (threadIdx.x == MK_CONSUMERS) mk_prefetch_map(&a.right_map);
     const pipeline at = mk_open_pipeline<pipeline>(a.ring);
     mk_start_one_ahead();
-    if (role < MK_MULTIPLIERS) {
-        mk_take_registers<pipeline::MULTIPLIER_REGISTERS>();
+    if (role < MK_CONSUMERS) {
+        mk_take_registers<pipeline::CONSUMER_REGISTERS>();
         multiply_tiles<TYPE, ALONG_LEFT>(a, at, role / 128);
         mk_close_pipeline(a.ring);
     } else {
         mk_give_registers<pipeline::OTHER_REGISTERS>();
-        if (role >= at.first_finisher()) {
+        if (role >= at.first_epilogue_thread()) {
             finish_tiles<TYPE, ALONG_LEFT>(a, at);
         } else if (role >= at.FIRST_GATHERER) {
             gather_rows(a, at);
