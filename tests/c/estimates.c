@@ -40,9 +40,11 @@ void add_scaled(estimates sum, double factor, estimates terms, double rounding) 
 
 void add_product(estimates out, estimates in, const double *matrix) {
     double *restrict values = out.values, *restrict variances = out.variances;
+    /* Tensor cores truncate at every step, so past 2048 terms their error grows with the length. */
+    const double of_sum = SUM_VARIANCE * squared(on_gpu ? fmax((double)in.count / 2048, 1) : 1);
     FOR(i, in.count) {
         const double *restrict row = matrix + i * out.count;
-        const double x = in.values[i], variance = in.variances[i] + SUM_VARIANCE * x * x;
+        const double x = in.values[i], variance = in.variances[i] + of_sum * x * x;
         FOR(j, out.count) {
             values[j] += row[j] * x;
             variances[j] += row[j] * row[j] * variance;

@@ -124,10 +124,14 @@ static void expect_unused_rows(const layer *l, const array *preactivation, int64
         if (row < first_row || row >= end_row) EXPECT_ROW(preactivation, row, nothing);
 }
 
-/* A grouped row is its own token, and is rounded only once. */
+/* A grouped row is its own token, and is rounded only once. A token's slots with one expert stray
+ * alike, so their errors add and not their variances. */
 static void add_to_token(const walk *w, estimates sums, const member *m, double weight,
                          double rounding) {
     if (w->l->ids) add_rounding(w->l->x->type, w->result);
+    int repeats = 0;
+    FOR(i, w->count) repeats += w->members[i].token == m->token;
+    FOR(i, w->hidden) w->result.variances[i] *= repeats;
     add_scaled(part_of(sums, m->token * w->hidden, w->hidden), weight, w->result, rounding);
 }
 
