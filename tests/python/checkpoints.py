@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -87,6 +88,7 @@ def by_compressed_tensors(model, preset, folder):
 
     `preset` is a name, or the settings of the experts' weights and of the attention's.
     """
+    pytest.importorskip("compressed_tensors")
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
