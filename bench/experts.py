@@ -87,8 +87,8 @@ def shifted(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.numel() + 4)[4:].view_as(tensor).copy_(tensor)
 
 
-def time_formats(model: str, counts: list[int]) -> None:
-    """With exact tokens, unless a name says otherwise."""
+def time_formats(model: str, counts: list[int], backward: bool) -> None:
+    """With exact tokens, unless a name says otherwise. The matrices get no gradients."""
     experts, top_k, hidden, width = MODELS[model]
     plain, odd = (make_matrices(experts, hidden, each) for each in (width, width + 8))
     fp8 = [moekit.quantize_weights(m, "fp8") for m in plain]
@@ -112,7 +112,11 @@ def time_formats(model: str, counts: list[int]) -> None:
         "mxfp4": layer(packed(plain, "mxfp4")),
         "nvfp4": layer(packed(plain, "nvfp4")),
         "int4": layer(packed(plain, "int4")),
+        "int4, groups of 128": layer(packed(plain, "int4", 128)),
+        **{name: layer(packed(plain, name)) for name in ("q4_k", "q6_k", "q8_0")},
     }
+    if backward:
+        layers = {name: partial(train, f) for name, f in layers.items()}
     for tokens in counts:
         sets = [make_tokens(tokens, experts, top_k, hidden) for _ in range(8)]
         calls = {name: [partial(f, *each) for each in sets] for name, f in layers.items()}
@@ -158,7 +162,7 @@ if __name__ == "__main__":
         time_forms(chosen.models[0], chosen.tokens[-1])
     elif chosen.formats:
         for name in chosen.models:
-            time_formats(name, chosen.tokens)
+            time_formats(name, chosen.tokens, chosen.backward)
     else:
         for name in chosen.models:
             time_model(name, chosen.tokens, chosen.backward)
