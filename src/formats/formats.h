@@ -132,23 +132,17 @@ MK_KERNEL_INLINE mk_values mk_strip_values(mk_format format, mk_strip strip) {
     return none;
 }
 
-/* A thread's share of the strip's weights, without the global scale. Products need not keep the
- * sign of a zero. */
+/* A thread's share of the strip's weights, without the global scale. */
 MK_KERNEL_INLINE void mk_decode_strip(mk_format format, mk_strip strip, mk_affine by,
-                                      bool keeps_signs, float weights[MK_SHARE]) {
+                                      float weights[MK_SHARE]) {
     const mk_values values = mk_strip_values(format, strip);
     const float scale = by.scale * values.unit;
     for (int j = 0; j < MK_SHARE; j++) {
         const float value =
             mk_has(format, MK_ZERO_POINTS) ? values.of[j] - by.zero_point : values.of[j];
 #ifdef __CUDA_ARCH__
-        const float zero = (float)values.zero;
-        weights[j] = mk_has(format, MK_MINIMA) ? fmaf(value, scale, -by.minimum)
-                     : !values.zero            ? value * scale
-                     : keeps_signs             ? fmaf(value, values.unit, -zero) * by.scale
-                                               : fmaf(value, scale, -zero * by.scale);
+        weights[j] = mk_has(format, MK_MINIMA) ? fmaf(value, scale, -by.minimum) : value * scale;
 #else
-        (void)keeps_signs;
         weights[j] = mk_has(format, MK_MINIMA) ? value * scale - by.minimum : value * scale;
 #endif
     }
@@ -160,7 +154,7 @@ MK_KERNEL_INLINE void mk_decode_weights(const mk_weights *w, int32_t expert, int
 #define MK_FORMAT(name, ...)                                                                       \
     if (w->format == (name)) {                                                                     \
         const mk_strip strip = mk_strip_at(name, w, expert, line, first);                          \
-        mk_decode_strip(name, strip, mk_strip_scale(name, strip), true, weights);                  \
+        mk_decode_strip(name, strip, mk_strip_scale(name, strip), weights);                        \
     }
 #include "formats/list.h"
 }

@@ -62,7 +62,7 @@ MK_INLINE float mk_scale_of_group(mk_strip s) {
  * These give mk_values, whose `of` times `unit` are the values:
  *
  *     mk_as_unsigned(codes)            for scales below 2^100, as `unit` may be 2^24
- *     mk_as_centred(codes, zero)       each less `zero`; unless that is 0, for such scales too
+ *     mk_as_centred(codes, zero)       each less `zero`
  *     mk_field_values(s, at, shift, bits)   a field as unsigned
  *     mk_as_signed(codes), mk_as_e4m3(codes), mk_as_e2m1(codes)
  */

@@ -6,7 +6,6 @@ enum { MK_QUAD = 4, MK_SHARE = MK_STRIP / MK_QUAD };
 typedef uint32_t mk_codes;
 struct mk_values {
     float of[MK_SHARE], unit;
-    int32_t zero; /* still to be taken from the values; 0 or a power of two */
 };
 
 MK_KERNEL_INLINE int32_t mk_place_in_strip(int32_t j) {
@@ -106,10 +105,7 @@ template <typename Word> MK_KERNEL_INLINE mk_values mk_as_integers(Word codes, i
 }
 
 MK_KERNEL_INLINE mk_values mk_as_centred(mk_codes codes, int32_t zero) {
-    if (!zero || zero & (zero - 1)) return mk_as_integers(codes, zero);
-    mk_values values = mk_as_unsigned(codes);
-    values.zero = zero;
-    return values;
+    return mk_as_integers(codes, zero);
 }
 
 MK_KERNEL_INLINE mk_values mk_as_signed(mk_codes codes) {

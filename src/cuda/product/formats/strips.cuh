@@ -50,7 +50,7 @@ MK_DEVICE void mk_decode_fragments(Strips strip_at, int left, uint4 (&fragments)
             if (!in_pairs || step % 2 == 0)
                 by[which] = {fetch(from.scale), mk_has(FORMAT, MK_MINIMA) ? fetch(from.minimum) : 0,
                              mk_has(FORMAT, MK_ZERO_POINTS) ? fetch(from.zero_point) : 0};
-            mk_decode_strip(FORMAT, strip_at(which, step), by[which], false, weights[which]);
+            mk_decode_strip(FORMAT, strip_at(which, step), by[which], weights[which]);
         }
         const auto pair = [&](int which, int j) {
             return mk_round_pair<TYPE>(weights[which][j], weights[which][j + 1]);

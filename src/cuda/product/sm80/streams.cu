@@ -60,9 +60,14 @@ template <mk_format FORMAT> MK_DEVICE void copy_chunk(stream &s, uint32_t stage)
         (shape.alignment == MK_PIECE && mk_traits(FORMAT).block_weights == DEPTH) ||
         s.inputs >= 2 * DEPTH;
     if (s.chunks > 0 && is_whole) {
-        copy([](uint32_t to, const char *from, int) {
-            asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(from)
-                         : "memory");
+        /* Leaving L2 first keeps the rows and the code there, but wastes unaligned lines' sectors.
+         */
+        const uint64_t policy = shape.alignment == MK_PIECE ? MK_EVICT_FIRST : MK_EVICT_NORMALLY;
+        copy([&](uint32_t to, const char *from, int) {
+            asm volatile(
+                "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" ::"r"(to),
+                "l"(from), "l"(policy)
+                : "memory");
         });
     } else if (s.chunks > 0) {
         copy([left = (int)mk_code_bytes(FORMAT, s.inputs)](uint32_t to, const char *from, int at) {
@@ -109,7 +114,7 @@ MK_DEVICE void add_chunk(const uint32_t (&landed)[2], const char *row, int input
             float weights[2][MK_SHARE];
 #pragma unroll
             for (int which = 0; which < 2; which++)
-                mk_decode_strip(FORMAT, strip_at(which, step, quarter), scales[step][which], false,
+                mk_decode_strip(FORMAT, strip_at(which, step, quarter), scales[step][which],
                                 weights[which]);
             const auto pair = [&](int which, int j) {
                 return mk_round_pair<TYPE>(weights[which][j], weights[which][j + 1]);

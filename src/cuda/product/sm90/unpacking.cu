@@ -15,7 +15,7 @@ struct shape : mk_float_shape<MK_WIDE> {
 
 using pipeline = mk_pipeline<shape>;
 
-enum { WARPS = shape::SCALERS / 32, CHUNKS = 2, LEAST_STAGES = 3, PREFETCHED_STEPS = 4 };
+enum { WARPS = shape::SCALERS / 32, CHUNKS = 2, LEAST_STAGES = 2, PREFETCHED_STEPS = 4 };
 static_assert(WARPS * MK_WARP_LINES == MK_PANEL && (int)MK_WARP_WEIGHTS == MK_DEPTH);
 
 struct launch_args : mk_tiled_product {
