@@ -7,9 +7,14 @@
 /* The last has one group for all the steps that are decoded together. */
 enum mk_scaling { MK_USUAL, MK_SHORTCUT, MK_SHORTCUT_ONCE };
 
+/* For FP8 tiles whose outputs are contiguous. A panel then has a line for each input. */
+template <int TYPE> struct mk_transposed_decoder : mk_e4m3_decoder<TYPE> {};
+template <typename D> constexpr bool MK_IS_TRANSPOSED = false;
+template <int TYPE> constexpr bool MK_IS_TRANSPOSED<mk_transposed_decoder<TYPE>> = true;
+
 /* A lane has two outputs, and of each 8 inputs the pair lane % 4. */
 template <typename D, int DEPTH> struct mk_stage_decoder {
-    static constexpr int PITCH = DEPTH * D::BITS / 8;
+    static constexpr int PITCH = MK_IS_TRANSPOSED<D> ? MK_PANEL : DEPTH * D::BITS / 8;
     static_assert(PITCH == 32 || PITCH == 64 || PITCH == MK_LINE, "bulk copies swizzle these");
 
     uint32_t codes;           /* the stage, plus place_of the lane's first output */
@@ -17,8 +22,12 @@ template <typename D, int DEPTH> struct mk_stage_decoder {
     const int *scale_offsets; /* from there to that of each 16 inputs */
 
     MK_DEVICE uint32_t place_of(int output) {
+        const int pair = threadIdx.x % 4;
+        if (MK_IS_TRANSPOSED<D>) /* a pair's two lines have one swizzle, which repeats every eight
+                                  */
+            return (output / MK_PANEL * DEPTH + 2 * pair) * PITCH + (output % MK_PANEL ^ 16 * pair);
         return output * PITCH + output * PITCH / 128 % (PITCH / 16) * 16 +
-               (D::BITS == 8 ? threadIdx.x % 4 * 2 : 0);
+               (D::BITS == 8 ? 2 * pair : 0);
     }
 
     __device__ __forceinline__ uint32_t words_of(int step) const {
@@ -31,6 +40,13 @@ template <typename D, int DEPTH> struct mk_stage_decoder {
         const auto piece = [&](int index) { return (codes ^ 16 * index) + output * 8 * PITCH; };
         if constexpr (D::BITS == 4) {
             mk_read_four(piece(part), stored);
+        } else if constexpr (MK_IS_TRANSPOSED<D>) {
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const uint32_t at = codes + (32 * part + 8 * i) * PITCH + 8 * output;
+                stored[i] =
+                    __byte_perm(mk_shared<uint8_t>(at), mk_shared<uint8_t>(at + PITCH), 0x40);
+            }
         } else {
 #pragma unroll
             for (int i = 0; i < 4; i++)

@@ -18,7 +18,7 @@ enum { SHORT = MK_RUN_STEP, MIDDLING = 64 };
 template <int LIMIT_> struct shape {
     static constexpr int LIMIT = LIMIT_;
     static constexpr bool IS_NARROW = LIMIT <= MIDDLING;
-    static constexpr int THREADS = IS_NARROW ? 384 : 512, GATHERERS = IS_NARROW ? 32 : 0,
+    static constexpr int THREADS = IS_NARROW ? 384 : 512, GATHERERS = IS_NARROW ? 32 : 64,
                          SCALERS = 64;
     static constexpr int CONSUMER_REGISTERS = 192, OTHER_REGISTERS = 64;
     static constexpr int DEPOSIT = LIMIT, RESULT_LINES = LIMIT == SHORT ? LIMIT : 0,
@@ -53,18 +53,23 @@ template <typename P> struct tiles : mk_tile_list {
     P at;
 
     __device__ mk_tile_copies prepare(const mk_tile &tile) const {
-        return mk_prepare_copies(a, tile, at, P::LIMIT == SHORT || a.ring.gathers);
+        return mk_prepare_copies(a, tile, at,
+                                 P::LIMIT == SHORT || (P::IS_NARROW && a.ring.gathers));
     }
     __device__ void load(const mk_tile_copies &of, int step, int stage) const {
         constexpr int SLICES = P::LIMIT == SHORT ? 0 : P::IS_NARROW ? 2 : 1; /* that it may copy */
         const uint32_t target = at.stage(stage), barrier = at.full(stage);
-        mk_arrive_expecting(barrier, all.codes_bytes + SLICES * of.lines * MK_LINE);
+        const bool copies_codes = P::IS_NARROW || !a.ring.gathers;
+        mk_arrive_expecting(barrier,
+                            (copies_codes ? all.codes_bytes : 0) + SLICES * of.lines * MK_LINE);
 #pragma unroll
         for (int half = 0; half < 2; half++)
-            if (half < a.panels)
+            if (copies_codes && half < a.panels)
                 mk_copy_box(target + half * MK_PANEL * all.pitch, half ? of.second_map : &a.weights,
-                            {step * all.pitch, of.outputs[half], of.expert}, barrier,
-                            a.weight_policy);
+                            a.p.weights.by_outputs
+                                ? int3{of.outputs[half], step * all.pitch, of.expert}
+                                : int3{step * all.pitch, of.outputs[half], of.expert},
+                            barrier, a.weight_policy);
 #pragma unroll
         for (int i = 0; i < SLICES; i++)
             mk_copy_run(a, of, at, target + all.codes_bytes + i * all.slice_bytes,
@@ -118,6 +123,34 @@ template <typename P> MK_DEVICE void gather_rows(const launch_args &a, P at) {
         }
         hand_over();
     }
+}
+
+/* For lines that bulk copies cannot load, as they begin 8 bytes off. A warp has a panel. */
+MK_DEVICE void gather_codes(const launch_args &a, pipeline<MK_WIDE> at, int half) {
+    const int across = a.pitch / 8, byte = threadIdx.x % across * 8,
+              own_line = threadIdx.x % 32 / across,
+              length = a.p.weights.inputs * a.pitch / MK_DEPTH;
+    mk_cursor c;
+    MK_FOR_TILES(tile, at) {
+        const auto [w, first] = mk_source_of_panel(a, mk_own_tile(tile, at).block, half);
+        const char *matrix = w->data + tile.expert * w->expert_stride;
+#pragma unroll 1
+        for (int step = 0, col = byte; step < a.steps;
+             step++, col += a.pitch, mk_advance(c, a.ring)) {
+            const uint32_t panel = at.stage(c.stage) + half * MK_PANEL * a.pitch;
+            const char *source = matrix + (first + own_line) * w->output_stride + col;
+            mk_await_phase(at.empty(c.stage), c.parity ^ 1);
+#pragma unroll 8
+            for (int line = own_line; line < MK_PANEL; line += 32 / across) {
+                const uint32_t offset = line * a.pitch + byte;
+                mk_copy_8(panel + (offset ^ (offset >> 3 & (a.pitch - 16))), source,
+                          col < length && first + line < w->outputs);
+                source += 32 / across * w->output_stride;
+            }
+            mk_arrive_after_copies(at.full(c.stage));
+        }
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 /* A consumer's place in the rings. */
@@ -233,11 +266,20 @@ template <typename P> MK_DEVICE void pass_stages(const launch_args &a, P at, pro
     mk_await_phase(at.results_empty(), done.results_parity);
 }
 
+#pragma nv_exec_check_disable
+template <int TYPE, typename Work>
+MK_INLINE void with_decoder(mk_decoder decoder, const mk_product &p, Work work) {
+    p.weights.by_outputs ? work(mk_transposed_decoder<TYPE>{})
+                         : mk_with_decoder<TYPE>(decoder, work);
+}
+
 /* The instruction is as wide as the run is long, in these steps. Each width needs a loop of its
  * own, so to save compile time the rarer decoders have fewer. */
 template <int TYPE, typename D> MK_INLINE constexpr int width_step(int limit) {
     if (limit == SHORT) return MK_RUN_STEP;
-    return D::HAS_OFFSETS ? (limit == MIDDLING ? 32 : 64) : TYPE == MK_BF16 ? MK_RUN_STEP : 32;
+    return D::HAS_OFFSETS                            ? (limit == MIDDLING ? 32 : 64)
+           : TYPE == MK_BF16 && !MK_IS_TRANSPOSED<D> ? MK_RUN_STEP
+                                                     : 32;
 }
 
 /* What a lane's sums are multiplied by, and what is then added. */
@@ -263,7 +305,7 @@ template <int TYPE, int N, typename P>
 MK_DEVICE void multiply_tile(const launch_args &a, const mk_tile &tile, P at, progress &done,
                              int half, adjustment by) {
     float sums[N / 2] = {};
-    mk_with_decoder<TYPE>(a.decoder, [&](auto d) {
+    with_decoder<TYPE>(a.decoder, a.p, [&](auto d) {
         if constexpr (N % width_step<TYPE, decltype(d)>(P::LIMIT) == 0)
             multiply_stages<TYPE, decltype(d), N>(a, at, done, half, sums);
     });
@@ -319,7 +361,8 @@ static __global__ void __launch_bounds__(pipeline<LIMIT>::THREADS,
     const P at = mk_open_pipeline<P>(a.ring);
     /* Unless it copies the rows, the producer reads only the runs and the weights, as scalers do.
      */
-    if (!(a.ring.gathers && a.schedule.settled && role >= MK_CONSUMERS && role < at.FIRST_GATHERER))
+    if (!(P::IS_NARROW && a.ring.gathers && a.schedule.settled && role >= MK_CONSUMERS &&
+          role < at.FIRST_GATHERER))
         mk_start_one_ahead();
     if (role < MK_CONSUMERS) {
         if constexpr (!P::IS_NARROW) mk_take_registers<P::CONSUMER_REGISTERS>();
@@ -329,7 +372,9 @@ static __global__ void __launch_bounds__(pipeline<LIMIT>::THREADS,
         if constexpr (!P::IS_NARROW) mk_give_registers<P::OTHER_REGISTERS>();
         if (role >= at.FIRST_GATHERER) {
             if constexpr (!P::IS_NARROW) {
-                mk_finish_tiles<TYPE, false>(a, at);
+                role < at.first_epilogue_thread()
+                    ? gather_codes(a, at, (role - at.FIRST_GATHERER) / 32)
+                    : mk_finish_tiles<TYPE, false>(a, at);
             } else if (a.ring.gathers) {
                 gather_rows(a, at);
             } else {
@@ -349,6 +394,7 @@ static __global__ void __launch_bounds__(pipeline<LIMIT>::THREADS,
 static int run_limit(const mk_product &p) {
     const int64_t usual = mk_usual_rows(*p.groups);
     if (p.groups->lone_rows) return SHORT;
+    if (!mk_has_boxed_weights(p)) return (int)mk_max(mk_run_limit(p), 2 * MIDDLING);
     return usual <= 10 ? SHORT : usual <= 22 ? 32 : usual <= 48 ? MIDDLING : mk_run_limit(p);
 }
 
@@ -356,21 +402,30 @@ bool mk_sm90_decoding_gathers(const mk_product &p) { return run_limit(p) <= MIDD
 
 /* From one output's scales to the next's must be a fixed step of 32 bits. */
 static bool has_plain_scales(const mk_weights &w) {
-    return !w.scales_by_outputs && w.scales.row_stride == (int32_t)w.scales.row_stride;
+    const int64_t step = w.scales_by_outputs ? w.scales.col_stride : w.scales.row_stride;
+    return step == (int32_t)step && !(w.scales_by_outputs && w.scales.type == MK_I32);
+}
+
+static bool is_in_eights(const mk_weights &w) {
+    return !w.by_outputs && ((int64_t)w.data | w.output_stride | w.expert_stride) % 8 == 0;
 }
 
 bool mk_sm90_decoding_takes(const mk_product &p) {
     if (p.epilogue == MK_DIFFERENTIATE || (p.epilogue == MK_STORE && p.more.data)) return false;
-    return !p.weights.by_outputs && mk_decoder_for(p, p.source.matrix.type) != MK_NO_DECODER &&
-           mk_has_boxed_weights(p) && mk_has_whole_octets(p) && has_plain_scales(p.weights) &&
-           has_plain_scales(p.more);
+    if (p.weights.by_outputs && (p.weights.format != MK_FORMAT_FP8 || p.target.cols % 16))
+        return false;
+    const bool gathers_codes = !p.groups->lone_rows && mk_usual_rows(*p.groups) > SHORT &&
+                               is_in_eights(p.weights) && is_in_eights(p.more);
+    return mk_decoder_for(p, p.source.matrix.type) != MK_NO_DECODER &&
+           (mk_has_boxed_weights(p) || gathers_codes) && mk_has_whole_octets(p) &&
+           has_plain_scales(p.weights) && has_plain_scales(p.more);
 }
 
 template <int TYPE, int LIMIT> static void launch(mk_call *call, const mk_product &p, int limit) {
     using P = pipeline<LIMIT>;
     const mk_decoder decoder = mk_decoder_for(p, (mk_type)TYPE);
     int depth = 0, step = 0, table_bytes = 0;
-    mk_with_decoder<TYPE>(decoder, [&](auto d) {
+    with_decoder<TYPE>(decoder, p, [&](auto d) {
         depth = depth_of<decltype(d)>(LIMIT);
         step = width_step<TYPE, decltype(d)>(LIMIT);
         table_bytes = MK_TABLES_BYTES * (1 + d.HAS_OFFSETS);
@@ -378,7 +433,11 @@ template <int TYPE, int LIMIT> static void launch(mk_call *call, const mk_produc
     const bool gathers = p.source.gathered || limit <= SHORT;
     launch_args a = {mk_tile_product(call, p, limit, depth, gathers, P::IS_NARROW), decoder, depth,
                      depth * mk_code_bits(p.weights.format) / 8};
-    mk_map_weights(call, a, MK_PANEL, a.pitch);
+    if (mk_has_boxed_weights(p)) {
+        mk_map_weights(call, a, MK_PANEL, a.pitch);
+    } else {
+        a.ring.gathers = true; /* in a wide block, the codes */
+    }
     a.width_step = step;
     a.sum_factor = mk_sum_factor(decoder);
     a.adjusts_sums = p.bias.data || a.sum_factor != 1;

@@ -34,7 +34,7 @@ static_assert(32 * MK_LANE_SCALES == MK_PANEL * MK_TABLE_GROUPS);
 /* Where a lane's scales lie, for one table. */
 struct mk_scale_places {
     const mk_weights &w;
-    int first, group, band_shift;
+    int first, group, band_shift, band_stride;
     const char *columns[2];
 
     __device__ mk_scale_places(mk_panel_source panel, bool in_tiles, int expert, int first_group)
@@ -42,8 +42,10 @@ struct mk_scale_places {
         const int64_t stride = in_tiles ? 0 : w.scales.row_stride;
         group =
             min(first_group + (int)threadIdx.x % MK_TABLE_GROUPS, (w.inputs - 1) >> w.group_shift);
-        columns[0] = mk_scale_address(&w.scales, 0, group) + expert * w.scales_stride +
-                     threadIdx.x % 32 / 8 * stride;
+        band_stride = (int)(w.scales_by_outputs ? w.scales.col_stride : w.scales.row_stride);
+        columns[0] = mk_scale_address(&w.scales, w.scales_by_outputs ? group : 0,
+                                      w.scales_by_outputs ? 0 : group) +
+                     expert * w.scales_stride + threadIdx.x % 32 / 8 * stride;
         columns[1] = columns[0] + 4 * stride;
     }
     __device__ int eight(int i) const { return min(first + i / 2 * 8, w.outputs - 8); }
@@ -52,7 +54,7 @@ struct mk_scale_places {
         const char *sum; /* one instruction, where the compiler would take five */
         asm("mad.wide.s32 %0, %1, %2, %3;"
             : "=l"(sum)
-            : "r"(eight(i) >> band_shift), "r"((int)w.scales.row_stride), "l"(columns[i % 2]));
+            : "r"(eight(i) >> band_shift), "r"(band_stride), "l"(columns[i % 2]));
         __builtin_assume(__isGlobal(sum));
         return sum;
     }
