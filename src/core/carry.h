@@ -34,6 +34,7 @@ struct mk_carry_args {
     /* A piece of rows that was just added. It concerns only the experts that cross its two ends,
      * which take turns in one carry. Without rows, each expert has a carry of its own. */
     mk_groups piece;
+    int64_t piece_rows;     /* of each but the last */
     bool is_first, is_last; /* of the carries without rows */
 };
 
@@ -41,8 +42,10 @@ MK_INLINE int64_t mk_carry_lines(const mk_carry_args *args) {
     return args->gradient.first.rows * (args->piece.rows ? 1 : args->gradient.count);
 }
 
-/* The expert that has rows on both sides of this boundary, or -1. */
-MK_INLINE int32_t mk_expert_across(const mk_groups *groups, int64_t row) {
+/* The expert that has rows on both sides of this boundary, or -1. One in up to three pieces does
+ * not count, as its sum is no less exact without the carry's last rounding. */
+MK_INLINE int32_t mk_expert_across(const mk_carry_args *args, int64_t row) {
+    const mk_groups *groups = &args->piece;
     int32_t low = 0, high = groups->experts;
     while (high - low > 1) {
         const int32_t middle = (low + high) / 2;
@@ -52,8 +55,11 @@ MK_INLINE int32_t mk_expert_across(const mk_groups *groups, int64_t row) {
             high = middle;
         }
     }
-    const bool crosses = mk_offset_of(groups, low) < row && row < mk_offset_of(groups, low + 1);
-    return crosses && row > 0 && row < groups->all_rows ? low : -1;
+    const int64_t first = mk_offset_of(groups, low),
+                  end = mk_min(mk_offset_of(groups, low + 1), groups->all_rows);
+    const bool crosses =
+        first < row && row < end && (end - 1) / args->piece_rows - first / args->piece_rows >= 3;
+    return crosses && row > 0 ? low : -1;
 }
 
 /*     sum      = gradient + carry, or only the gradient if `is_first`
@@ -74,8 +80,8 @@ MK_INLINE mk_carry_step mk_carry_step_of(const mk_carry_args *args, int64_t line
                           args->is_last};
     int64_t expert = number ? -1 : line / first->rows;
     if (piece->rows) {
-        const int32_t coming = mk_expert_across(piece, piece->first_row),
-                      going = mk_expert_across(piece, (int64_t)piece->first_row + piece->rows);
+        const int32_t coming = mk_expert_across(args, piece->first_row),
+                      going = mk_expert_across(args, (int64_t)piece->first_row + piece->rows);
         expert = !number ? coming : going == coming ? -1 : going;
         step.is_first = number > 0;
         step.is_last = expert != going;

@@ -190,9 +190,9 @@ static void run_pieces(const backward *b, mk_matrix offsets) {
         through_down(b, &piece);
         to_gate_up(b, &piece);
         char *carry = b->workspace.carry;
-        carry = mk_carry_piece(b->call, b->kernels, &piece, &b->grad.gate_up, carry);
-        carry = mk_carry_piece(b->call, b->kernels, &piece, &b->grad.up, carry);
-        mk_carry_piece(b->call, b->kernels, &piece, &b->grad.down, carry);
+        carry = mk_carry_piece(b->call, b->kernels, &b->workspace, &piece, &b->grad.gate_up, carry);
+        carry = mk_carry_piece(b->call, b->kernels, &b->workspace, &piece, &b->grad.up, carry);
+        mk_carry_piece(b->call, b->kernels, &b->workspace, &piece, &b->grad.down, carry);
         if (layer->top_k) {
             to_tokens(b, &piece);
         } else if (b->grad.x.data) {

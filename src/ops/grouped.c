@@ -148,7 +148,7 @@ moekit_grouped_mm_backward(const moekit_tensor *grad_out, const moekit_tensor *r
                                       mk_grouped_rows(&call, kernels, o.rows, &o.coded, &piece,
                                                       buffer_of(&o, &workspace, &piece)),
                                       for_weights});
-        mk_carry_piece(&call, kernels, &piece, &for_weights, workspace.carry);
+        mk_carry_piece(&call, kernels, &workspace, &piece, &for_weights, workspace.carry);
         if (for_bias.data)
             kernels->bias_gradient(
                 &call,

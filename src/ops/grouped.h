@@ -126,10 +126,12 @@ MK_INLINE mk_groups mk_piece(const mk_workspace *workspace, mk_matrix offsets, i
 }
 
 /* Follows a piece's sum into a gradient that may be absent. Returns where the next carry lies. */
-MK_INLINE char *mk_carry_piece(mk_call *call, const mk_kernels *kernels, const mk_groups *piece,
+MK_INLINE char *mk_carry_piece(mk_call *call, const mk_kernels *kernels,
+                               const mk_workspace *workspace, const mk_groups *piece,
                                const mk_weights *gradient, char *carry) {
     if (!carry || !gradient->data || !mk_carry_bytes(gradient)) return carry;
-    kernels->carry(call, &(mk_carry_args){mk_as_stored(*gradient), carry, .piece = *piece});
+    kernels->carry(call, &(mk_carry_args){mk_as_stored(*gradient), carry, .piece = *piece,
+                                          .piece_rows = workspace->piece_rows});
     return carry + mk_carry_bytes(gradient);
 }
 
