@@ -2,7 +2,7 @@
 #include "core/carry.h"
 #include "cuda/kernels.cuh"
 
-enum { THREADS = 256, MOST_BLOCKS = 1 << 16 };
+enum { THREADS = 256, MOST_BLOCKS = 2048 };
 
 static __global__ void __launch_bounds__(THREADS) carry(MK_PARAMETER mk_carry_args args) {
     const mk_matrix &first = args.gradient.first;
