@@ -66,7 +66,7 @@ bool same_row(const matrix *a, int64_t a_row, const matrix *b, int64_t b_row) {
 
 bool row_is(const matrix *m, int64_t row, int byte) {
     FOR(i, m->row_bytes)
-        if (row_of(m, row)[i] != byte) return false;
+        if ((uint8_t)row_of(m, row)[i] != byte) return false;
     return true;
 }
 
