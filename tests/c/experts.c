@@ -34,10 +34,15 @@ static unsigned allowed_kernels(const problem *p, const style *s, bool backward)
     if (s->element == F32) return MK_RAN_FLOAT32 | (p->coding ? MK_RAN_GENERAL : 0);
     if (s->in_fp8 && !backward) return MK_RAN_SM90_FP8;
     if (p->streams && !backward && !s->keeps && !p->invariant) return MK_RAN_SM80_STREAMS;
+    int64_t rows = -9; /* the fewest that offsets_of gives */
+    FOR(e, p->counts ? p->experts : 0) rows += p->counts[e];
+    const bool may_be_short_fp8 =
+        (p->coding <= AS_FP8_MATRIX || p->coding == AS_ANY) && rows <= 16 * p->experts;
     const bool hopper = mk_cuda_has_wgmma() && !mk_cuda_avoids_wgmma,
                has_decoder = p->coding < AS_ANY,
                must_use_wgmma = hopper && p->tidy && !s->few_tokens &&
-                                (backward ? p->outputs % 128 == 0 && !s->transposed && !s->turned
+                                (backward ? p->outputs % 128 == 0 && !may_be_short_fp8 &&
+                                                !s->transposed && !s->turned
                                           : has_decoder && !s->transposed && !s->turned);
     const unsigned for_floats = !hopper ? MK_RAN_SM80 : MK_RAN_SM90 | (p->tidy ? 0 : MK_RAN_SM80),
                    on_any_card = has_decoder ? MK_RAN_SM80_DECODING

@@ -395,7 +395,7 @@ static int run_limit(const mk_product &p) {
     const int64_t usual = mk_usual_rows(*p.groups);
     if (p.groups->lone_rows) return SHORT;
     if (!mk_has_boxed_weights(p)) return (int)mk_max(mk_run_limit(p), 2 * MIDDLING);
-    return usual <= 10 ? SHORT : usual <= 22 ? 32 : usual <= 48 ? MIDDLING : mk_run_limit(p);
+    return usual <= 12 ? SHORT : usual <= 22 ? 32 : usual <= 48 ? MIDDLING : mk_run_limit(p);
 }
 
 bool mk_sm90_decoding_gathers(const mk_product &p) { return run_limit(p) <= MIDDLING; }
