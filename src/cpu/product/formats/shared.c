@@ -48,7 +48,7 @@ static void decode_edge(const mk_lines *l, mk_patch p, vf *target, int64_t strid
         float weights[STRETCH] = {0};
         for (int64_t at = p.first - p.first % MK_STRIP; at < end; at += MK_STRIP)
             mk_decode_weights(l->weights, l->expert, (int32_t)(p.first_line + i), (int32_t)at,
-                              weights + at - start);
+                              weights + (at - start));
         for (int64_t v = 0; v * MK_LANES < p.count; v += 2) {
             vf pair[2];
             vf_load_pair(MK_F32, (const char *)weights, p.first - start + v * MK_LANES, pair);
