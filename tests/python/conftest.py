@@ -43,3 +43,9 @@ def jax_device(device):
 def seeded():
     torch.manual_seed(0)
     torch._dynamo.reset()
+
+
+@pytest.fixture(params=[True, False], ids=["own-products", "torch-products"])
+def own_products(request, monkeypatch):
+    monkeypatch.setattr("moekit._transformers.experts.own_products_win", lambda *_: request.param)
+    return request.param
