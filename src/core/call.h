@@ -19,7 +19,7 @@ typedef struct {
     uintptr_t in_place; /* row 0's address, if another such argument may be the very same tensor */
 } mk_span;
 
-enum { MK_MAX_SPANS = 32 };
+enum { MK_MAX_SPANS = 40 };
 
 typedef struct {
     moekit_status status;
@@ -42,7 +42,8 @@ enum {
     MK_OUTPUT = 1 << 16,
     MK_OPTIONAL = 1 << 17,
     MK_CONTIGUOUS = 1 << 18,
-    MK_IN_PLACE = 1 << 19
+    MK_IN_PLACE = 1 << 19,
+    MK_ANY_STRIDES = 1 << 20
 };
 enum { MK_ANY = -1 };
 
@@ -77,7 +78,7 @@ mk_scales mk_check_scales(mk_call *call, const char *name, const moekit_tensor *
                           unsigned spec, int64_t rows, int64_t cols);
 
 /* A tensor of three dimensions, of which one of the last two is contiguous: with MK_CONTIGUOUS, the
- * last. Strides are bytes. */
+ * last. An input with MK_ANY_STRIDES needs neither. Strides are bytes. */
 typedef struct {
     char *data;
     mk_type type;

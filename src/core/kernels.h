@@ -288,6 +288,9 @@ typedef struct mk_clear_args mk_clear_args;
 typedef struct mk_bias_gradient_args mk_bias_gradient_args;
 typedef struct mk_slot_gradient_args mk_slot_gradient_args;
 typedef struct mk_carry_args mk_carry_args; /* in carry.h */
+/* In factors.h. */
+typedef struct mk_staging mk_staging;
+typedef struct mk_projection mk_projection;
 
 typedef struct {
     void (*route)(mk_call *, const mk_route_args *);
@@ -320,6 +323,11 @@ typedef struct {
     void (*weight_gradient)(mk_call *, const mk_weight_gradient *);
     void (*bias_gradient)(mk_call *, const mk_bias_gradient_args *);
     void (*carry)(mk_call *, const mk_carry_args *);
+    void (*stage_factor)(mk_call *, const mk_staging *);
+    /* Optional: whether a factor had better be read where it lies. */
+    bool (*skips_staging)(const mk_staging *);
+    /* Optional, and it may decline by returning false: then a product does it. */
+    bool (*project)(mk_call *, const mk_projection *);
     void (*slot_gradient)(mk_call *, const mk_slot_gradient_args *);
     void (*map_ids)(mk_call *, const mk_map_ids_args *);
     void (*gather)(mk_call *, const mk_gather_args *);

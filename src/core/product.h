@@ -96,6 +96,25 @@ struct mk_fp8_rows {
     mk_scales scales;
 };
 
+/* One of an adapter's two factors: `scale` times a matrix [rank, length] for each expert. */
+typedef struct {
+    char *data;
+    int64_t expert_stride, rank_stride, stride; /* bytes, any at all */
+    mk_type type;
+    int32_t rank, length;
+    float scale;
+} mk_factor;
+
+enum { MK_RANK_STEP = 16 };
+
+/* A low-rank term: each row's sums gain its line of `rows` times its expert's factor, rounded to
+ * the rows' type. They do so after any global scale and before the bias. The factor's scale is 1,
+ * and its length is all outputs, as the bias counts them. */
+typedef struct {
+    mk_matrix rows; /* [rows, rank]; on the GPU, 16-bit lines end in zeros up to MK_RANK_STEP */
+    mk_factor factor;
+} mk_term;
+
 /* What becomes of a row's float32 sums s, which include the bias. Results have the source's type.
  *
  *     MK_STORE          target = s
@@ -120,6 +139,7 @@ struct mk_product {
      */
     mk_weights weights, more;
     mk_matrix bias; /* optional, [E, all outputs]; never to differentiate */
+    mk_term term;   /* optional, and never with `coded_source` */
     mk_epilogue epilogue;
     mk_activation recipe;
     mk_matrix target;

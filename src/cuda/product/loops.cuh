@@ -48,7 +48,7 @@ static inline mk_matrix mk_first_matrix(const mk_weights &w) {
 /* As in a router's product. */
 static inline bool mk_is_one_matrix_of_floats(const mk_product &p) {
     return mk_is_one_group(p.groups) && p.epilogue == MK_STORE && !p.more.data &&
-           !p.weights.by_outputs && !mk_is_packed(p.weights.format);
+           !p.term.rows.data && !p.weights.by_outputs && !mk_is_packed(p.weights.format);
 }
 
 static inline bool mk_is_one_plain_matrix(const mk_product &p) {
@@ -72,6 +72,9 @@ void mk_few_rows_product(mk_call *call, const mk_product &p);
 bool mk_lone_token_takes(const mk_product &p);
 bool mk_lone_token_combines(const mk_call *call, const mk_product &p);
 void mk_lone_token_product(mk_call *call, const mk_product &p);
+
+/* Any card, for 16-bit rows and the float32 gradient of a factor, whose outputs are its rank. */
+void mk_factor_gradient(mk_call *call, const mk_weight_gradient &g);
 
 /* Any card, for float32 rows. */
 void mk_float32_product(mk_call *call, const mk_product &p);
