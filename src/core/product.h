@@ -153,6 +153,7 @@ struct mk_product {
     /* The product may round its source to 8 bits, in blocks of one row, if the weights are
      * quantised. With `batch_invariant`, whether it does must not depend on the rows. */
     bool quantize_tokens;
+    mk_matrix spare; /* optional: as large as the source, or that itself, to round it into */
     /* Optional, if the back end `takes_codes`: these take the place of the source's and the
      * target's data. The latter needs the former, and is for activating. */
     const mk_fp8_rows *coded_source, *coded_target;

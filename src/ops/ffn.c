@@ -37,6 +37,7 @@ static void run_experts(const forward *f, mk_product first, mk_matrix target,
                          .target = target,
                          .batch_invariant = first.batch_invariant,
                          .quantize_tokens = first.quantize_tokens,
+                         .spare = first.target,
                          .combine = first.groups->lone_rows ? combine : NULL};
     const mk_fp8_rows activated = mk_fp8_in(first.target);
     if (first.coded_source && mk_offer_codes(f->call, f->kernels, &second, &activated))
@@ -79,6 +80,7 @@ static void run_tokens(const forward *f, mk_matrix ids, int64_t first, const int
     /* The results' buffer is free until the second product. */
     const mk_fp8_rows fp8 = mk_fp8_in(results);
     product.source = mk_dense(results);
+    product.spare = results;
     if (!on_input && mk_offer_codes(f->call, f->kernels, &product, &fp8)) {
         f->kernels->permute(
             f->call, &(mk_permute_args){

@@ -38,7 +38,8 @@ mk_rows mk_grouped_rows(mk_call *call, const mk_kernels *kernels, mk_matrix rows
 }
 
 bool mk_may_code_rows(moekit_device device, bool quantize_tokens, const mk_weights *w) {
-    return quantize_tokens && device.type == MOEKIT_CUDA && mk_traits(w->format).code == MK_E4M3;
+    return quantize_tokens && device.type == MOEKIT_CUDA &&
+           (mk_traits(w->format).code == MK_E4M3 || w->format == MK_FORMAT_MXFP4);
 }
 
 /* Each row has its scales behind its codes. */
@@ -65,6 +66,7 @@ void mk_give_grouped_rows(mk_call *call, const mk_kernels *kernels, mk_product *
                           const mk_coded_rows *coded, mk_matrix buffer, mk_fp8_rows *fp8) {
     *fp8 = coded->given ? codes_of_piece(coded, p->groups) : mk_fp8_in(buffer);
     p->source = mk_dense(buffer);
+    p->spare = buffer;
     if (!mk_offer_codes(call, kernels, p, fp8)) {
         p->source = mk_grouped_rows(call, kernels, rows, coded, p->groups, buffer);
     } else if (!coded->given) {

@@ -20,6 +20,11 @@ bool mk_sm90_decoding_gathers(const mk_product &p);
 bool mk_sm90_decoding_takes(const mk_product &p);
 void mk_sm90_decoding_product(mk_call *call, const mk_product &p);
 
+/* Hopper, for 4-bit weights with a decoder, and tiles enough. It may round its rows to FP8. */
+bool mk_sm90_nibbles_takes(const mk_call *call, const mk_product &p);
+bool mk_sm90_nibbles_rounds(const mk_product &p);
+void mk_sm90_nibbles_product(mk_call *call, const mk_product &p);
+
 /* Hopper, for rows and weights that are both FP8. */
 bool mk_sm90_fp8_takes(const mk_product &p, const mk_fp8_rows &source);
 void mk_sm90_fp8_product(mk_call *call, const mk_product &p);
