@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -96,10 +97,23 @@ def test_padding_for_marlin_adds_zeros_to_gates_and_ups(form):
     assert torch.equal(padded, expected.flatten(1, 2))
 
 
-def test_the_lead_is_over_the_fastest_peer(tmp_path):
-    times = {"moekit": 10, "copy": 1, "PyTorch": 30, "moekit 8-bit": 4, "DeepGEMM": 8}
+def test_the_lead_is_over_the_fastest_peer_with_tokens_as_exact(tmp_path):
+    times = {"moekit": 10, "copy": 1, "PyTorch": 30, "moekit 8-bit": 4, "Exact": 9, "DeepGEMM": 8}
     cell = {"operation": "expert_ffn", "preset": "qwen3 fp8", "tokens": 1, "bytes": 1}
-    results = [cell | {"microseconds": times}]
-    assert report.table(results).splitlines()[1].split()[-3:] == ["0.80x", "2.00x", "DeepGEMM"]
+    results = [cell | {"microseconds": times, "rounding": ["moekit 8-bit", "DeepGEMM"]}]
+    leads = report.table(results).splitlines()[1].split()[-4:]
+    assert leads == ["0.90x", "Exact", "2.00x", "DeepGEMM"]
     report.chart("", results, chart := tmp_path / "chart.svg")
-    assert "0.80  DeepGEMM" in chart.read_text() and "2.00  DeepGEMM" in chart.read_text()
+    assert "0.90  Exact" in chart.read_text() and "2.00  DeepGEMM" in chart.read_text()
+
+
+@pytest.mark.parametrize("form", ["fp8", "mxfp4", "nvfp4", "int4"])
+def test_humming_agrees_with_pytorch_on_cuda(tmp_path, form):
+    if not (torch.cuda.is_available() and find_spec("humming")):
+        pytest.skip("needs a GPU and humming-kernels")
+    sizes = ["--experts", "16", "--hidden", "256", "--tokens", "1", "300", "--weights", form]
+    data = tmp_path / "times.json"
+    assert main(["bench", "expert_ffn", "--no-compile", *sizes, "--json", str(data)]) == 0
+    expected = {n for n, e in gpu_peers.PEERS.items() if "Humming" in n and form in e.forms}
+    for result in json.loads(data.read_text())["results"]:
+        assert expected <= result["microseconds"].keys()

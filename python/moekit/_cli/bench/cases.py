@@ -259,14 +259,14 @@ class Inputs:
         )
         if experts.form != "bfloat16":
             case.others["moekit bfloat16"] = partial(layer, *experts.plain)
-        if experts.form in (("fp8",) if x.is_cuda else ("mxfp4", "nvfp4", "int4")):
+        if experts.form.endswith("4") or (experts.form == "fp8" and x.is_cuda):
             case.rounding["moekit 8-bit"] = partial(layer, *experts.stored, quantize_tokens=True)
         if experts.in_ggml:
             case.rounding["ggml"] = ggml.expert_ffn(x, ids, weights, *experts.in_ggml)
-        if experts.form == "fp8":
+        if experts.form == "fp8" or x.is_cuda:
             case.rounding_error = _FP8_ERROR
         for name, peer in experts.in_gpu_peers.items():
-            calls = case.rounding if experts.form == "fp8" else case.others
+            calls = case.rounding if peer.rounds else case.others
             calls[name] = partial(peer.layer, x, ids, weights, *peer.matrices)
         return case
 

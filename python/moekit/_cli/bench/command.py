@@ -68,7 +68,7 @@ def _measure(label: str, make: Callable[[], Case], options: Namespace) -> dict[s
     calls |= {name: [(case.others | case.rounding)[name] for case in cases] for name in others}
     times = timing.microseconds(options.device, calls)
     times["copy"] *= max(1, first.bytes / _LONGEST_COPY)
-    return {"bytes": first.bytes, "microseconds": times}
+    return {"bytes": first.bytes, "microseconds": times, "rounding": list(first.rounding)}
 
 
 def _presets(options: Namespace) -> dict[str, Preset]:
@@ -155,7 +155,7 @@ def main(options: Namespace) -> int:
             result = {"operation": operation, "preset": name, "tokens": count, **measured}
             results.insert(len(results) - len(results) % len(tokens), result)  # smallest first
             for other in gpu_peers.PEERS.keys() & measured["microseconds"]:
-                versions[other] = experts(preset, form).in_gpu_peers[other].version
+                versions[other.split()[0]] = experts(preset, form).in_gpu_peers[other].version
 
     if options.backward:
         title += ", forward and backward"

@@ -17,6 +17,7 @@ from torch.nn import functional
 
 import moekit
 from moekit import QuantizedWeights
+from moekit._cli.bench import humming
 
 # Without these vLLM reports its usage, and finds its own address by probing one outside.
 VLLM_OFFLINE = {
@@ -34,6 +35,8 @@ class Peer(NamedTuple):
     """Of x, ids, weights and the two matrices."""
     matrices: tuple[Any, Any]
     version: str
+    rounds: bool = False
+    """Whether it rounds tokens to 8 bits."""
 
 
 def _vllm(module: str) -> Any:
@@ -54,7 +57,7 @@ def _triton(gate_up: Any, down: Any) -> Peer:
     def layer(x: Tensor, ids: Tensor, weights: Tensor, *matrices: Tensor) -> Any:
         return fused_experts(x, *matrices, weights, ids, quant_config=config)
 
-    return Peer(layer, (gate_up, down), _vllm("version").__version__)
+    return Peer(layer, (gate_up, down), _vllm("version").__version__, config is not None)
 
 
 def _padded(matrices: QuantizedWeights, parts: int, outputs: int, inputs: int) -> list[Tensor]:
@@ -138,7 +141,7 @@ def _deep_gemm(gate_up: Any, down: Any) -> Peer:
         product(moekit.activate(first, **rounding), down, second, row_experts)
         return moekit.combine(second, plan, weights)
 
-    return Peer(layer, (gate_up, down), library.__version__)
+    return Peer(layer, (gate_up, down), library.__version__, bool(rounding))
 
 
 def _sonic(gate_up: Tensor, down: Tensor) -> Peer:
@@ -158,6 +161,12 @@ def _sonic(gate_up: Tensor, down: Tensor) -> Peer:
     return Peer(layer, (interleaved.permute(1, 2, 0), down.permute(1, 2, 0)), library.__version__)
 
 
+def _humming(layer: Callable[..., Tensor], rounds: bool, gate_up: Any, down: Any) -> Peer:
+    matrices = humming.repack(gate_up, rounds), humming.repack(down, rounds)
+    version = import_module("humming").__version__
+    return Peer(partial(layer, rounds=rounds), matrices, version, rounds)
+
+
 class _Entry(NamedTuple):
     make: Callable[[Any, Any], Peer]
     packages: tuple[str, ...]
@@ -171,6 +180,14 @@ PEERS = {
     "vLLM Marlin": _Entry(_marlin, ("vllm",), ("mxfp4", "nvfp4", "int4")),
     "DeepGEMM": _Entry(_deep_gemm, ("deep_gemm", "vllm"), ("bfloat16", "fp8")),
     "SonicMoE": _Entry(_sonic, ("sonicmoe",), ("bfloat16",), trains=True),
+} | {
+    f"Humming {layer.__name__}{' 8-bit' * rounds}": _Entry(
+        partial(_humming, layer, rounds),
+        ("humming",),
+        ("fp8", "mxfp4", "int4") if rounds else ("fp8", "mxfp4", "nvfp4", "int4"),
+    )
+    for rounds in (False, True)
+    for layer in (humming.indexed, humming.grouped)
 }
 
 

@@ -37,17 +37,22 @@ def _aligned(lines: list[list[str]], labels: int) -> list[str]:
     ]
 
 
-def _fastest_peer(times: dict[str, float]) -> str:
-    return min(filter(_is_peer, times), key=times.__getitem__)
+def _lead(result: dict[str, Any], ours: str) -> tuple[float, str]:
+    """Over the fastest peer, which may round tokens to 8 bits only if moekit may."""
+    times, rounding = result["microseconds"], result["rounding"]
+    peers = [
+        name for name in times if _is_peer(name) and (ours in rounding or name not in rounding)
+    ]
+    peer = min(peers, key=times.__getitem__)
+    return times[peer] / times[ours], peer
 
 
 def table(results: Results) -> str:
     names = _contenders(results)
     leads = {name: lead for name, lead in _LEADS.items() if name in names}
-    lines = [["operation", "preset", "tokens", *names, "GB/s", *leads.values(), "over"]]
+    lines = [["operation", "preset", "tokens", *names, "GB/s", *leads.values()]]
     for result in results:
         times = result["microseconds"]
-        peer = _fastest_peer(times)
         lines.append(
             [
                 result["operation"],
@@ -55,13 +60,12 @@ def table(results: Results) -> str:
                 str(result["tokens"]),
                 *(f"{times[name]:.2f}" if name in times else "-" for name in names),
                 f"{result['bytes'] / times['moekit'] / 1e3:.1f}",
-                *(f"{times[peer] / times[name]:.2f}x" if name in times else "-" for name in leads),
-                peer,
+                *("{:.2f}x {}".format(*_lead(result, n)) if n in times else "-" for n in leads),
             ]
         )
     key = "In microseconds. copy: a plain copy of as many bytes. lead: over the fastest peer."
     if len(leads) > 1:
-        key += " 8-bit: with quantize_tokens."
+        key += " 8-bit: with quantize_tokens, and with the peers that round tokens."
     return "\n".join([*_aligned(lines, 2), key])
 
 
@@ -99,14 +103,13 @@ def _draw_sizes(results: Results) -> Figure:
     for preset in dict.fromkeys(result["preset"] for result in results):
         for ours, note in zip(_LEADS, ("", ", 8-bit tokens"), strict=True):
             for result in results:
-                if result["preset"] == preset and ours in (times := result["microseconds"]):
-                    peer = _fastest_peer(times)
-                    bars.append((preset + note, result["tokens"], peer, times[peer] / times[ours]))
+                if result["preset"] == preset and ours in result["microseconds"]:
+                    bars.append((preset + note, result["tokens"], *_lead(result, ours)))
     figure = Figure(figsize=(8, 1.4 + 0.22 * len(bars)), layout="constrained")
     axes = figure.subplots()
     groups = list(dict.fromkeys(group for group, *_ in bars))
     places = [index + groups.index(group) / 2 for index, (group, *_) in enumerate(bars)]
-    for place, (_, _, peer, lead) in zip(places, bars, strict=True):
+    for place, (_, _, lead, peer) in zip(places, bars, strict=True):
         axes.barh(place, lead - 1, left=1, color="C0" if lead >= 1 else "C3")
         words = f"{lead:.2f}  {peer}"
         spot = max(lead, 1), place
@@ -114,7 +117,7 @@ def _draw_sizes(results: Results) -> Figure:
     labels = [f"{group}, {tokens} token{'s' * (tokens > 1)}" for group, tokens, *_ in bars]
     axes.set_yticks(places, labels, fontsize=8)
     axes.set_ylim(places[-1] + 1, -1)
-    least, most = (extreme(1, *(bar[3] for bar in bars)) for extreme in (min, max))
+    least, most = (extreme(1, *(bar[2] for bar in bars)) for extreme in (min, max))
     axes.set_xlim(least - 0.02, most + 0.25 * (most - least) + 0.02)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
