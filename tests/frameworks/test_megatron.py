@@ -15,7 +15,8 @@ from megatron_layers import build, exchange_checkpoints, ranks
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
-from moekit.compat._megatron_experts import _is_stretch_of
+from moekit.compat import _megatron_state
+from moekit.compat._megatron_state import _is_stretch_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -147,44 +148,94 @@ def test_muon_is_refused_by_name(tmp_path, monkeypatch):
         assert_refused(layer.mlp, "cannot be used with Muon")
 
 
-def optimized(ours, seed):
+def optimized(ours, seed, dtype):
     from megatron.core import distributed, optimizer
 
-    options = {"params_dtype": torch.bfloat16, "bf16": True}
-    layer = build(DEVICE, ours, seed, **options).bfloat16()
+    options = {"params_dtype": dtype, "bf16": dtype == torch.bfloat16}
+    layer = build(DEVICE, ours, seed, **options).to(dtype)
     settings = distributed.DistributedDataParallelConfig(use_distributed_optimizer=True)
     model = distributed.DistributedDataParallel(layer.config, settings, layer)
     settings = optimizer.OptimizerConfig(lr=1e-3, use_distributed_optimizer=True, **options)
-    return layer, optimizer.get_megatron_optimizer(settings, [model])
+    chained = optimizer.get_megatron_optimizer(settings, [model])
+    (only,) = chained.chained_optimizers
+    only._init_optimizer_states_with_dummy_values()
+    for state in only.optimizer.state.values():
+        state["exp_avg"].normal_()
+    return layer, chained
 
 
-@pytest.mark.parametrize("saved_by_ours", [False, True])
-def test_flat_optimizer_state_is_taken_only_from_moekit(tmp_path, monkeypatch, saved_by_ours):
+def moments(optimizer):
+    (only,) = optimizer.chained_optimizers
+    return [state["exp_avg"] for state in only.optimizer.state.values()]
+
+
+def flat_checkpoint(folder, form, saver, optimizer):
+    """Gives the function that resumes from it."""
+    from megatron.core import dist_checkpointing
+
+    if form == "file":
+        optimizer.save_parameter_state(folder / "state")
+        return lambda loader, its: (
+            loader.load_state_dict(saver.state_dict()),
+            its.load_parameter_state(folder / "state"),
+        )
+
+    def state_of(its, is_loading):
+        metadata = {"distrib_optim_sharding_type": form}
+        return its.sharded_state_dict({}, is_loading=is_loading, metadata=metadata)
+
+    def resume(loader, its):
+        loader.load_state_dict(saver.state_dict())
+        its.load_state_dict(dist_checkpointing.load(state_of(its, True), folder / "saved"))
+
+    (folder / "saved").mkdir()
+    dist_checkpointing.save(state_of(optimizer, False), folder / "saved")
+    return resume
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("form", ["dp_reshardable", "file"])
+@pytest.mark.parametrize("saved_by", ["moekit", "moekit 0.1.0", "others"])
+def test_flat_optimizer_state_stays_with_its_experts(tmp_path, monkeypatch, saved_by, form, dtype):
     if DEVICE == "cpu":
         optimizers_on_a_cpu(monkeypatch)
     with ranks(DEVICE, tmp_path / "store"):
-        (saver, its_optimizer), (loader, optimizer) = (
-            optimized(saved_by_ours, 1),
-            optimized(True, 2),
-        )
-        loader.load_state_dict(saver.state_dict())
-        # What a flat checkpoint does: the master weights, in the order of the buffer.
-        pieces = [master_weights(each) for each in (its_optimizer, optimizer)]
-        saved = torch.cat(pieces[0]).split([len(piece) for piece in pieces[1]])
-        for piece, values in zip(pieces[1], saved, strict=True):
-            piece.data.copy_(values)
-        x = torch.randn(8, 1, 32).to(DEVICE, torch.bfloat16)
-        if not saved_by_ours:
+        saver, saved = optimized(saved_by != "others", 1, dtype)
+        loader, optimizer = optimized(True, 2, dtype)
+        x = torch.randn(8, 1, 32).to(DEVICE, dtype)
+        with monkeypatch.context() as unmarked:
+            if saved_by == "moekit 0.1.0":
+                unmarked.setattr(_megatron_state, "_stacks", lambda _: [])
+            resume = flat_checkpoint(tmp_path, form, saver, saved)
+        if saved_by == "others" or (saved_by != "moekit" and dtype == torch.float32):
             with pytest.raises(ValueError, match=r"dp_reshardable.* does not carry over"):
+                resume(loader, optimizer)
                 loader(x)
-            optimizer.reload_model_params()
-        torch.testing.assert_close(loader(x)[0], saver(x)[0], atol=0.05, rtol=0.03)
+            return
+        resume(loader, optimizer)
+        assert torch.equal(loader(x)[0], saver(x)[0])
+        assert all(map(torch.equal, moments(optimizer), moments(saved)))
+        if saved_by != "moekit":
+            return
+        with pytest.raises(ValueError, match="moekit's experts saved this"):
+            resume(mock.Mock(), optimized(False, 3, dtype)[1])
+        kind = type(optimizer.chained_optimizers[0])
+        for name in "load_parameter_state_from_dp_reshardable", "load_parameter_state_from_dp_zero":
+            monkeypatch.setattr(kind, name, getattr(kind, name).__wrapped__)
+        with pytest.raises(AssertionError, match="saved with moekit's experts"):  # without moekit
+            resume(mock.Mock(), optimized(False, 3, dtype)[1])
 
 
-def master_weights(optimizer):
-    (optimizer,) = optimizer.chained_optimizers
-    buffer = sorted(optimizer.buffers[0].param_index_map.items(), key=lambda item: item[1])
-    return [parameter.main_param for parameter, _ in buffer]
+def test_the_precision_aware_optimizer_takes_only_marked_state():
+    """It needs TransformerEngine, so this is only what the guard reads of it."""
+    stack = torch.ones(2, dtype=torch.bfloat16)
+    stack.stacks_experts = True
+    optimizer = mock.Mock(buffers=[mock.Mock(param_index_map=[stack])])
+    optimizer.config.use_precision_aware_optimizer = True
+    state, load = {"per_bucket_numel_unpadded": [2]}, _megatron_state._checking(lambda _, s: s)
+    assert load(optimizer, _megatron_state._marking(lambda _: dict(state))(optimizer)) == state
+    with pytest.raises(ValueError, match="other experts saved"):
+        load(optimizer, state)
 
 
 def test_a_ranks_stretch_is_found_wherever_it_starts():

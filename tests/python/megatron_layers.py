@@ -152,7 +152,10 @@ def main(folder, rank):
             stock, ours = compare("cpu", **options)
             for linear in "linear_fc1", "linear_fc2":
                 one = getattr(stock.experts.local_experts[0], linear).weight
-                shifted = vars(one) | {"partition_dim": one.partition_dim + 1}
+                shifted = vars(one) | {
+                    "partition_dim": one.partition_dim + 1,
+                    "stacks_experts": True,
+                }
                 assert vars(getattr(ours.experts, linear).weight) == shifted
             (Path(folder) / name).mkdir(exist_ok=True)
             exchange_checkpoints("cpu", Path(folder) / name, **options)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from moekit.compat._megatron_state import IS_STACK, check_master_weights, guard_flat_state
 from moekit.compat._rows import weighted_experts
 from moekit.compat._settings import unknown_settings
 
@@ -114,6 +115,7 @@ class _Stack(nn.Module):
         for name, one in linear.named_parameters():
             stack: Any = nn.Parameter(one.new_empty(count, *one.shape))
             vars(stack).update(vars(one))  # how its gradient is reduced, and how it is split
+            setattr(stack, IS_STACK, count > 1)
             if getattr(one, "tensor_model_parallel", False):
                 stack.partition_dim += 1
             self.register_parameter(name, stack)
@@ -138,6 +140,7 @@ class Experts(nn.Module):
         self._functions, self._groups = _functions(), pg_collection
         _options(config, self._functions)
         _check_activation_settings(config)
+        guard_flat_state()
         for index in range(num_local_experts):
             expert = _new_expert(config, pg_collection.expt_tp)
             if index == 0:
@@ -156,7 +159,7 @@ class Experts(nn.Module):
         ends = tokens_per_expert.to(dispatched_input.device, non_blocking=True).cumsum(0)
         (gate_up, gate_up_bias), (down, down_bias) = self.linear_fc1(), self.linear_fc2()
         if self._was_loaded and self.training and torch.is_grad_enabled():
-            _check_master_weights(gate_up, down)
+            check_master_weights(gate_up, down)
             self._was_loaded = False
         y = weighted_experts(
             dispatched_input,
@@ -230,29 +233,6 @@ class Experts(nn.Module):
         state_dict.update({k: v for k, v in apart.items() if not k.endswith("_extra_state")})
         super()._load_from_state_dict(state_dict, prefix, *rest)
         self._was_loaded = True
-
-
-def _check_master_weights(*stacks: Tensor) -> None:
-    """The distributed optimiser's flat checkpoints name no parameters. One that other experts
-    saved loads without complaint, and the first step would then shuffle ours."""
-    for stack in stacks:
-        master = getattr(stack, "main_param", None)
-        if master is not None and master.numel() and not _is_stretch_of(stack, master):
-            raise ValueError(
-                "the optimiser's copy of moekit's experts differs from what the model loaded. Flat "
-                "optimiser state (dp_reshardable) does not carry over from other experts: save it "
-                "as fully_reshardable, or load the model alone and call reload_model_params()"
-            )
-
-
-def _is_stretch_of(whole: Tensor, part: Tensor, samples: int = 32) -> bool:
-    """A rank has a stretch of the flattened stack, and only the optimiser knows where it starts."""
-    whole, part = whole.detach().flatten(), part.detach().flatten()
-    starts = torch.ones(len(whole) - len(part) + 1, dtype=torch.bool, device=whole.device)
-    for sample in range(samples):
-        at = sample * (len(part) - 1) // (samples - 1)
-        starts &= whole[at : at + len(starts)] == part[at].to(whole)
-    return bool(starts.any())
 
 
 def _as_shards(prefix: str, path: str, stack: Tensor, shards: list[Any]) -> Any:
