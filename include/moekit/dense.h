@@ -1,5 +1,5 @@
 /* Between slots [T, k] and matrices with a column for each expert, [T, E], which is how
- * TransformerEngine and Paddle hold routes. Here any id out of range means "no expert". */
+ * TransformerEngine and Paddle hold routes. */
 #ifndef MOEKIT_DENSE_H
 #define MOEKIT_DENSE_H
 
@@ -7,9 +7,8 @@
 
 /* ids: [T, k].  values: float or int32 [T, k].  dense: [T, E], any float for floats, or int32.
  * Each slot's value goes to its expert's column; the last slot wins a repeated id. The other
- * columns get 0, or -1 for int32, so a plan's rows become an expert-wise row map. Where the value
- * of an id out of range is NaN or MOEKIT_LOST_ROW, as moekit_route and moekit_plan give it on the
- * GPU, all the token's columns get that.
+ * columns get 0, or -1 for int32, so a plan's rows become an expert-wise row map. On the GPU, an id
+ * out of range makes all its token's columns NaN, or MOEKIT_LOST_ROW. It has no bit in the mask.
  *
  * mask, optional: bool [T, E], or uint8 [T, ceil(E / 8)] with expert e in bit e % 8 of byte e / 8.
  * Values and dense may both be null. */
@@ -17,7 +16,8 @@ MOEKIT_API moekit_status moekit_to_dense(const moekit_tensor *ids, const moekit_
                                          int64_t num_experts, const moekit_tensor *dense,
                                          const moekit_tensor *mask, const moekit_context *context);
 
-/* The way back, and so the gradient: values[t, j] = dense[t, ids[t, j]], or 0 (-1 for int32). */
+/* The way back, and so the gradient: values[t, j] = dense[t, ids[t, j]], or 0 (-1 for int32).
+ * On the GPU, an id out of range gives NaN, or MOEKIT_LOST_ROW. */
 MOEKIT_API moekit_status moekit_from_dense(const moekit_tensor *dense, const moekit_tensor *ids,
                                            const moekit_tensor *values,
                                            const moekit_context *context);

@@ -64,7 +64,7 @@ typedef struct moekit_ep_handle {
     /* Optional: */
     const moekit_tensor *sources;    /* [R, 3]: a row's rank, token and slot; -1s for padding */
     const moekit_tensor *cumulative; /* [L, P]: running total of rows, by expert and source rank */
-    const moekit_tensor *invalid;    /* [1]: how many of this rank's ids were out of range */
+    const moekit_tensor *invalid;    /* [1]: on the GPU, this rank's ids out of range */
 } moekit_ep_handle;
 
 typedef struct moekit_ep_dispatch_options {
@@ -99,7 +99,8 @@ MOEKIT_API moekit_status moekit_ep_close(moekit_ep *ep, const moekit_context *co
 
 /* x: [T, H], of the group's dtype or FP8.  ids: [T, k].  rows: [R, H], of that dtype or FP8.
  * Padding rows get zeros, and scales of 1. Rows and sources past the last offset are left alone.
- * Ids out of range get no row, and are counted in the handle's `invalid`, on the CPU too.
+ * An id out of range is an error on the CPU, on all ranks. On the GPU it gets no row; each combine
+ * with this handle then gives its token NaN, and so does the gradient of the slot's weight.
  * The gradient of x is moekit_ep_combine of the rows' gradient, without weights. */
 MOEKIT_API moekit_status moekit_ep_dispatch(moekit_ep *ep, const moekit_tensor *x,
                                             const moekit_tensor *ids,

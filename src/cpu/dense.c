@@ -6,8 +6,7 @@ static void to_dense(int64_t begin, int64_t end, void *argument) {
     for (int64_t token = begin; token < end; token++) {
         mk_clear_dense(&a.dense, token, 0, 1);
         mk_clear_dense(&a.mask, token, 0, 1);
-        if (mk_fill_dense(&a.ids, &a.values, a.experts, &a.dense, &a.mask, token, 0, 1))
-            mk_spoil_dense(&a.dense, token, 0, 1);
+        mk_fill_dense(&a.ids, &a.values, a.experts, &a.dense, &a.mask, token, 0, 1);
     }
 }
 

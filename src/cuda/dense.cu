@@ -15,7 +15,10 @@ template <int L> static __global__ void to_dense(MK_PARAMETER mk_dense_args a) {
     const bool fault = token < a.ids.rows && mk_fill_dense(&a.ids, &a.values, a.experts, &a.dense,
                                                            &a.mask, token, lane, L);
     __syncwarp();
-    if (MK_UNLIKELY(mk_team_any<L>(fault))) mk_spoil_dense(&a.dense, token, lane, L);
+    if (MK_UNLIKELY(mk_team_any<L>(fault)) && a.dense.data) {
+        for (int col = lane; col < a.dense.cols; col += L)
+            mk_copy_cell(&a.dense, token, col, &a.values, MK_INVALID_EXPERT);
+    }
 }
 
 void mk_cuda_to_dense(mk_call *call, const mk_dense_args *args) {

@@ -18,6 +18,7 @@ static void check_tokens(mk_call *call, moekit_ep *ep, const char *name, int64_t
 static void check_ids(mk_call *call, moekit_ep *ep, const moekit_tensor *ids) {
     ep->round.ids = mk_check_matrix(call, "ids", ids, MK_INTS, MK_ANY, ep->shape.group.top_k);
     check_tokens(call, ep, "ids", ep->round.ids.rows);
+    mk_check_ids(call, "ids", &ep->round.ids, ep->shape.group.experts);
 }
 
 static void check_handle(mk_call *call, moekit_ep *ep, const moekit_ep_handle *handle) {

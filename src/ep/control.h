@@ -221,11 +221,12 @@ MK_STEP void mk_lay_out_peer(const mk_round *r, mk_key_sums *sums, int32_t peer)
     if (peer != g->rank) return;
     const mk_route_head head = {
         (int32_t)(g->control->calls & INT32_MAX),
+        *g->key_invalid,
         {r->tokens, r->tokens * g->top_k, row, {unpadded, sums->totals[copies]}}};
     *mk_head(r) = head;
     g->control->live = head.extents;
     r->offsets[0] = 0;
-    if (r->invalid) *r->invalid = *g->key_invalid;
+    if (r->invalid) *r->invalid = head.invalid;
 }
 
 MK_STEP bool mk_lay_out_rows(const mk_round *r, mk_key_sums *sums) {

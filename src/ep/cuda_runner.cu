@@ -63,11 +63,11 @@ MK_DEVICE void spoil(const mk_round &r, bool is_abandoned) {
     if (!first.data) return;
     for (int64_t i = 0; is_abandoned && i < r.output.count * first.rows; i++)
         fill_with_nan(first, i / first.rows * r.output.stride, i % first.rows, threadIdx.x, CREW);
-    const int top_k = r.group.top_k;
-    MK_EACH(i, r.ids.data && !is_abandoned ? r.tokens * top_k : 0) {
-        const int64_t id = mk_get_int(&r.ids, i / top_k, i % top_k);
-        if (mk_expert(id, r.group.experts) == MK_INVALID_EXPERT)
-            fill_with_nan(first, 0, i / top_k, 0, 1);
+    if (is_abandoned || !r.route || !mk_head(&r)->invalid) return;
+    const int slots_a_row = r.header.kind == MK_RETURN_DOTS ? 1 : r.group.top_k;
+    MK_EACH(i, r.group.control->live.slots) {
+        if (mk_slot_routes(&r)[i].owner == MK_INVALID_EXPERT)
+            fill_with_nan(first, 0, i / slots_a_row, 0, 1);
     }
 }
 

@@ -33,7 +33,7 @@ MK_STEP void mk_route_slot(const mk_round *r, int32_t index) {
     const mk_ep_group *g = &r->group;
     const int32_t slot = index % g->top_k, start = 2 * (index - slot),
                   place = g->keys[start + slot];
-    mk_slot_route route = {-1, -1, -1, -1};
+    mk_slot_route route = {place, -1, -1, -1};
     if (place >= 0) {
         const int32_t owner = g->owners[place], sorted = g->key_rows[start + slot];
         int32_t carrier = 0;

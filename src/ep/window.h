@@ -75,9 +75,9 @@ typedef struct {
 } mk_tag;
 
 typedef struct {
-    int32_t owner, row;
-    int32_t position; /* among the slots sent to the owner */
-    int32_t copy;     /* among the copies; complemented unless this slot carries the copy */
+    int32_t owner, row; /* without an owner, what mk_expert gave for the id */
+    int32_t position;   /* among the slots sent to the owner */
+    int32_t copy;       /* among the copies; complemented unless this slot carries the copy */
 } mk_slot_route;
 
 /* How much of each list the kernels work on. */
@@ -87,7 +87,7 @@ typedef struct {
 
 /* A handle's route: this, then the traffic, each received slot's row, and each own slot's route. */
 typedef struct {
-    int32_t serial;
+    int32_t serial, invalid;
     mk_extents extents;
 } mk_route_head;
 
@@ -200,7 +200,7 @@ enum { MK_BEGIN = 1, MK_POST = 2, MK_MEET = 4, MK_LAY_OUT = 8 };
 #define MK_SIGNAL(phase) (4U << 2 * (phase))
 #define MK_AWAIT(phase) (8U << 2 * (phase))
 /* Only on the GPU, whose host may not know: NaN in all the `output` if the call was abandoned, and
- * else in the row of each token that has one of the round's `ids` out of range. */
+ * else in what concerns each slot whose id was out of range. */
 enum { MK_SPOIL = MK_AWAIT(MK_DONE) << 1 };
 
 enum {

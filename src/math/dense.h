@@ -6,14 +6,18 @@
 #include "math/element.h"
 #include "moekit/plan.h"
 
-/* With a negative `col`, the target gets "nothing": 0, or -1 for int32. */
+/* `col` may be what mk_expert gives for an id without an expert. The target then gets "nothing",
+ * which is 0 or -1, or the sign of a fault. */
 MK_INLINE void mk_copy_cell(const mk_matrix *target, int64_t token, int64_t target_col,
                             const mk_matrix *source, int64_t col) {
+    const bool is_fault = col == MK_INVALID_EXPERT;
     if (target->type == MK_I32) {
-        mk_ints(target, token)[target_col] = col < 0 ? -1 : mk_ints(source, token)[col];
+        const int32_t otherwise = is_fault ? MOEKIT_LOST_ROW : -1;
+        mk_ints(target, token)[target_col] = col < 0 ? otherwise : mk_ints(source, token)[col];
     } else {
+        const float otherwise = is_fault ? NAN : 0;
         mk_store_float(target->type, mk_row(target, token), target_col,
-                       col < 0 ? 0 : mk_get_float(source, token, col));
+                       col < 0 ? otherwise : mk_get_float(source, token, col));
     }
 }
 
@@ -29,32 +33,15 @@ MK_INLINE void mk_clear_dense(const mk_matrix *m, int64_t token, int lane, int l
     }
 }
 
-/* Whether a value is what the GPU gives for an id out of range: NaN, or a lost row. */
-MK_INLINE bool mk_shows_fault(const mk_matrix *values, int64_t token, int slot) {
-    if (!values->data) return false;
-    return values->type == MK_I32 ? mk_ints(values, token)[slot] == MOEKIT_LOST_ROW
-                                  : isnan(mk_get_float(values, token, slot));
-}
-
-MK_INLINE void mk_spoil_dense(const mk_matrix *dense, int64_t token, int lane, int lanes) {
-    for (int col = lane; col < dense->cols; col += lanes) {
-        if (dense->type == MK_I32) {
-            mk_ints(dense, token)[col] = MOEKIT_LOST_ROW;
-        } else {
-            mk_store_float(dense->type, mk_row(dense, token), col, NAN);
-        }
-    }
-}
-
 /* After both matrices are cleared. Slots that share a byte of a bitmap all write the whole byte.
- * True if this worker met a fault that has no column, so that the row must be spoiled. */
+ * True if this worker met an id out of range. */
 MK_INLINE bool mk_fill_dense(const mk_matrix *ids, const mk_matrix *values, int32_t experts,
                              const mk_matrix *dense, const mk_matrix *mask, int64_t token, int lane,
                              int lanes) {
     bool fault = false;
     for (int slot = lane; slot < ids->cols; slot += lanes) {
         const int32_t expert = mk_expert(mk_get_int(ids, token, slot), experts);
-        fault |= expert == MK_INVALID_EXPERT && mk_shows_fault(values, token, slot);
+        fault |= expert == MK_INVALID_EXPERT;
         if (expert < 0) continue;
         int last = slot, bits = 0;
         for (int other = 0; other < ids->cols; other++) {

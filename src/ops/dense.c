@@ -14,6 +14,7 @@ static mk_dense_args check_slots(mk_call *call, const moekit_tensor *ids, int64_
                           .experts = (int32_t)experts};
     mk_check_slots(call, "ids", args.ids.rows, args.ids.cols);
     mk_check_limit(call, "num_experts", "experts", experts, 1, MOEKIT_MAX_EXPERTS);
+    mk_check_ids(call, "ids", &args.ids, experts);
     return args;
 }
 

@@ -10,10 +10,7 @@ void dense_random(int variation) {
     array *ids = random_ids(tokens, top_k, experts),
           *values = input(from, tokens, top_k, any_layout());
     FOR(token, tokens)
-        FOR(slot, top_k) {
-            set(values, token, slot, (double)below(999));
-            if (chance(20)) set(ids, token, slot, (double)PICK(-7, experts + 1));
-        }
+        FOR(slot, top_k) set(values, token, slot, (double)below(999));
     array *dense = output(to, tokens, experts, any_layout());
     array *mask =
         output(bitmap ? U8 : BOOL, tokens, bitmap ? ceil_div(experts, 8) : experts, any_layout());

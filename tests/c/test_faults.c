@@ -135,18 +135,27 @@ void faults_pass_the_gates(int variation) {
     }
 }
 
-/* Only token 1 has an id out of range whose value shows the fault. */
 void faults_reach_dense_matrices(int variation) {
     const int64_t experts = variation % 2 ? 5 : 70;
     const type element = (type[]){I32, F32, BF16}[variation / 2];
     const double fault = element == I32 ? (double)MOEKIT_LOST_ROW : NAN,
                  nothing = element == I32 ? -1 : 0;
-    const array *ids = listed(I32, 3, 2, (double[]){0, -2, 0, -2, 0, -1}),
-                *values = listed(element, 3, 2, (double[]){7, 8, 7, fault, 7, fault});
-    array *dense = output(element, 3, experts, any_layout());
-    RUN(moekit_to_dense(tensor(ids), tensor(values), experts, tensor(dense), NULL, &context));
+    const array *ids = listed(I32, 3, 2, (double[]){0, (double)experts, 0, -2, 0, -1}),
+                *values = listed(element, 3, 2, (double[]){7, 8, 7, 8, 7, fault});
+    array *sevens = input(element, 3, experts, TIGHT);
     FOR(token, 3)
+        FOR(e, experts) set(sevens, token, e, 7);
+    array *dense = output(element, 3, experts, any_layout());
+    const moekit_status status = on_gpu ? MOEKIT_OK : MOEKIT_ERROR_VALUE;
+    REFUSED(moekit_to_dense(tensor(ids), tensor(values), experts, tensor(dense), NULL, &context),
+            status, "got -2 at token 1, slot 1");
+    array *back = output(element, 3, 2, any_layout());
+    REFUSED(moekit_from_dense(tensor(sevens), tensor(ids), tensor(back), &context), status,
+            "got -2 at token 1, slot 1");
+    FOR(token, on_gpu ? 3 : 0) {
         FOR(e, experts) EXPECT(dense, token, e, token == 1 ? fault : e ? nothing : 7, 0);
+        FOR(slot, 2) EXPECT(back, token, slot, !slot ? 7 : token == 1 ? fault : nothing, 0);
+    }
 }
 
 void faults_in_chunks(int variation) {

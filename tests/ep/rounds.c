@@ -94,9 +94,9 @@ static party make_party(const group *g, const trip *r, int64_t rank, int64_t tok
     p.weights = r->weighted ? make(t, F32, tokens, k, r->ragged) : NULL;
     FOR(token, tokens)
         FOR(slot, k) {
-            const int64_t odd[] = {-1, experts, -5, experts + 3};
+            const int64_t none[] = {-1, experts};
             ints(p.ids, token)[slot] =
-                (int32_t)(draw(&seed, 8) ? draw(&seed, choice) : odd[draw(&seed, 4)]);
+                (int32_t)(draw(&seed, 8) ? draw(&seed, choice) : none[draw(&seed, 2)]);
             ints(p.places, token)[slot] = place_of(g, rank, token, ints(p.ids, token)[slot]);
             if (p.weights)
                 ((float *)row_of(p.weights, token))[slot] = (float)draw(&seed, 100000) / 77777;
@@ -151,7 +151,7 @@ static void add_source(trip *r, int64_t rank, int64_t token, int64_t slot) {
 
 static void check_handle(const group *g, trip *r) {
     tester *t = g->t;
-    int64_t local = 0, total = 0, invalid = 0;
+    int64_t local = 0, total = 0;
     r->end = 0;
     FOR(place, g->places) {
         if (g->owners[place] != t->rank) continue;
@@ -169,12 +169,7 @@ static void check_handle(const group *g, trip *r) {
         while (r->end % g->options.align) add_source(r, -1, -1, -1);
     }
     REQUIRE(t, local == g->sizes.local_experts && ints(r->h.offsets, 0)[local] == r->end);
-    const party *me = &r->of[t->rank];
-    FOR(token, me->tokens)
-        FOR(slot, g->options.top_k)
-            invalid += ints(me->ids, token)[slot] < -1 ||
-                       ints(me->ids, token)[slot] > g->options.num_experts;
-    REQUIRE(t, *ints(r->h.invalid, 0) == invalid);
+    REQUIRE(t, *ints(r->h.invalid, 0) == 0);
 }
 
 static void check_rows(const group *g, const trip *r, const matrix *rows, const matrix *scales) {

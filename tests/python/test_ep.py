@@ -141,7 +141,7 @@ def test_order_of_rows_and_a_restored_handle():
         placement=placement,
         align=2,
     )
-    all_ids = [[[0, 2], [2, 9], [1, 1]], [[2, 0]]]
+    all_ids = [[[0, 2], [2, 3], [1, 1]], [[2, 0]]]
 
     def rank(ep):
         ids = np.array(all_ids[ep.rank])
@@ -174,7 +174,7 @@ def test_order_of_rows_and_a_restored_handle():
             [1, 2],
             [2, 4],
             [[1, 1], [2, 3]],
-            1,
+            0,
             [20, 22, 48],
         ],
         [

@@ -45,7 +45,7 @@ class Handle:
     cumulative: Array
     """[L, ranks]: the running total of rows, by local expert and source rank."""
     invalid: Array
-    """[]: how many of this rank's ids were out of range, and skipped."""
+    """[]: how many of this rank's ids were out of range. The CPU refuses those."""
     _route: Array = field(repr=False)
     _tokens: Shape = field(repr=False)
     output: Array | None = field(default=None, repr=False)

@@ -127,7 +127,8 @@ def moe_permute(
         claimed = [int(n) for n in tokens_per_expert]
         count = sum(-(-max(n, 0) // padding_alignment) for n in claimed) * padding_alignment
     sizes = {"num_experts": num_experts, "align": padding_alignment, "rows": count}
-    plan = moekit.Plan(*run("plan_exactly", {"ids": _skip_invalid(ids, num_experts)} | sizes))
+    ids = _skip_invalid(ids, num_experts)
+    plan = moekit.Plan(*run("plan_exactly", {"ids": ids} | sizes))
     dense = {"ids": ids, "values": plan.rows, "num_experts": num_experts, "dtype": "int32"}
     row_map = run("to_dense", dense)[0]
     if claimed is not None or _on_cpu(ids):  # a given buffer size is there to avoid this wait
@@ -170,6 +171,7 @@ def moe_unpermute(
         _expect_shape("token_prob_unzipped", probs, x.shape[0])
     kind = kind_of("hidden_states_unzipped", x)
     slots = kind.empty(x, (x.shape[0],), kind.dtype("int32"))  # a combine takes only its length
+    ids = _skip_invalid(ids, num_experts)
     slot_probs = rows_to_slots(probs, run("from_dense", {"dense": row_map, "ids": ids})[0], slots)
     row_weights = probs if using_weighted_combine else None
     rows, *weights = run("pack_row_map", {"row_map": row_map, "row_weights": row_weights})
