@@ -9,7 +9,7 @@
  * with the earlier pieces' outputs written. On mapped GPUs the other outputs are then NaN.
  *
  * An id out of range is an error on the CPU, on all ranks. On the GPU it makes that token's row
- * NaN, in y and in the gradient of x.
+ * NaN, in y and in the gradient of x, and likewise the gradient of the slot's weight.
  */
 #ifndef MOEKIT_EP_FFN_H
 #define MOEKIT_EP_FFN_H
@@ -43,7 +43,9 @@ MOEKIT_API size_t moekit_ep_ffn_workspace_size(const moekit_ep *ep, const moekit
                                                moekit_direction direction, size_t budget);
 
 /* As moekit_expert_ffn, where ids name all ranks' experts. With `batch_invariant`, y has that
- * call's bits. x has one float type on all ranks, no wider than the group's, whose `align` is 1. */
+ * call's bits. x has one float type on all ranks, no wider than the group's, whose `align` is 1.
+ * On the CPU, without `fp8` or a preactivation, a rank's matrices may have any float type. If that
+ * is not x's, the rank multiplies in float32, which spares a small batch their cast. */
 MOEKIT_API moekit_status moekit_ep_expert_ffn(
     moekit_ep *ep, const moekit_tensor *x, const moekit_tensor *ids, const moekit_tensor *weights,
     const moekit_tensor *gate_up, const moekit_tensor *down, const moekit_ep_ffn_options *options,

@@ -62,7 +62,6 @@ void mk_start_piece_combine(mk_ep_ffn *f, const mk_ep_piece *piece, mk_matrix ro
     moekit_ep *ep = f->ep;
     if (f->call->status) return;
     mk_begin_piece_round(f, piece, MK_COMBINE);
-    ep->round.ids = mk_tokens_of_piece(f->ids, piece);
     ep->round.weights = mk_tokens_of_piece(weights, piece);
     ep->in.values = rows;
     ep->out.values = mk_tokens_of_piece(y, piece);
@@ -101,11 +100,48 @@ mk_matrix mk_kept_preactivation(const mk_ep_ffn *f, const mk_ep_piece *piece) {
     return mk_some_rows(f->preactivation, piece->number * rows, rows);
 }
 
+static void convert_rows(mk_matrix target, mk_matrix source) {
+    for (int64_t row = 0; row < source.rows; row++) {
+        for (int64_t col = 0; col < source.cols; col++)
+            mk_store_float(target.type, mk_row(&target, row), col, mk_get_float(&source, row, col));
+    }
+}
+
+/* On the CPU. */
+static void multiply_widened(const mk_ep_ffn *f, const mk_ep_piece *piece, int64_t first,
+                             int64_t end, const moekit_context *context) {
+    mk_call *call = f->call;
+    mk_row_tokens t;
+    mk_view_as_tokens(f, piece, &t);
+    do {
+        const int64_t count = mk_min(end - first, f->widened.rows);
+        const mk_matrix rows = mk_first_rows(f->widened, count),
+                        weights = {(char *)(f->ep->shape.group.row_weights + first), count, 1, 4,
+                                   MK_F32};
+        mk_view_matrix(&t.x, call->device, rows);
+        mk_view_matrix(&t.weights, call->device, weights);
+        mk_view_matrix(&t.ids, call->device,
+                       f->is_rehearsal ? mk_harmless_ids(count, 1)
+                                       : mk_some_rows(f->row_experts, first, count));
+        if (!f->is_rehearsal) convert_rows(rows, mk_some_rows(piece->rows.values, first, count));
+        MK_NESTED(call, moekit_expert_ffn(&t.x.tensor, &t.ids.tensor,
+                                          f->experts.weights_on_input ? &t.weights.tensor : NULL,
+                                          f->gate_up, f->down, &f->experts, &t.x.tensor, context));
+        if (f->is_rehearsal || call->status) return;
+        convert_rows(mk_some_rows(piece->results, first, count), rows);
+        first += count;
+    } while (first < end);
+}
+
 void mk_multiply_piece(const mk_ep_ffn *f, const mk_ep_piece *piece, mk_matrix preactivation,
                        int64_t first, int64_t end) {
     mk_call *call = f->call;
     const moekit_context context = f->is_rehearsal ? mk_rehearsal(f->context) : f->context;
     if (call->status || !f->outputs || (first == end && !f->is_rehearsal)) return;
+    if (f->widens) {
+        multiply_widened(f, piece, first, end, &context);
+        return;
+    }
     mk_view kept, results, rows, scales, offsets;
     moekit_ffn_options options = f->experts;
     if (preactivation.data)

@@ -19,6 +19,7 @@ typedef struct {
     moekit_ep *ep;
     moekit_context context; /* of the experts */
     bool is_rehearsal, has_begun;
+    bool widens; /* the rows become float32 for matrices of another type, a few at a time */
     moekit_ep_ffn_options options;
     moekit_ffn_options experts; /* without what concerns tokens */
     const moekit_tensor *gate_up, *down;
@@ -29,7 +30,7 @@ typedef struct {
     int32_t form;                 /* what the ranks must agree on */
     /* In the workspace, or the window. */
     mk_ep_piece in_turn[2];
-    mk_matrix row_experts, decoded, spare_preactivation, carries;
+    mk_matrix row_experts, widened, decoded, spare_preactivation, carries;
 } mk_ep_ffn;
 
 /* ffn_arguments.c */

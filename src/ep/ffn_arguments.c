@@ -9,6 +9,13 @@ static const moekit_tensor *shape_only(const mk_ep_ffn *f, mk_view *view, int64_
     return mk_view_matrix(view, f->call->device, (mk_matrix){NULL, rows, cols, 0, type});
 }
 
+static mk_type product_type(const mk_ep_ffn *f) { return f->widens ? MK_F32 : f->x.type; }
+
+static bool is_other_float(const moekit_tensor *matrices, const moekit_tensor *x) {
+    if (!matrices || matrices->dtype.bits < 16) return false;
+    return matrices->dtype.bits != x->dtype.bits || matrices->dtype.code != x->dtype.code;
+}
+
 /* Only shapes and types. A rehearsal checks the rest. */
 static void check_experts(mk_ep_ffn *f, const moekit_ep *ep) {
     const int64_t local = ep->shape.local_experts;
@@ -18,7 +25,7 @@ static void check_experts(mk_ep_ffn *f, const moekit_ep *ep) {
     query.shapes_only = true;
     mk_layer layer;
     mk_view x, ids;
-    mk_check_routed_layer(&query, &layer, shape_only(f, &x, 0, f->x.cols, f->x.type),
+    mk_check_routed_layer(&query, &layer, shape_only(f, &x, 0, f->x.cols, product_type(f)),
                           shape_only(f, &ids, 0, 1, MK_I32), NULL, f->gate_up, f->down, &f->experts,
                           MOEKIT_FORWARD);
     f->call->status = query.status;
@@ -33,7 +40,8 @@ static void check_experts(mk_ep_ffn *f, const moekit_ep *ep) {
 }
 
 static void check_shapes(mk_ep_ffn *f, const moekit_ep *ep, const moekit_tensor *x,
-                         const moekit_ep_ffn_options *options, moekit_ffn_options *given) {
+                         const moekit_ep_ffn_options *options, moekit_direction direction,
+                         moekit_ffn_options *given) {
     mk_call *call = f->call;
     const mk_shape *s = &ep->shape;
     mk_read_struct(call, "options", options, &f->options, sizeof f->options);
@@ -51,6 +59,9 @@ static void check_shapes(mk_ep_ffn *f, const moekit_ep *ep, const moekit_tensor 
     f->experts = *given;
     f->experts.size = sizeof f->experts;
     f->experts.shared = f->experts.preactivation = NULL;
+    f->widens = !call->status && mk_on_cpu(ep) && direction == MOEKIT_FORWARD &&
+                f->x.type != MK_F32 && !given->preactivation && !f->options.fp8 &&
+                (is_other_float(f->gate_up, x) || is_other_float(f->down, x));
     check_experts(f, ep);
 }
 
@@ -72,7 +83,7 @@ void mk_check_ep_ffn(mk_ep_ffn *f, const moekit_tensor *x, const moekit_tensor *
     moekit_ffn_options given;
     f->gate_up = gate_up;
     f->down = down;
-    check_shapes(f, f->ep, x, options, &given);
+    check_shapes(f, f->ep, x, options, direction, &given);
     f->ids = mk_check_matrix(call, "ids", ids, MK_INTS, f->x.rows, g->top_k);
     mk_check_ids(call, "ids", &f->ids, g->experts);
     f->weights =
@@ -133,8 +144,10 @@ static void take_piece(mk_ep_ffn *f, const moekit_ep *ep, mk_ep_piece *piece, bo
             f->options.fp8 ? mk_take_matrix(arena, rows, s->hidden, f->x.type) : piece->rows.values;
 }
 
+enum { WIDENED_ROWS = 256 };
+
 static bool needs_tokens(const mk_ep_ffn *f, moekit_direction direction) {
-    return direction == MOEKIT_BACKWARD || f->experts.weights_on_input;
+    return direction == MOEKIT_BACKWARD || f->experts.weights_on_input || f->widens;
 }
 
 static int64_t take_buffers(mk_ep_ffn *f, const moekit_ep *ep, moekit_direction direction,
@@ -144,6 +157,7 @@ static int64_t take_buffers(mk_ep_ffn *f, const moekit_ep *ep, moekit_direction 
     take_piece(f, ep, &f->in_turn[0], backward, &arena);
     if (ep->sends_messages && !backward) take_piece(f, ep, &f->in_turn[1], backward, &arena);
     f->row_experts = mk_take_matrix(&arena, as_tokens, 1, MK_I32);
+    f->widened = mk_take_matrix(&arena, f->widens ? WIDENED_ROWS : 0, f->x.cols, MK_F32);
     f->decoded = mk_take_matrix(&arena, f->options.fp8 ? as_tokens : 0, f->x.cols, f->x.type);
     f->spare_preactivation = mk_take_matrix(&arena, backward * rows, f->outputs, f->x.type);
     int64_t carry_bytes = 0;
@@ -155,7 +169,8 @@ static int64_t take_buffers(mk_ep_ffn *f, const moekit_ep *ep, moekit_direction 
 static size_t size_for_rows(const mk_ep_ffn *f, int64_t rows, moekit_direction direction,
                             size_t budget) {
     mk_view x, ids;
-    shape_only(f, &x, rows, f->x.cols, f->x.type);
+    if (f->widens) rows = mk_min(rows, WIDENED_ROWS);
+    shape_only(f, &x, rows, f->x.cols, product_type(f));
     shape_only(f, &ids, rows, 1, MK_I32);
     /* Rows as tokens take more than grouped rows, even than those that must be decoded. */
     const bool as_tokens = needs_tokens(f, direction) || f->options.fp8;
@@ -200,7 +215,7 @@ size_t moekit_ep_ffn_workspace_size(const moekit_ep *ep, const moekit_tensor *x,
     if (!ep) return 0;
     mk_ep_ffn f = {.call = &call, .gate_up = gate_up, .down = down};
     moekit_ffn_options given;
-    check_shapes(&f, ep, x, options, &given);
+    check_shapes(&f, ep, x, options, direction, &given);
     if (call.status) return 0;
     const int64_t own = take_buffers(&f, ep, direction, (mk_arena){0});
     /* However much the rows' own buffers take, the experts' pieces are not cut down for them. */

@@ -41,6 +41,16 @@ def problem(ep, device, seed, dtype, counts=(MOST, 0, 4, 1, 3 * MOST + 1)):
     return whole, cuts, pieces
 
 
+class Casts(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        self.shapes = []
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function is torch.Tensor.to and arguments[1] == torch.bfloat16:
+            self.shapes.append(arguments[0].shape)
+        return function(*arguments, **options or {})
+
+
 def shard(whole, cuts):
     return {name: tensor.detach()[cuts[name]] for name, tensor in whole.items()}
 
@@ -178,6 +188,43 @@ def an_id_out_of_range(make, device):
         assert torch.equal(ep.expert_ffn(**shard(whole, cuts), batch_invariant=True), expected)
 
 
+def an_id_out_of_range_in_dispatch(make, device):
+    with make(**SIZES, dtype=torch.float32, device=device) as ep:
+        x = torch.ones(MOST, HIDDEN, device=device, requires_grad=True)
+        weights = torch.ones(MOST, TOP_K, device=device, requires_grad=True)
+        ids, is_bad = torch.zeros_like(weights).long(), torch.zeros_like(weights).bool()
+        if ep.rank == 0:
+            ids[4, 2], is_bad[4, 2] = EXPERTS + 1, True
+        if device == "cpu":
+            words = "rank 0 refused" if ep.rank else f"got {EXPERTS + 1} at token 4, slot 2"
+            with pytest.raises(ValueError, match=words):
+                ep.dispatch(x, ids)
+            return
+        rows, handle = ep.dispatch(x, ids)
+        y = ep.combine(rows, handle, weights)
+        grad_x, grad_weights = torch.autograd.grad(y.sum(), (x, weights))
+        assert handle.invalid == is_bad.sum() and torch.equal(grad_weights.isnan(), is_bad)
+        for each in y, grad_x:
+            assert each[is_bad.any(1)].isnan().all() and (each[~is_bad.any(1)] == TOP_K).all()
+
+
+def a_small_batch_under_autocast_casts_no_experts(make, device):
+    """Nor need the ranks agree on that: the last has a large batch, for the others to widen."""
+    with make(**SIZES | {"max_tokens": 128}, dtype=torch.bfloat16, device=device) as ep:
+        counts = [0] * (ep.ranks - 1) + [128]
+        whole, cuts, _ = problem(ep, device, 3 * ep.ranks, torch.float32, counts)
+        whole["ids"].clamp_(max=1)  # more rows than are widened at once
+        for options in {}, {"weights_on_input": True}:
+            expected = moekit.expert_ffn(**whole, **options)[cuts["x"]]
+            mine, is_few = shard(whole, cuts), ep.experts and not len(expected)
+            with torch.autocast(device, torch.bfloat16), Casts() as casts:
+                y = ep.expert_ffn(**mine, **options)
+            assert y.dtype == torch.bfloat16
+            assert (y - expected).norm() <= 0.01 * expected.norm()  # five roundings to 8 bits
+            if is_few and device == "cpu":
+                assert all(len(shape) < 3 for shape in casts.shapes)
+
+
 def gradients_do_not_decay_with_pieces(make, device, pieces, dtype, transposed=False):
     with make(**SIZES | {"max_tokens": 1024}, dtype=dtype, device=device) as ep:
         whole, cuts, _ = problem(ep, device, 3, dtype, counts=[1024])
@@ -204,6 +251,8 @@ CASES = [
     a_later_piece_that_is_too_large,
     a_refused_backward_pass_leaves_no_numbers,
     an_id_out_of_range,
+    an_id_out_of_range_in_dispatch,
+    a_small_batch_under_autocast_casts_no_experts,
 ]
 
 

@@ -13,7 +13,7 @@ from moekit._ep.end import End
 from moekit._ep.ffn import FORWARD, run_plain
 from moekit._ep.gradients import first_order
 from moekit._ops.dispatch import materialize_all
-from moekit._torch import autograd, gate
+from moekit._torch import autocast, autograd, gate
 from moekit._torch.hosts import ADMITTED, EAGER, KIND
 
 
@@ -47,7 +47,7 @@ def run_forward(end: End, arguments: Arguments, out: Tensor | None) -> Any:
         return result[0]
     if out is not None:
         raise TypeError("out: expected a call on plain tensors, outside any mode or transform")
-    arguments = gate.autocast(FORWARD, gate.admit_all(FORWARD, arguments))
+    arguments = autocast.for_group(FORWARD, gate.admit_all(FORWARD, arguments))
     arguments = materialize_all(FORWARD, arguments)
     if torch.is_grad_enabled():
         arguments, inputs = autograd.prepare(FORWARD, arguments)

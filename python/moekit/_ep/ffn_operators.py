@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moekit._core.table import OPERATIONS, Arguments, Operation, Outputs
 from moekit._ep.ffn import BACKWARD, FORWARD, GROUPS
-from moekit._torch import autograd, gate, operators, shortcuts
+from moekit._torch import autocast, autograd, gate, operators, shortcuts
 
 _LIBRARY = torch.library.Library("moekit_groups", "DEF")
 
@@ -40,7 +40,7 @@ autograd.register(f"moekit_groups::{FORWARD.name}", FORWARD, _call, _LIBRARY)
 def trace_forward(arguments: Arguments, out: Tensor | None) -> Any:
     arguments = gate.admit_all(FORWARD, arguments)
     if out is None:
-        arguments = gate.autocast(FORWARD, arguments)
+        arguments = autocast.for_group(FORWARD, arguments)
     if torch.is_grad_enabled():
         arguments = autograd.prepare(FORWARD, arguments)[0]
     y = _call(FORWARD.name, arguments)[0]

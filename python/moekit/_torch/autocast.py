@@ -47,13 +47,31 @@ def _to_cast(operation: Operation, arguments: Arguments, dtype: torch.dtype) -> 
     return None
 
 
-def _in_float32(operation: Operation, arguments: Arguments) -> Arguments:
+def _cast_tokens(operation: Operation, arguments: Arguments, dtype: torch.dtype) -> Arguments:
     names = [name for name in (operation.first, "shared") if _is_float(arguments.get(name))]
-    wide = {name: arguments[name].float() for name in names}
+    cast = {name: arguments[name].to(dtype) for name in names}
     gates, ups = arguments.get("gate_up"), arguments.get("up")
     if _is_float(gates) and _is_float(ups):  # C takes them in one type
-        wide["up"] = ups.to(gates.dtype)  # type: ignore[union-attr]
-    return arguments | wide | operation.pick({"dtype": "float32"})
+        cast["up"] = ups.to(gates.dtype)  # type: ignore[union-attr]
+    return arguments | cast
+
+
+def _in_float32(operation: Operation, arguments: Arguments) -> Arguments:
+    return _cast_tokens(operation, arguments, torch.float32) | operation.pick({"dtype": "float32"})
+
+
+def for_group(operation: Operation, arguments: Arguments) -> Arguments:
+    """Ranks cannot agree on wider tokens, so on a CPU one with a small batch widens the rows that
+    it gets. Gradients cost as much as a cast in any case."""
+    x, ids = arguments["x"], arguments["ids"]
+    dtype = gate.autocast_dtype(x)
+    if dtype and x.is_cpu and not (arguments["batch_invariant"] or arguments["scale_format"]):
+        arrays = operation.arrays(arguments).values()
+        learns = torch.is_grad_enabled() and any(getattr(a, "requires_grad", 0) for a in arrays)
+        stack = None if learns else _to_cast(operation, arguments, dtype)
+        if stack is not None and is_few(count_rows((*ids.shape, 1)), stack):
+            return _cast_tokens(operation, arguments, dtype)
+    return gate.autocast(operation, arguments)
 
 
 def _select(stack: Tensor, chosen: Tensor) -> Tensor:
