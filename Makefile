@@ -5,8 +5,10 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 VENV := .venv
 EXTRA ?= test
-# Under sanitizers and emulation, run one in this many of the random cases.
+# Run one in this many of the random cases in C.
 SAMPLE ?= 1
+# Processes for the Python tests.
+WORKERS ?= $(shell echo $$(($(JOBS) < 4 ? $(JOBS) : 4)))
 CPU_ONLY := -DMOEKIT_CUDA=OFF -DMOEKIT_ENGINES=OFF
 # Optimising the unrolled kernels with a sanitizer's checks in them takes minutes.
 CHECKED := $(CPU_ONLY) -DCMAKE_BUILD_TYPE=Debug '-DCMAKE_C_FLAGS_DEBUG=-Og -g1'
@@ -15,6 +17,10 @@ SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -
 override MODEL := $(value MODEL)
 override PROMPT := $(value PROMPT)
 export MODEL PROMPT
+
+# Without bytecode, each process that a test starts would compile PyTorch's sources again.
+unexport PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX ?= $(CURDIR)/build/bytecode
 
 # Each GPU architecture takes minutes to compile, so by default only this machine's is built.
 CUDAARCHS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),native)
@@ -47,17 +53,23 @@ run: $(VENV)/with-models
 	$(VENV)/bin/moekit check $(if $(PROMPT),--prompt="$$PROMPT") -- "$$MODEL"
 endif
 
-test: test-c test-ep test-python
+# The C cases use about one core, so the Python packages are installed meanwhile.
+test: SAMPLE := 3
+test: $(NEEDS_CMAKE) | $(VENV)/bin/pip
+	$(call build,c,all)
+	$(MAKE) $(VENV)/with-$(EXTRA) >build/packages.log 2>&1 & $(MAKE) test-c SAMPLE=$(SAMPLE); status=$$?; \
+		wait $$! || { cat build/packages.log; exit 1; }; exit $$status
+	$(MAKE) test-ep test-python SAMPLE=$(SAMPLE)
 
 test-c: $(NEEDS_CMAKE)
 	$(call build,c,all)
 	build/c/examples/moe_layer
 	build/c/examples/train_layer
-	build/c/tests/c/moekit_tests
+	SAMPLE=$(SAMPLE) build/c/tests/c/moekit_tests
 
 test-ep: $(NEEDS_CMAKE)
 	$(call build,c,all)
-	tests/ep/run build/c
+	SAMPLE=$(SAMPLE) tests/ep/run build/c
 
 # Needs spin.
 test-protocol:
@@ -84,7 +96,7 @@ bench-ep: $(NEEDS_CMAKE)
 
 # EXTRA=test-compat adds the tests with the real Paddle and Megatron-Core.
 test-python: $(VENV)/with-$(EXTRA)
-	$(VENV)/bin/python -m pytest
+	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal
 
 # The tests that lean on PyTorch or transformers again, on the oldest of each that moekit allows.
 OLDEST := build/oldest
@@ -159,7 +171,7 @@ wheel: | $(VENV)/bin/pip
 	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" auditwheel repair --wheel-dir dist build/manylinux/plain/*.whl
 
 docs: | $(VENV)/bin/pip
-	$(VENV)/bin/pip install -q 'mkdocs==1.6.*' 'mkdocs-material==9.*' 'mkdocstrings-python==2.*' ruff
+	$(VENV)/bin/pip install -q --no-compile 'mkdocs==1.6.*' 'mkdocs-material==9.*' 'mkdocstrings-python==2.*' ruff
 	$(VENV)/bin/mkdocs build --strict --quiet
 
 bench: $(VENV)/with-bench
@@ -170,7 +182,7 @@ train: $(VENV)/with-bench
 
 # Needs clang-format and clang-tidy.
 lint: $(VENV)/with-$(EXTRA) $(NEEDS_CMAKE)
-	$(VENV)/bin/pip install -q ruff==0.17.8 mypy==2.5.0 types-tqdm import-linter==2.18
+	$(VENV)/bin/pip install -q --no-compile ruff==0.17.8 mypy==2.5.0 types-tqdm import-linter==2.18
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy

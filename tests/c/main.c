@@ -53,7 +53,11 @@ void fail(const char *file, int line, const char *format, ...) {
 }
 
 void skip(const char *reason) {
-    printf("skipped %s: %s\n", running, reason);
+    static char last[sizeof running + 128];
+    char line[sizeof last];
+    snprintf(line, sizeof line, "%.*s: %s", (int)strcspn(running, ","), running, reason);
+    if (strcmp(line, last) != 0) printf("skipped some of %s\n", line);
+    memcpy(last, line, sizeof last);
     longjmp(end_of_case, SKIPPED);
 }
 

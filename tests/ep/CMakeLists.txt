@@ -1,6 +1,7 @@
 # One program for each way to start ranks. Each runs the same cases.
 add_library(ep_cases OBJECT support.c rounds.c experts.c faults.c)
 target_link_libraries(ep_cases PUBLIC moekit::moekit m Threads::Threads)
+target_include_directories(ep_cases PRIVATE ${PROJECT_SOURCE_DIR}/src)
 if(moekit_has_cuda)
   target_compile_definitions(ep_cases PUBLIC WITH_CUDA)
   target_link_libraries(ep_cases PUBLIC CUDA::cudart_static)

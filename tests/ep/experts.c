@@ -145,7 +145,7 @@ static void run_round(tester *t, moekit_ep *ep, const moekit_ep_sizes *sizes, ui
 void random_experts(tester *t, int64_t rounds) {
     const moekit_ep_options options =
         SIZED(moekit_ep_options, .num_experts = EXPERTS, .top_k = TOP_K, .hidden = HIDDEN,
-              .max_tokens = MOST, .window_ranks = t->window_ranks, .timeout = 60, .dtype = F32);
+              .max_tokens = MOST, .window_ranks = t->window_ranks, .dtype = F32);
     moekit_ep_sizes sizes = {.size = sizeof sizes};
     moekit_ep *ep = NULL;
     SUCCEEDS(t, moekit_ep_measure(&options, t->rank, t->ranks, &sizes));

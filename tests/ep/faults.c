@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "ep/group.h"
 #include "support.h"
 
 enum { TOKENS = 4, HIDDEN = 8 };
@@ -232,7 +233,7 @@ static void calls_out_of_turn(layer *l) {
 void refusals(tester *t) {
     REQUIRE(t, t->ranks > 1);
     if (!t->one_creator) mismatched_options(t);
-    layer l = make_layer(t, 20);
+    layer l = make_layer(t, 0);
     refused_dispatches(&l);
     refused_combines(&l);
     refusals_of_the_caller(&l);
@@ -246,22 +247,29 @@ static void check_broken_and_close(layer *l) {
     SUCCEEDS(l->t, moekit_synchronize(l->t->device, &l->t->context));
 }
 
+/* From here on only, so that no deadline passes while a busy machine sets the case up. */
+static void hurry(layer *l) { l->ep->shape.group.timeout_ns = 1000000000; }
+
 void late_rank(tester *t) {
-    layer patient = make_layer(t, 5), hasty = make_layer(t, 1);
-    if (is_odd(t)) pause_for(2);
+    layer patient = make_layer(t, 0), hasty = make_layer(t, 0);
+    if (is_odd(t)) pause_for(0.5);
     round_trip(&patient);
     round_trip(&hasty);
-    if (is_odd(t)) pause_for(2);
+    hurry(&hasty);
+    if (is_odd(t)) round_trip(&patient); /* which ends once the others have given up */
     FAILS(t, dispatch(&hasty), MOEKIT_ERROR_TIMEOUT, is_odd(t) ? " for rank " : "rank %d");
-    round_trip(&patient);
+    if (!is_odd(t)) round_trip(&patient);
     check_broken_and_close(&hasty);
     SUCCEEDS(t, moekit_ep_close(patient.ep, &t->context));
 }
 
 void missing_rank(tester *t) {
-    layer l = make_layer(t, 1), idle = make_layer(t, 1);
+    /* MPI's engine closes within the deadline that it was created with. */
+    layer l = make_layer(t, 0), idle = make_layer(t, 5);
     round_trip(&l);
     SUCCEEDS(t, dispatch(&l));
+    hurry(&l);
+    hurry(&idle);
     if (is_odd(t)) {
         pause_for(0.2); /* for its last messages to leave */
         if (!t->one_creator) _Exit(0);

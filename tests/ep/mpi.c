@@ -10,8 +10,8 @@ static moekit_status create(tester *t, const moekit_ep_options *options, moekit_
 /* The sum is too large to be sent at once, so the other ranks need rank 0 to keep at it. */
 static void progress_during_a_wait(tester *t) {
     static float sums[1 << 18];
-    const moekit_ep_options options = SIZED(moekit_ep_options, .num_experts = 1, .top_k = 1,
-                                            .hidden = 1, .timeout = 20, .dtype = F32);
+    const moekit_ep_options options =
+        SIZED(moekit_ep_options, .num_experts = 1, .top_k = 1, .hidden = 1, .dtype = F32);
     moekit_ep *ep = NULL;
     MPI_Request request;
     SUCCEEDS(t, create(t, &options, &ep));

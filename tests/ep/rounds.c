@@ -389,10 +389,9 @@ void random_rounds(tester *t, int64_t rounds) {
         const moekit_dtype dtypes[] = {BF16, F32, F16, I32, BF16};
         const int64_t lengths[] = {144, 9, 32, 1, 260, 16, 64}, slots[] = {2, 8, 1, 3, 10, 4};
         group g = {.t = t, .sizes = {.size = sizeof g.sizes}};
-        g.options =
-            SIZED(moekit_ep_options, .top_k = slots[number % 6], .hidden = lengths[number % 7],
-                  .dtype = dtypes[number % 5], .window_ranks = t->window_ranks, .timeout = 60,
-                  .max_sms = (int32_t)(number % 3));
+        g.options = SIZED(moekit_ep_options, .top_k = slots[number % 6],
+                          .hidden = lengths[number % 7], .dtype = dtypes[number % 5],
+                          .window_ranks = t->window_ranks, .max_sms = (int32_t)(number % 3));
         g.options.num_experts = 1 + draw(&seed, 40);
         g.options.max_tokens = 1 + draw(&seed, 7);
         g.options.align = draw(&seed, 2) ? 1 : 2 + draw(&seed, 3);

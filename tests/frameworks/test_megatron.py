@@ -11,6 +11,7 @@ from unittest import mock
 import megatron_layers
 import pytest
 import torch
+from deadline import HUNG
 from megatron_layers import build, exchange_checkpoints, ranks
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -255,7 +256,7 @@ def test_two_ranks_split_the_experts_or_their_matrices(tmp_path):
     command = [sys.executable, megatron_layers.__file__, tmp_path]
     processes = [subprocess.Popen([*command, rank]) for rank in "01"]
     try:
-        assert [process.wait(300) for process in processes] == [0, 0]
+        assert [process.wait(HUNG) for process in processes] == [0, 0]
     finally:
         for process in processes:
             process.kill()

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import titan_trainer
 import torch
+from deadline import HUNG
 from titan_transports import EXPERTS_SCORE, dispatcher_config
 from torchtitan.config.override import OverrideConfig, apply_overrides, derive
 from torchtitan.config.parallelism import ParallelismConfig
@@ -188,7 +189,7 @@ def train(folder, recipe, ranks, *flags):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=1200,
+        timeout=HUNG,
     )
     assert run.returncode == 0, run.stdout[-9000:]
     return *torch.load(folder / "steps.pt"), run.stdout

@@ -15,7 +15,7 @@ import ep_failures
 import ep_ffn_cases
 import pytest
 import torch
-from deadline import HUNG
+from deadline import HUNG, short
 from torch.utils.checkpoint import checkpoint
 
 import moekit
@@ -183,7 +183,7 @@ def run_process(groups, barrier, rank, ranks, device, engines):
         for _ in range(2):
             doomed.append(
                 make_for(groups(), window_ranks)(
-                    **SIZES, dtype=torch.float32, timeout=2, device=device
+                    **SIZES, dtype=torch.float32, timeout=short(), device=device
                 )
             )
             assert doomed[-1].engine == name, doomed[-1].engine
@@ -192,7 +192,7 @@ def run_process(groups, barrier, rank, ranks, device, engines):
         ep.check()
     time.sleep(0.5)
     if is_last:  # first silent, then gone
-        time.sleep(2.5 * len(engines))
+        time.sleep(1.25 * short() * len(engines))
         print("passed", flush=True)
         os._exit(0)
     for ep in doomed[::2] + doomed[1::2]:

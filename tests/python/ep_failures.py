@@ -12,6 +12,7 @@ from unittest import mock
 
 import pytest
 import torch
+from deadline import HUNG, short
 
 import moekit
 
@@ -192,7 +193,7 @@ def a_rank_that_cannot_join(make, barrier):
         pytest.raises((OSError, RuntimeError), match=f"open files|rank {ep.ranks - 1}"),
         without_descriptors() if is_last(ep) else contextlib.nullcontext(),
     ):
-        make(**SIZES, timeout=2)
+        make(**SIZES, timeout=short())
     barrier()
     if not is_last(ep):
         with pytest.raises(TimeoutError, match="to join the group"):
@@ -205,7 +206,7 @@ def a_rank_that_cannot_join(make, barrier):
 def a_wait_that_is_cut_short(make, barrier):
     """The others come only afterwards, and must not wait out the deadline for a rank that left."""
     for how in "Ctrl-C", "close", "engine":
-        with make(**SIZES, timeout=600) as ep:
+        with make(**SIZES, timeout=HUNG) as ep:
             check_in_step(ep, 0)
             if is_last(ep) and how == "engine":
                 ep._end.engine.poll = lambda: 1 / 0
@@ -253,7 +254,7 @@ OF_PROCESSES = [
 def mpi_makes_progress_during_a_wait(make, communicator):
     """The sum is too large to be sent at once, so the others need rank 0 to keep at it."""
     ones, sums = torch.ones(1 << 18).numpy(), torch.zeros(1 << 18).numpy()
-    with make(**SIZES, timeout=20) as ep:
+    with make(**SIZES, timeout=HUNG) as ep:
         request = communicator.Iallreduce(ones, sums)
         if ep.rank:
             request.Wait()

@@ -34,7 +34,7 @@ def run_on_threads(case, ranks, *arguments):
         numbers = itertools.count()
 
         def make(**options):
-            ends = ExpertParallel.local(ranks, **options, timeout=20)
+            ends = ExpertParallel.local(ranks, **options)
             return groups.setdefault(next(numbers), ends)[index]
 
         case(make, *arguments)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate import cpu_offload
+from deadline import HUNG
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 from small_models import random_tokens, small_model
@@ -80,7 +81,7 @@ def test_under_ddp_and_fsdp2(floats):
     settings = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     ranks = [subprocess.Popen([*command, str(rank)], env=settings) for rank in range(2)]
     try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
+        assert [rank.wait(HUNG) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
