@@ -25,6 +25,18 @@ MK_INLINE void store_row(mk_type type, const mk_product *p, const mk_tile *tile,
                mk_row(&p->target, row) + tile->first_col * mk_size(type));
 }
 
+/* Of the rounded row in the tile's state. */
+MK_INLINE void activate_halves(mk_type type, int32_t curve, mk_activation recipe,
+                               const mk_tile *tile, char *target) {
+    const char *rounded = tile->state;
+    for (int64_t i = 0, cols = tile->cols, second = tile->second; i < cols; i += MK_LANES) {
+        vf gate, up;
+        mk_load_halves(type, &recipe, second, rounded, i, cols - i, &gate, &up);
+        mk_clamp_halves(&recipe, &gate, &up);
+        vf_store_some(type, target, i, cols - i, mk_activate(curve, false, &recipe, gate, up));
+    }
+}
+
 MK_INLINE void activate_row(mk_type type, const mk_product *p, const mk_tile *tile, int64_t row,
                             const float *sums) {
     const mk_activation recipe = p->recipe;
@@ -40,13 +52,12 @@ MK_INLINE void activate_row(mk_type type, const mk_product *p, const mk_tile *ti
         memcpy(mk_row(&p->preactivation, kept) + first * size, place,
                (size_t)(spread * cols * size));
     }
-    char *target = mk_row(&p->target, row);
-    for (int64_t i = 0; i < cols; i += MK_LANES) {
-        vf gate, up;
-        mk_load_halves(type, &recipe, tile->second, rounded, i, cols - i, &gate, &up);
-        mk_clamp_halves(&recipe, &gate, &up);
-        vf_store_some(type, target, tile->first_col + i, cols - i,
-                      mk_activate(recipe.curve, false, &recipe, gate, up));
+    char *target = mk_row(&p->target, row) + tile->first_col * size;
+    /* Choosing among all the curves in the loop would make it half as slow again. */
+    if (recipe.curve == MK_SWISH) {
+        activate_halves(type, MK_SWISH, recipe, tile, target);
+    } else {
+        activate_halves(type, recipe.curve, recipe, tile, target);
     }
 }
 
