@@ -1,8 +1,9 @@
 # The CPU's kernels, once for each instruction set. An extension of one adds only its microkernel.
 set(product ${PROJECT_SOURCE_DIR}/src/cpu/product)
-set(integer_sources ${product}/integer.c)
+set(integer_sources ${product}/integer.c ${product}/gguf/dots.c ${product}/gguf/patch.c)
 set(bf16_sources ${product}/bf16.c ${product}/bf16_bands.c ${product}/bf16_windows.c
   ${product}/bf16_gradient.c)
+set(amx_sources ${bf16_sources} ${product}/gguf/tiles.c)
 set(bf16_dots_sources ${product}/bf16_dots.c)
 file(GLOB simd_sources CONFIGURE_DEPENDS src/cpu/*.c src/cpu/product/*.c
   src/cpu/product/formats/*.c)
@@ -26,7 +27,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   check_c_compiler_flag(-mamx-bf16 MOEKIT_COMPILES_AMX)
   if(MOEKIT_COMPILES_AMX)
     moekit_variant(avx512bf16 "${bf16_sources};${bf16_dots_sources}" ${avx512} -mavx512vbmi -mavx512bf16)
-    moekit_variant(amx "${bf16_sources}" ${avx512} -mavx512vbmi -DMK_BUILD_AMX -mamx-tile -mamx-bf16)
+    moekit_variant(amx "${amx_sources}" ${avx512} -mavx512vnni -mavx512vbmi -DMK_BUILD_AMX -mamx-tile -mamx-bf16)
     target_compile_definitions(moekit_host PRIVATE MK_WITH_TILES)
   else()
     message(STATUS "moekit: building without AMX and AVX-512 BF16, which need GCC 11 or Clang 12")

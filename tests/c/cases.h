@@ -64,6 +64,7 @@
     X(grouped_fp8_cores, 36) \
     X(grouped_long_lines, 28) \
     X(grouped_rounded_tokens, 40) \
+    X(grouped_gguf_rounded_tokens, 60) \
     X(grouped_every_code, 18) \
     X(grouped_batch_invariant, 18) \
     X(grouped_router_invariant, 12) \
@@ -75,6 +76,7 @@
     X(ffn_lone_token, 192) \
     X(ffn_few_tokens, 54) \
     X(ffn_gguf_few_rows, 72) \
+    X(ffn_gguf_rounded_tokens, 24) \
     X(ffn_without_offsets, 12) \
     X(ffn_few_rows, 24) \
     X(ffn_run_lengths, 24) \

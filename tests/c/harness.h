@@ -52,7 +52,7 @@ double unit_error(type element);
 bool use_variant(const char *name);
 bool is_emulated(const char *name);
 /* Whether the variant has products of bfloat16 pairs for long runs, and of integers. */
-extern bool has_tiles, rounds_tokens;
+extern bool has_tiles, has_amx, rounds_tokens;
 
 /* stack.c. These surround each call. */
 void limit_stack(void);

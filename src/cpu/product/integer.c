@@ -8,18 +8,12 @@
  *
  * A line's last span ends with the line. Where it overlaps the one before, the token's are zeros.
  */
+#include "cpu/product/bytes.h"
 #include "cpu/product/decode.h"
 #include "cpu/product/microkernel.h"
 
-#if defined(MK_BUILD_AVX512)
-#include "cpu/product/bytes/vnni.h"
-#elif defined(MK_BUILD_AVX2)
-#include "cpu/product/bytes/avx2.h"
-#else
-#include "cpu/product/bytes/neon.h"
-#endif
-
-enum { BLOCK_SHIFT = 5, BLOCK = 1 << BLOCK_SHIFT, SPAN = MK_LANES * BLOCK };
+enum { BLOCK_SHIFT = 5, BLOCK = MK_TOKEN_BLOCK, SPAN = MK_LANES * BLOCK };
+_Static_assert(1 << BLOCK_SHIFT == BLOCK, "the shift is a block's");
 enum { TILE_ROWS = 6, BAND = 8 };
 
 /* Offsets stay within this. */
@@ -49,47 +43,16 @@ static bool takes(const mk_product *product, int32_t rows) {
            w->inputs % BLOCK == 0 && (int64_t)groups_in_block(w->format) << w->group_shift >= BLOCK;
 }
 
-/* values[n], lane i, is input n of block i. */
-MK_INLINE void read_span(mk_type type, const char *row, int64_t start, int64_t fresh,
-                         vf values[BLOCK]) {
-    for (int n = 0; n < BLOCK; n += MK_LANES) {
-        vf square[MK_LANES];
-        for (int i = 0; i < MK_LANES; i++) {
-            const int64_t at = start + i * BLOCK + n;
-            square[i] = at < fresh ? vf_set(0) : vf_load(type, row, at);
-        }
-        vf_transpose(square);
-        memcpy(values + n, square, sizeof square);
-    }
-}
-
 static void quantize_span(mk_format format, const vf values[BLOCK], packed_span *span) {
-    /* Compared as integers, so that NaN and infinity come out on top. The floor keeps the
-     * multiplier finite. */
-    vi largest = vi_set((int32_t)mk_bits(0x1p-100F));
-    for (int n = 0; n < BLOCK; n++) largest = vi_max(largest, (vi)vf_bits(vf_abs(values[n])));
-    const vf multiplier = 127.0F / vf_from_bits((vu)largest);
-    const vu offsets = (vu)vi_set(0x01010101 * MK_DECODER[format].nibbles->offset);
-    const int groups = groups_in_block(format);
-    vi totals = vi_set(0);
-    span->starts[0] = span->starts[1] = vi_set(0);
-    for (int v = 0; v < 8; v++) {
-        vu codes = {0}, negated = {0};
-        MK_UNROLL for (int byte = 0; byte < 4; byte++) {
-            /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
-            const vu rounded =
-                vf_bits(values[v / 2 * 8 + 2 * byte + v % 2] * multiplier + 0x1.8p23F);
-            codes |= (rounded & 255) << 8 * byte;
-            negated |= (-rounded & 255) << 8 * byte;
-        }
-        vi *start = &span->starts[v * groups / 8];
-        *start = vi_add_dots(*start, offsets, negated);
-        totals = vi_add_dots(totals, (vu)vi_set(0x01010101), codes);
-        span->codes[v] = codes;
-    }
-    span->scales =
-        vf_select(largest >= 0x7f800000, vf_set(NAN), vf_from_bits((vu)largest) / 127.0F);
-    span->totals = vf_from_ints(vi_finish_dots(totals));
+    const int32_t offset = MK_DECODER[format].nibbles->offset;
+    const int words = MK_BLOCK_WORDS / groups_in_block(format);
+    mk_token_blocks blocks;
+    mk_round_token_blocks(true, values, &blocks);
+    memcpy(span->codes, blocks.codes, sizeof span->codes);
+    span->starts[0] = vi_dots_with(offset, blocks.negated, words);
+    span->starts[1] = vi_dots_with(offset, blocks.negated + words, MK_BLOCK_WORDS - words);
+    span->scales = blocks.scales;
+    span->totals = vf_from_ints(vi_finish_dots(vi_dots_with(1, blocks.codes, MK_BLOCK_WORDS)));
 }
 
 static void pack(const mk_product *product, const char *const *rows, int32_t count, char *packed) {
@@ -98,8 +61,8 @@ static void pack(const mk_product *product, const char *const *rows, int32_t cou
     for (int32_t row = 0; row < count; row++) {
         for (int64_t i = 0; i * SPAN < w->inputs; i++) {
             vf values[BLOCK];
-            MK_BY_FLOAT_TYPE(read_span, product->source.matrix.type, rows[row],
-                             span_start(i, w->inputs), i * SPAN, values);
+            MK_BY_FLOAT_TYPE(mk_read_token_blocks, product->source.matrix.type, rows[row],
+                             span_start(i, w->inputs), i * SPAN, w->inputs, values);
             quantize_span(w->format, values, span++);
         }
     }
@@ -210,4 +173,4 @@ static void multiply(const mk_panel *p) {
     }
 }
 
-const mk_microkernel MK_INTEGER_MICROKERNEL = {TILE_ROWS, MK_RUN_ROWS, takes, pack, multiply, NULL};
+const mk_microkernel MK_BYTES(mk_integer) = {TILE_ROWS, MK_RUN_ROWS, takes, pack, multiply, NULL};

@@ -41,7 +41,8 @@ typedef struct {
     bool is_fresh;      /* the sums start from zero */
     /* The block before, or the next, has the same sums, which may stay in registers between. */
     bool follows, is_followed;
-    bool right_passes; /* it is not read again soon, so it should push nothing out of L1 */
+    /* The operand is not read again soon, so it should push nothing out of L1. */
+    bool left_passes, right_passes;
 } mk_block;
 
 /* These define what follows, for use between mk_begin_tiles and mk_end_tiles. Where

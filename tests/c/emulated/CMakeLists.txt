@@ -5,7 +5,7 @@ include_directories(${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 add_library(emulated_instructions OBJECT instructions.c)
 add_library(emulated_avx512 OBJECT ${product}/decode.c ${product}/formats/shared.c
   ${product}/fma_dots.c ${product}/fma_outer.c ${integer_sources} ${bf16_sources} ${bf16_dots_sources})
-add_library(emulated_amx OBJECT ${bf16_sources})
+add_library(emulated_amx OBJECT ${amx_sources})
 target_compile_definitions(emulated_amx PRIVATE MK_BUILD_AMX)
 foreach(part emulated_avx512 emulated_amx)
   target_include_directories(${part} PRIVATE .)

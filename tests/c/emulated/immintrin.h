@@ -13,6 +13,9 @@
 #define mk_fma_fp8_avx512 emulated_fma_fp8
 #define mk_fma_outer_avx512 emulated_fma_outer
 #define mk_integer_vnni emulated_integer
+#define mk_decode_next_vnni emulated_decode_next
+#define mk_gguf_dots_vnni emulated_gguf_dots
+#define mk_gguf_tiles_amx emulated_gguf_tiles
 #define mk_bf16_avx512bf16 emulated_avx512bf16
 #define mk_bf16_dots emulated_bf16_dots
 #define mk_bf16_dots_by_pages emulated_bf16_dots_by_pages
@@ -28,8 +31,12 @@
 #define SIMDE_NO_INLINE
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512/broadcast.h>
+#include <simde/x86/avx512/cast.h>
 #include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/setzero.h> /* which the next forgets */
+
+#include <simde/x86/avx512/insert.h>
 #include <simde/x86/avx512/loadu.h>
 #include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/max.h>
@@ -50,21 +57,21 @@
 // NOLINTBEGIN(bugprone-reserved-identifier)
 #undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepi32_epi16
 #undef _mm512_cvtph_ps
 #undef _mm512_fmadd_ps
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16 /* its own alias has too many arguments */
 #define _mm512_cvtepu8_epi32(x) ((__m512i) __builtin_convertvector((bytes_16)(x), words_16))
 #define _mm512_cvtepu16_epi32(x) ((__m512i) __builtin_convertvector((halves_16)(x), words_16))
+#define _mm512_cvtepi32_epi16(x) ((__m256i) __builtin_convertvector((words_16)(x), halves_16))
 #define _mm512_cvtph_ps(x) emulated_widen((halves_16)(x))
 #define _mm512_fmadd_ps emulated_fma /* SIMDe rounds twice */
 
 /* Only stores of results use these, and the real kernels make those. Any use fails to link. */
-#undef _mm512_cvtepi32_epi16
 #undef _mm512_maskz_cvtps_ph
 #undef _mm512_stream_si512
 __m256i not_emulated(__m512i x);
-#define _mm512_cvtepi32_epi16(x) not_emulated(x)
 #define _mm512_maskz_cvtps_ph(mask, x, rounding) not_emulated((__m512i)(x))
 #define _mm512_stream_si512(target, x) ((void)(target), not_emulated(x))
 

@@ -4,7 +4,14 @@
 
 #include "cpu/simd.h"
 
-#define MK_INTEGER_MICROKERNEL mk_integer_neon
+#define MK_BYTES(name) name##_neon
+
+MK_INLINE void vu_load_lines(const char *first, int64_t stride, vu words[4]) {
+    vf lines[4];
+    MK_UNROLL for (int i = 0; i < 4; i++) lines[i] = vf_load(MK_F32, first + i * stride, 0);
+    vf_transpose(lines);
+    MK_UNROLL for (int j = 0; j < 4; j++) words[j] = vf_bits(lines[j]);
+}
 
 MK_INLINE void vu_load_blocks(const char *codes, vu words[4]) {
     const uint32x4x4_t parts = vld4q_u32((const void *)codes);
@@ -25,5 +32,10 @@ MK_INLINE vi vi_add_dots(vi sums, vu small, vu signed_bytes) {
 }
 
 MK_INLINE vi vi_finish_dots(vi sums) { return sums; }
+
+enum { MK_WIDE_ZERO = 0 };
+MK_INLINE vi vi_add_wide_dots(vi sums, vu weights, vu tokens) {
+    return vi_add_dots(sums, weights, tokens);
+}
 
 #endif

@@ -4,7 +4,30 @@
 
 #include "cpu/simd.h"
 
-#define MK_INTEGER_MICROKERNEL mk_integer_vnni
+#define MK_BYTES(name) name##_vnni
+
+MK_INLINE void vu_load_lines(const char *first, int64_t stride, vu words[4]) {
+    const char *quarters[4];
+    MK_UNROLL for (int q = 0; q < 4; q++) {
+        quarters[q] = q ? quarters[q - 1] + 4 * stride : first;
+        MK_OPAQUE(quarters[q]);
+    }
+    __m512i lines[4];
+    MK_UNROLL for (int i = 0; i < 4; i++) {
+#define MK_QUARTER(q) _mm_loadu_si128((const void *)(quarters[q] + i * stride))
+        lines[i] = _mm512_inserti32x4(_mm512_castsi128_si512(MK_QUARTER(0)), MK_QUARTER(1), 1);
+        lines[i] = _mm512_inserti32x4(lines[i], MK_QUARTER(2), 2);
+        lines[i] = _mm512_inserti32x4(lines[i], MK_QUARTER(3), 3);
+    }
+    const __m512i early[2] = {_mm512_unpacklo_epi32(lines[0], lines[1]),
+                              _mm512_unpacklo_epi32(lines[2], lines[3])},
+                  late[2] = {_mm512_unpackhi_epi32(lines[0], lines[1]),
+                             _mm512_unpackhi_epi32(lines[2], lines[3])};
+    words[0] = (vu)_mm512_unpacklo_epi64(early[0], early[1]);
+    words[1] = (vu)_mm512_unpackhi_epi64(early[0], early[1]);
+    words[2] = (vu)_mm512_unpacklo_epi64(late[0], late[1]);
+    words[3] = (vu)_mm512_unpackhi_epi64(late[0], late[1]);
+}
 
 MK_INLINE void vu_load_blocks(const char *codes, vu words[4]) {
     vf even[2], odd[2], parts[4];
@@ -27,5 +50,10 @@ MK_INLINE vi vi_add_dots(vi sums, vu small, vu signed_bytes) {
 }
 
 MK_INLINE vi vi_finish_dots(vi sums) { return sums; }
+
+enum { MK_WIDE_ZERO = 128 };
+MK_INLINE vi vi_add_wide_dots(vi sums, vu weights, vu tokens) {
+    return vi_add_dots(sums, weights, tokens);
+}
 
 #endif

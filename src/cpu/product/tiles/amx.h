@@ -31,12 +31,12 @@ MK_INLINE void mk_begin_tiles(void) {
 MK_INLINE void mk_end_tiles(void) { _tile_release(); }
 
 /* A tile's number must be a literal. */
-#define MK_LOAD_RIGHT(tile, b, data)                                                               \
+#define MK_LOAD_TILE(tile, b, side, offset)                                                        \
     do {                                                                                           \
-        if ((b)->right_passes) {                                                                   \
-            _tile_stream_loadd(tile, data, (b)->right.stride);                                     \
+        if ((b)->side##_passes) {                                                                  \
+            _tile_stream_loadd(tile, (b)->side.data + (offset), (b)->side.stride);                 \
         } else {                                                                                   \
-            _tile_loadd(tile, data, (b)->right.stride);                                            \
+            _tile_loadd(tile, (b)->side.data + (offset), (b)->side.stride);                        \
         }                                                                                          \
     } while (0)
 
@@ -47,10 +47,10 @@ MK_INLINE void mk_begin_block(const mk_block *b, mk_fetcher *fetcher) {
     (void)fetcher;
     /* GCC does not know that loading a tile reads memory. */
     __asm__ volatile("" : : "r"(sums), "r"(b->left.data), "r"(b->right.data) : "memory");
-    _tile_loadd(4, b->left.data, b->left.stride);
-    MK_LOAD_RIGHT(6, b, b->right.data);
-    if (wide) MK_LOAD_RIGHT(7, b, b->right.data + b->right.apart);
-    if (tall) _tile_loadd(5, b->left.data + b->left.apart, b->left.stride);
+    MK_LOAD_TILE(4, b, left, 0);
+    MK_LOAD_TILE(6, b, right, 0);
+    if (wide) MK_LOAD_TILE(7, b, right, b->right.apart);
+    if (tall) MK_LOAD_TILE(5, b, left, b->left.apart);
     if (b->is_fresh) {
         _tile_zero(0);
         _tile_zero(1);
@@ -73,12 +73,12 @@ MK_INLINE void mk_add_step(const mk_block *b, int64_t step, int part, mk_fetcher
                   right = (step + 1) * b->right.step;
     _tile_dpbf16ps(0, 4, 6);
     if (wide) _tile_dpbf16ps(1, 4, 7);
-    if (loads_left) _tile_loadd(4, b->left.data + left, b->left.stride);
+    if (loads_left) MK_LOAD_TILE(4, b, left, left);
     if (tall) _tile_dpbf16ps(2, 5, 6);
-    if (loads_right) MK_LOAD_RIGHT(6, b, b->right.data + right);
+    if (loads_right) MK_LOAD_TILE(6, b, right, right);
     if (tall && wide) _tile_dpbf16ps(3, 5, 7);
-    if (loads_right && wide) MK_LOAD_RIGHT(7, b, b->right.data + right + b->right.apart);
-    if (loads_left && tall) _tile_loadd(5, b->left.data + left + b->left.apart, b->left.stride);
+    if (loads_right && wide) MK_LOAD_TILE(7, b, right, right + b->right.apart);
+    if (loads_left && tall) MK_LOAD_TILE(5, b, left, left + b->left.apart);
     if (b->fetches) mk_fetch_some(fetcher, b->fetches);
 }
 

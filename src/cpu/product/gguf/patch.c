@@ -1,0 +1,47 @@
+#include "cpu/product/gguf/patch.h"
+
+MK_INLINE void decode_patch(mk_format format, mk_walk *walk, mk_code_patch *patch) {
+    const int64_t stride = walk->stride, groups = walk->groups,
+                  block_groups = mk_traits(format).block_weights / MK_TOKEN_BLOCK;
+    const char *first = walk->lines + mk_code_bytes(format, walk->first_group * MK_TOKEN_BLOCK);
+    mk_blocks b = {.stride = stride, .pace = walk->load_pace};
+    for (int v = MK_BAND_VECTORS - 1; v >= 0; v--) {
+        MK_OPAQUE(v); /* or the loop would be unrolled */
+        b.bytes = first + v * MK_LANES * stride;
+        b.fetched = walk->fetched + (uintptr_t)(v * MK_LANES * stride);
+        for (int64_t g = 0; g < groups;
+             g += block_groups, b.bytes += mk_traits(format).block_bytes) {
+#define DECODE(name, decode, ...)                                                                  \
+    if (format == (name)) decode(&b, &patch->groups[v][g]);
+            MK_GGUF_DECODERS(DECODE)
+        }
+    }
+    walk->fetched = b.fetched;
+}
+
+#define FUNCTION(name, decode, ...)                                                                \
+    static void decode##_patch(mk_walk *walk, mk_code_patch *patch) {                              \
+        decode_patch(name, walk, patch);                                                           \
+    }
+MK_GGUF_DECODERS(FUNCTION)
+
+#define ENTRY(name, decode, ...) [name] = decode##_patch,
+static void (*const DECODE_PATCH[])(mk_walk *, mk_code_patch *) = {MK_GGUF_DECODERS(ENTRY)};
+
+bool MK_BYTES(mk_decode_next)(mk_walk *walk, mk_code_patch *patch) {
+    const mk_panel *p = walk->panel;
+    if (mk_ends_band(walk)) {
+        walk->output += MK_BAND;
+        walk->first_group = walk->groups = 0;
+        if (walk->output >= p->outputs) return false;
+        const int64_t line = p->first_output + walk->output;
+        walk->skipped = mk_max(line + MK_BAND - p->weights->outputs, 0);
+        walk->lines = mk_line_of(p->weights, p->expert, line - walk->skipped);
+    }
+    walk->first_group += walk->groups;
+    walk->groups = mk_min(walk->all_groups - walk->first_group, MK_PATCH_GROUPS);
+    walk->fetched = (uintptr_t)walk->lines + (uintptr_t)(MK_BAND * walk->stride) +
+                    (uintptr_t)walk->first_group / MK_PATCH_GROUPS * walk->patch_pace;
+    DECODE_PATCH[p->weights->format](walk, patch);
+    return true;
+}

@@ -1,0 +1,66 @@
+/* GGUF's blocks as the operands of 8-bit products. A lane is an output, so scales unpack like
+ * codes, for all lanes at once, and no sum crosses lanes. A band of outputs goes through all the
+ * inputs a patch at a time, while the next band is fetched. */
+#ifndef MK_CPU_PRODUCT_GGUF_PATCH_H
+#define MK_CPU_PRODUCT_GGUF_PATCH_H
+
+#include "cpu/product/gguf/decoders.h"
+#include "cpu/product/microkernel.h"
+
+enum { MK_BAND_VECTORS = 2, MK_BAND = MK_BAND_VECTORS * MK_LANES };
+enum { MK_PATCH_GROUPS = MK_LONGEST_BLOCK / MK_TOKEN_BLOCK };
+_Static_assert(MK_PANEL_STEP % MK_BAND == 0, "a panel has room for whole bands");
+
+typedef struct {
+    mk_code_group groups[MK_BAND_VECTORS][MK_PATCH_GROUPS];
+} mk_code_patch;
+
+/* Where a panel's product is. The matrix's last band ends with the matrix, so its first `skipped`
+ * lines may be the band before's. */
+typedef struct {
+    const mk_panel *panel;
+    const char *lines;
+    int64_t stride, output, skipped;
+    int64_t first_group, groups, all_groups;    /* of the patch, and of a line */
+    uintptr_t fetched;                          /* by the first stream */
+    uintptr_t patch_pace, load_pace, step_pace; /* bytes of each stream */
+} mk_walk;
+
+MK_INLINE bool mk_takes_gguf(const mk_product *p) {
+    return p->quantize_tokens && MK_GGUF[p->weights.format].loads && !p->weights.by_outputs &&
+           (!p->more.data || MK_GGUF[p->more.format].loads) && p->weights.outputs >= MK_BAND &&
+           p->weights.inputs;
+}
+
+/* The product calls mk_fetch_band `steps` times for each group, and that takes `share` sixteenths
+ * of the time. The decoder fetches the rest. */
+MK_INLINE mk_walk mk_begin_walk(const mk_panel *p, int64_t steps, int64_t share) {
+    const mk_weights *w = p->weights;
+    const int64_t stride = mk_line_stride(w),
+                  bytes = MK_STREAM_LINES * mk_code_bytes(w->format, MK_LONGEST_BLOCK),
+                  step_pace = mk_min(bytes * share / (16 * MK_PATCH_GROUPS * steps), 64);
+    const int64_t loads =
+        MK_GGUF[w->format].loads * MK_LONGEST_BLOCK / mk_traits(w->format).block_weights;
+    return (mk_walk){.panel = p,
+                     .stride = stride,
+                     .output = -MK_BAND,
+                     .all_groups = w->inputs / MK_TOKEN_BLOCK,
+                     .first_group = w->inputs / MK_TOKEN_BLOCK,
+                     .patch_pace = (uintptr_t)bytes,
+                     .load_pace =
+                         (uintptr_t)mk_ceil_div(bytes - step_pace * steps * MK_PATCH_GROUPS, loads),
+                     .step_pace = (uintptr_t)step_pace};
+}
+
+MK_INLINE bool mk_ends_band(const mk_walk *walk) {
+    return walk->first_group + walk->groups == walk->all_groups;
+}
+
+/* Moves on to the next patch and decodes it. After the last it gives false, and no groups. */
+bool MK_BYTES(mk_decode_next)(mk_walk *walk, mk_code_patch *patch);
+
+MK_INLINE void mk_fetch_band(uintptr_t *fetched, uintptr_t pace, int64_t stride) {
+    mk_fetch_lines(MK_BAND, fetched, pace, stride);
+}
+
+#endif
