@@ -7,6 +7,22 @@
 #include "moekit/activation.h"
 #include "moekit/grouped.h"
 
+#define MOEKIT_MAX_LORA_RANK 1024
+
+/* A low-rank adapter of matrices with N outputs and K inputs. Expert e's product becomes
+ *
+ *     matrix[e] x + b[e] (scale * a[e] x)
+ *
+ * and no sum of matrices is ever formed. scale * a, b and the part in brackets are rounded to x's
+ * type, and the two terms are added in float32. On the GPU, such a product ignores
+ * `quantize_tokens`. */
+typedef struct moekit_lora {
+    size_t size;
+    /* [E, r, K] and [E, N, r], even if `transposed`; of any float type, and with any strides. */
+    const moekit_tensor *a, *b;
+    double scale;
+} moekit_lora;
+
 /* I is an expert's width, and N is 2 * I, or I if the activation is ungated. */
 typedef struct moekit_ffn_options {
     size_t size;
@@ -32,6 +48,8 @@ typedef struct moekit_ffn_options {
     const moekit_quantization *gate_up_quantization, *up_quantization, *down_quantization;
     const moekit_tensor *row_scales; /* only with grouped rows */
     int64_t quantize_tokens;
+    /* With `up`, the first has the gates' outputs and then the ups'. */
+    const moekit_lora *gate_up_lora, *down_lora;
 } moekit_ffn_options;
 
 /* The outputs of a backward pass. Each may be null, and is then not computed. */
@@ -42,7 +60,9 @@ typedef struct moekit_ffn_gradients {
     /* Like their matrices, which must not be codes. An expert without rows gets zeros. */
     const moekit_tensor *gate_up, *up, *down;
     const moekit_tensor *gate_up_bias, *down_bias; /* float32 [E, N] and [E, H] */
-    int64_t accumulate; /* non-zero: add to the matrices' and the biases' gradients */
+    int64_t accumulate; /* non-zero: add to the gradients of matrices, biases and factors */
+    /* Of the adapters' factors: float32, with either of the last two dimensions contiguous. */
+    const moekit_tensor *gate_up_a, *gate_up_b, *down_a, *down_b;
 } moekit_ffn_gradients;
 
 /* Workspace bytes for any call of this file, as moekit_grouped_mm_workspace_size gives them. For
@@ -53,7 +73,7 @@ MOEKIT_API size_t moekit_ffn_workspace_size(const moekit_tensor *x, const moekit
                                             moekit_direction direction, size_t budget);
 
 /* Enough for moekit_expert_ffn to take the whole batch at once, from the sizes alone, for x of this
- * device and type. `width` is I. */
+ * device and type, and without adapters. `width` is I. */
 MOEKIT_API size_t moekit_expert_ffn_workspace_size(moekit_device device, moekit_dtype dtype,
                                                    int64_t tokens, int64_t top_k,
                                                    int64_t num_experts, int64_t hidden,

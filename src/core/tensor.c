@@ -316,11 +316,14 @@ mk_stack mk_check_stack(mk_call *call, const char *name, const moekit_tensor *te
     if (dense == 0 || call->shapes_only) return s;
     if ((spec & MK_CONTIGUOUS) && s.strides[2] != size)
         refuse_strides(call, name, tensor, "a contiguous last dimension");
-    if (s.strides[1] != size && s.strides[2] != size)
+    const bool has_lines = s.strides[1] == size || s.strides[2] == size;
+    if (!has_lines && !(spec & MK_ANY_STRIDES))
         refuse_strides(call, name, tensor, "one of the last two dimensions to be contiguous");
     if ((spec & MK_OUTPUT) && !elements_apart(&s))
         refuse_strides(call, name, tensor, "an output whose elements do not overlap");
     check_address(call, name, tensor, size);
-    mk_check_span(call, span_of_stack(name, &s, (spec & MK_OUTPUT) != 0));
+    mk_span span = span_of_stack(name, &s, (spec & MK_OUTPUT) != 0);
+    if (spec & MK_ANY_STRIDES) span.run = span.step = span.end - span.begin;
+    mk_check_span(call, span);
     return call->status ? (mk_stack){0} : s;
 }

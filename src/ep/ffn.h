@@ -3,6 +3,7 @@
 #define MK_EP_FFN_H
 
 #include "ep/group.h"
+#include "ops/adapters.h"
 #include "ops/nested.h"
 
 /* One piece at the rank that owns its experts. */
@@ -26,6 +27,7 @@ typedef struct {
     mk_matrix x, ids, weights, shared, preactivation;
     int64_t outputs;              /* N */
     mk_weights matrices[3];       /* gate_up, up and down: only their shapes and types */
+    mk_adapter adapters[2];       /* likewise */
     int64_t piece_tokens, pieces; /* the latter is all ranks' after the first dispatch */
     int32_t form;                 /* what the ranks must agree on */
     /* In the workspace, or the window. */

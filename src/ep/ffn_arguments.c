@@ -33,6 +33,8 @@ static void check_experts(mk_ep_ffn *f, const moekit_ep *ep) {
     f->matrices[0] = layer.gate_up;
     f->matrices[1] = layer.up;
     f->matrices[2] = layer.down;
+    f->adapters[0] = layer.gate_up_lora;
+    f->adapters[1] = layer.down_lora;
     if (layer.gate_up.experts != local)
         mk_fail(f->call, MOEKIT_ERROR_VALUE,
                 "gate_up: expected rank %d's %" PRId64 " experts, got %d", ep->engine.rank, local,

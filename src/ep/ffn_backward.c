@@ -9,6 +9,7 @@ typedef struct {
     mk_matrix grad_y, grad_x, grad_weights;
     mk_weights matrices[3];
     mk_matrix biases[2];
+    mk_adapter_gradients factors[2];
 } gradients_of_call;
 
 static void differentiate(const mk_ep_ffn *f, const mk_ep_piece *piece,
@@ -85,6 +86,11 @@ static void find_experts_gradients(const mk_ep_ffn *f, gradients_of_call *g) {
     for (int i = 0; i < 2; i++)
         g->biases[i] = mk_check_bias_gradient(
             &query, "gradients", biases[i], f->ep->shape.local_experts, i ? f->x.cols : f->outputs);
+    const int64_t experts = f->ep->shape.local_experts;
+    g->factors[0] = mk_check_adapter_gradients(&query, &MK_GATE_UP_LORA, &f->adapters[0], experts,
+                                               g->asked.gate_up_a, g->asked.gate_up_b);
+    g->factors[1] = mk_check_adapter_gradients(&query, &MK_DOWN_LORA, &f->adapters[1], experts,
+                                               g->asked.down_a, g->asked.down_b);
 }
 
 static void run_piece(mk_ep_ffn *f, int64_t number, const gradients_of_call *g) {
@@ -134,6 +140,10 @@ moekit_status moekit_ep_expert_ffn_backward(moekit_ep *ep, const moekit_tensor *
     find_experts_gradients(&f, &g);
     for (int64_t number = 0; number < f.pieces && !call.status; number++) run_piece(&f, number, &g);
     for (int i = 0; i < 3; i++) mk_spoil_if_abandoned(&call, ep, mk_as_stored(g.matrices[i]));
-    for (int i = 0; i < 2; i++) mk_spoil_if_abandoned(&call, ep, (mk_matrices){g.biases[i], 1, 0});
+    for (int i = 0; i < 2; i++) {
+        mk_spoil_if_abandoned(&call, ep, (mk_matrices){g.biases[i], 1, 0});
+        mk_spoil_if_abandoned(&call, ep, mk_as_stored(g.factors[i].a));
+        mk_spoil_if_abandoned(&call, ep, mk_as_stored(g.factors[i].b));
+    }
     return mk_leave(&call, ep);
 }

@@ -9,6 +9,11 @@ typedef struct {
     mk_matrix shared, y;
 } forward;
 
+/* An adapter reads the rows too, so they cannot be handed over as codes. */
+static bool may_quantize(const forward *f, const mk_adapter *adapter) {
+    return f->layer.options.quantize_tokens && !(adapter->a.rank && f->kernels->takes_codes);
+}
+
 /* As yet without a source. */
 static mk_product first_product(const forward *f, mk_groups *piece, mk_matrix preactivation,
                                 const int32_t *kept_rows) {
@@ -24,7 +29,15 @@ static mk_product first_product(const forward *f, mk_groups *piece, mk_matrix pr
                         .preactivation = preactivation,
                         .kept_rows = kept_rows,
                         .batch_invariant = layer->options.batch_invariant,
-                        .quantize_tokens = layer->options.quantize_tokens};
+                        .quantize_tokens = may_quantize(f, &layer->gate_up_lora)};
+}
+
+static void run_product(const forward *f, mk_product *p, const mk_adapter *adapter) {
+    const mk_adapter_steps steps = {f->call, f->kernels, &f->workspace, p->groups,
+                                    p->batch_invariant};
+    if (adapter->a.rank)
+        p->term = mk_term_of(&steps, mk_project(&steps, p->source, &adapter->a), &adapter->b);
+    f->kernels->product(f->call, p);
 }
 
 /* Both products of a piece. One that takes FP8 can also hand it on. */
@@ -36,14 +49,14 @@ static void run_experts(const forward *f, mk_product first, mk_matrix target,
                          .bias = f->layer.down_bias,
                          .target = target,
                          .batch_invariant = first.batch_invariant,
-                         .quantize_tokens = first.quantize_tokens,
+                         .quantize_tokens = may_quantize(f, &f->layer.down_lora),
                          .spare = first.target,
                          .combine = first.groups->lone_rows ? combine : NULL};
     const mk_fp8_rows activated = mk_fp8_in(first.target);
     if (first.coded_source && mk_offer_codes(f->call, f->kernels, &second, &activated))
         first.coded_target = &activated;
-    f->kernels->product(f->call, &first);
-    f->kernels->product(f->call, &second);
+    run_product(f, &first, &f->layer.gate_up_lora);
+    run_product(f, &second, &f->layer.down_lora);
     if (combine && !second.combine) f->kernels->combine(f->call, combine);
 }
 

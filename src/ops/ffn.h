@@ -2,7 +2,7 @@
 #ifndef MK_OPS_FFN_H
 #define MK_OPS_FFN_H
 
-#include "ops/grouped.h"
+#include "ops/adapters.h"
 
 typedef struct {
     moekit_ffn_options options;
@@ -12,6 +12,7 @@ typedef struct {
     mk_coded_rows coded;                /* with grouped rows in FP8, for which x has no data */
     mk_weights gate_up, up, down;
     mk_matrix gate_up_bias, down_bias, preactivation;
+    mk_adapter gate_up_lora, down_lora;
     mk_activation recipe;
     int64_t rows, top_k; /* the latter is 0 with grouped rows */
     int64_t outputs;     /* of the first product */

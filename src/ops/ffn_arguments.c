@@ -63,6 +63,9 @@ static void check_experts(mk_call *call, mk_layer *layer, const moekit_tensor *g
                                           MK_FLOATS | MK_OPTIONAL, experts, layer->outputs);
     layer->down_bias =
         mk_check_matrix(call, "down_bias", o->down_bias, MK_FLOATS | MK_OPTIONAL, experts, hidden);
+    layer->gate_up_lora =
+        mk_check_adapter(call, &MK_GATE_UP_LORA, o->gate_up_lora, experts, layer->outputs, hidden);
+    layer->down_lora = mk_check_adapter(call, &MK_DOWN_LORA, o->down_lora, experts, hidden, width);
 }
 
 static void check_preactivation(mk_call *call, mk_layer *layer, moekit_direction direction) {
@@ -168,6 +171,8 @@ static mk_needs needs_of(moekit_device device, const mk_layer *layer, moekit_dir
         needs.row_bytes[MK_ACTIVATED] = width * size;
         needs.row_bytes[MK_RESULTS] = token_bytes;
     }
+    mk_add_adapter_needs(&needs, &layer->gate_up_lora, layer->x.type);
+    mk_add_adapter_needs(&needs, &layer->down_lora, layer->x.type);
     return needs;
 }
 

@@ -6,6 +6,7 @@
 typedef struct {
     mk_matrix x, weights, gate_up_bias, down_bias;
     mk_weights gate_up, up, down;
+    mk_adapter_gradients gate_up_lora, down_lora;
     bool accumulate;
 } layer_gradients;
 
@@ -46,7 +47,30 @@ static layer_gradients check_gradients(mk_call *call, const mk_layer *layer,
                                             layer->down.experts, layer->outputs);
     g.down_bias = mk_check_bias_gradient(call, "gradients.down_bias", given.down_bias,
                                          layer->down.experts, layer->x.cols);
+    g.gate_up_lora =
+        mk_check_adapter_gradients(call, &MK_GATE_UP_LORA, &layer->gate_up_lora,
+                                   layer->down.experts, given.gate_up_a, given.gate_up_b);
+    g.down_lora = mk_check_adapter_gradients(call, &MK_DOWN_LORA, &layer->down_lora,
+                                             layer->down.experts, given.down_a, given.down_b);
     return g;
+}
+
+static bool wants_either(const mk_adapter_gradients *g) { return g->a.data || g->b.data; }
+
+static bool goes_through_gate_up(const backward *b) {
+    return b->grad.x.data || (b->grad.weights.data && b->layer.options.weights_on_input);
+}
+
+static mk_adapter_steps adapter_steps(const backward *b, mk_groups *piece) {
+    return (mk_adapter_steps){b->call, b->kernels, &b->workspace, piece,
+                              b->layer.options.batch_invariant};
+}
+
+/* The gradient of b, from the product's inputs and the gradient of its outputs. */
+static void to_second_factor(const mk_adapter_steps *steps, const mk_adapter *adapter,
+                             mk_rows inputs, mk_rows incoming, const mk_adapter_gradients *g) {
+    if (g->b.data)
+        mk_sum_factor_gradient(steps, mk_project(steps, inputs, &adapter->a), incoming, &g->b);
 }
 
 static mk_matrix transient(const backward *b, const mk_groups *piece) {
@@ -86,13 +110,13 @@ static mk_matrix dots(const backward *b, const mk_groups *piece) {
 static void through_down(const backward *b, mk_groups *piece) {
     const mk_layer *layer = &b->layer;
     const layer_gradients *g = &b->grad;
-    const mk_matrix activated = g->down.data ? mk_buffer(&b->workspace, MK_WEIGHTED, piece->rows,
-                                                         layer->down.inputs, layer->x.type)
-                                             : (mk_matrix){0};
+    const bool activates = g->down.data || wants_either(&g->down_lora);
+    const mk_matrix activated = activates ? mk_buffer(&b->workspace, MK_WEIGHTED, piece->rows,
+                                                      layer->down.inputs, layer->x.type)
+                                          : (mk_matrix){0};
     const bool needed = g->x.data || g->weights.data || g->gate_up.data || g->up.data ||
-                        g->gate_up_bias.data || g->down.data;
+                        g->gate_up_bias.data || wants_either(&g->gate_up_lora) || activates;
     mk_product product = {.groups = piece,
-
                           .weights = mk_transposed(layer->down),
                           .epilogue = MK_DIFFERENTIATE,
                           .recipe = layer->recipe,
@@ -105,7 +129,16 @@ static void through_down(const backward *b, mk_groups *piece) {
     const mk_rows grad_y = product.source =
         rows_like_x(b, piece, b->grad_y, (mk_matrix){0},
                     (int64_t)layer->down.inputs * (needed + !!g->down.data), &product);
+    const mk_adapter_steps steps = adapter_steps(b, piece);
+    const mk_adapter *adapter = &layer->down_lora;
+    /* An adapter's steps are bound by memory, and tokens are fewer than the copies of them. */
+    const mk_rows incoming = adapter->a.rank && layer->top_k ? (mk_rows){b->grad_y, true} : grad_y;
+    const mk_matrix projection =
+        needed && adapter->a.rank ? mk_project(&steps, incoming, &adapter->b) : (mk_matrix){0};
+    product.term = mk_term_of(&steps, projection, &adapter->a);
     if (needed && piece->rows) b->kernels->product(b->call, &product);
+    mk_sum_factor_gradient(&steps, projection, mk_dense(activated), &g->down_lora.a);
+    to_second_factor(&steps, adapter, mk_dense(activated), incoming, &g->down_lora);
     if (g->down.data)
         b->kernels->weight_gradient(
             b->call, &(mk_weight_gradient){piece, grad_y, mk_dense(activated), g->down});
@@ -114,11 +147,13 @@ static void through_down(const backward *b, mk_groups *piece) {
             b->call, &(mk_bias_gradient_args){piece, grad_y, b->result_weights, g->down_bias});
 }
 
-static void to_gate_up(const backward *b, mk_groups *piece) {
+/* Returns the projection that the gradient of x needs, if there is an adapter. */
+static mk_matrix to_gate_up(const backward *b, mk_groups *piece) {
     const mk_layer *layer = &b->layer;
     const layer_gradients *g = &b->grad;
     const mk_matrix incoming = grad_preactivation(b, piece);
-    const int64_t outputs = (int64_t)layer->gate_up.outputs * (!!g->gate_up.data + !!g->up.data);
+    const int64_t outputs = (int64_t)layer->gate_up.outputs * (!!g->gate_up.data + !!g->up.data) +
+                            (wants_either(&g->gate_up_lora) ? MK_RANK_STEP : 0);
     const mk_rows inputs = outputs ? rows_of_x(b, piece, outputs) : (mk_rows){0};
     mk_matrix part = incoming;
     part.cols = layer->gate_up.outputs;
@@ -134,25 +169,36 @@ static void to_gate_up(const backward *b, mk_groups *piece) {
         b->kernels->bias_gradient(b->call, &(mk_bias_gradient_args){.groups = piece,
                                                                     .source = mk_dense(incoming),
                                                                     .gradient = g->gate_up_bias});
+    const mk_adapter_steps steps = adapter_steps(b, piece);
+    const mk_adapter *adapter = &layer->gate_up_lora;
+    to_second_factor(&steps, adapter, inputs, mk_dense(incoming), &g->gate_up_lora);
+    if (!adapter->a.rank || !(g->gate_up_lora.a.data || goes_through_gate_up(b)))
+        return (mk_matrix){0};
+    const mk_matrix projection = mk_project(&steps, mk_dense(incoming), &adapter->b);
+    mk_sum_factor_gradient(&steps, projection, inputs, &g->gate_up_lora.a);
+    return projection;
 }
 
-static void through_gate_up(const backward *b, mk_groups *piece, mk_matrix target) {
+static void through_gate_up(const backward *b, mk_groups *piece, mk_matrix projection,
+                            mk_matrix target) {
     const mk_layer *layer = &b->layer;
-    b->kernels->product(b->call,
-                        &(mk_product){.groups = piece,
-                                      .source = mk_dense(grad_preactivation(b, piece)),
-                                      .weights = mk_transposed(layer->gate_up),
-                                      .more = layer->up.data ? mk_transposed(layer->up) : layer->up,
-                                      .target = target,
-                                      .batch_invariant = layer->options.batch_invariant});
+    const mk_adapter_steps steps = adapter_steps(b, piece);
+    b->kernels->product(
+        b->call, &(mk_product){.groups = piece,
+                               .source = mk_dense(grad_preactivation(b, piece)),
+                               .weights = mk_transposed(layer->gate_up),
+                               .more = layer->up.data ? mk_transposed(layer->up) : layer->up,
+                               .term = mk_term_of(&steps, projection, &layer->gate_up_lora.a),
+                               .target = target,
+                               .batch_invariant = layer->options.batch_invariant});
 }
 
-static void to_tokens(const backward *b, mk_groups *piece) {
+static void to_tokens(const backward *b, mk_groups *piece, mk_matrix projection) {
     const mk_layer *layer = &b->layer;
     const layer_gradients *g = &b->grad;
     const bool on_input = layer->options.weights_on_input;
     const mk_matrix rows = transient(b, piece), plan_rows = mk_plan_rows(&b->plan);
-    if (g->x.data || (g->weights.data && on_input)) through_gate_up(b, piece, rows);
+    if (goes_through_gate_up(b)) through_gate_up(b, piece, projection, rows);
     if (g->weights.data) {
         mk_slot_gradient_args args = {.groups = piece,
                                       .plan_rows = plan_rows,
@@ -188,15 +234,15 @@ static void run_pieces(const backward *b, mk_matrix offsets) {
         piece.top_k = (int32_t)layer->top_k;
         piece.slots = layer->top_k ? b->plan.slots + first : NULL;
         through_down(b, &piece);
-        to_gate_up(b, &piece);
+        const mk_matrix projection = to_gate_up(b, &piece);
         char *carry = b->workspace.carry;
         carry = mk_carry_piece(b->call, b->kernels, &b->workspace, &piece, &b->grad.gate_up, carry);
         carry = mk_carry_piece(b->call, b->kernels, &b->workspace, &piece, &b->grad.up, carry);
         mk_carry_piece(b->call, b->kernels, &b->workspace, &piece, &b->grad.down, carry);
         if (layer->top_k) {
-            to_tokens(b, &piece);
+            to_tokens(b, &piece, projection);
         } else if (b->grad.x.data) {
-            through_gate_up(b, &piece, mk_rows_of_piece(b->grad.x, &piece));
+            through_gate_up(b, &piece, projection, mk_rows_of_piece(b->grad.x, &piece));
         }
         first += b->workspace.piece_rows;
     } while (first < layer->rows && !b->call->status);
@@ -254,5 +300,11 @@ moekit_status moekit_experts_backward(const moekit_tensor *grad_out, const moeki
                                                         g->x,
                                                         {g->gate_up, g->up, g->down},
                                                         {g->gate_up_bias, g->down_bias}});
+    for (int i = 0; i < 2 && b.layer.offsets.data; i++) {
+        const mk_adapter_gradients *factors = i ? &g->down_lora : &g->gate_up_lora;
+        if (wants_either(factors))
+            b.kernels->clear_unused(&call, &(mk_clear_args){.offsets = b.layer.offsets,
+                                                            .gradients = {factors->a, factors->b}});
+    }
     return call.status;
 }

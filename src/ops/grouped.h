@@ -37,6 +37,10 @@ void mk_check_quantization(mk_call *call, const mk_quantization *q, mk_weights *
 
 /* matrices.c */
 
+MK_INLINE mk_format mk_float_format(mk_type type) {
+    return type == MK_BF16 ? MK_FORMAT_BF16 : type == MK_F16 ? MK_FORMAT_F16 : MK_FORMAT_F32;
+}
+
 mk_weights mk_check_float_matrices(mk_call *call, const char *name, const moekit_tensor *tensor,
                                    unsigned spec);
 /* Experts' matrices for rows of this type. */
@@ -83,7 +87,8 @@ mk_matrix mk_check_offsets(mk_call *call, const moekit_tensor *offsets, int64_t 
 
 /* workspace.c */
 
-enum { MK_BUFFERS = 4 };
+/* The last buffer is for adapters. */
+enum { MK_PROJECTED = 4, MK_BUFFERS };
 
 /* Every piece reads its experts' weights again, so a batch is cut no finer than it takes to bring
  * pieces down to this many rows. */
@@ -97,6 +102,7 @@ typedef struct {
     int64_t top_k;                 /* 0 if the rows come grouped, and need no plan */
     int64_t row_bytes[MK_BUFFERS]; /* of the buffers, which have a row for each row of a piece */
     int64_t carry_bytes;           /* for one expert's gradients, if there are several pieces */
+    int64_t staged_bytes;          /* for an adapter's factor */
 } mk_needs;
 
 typedef struct {
@@ -104,7 +110,7 @@ typedef struct {
      * piece; it has room for the whole plan only if there are several. */
     int64_t piece_rows;
     int32_t *local_ids, *whole_plan, *piece_plan;
-    char *buffers[MK_BUFFERS], *scratch;
+    char *buffers[MK_BUFFERS], *staged, *scratch;
     char *carry; /* null without pieces */
 } mk_workspace;
 

@@ -55,8 +55,7 @@ mk_fp8_rows mk_fp8_in(mk_matrix buffer) {
 
 bool mk_offer_codes(const mk_call *call, const mk_kernels *kernels, mk_product *p,
                     const mk_fp8_rows *rows) {
-    if (rows->codes.data && !p->term.rows.data &&
-        mk_may_code_rows(call->device, p->quantize_tokens, &p->weights) &&
+    if (rows->codes.data && mk_may_code_rows(call->device, p->quantize_tokens, &p->weights) &&
         kernels->takes_codes(call, p, rows))
         p->coded_source = rows;
     return p->coded_source;

@@ -22,10 +22,7 @@ static int64_t count_weights(mk_call *call, const char *name, mk_format format, 
 static mk_weights check_stack(mk_call *call, const char *name, const moekit_tensor *tensor,
                               unsigned spec, mk_format format, bool transposed) {
     mk_stack s = mk_check_stack(call, name, tensor, spec);
-    if (!mk_is_packed(format))
-        format = s.type == MK_BF16  ? MK_FORMAT_BF16
-                 : s.type == MK_F16 ? MK_FORMAT_F16
-                                    : MK_FORMAT_F32;
+    if (!mk_is_packed(format)) format = mk_float_format(s.type);
     s.shape[2] = count_weights(call, name, format, s.shape[2]);
     const int out = transposed ? 2 : 1, in = 3 - out;
     mk_check_limit(call, name, "experts", s.shape[0], 1, MOEKIT_MAX_EXPERTS);

@@ -6,7 +6,8 @@ enum { ALIGNMENT = 128, ROW_ALIGNMENT = 16 };
 
 /* Bytes from the workspace's first aligned address. */
 typedef struct {
-    int64_t piece_rows, local_ids, whole_plan, piece_plan, buffers[MK_BUFFERS], carry, scratch;
+    int64_t piece_rows, local_ids, whole_plan, piece_plan, buffers[MK_BUFFERS], carry, staged,
+        scratch;
     size_t size;
 } layout;
 
@@ -36,6 +37,7 @@ static layout lay_out(const mk_needs *needs, int64_t pieces) {
     for (int i = 0; i < MK_BUFFERS; i++)
         l.buffers[i] = reserve(&end, rows * mk_round_up(needs->row_bytes[i], ROW_ALIGNMENT));
     l.carry = reserve(&end, pieces > 1 ? needs->carry_bytes : 0);
+    l.staged = reserve(&end, needs->staged_bytes);
     const mk_scratch_sizes sizes = {needs->experts, rows, piece_tokens, needs->longest_row,
                                     needs->backward};
     l.scratch = reserve(&end, (int64_t)mk_scratch_size(needs->device, &sizes));
@@ -67,6 +69,9 @@ static layout fit(const mk_needs *needs, size_t budget) {
 static bool has_work(const mk_needs *needs) { return needs->rows || needs->backward; }
 
 size_t mk_workspace_size(const mk_needs *needs, size_t budget) {
+    /* However much a staged factor takes, the pieces are not cut down to nothing for it. */
+    if (budget / 4 * 3 < (size_t)needs->staged_bytes)
+        budget = (size_t)needs->staged_bytes + budget / 4;
     return has_work(needs) ? fit(needs, budget).size : 0;
 }
 
@@ -82,6 +87,7 @@ mk_workspace mk_take_workspace(mk_call *call, const mk_needs *needs) {
     w.piece_plan = (int32_t *)(base + l.piece_plan);
     for (int i = 0; i < MK_BUFFERS; i++) w.buffers[i] = base + l.buffers[i];
     if (l.piece_rows < needs->rows) w.carry = base + l.carry;
+    w.staged = base + l.staged;
     w.scratch = base + l.scratch;
     return w;
 }

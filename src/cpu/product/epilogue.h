@@ -28,6 +28,9 @@ MK_INLINE int64_t mk_round_pairs(mk_type type, const float *sums, int64_t count,
     return done;
 }
 
+/* Adds the term of these outputs to the columns of the tile that begin at `sums`. */
+void MK_SIMD(mk_cpu_add_term)(const mk_term *term, const mk_tile *tile, float *sums,
+                              int64_t first_output, int64_t outputs);
 void MK_SIMD(mk_cpu_epilogue)(const mk_product *product, const mk_tile *tile);
 
 #endif

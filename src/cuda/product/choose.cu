@@ -163,6 +163,8 @@ void mk_cuda_product(mk_call *call, const mk_product *p) {
 }
 
 void mk_cuda_weight_gradient(mk_call *call, const mk_weight_gradient *g) {
+    if (g->gradient.format == MK_FORMAT_F32 && g->of_inputs.matrix.type != MK_F32)
+        return mk_factor_gradient(call, *g);
     switch (choose(call, *g)) {
     case MK_RAN_SM90: return mk_sm90_weight_gradient(call, *g);
     case MK_RAN_SM80: return mk_sm80_weight_gradient(call, *g);

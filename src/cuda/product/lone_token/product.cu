@@ -81,6 +81,21 @@ MK_DEVICE float2 multiply_stages(const mk_lone_args &a, const mk_code_copier &co
     return {sums.x, sums.z};
 }
 
+/* The term's first weights are loaded early, as the factor may lie anywhere in memory. */
+template <int TYPE, typename D>
+MK_DEVICE float2 complete_sums(const mk_lone_args &a, int expert, int slot, int col, float2 sums,
+                               const uint4 &term_weights) {
+    if (D::SUM_FACTOR != 1)
+        sums = {sums.x * (D::SUM_FACTOR * mk_global_scale(&a.sides[0].weights, expert)),
+                sums.y * (D::SUM_FACTOR * mk_global_scale(&a.sides[1].weights, expert))};
+    if (!MK_UNLIKELY(a.p.term.rows.data)) return sums;
+    float4 first = {sums.x, 0, sums.y, 0};
+    mk_mma<TYPE>(first, term_weights, mk_term_rows(a.p.term, slot, 0));
+    float all[] = {first.x, 0, first.z, 0};
+    mk_add_term<TYPE>(a.p.term, expert, mk_outputs_of(a, col), slot, 1, all, MK_RANK_STEP);
+    return {all[0], all[2]};
+}
+
 template <int TYPE, typename D>
 static __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     lone_token_product(MK_PARAMETER mk_lone_args a) {
@@ -106,6 +121,7 @@ static __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     const int expert = expert_of(s, token, slot);
     if (s.lone_rows && block == 0 && threadIdx.x == 0)
         s.lone_rows[slot] = mk_lone_row(expert, slot);
+    uint4 term_weights = {};
     if (expert >= 0) {
         codes.turn_to(a, expert);
         codes.start(a, ring, 0);
@@ -120,6 +136,8 @@ static __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
         for (int j = 0; j < 2 && a.p.bias.data; j++)
             mk_prefetch(mk_row(&a.p.bias, expert) +
                         mk_output_of(a, j, col) * mk_size(a.p.bias.type));
+        if (MK_UNLIKELY(a.p.term.rows.data))
+            term_weights = mk_term_weights<TYPE>(a.p.term.factor, expert, mk_outputs_of(a, col), 0);
     }
     if (s.settled) wait();
     if (s.settled && expert >= 0) mk_copy_token(a, token_at, row);
@@ -134,7 +152,8 @@ static __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
         mk_await_all_but<MOST_STAGES - 1>(a.ring_stages - 1);
         if (!combines) __syncthreads();
         const float2 sums = multiply_stages<TYPE, D>(a, codes, scales, ring, token_at);
-        own.results = mk_results_of<TYPE>(a, expert, col, sums, D::SUM_FACTOR);
+        own.results = mk_results_of<TYPE>(
+            a, expert, col, complete_sums<TYPE, D>(a, expert, slot, col, sums, term_weights));
         if (!combines && threadIdx.x % MK_QUAD == 0)
             mk_store_results(a.p, slot, col, own.results.words[0]);
     }

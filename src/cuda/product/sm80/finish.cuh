@@ -4,6 +4,7 @@
 
 #include "cuda/product/epilogue.cuh"
 #include "cuda/product/sm80/tiles.cuh"
+#include "cuda/product/term.cuh"
 
 MK_INLINE constexpr int mk_sums_end(int lines, int cols) {
     return MK_TABLE_BYTES + lines * (cols + 4) * 4;
@@ -22,13 +23,67 @@ template <int COLS> MK_DEVICE void mk_read_sums(int line, int col, float (&sums)
     memcpy(sums, quads, sizeof sums);
 }
 
+template <int COLS>
+MK_DEVICE int mk_output_in_tile(const mk_product &p, const mk_tile &tile, int col) {
+    constexpr int HALF = COLS / 2;
+    return mk_ups_lie_apart(p) ? tile.block * HALF + col % HALF + col / HALF * (int)p.target.cols
+                               : tile.block * COLS + col;
+}
+
+/* A warp takes 16 columns at a time, back into the form that mma.sync left them in. */
+template <int TYPE, int COLS>
+MK_DEVICE void mk_add_term_to_tile(const mk_product &p, const mk_tile &tile) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll 1
+    for (int col = threadIdx.x / 32 * 16 + lane / 4; col < COLS; col += MK_THREADS / 2) {
+        const int2 outputs = {mk_output_in_tile<COLS>(p, tile, col),
+                              mk_output_in_tile<COLS>(p, tile, col + 8)};
+#pragma unroll 1
+        for (int rank = 0; rank < p.term.factor.rank; rank += MK_RANK_STEP) {
+            const uint4 weights = mk_term_weights<TYPE>(p.term.factor, tile.expert, outputs, rank);
+#pragma unroll 2
+            for (int line = 0; line < tile.count; line += 8) {
+                float *low = mk_sum_at<COLS>(line + lane % 4 * 2, col), *high = low + COLS + 4;
+                float4 sums = {low[0], high[0], low[8], high[8]};
+                mk_mma<TYPE>(
+                    sums, weights,
+                    mk_term_rows(p.term, tile.first + min(line + lane / 4, tile.count - 1), rank));
+                low[0] = sums.x, high[0] = sums.y, low[8] = sums.z, high[8] = sums.w;
+            }
+        }
+    }
+}
+
+/* For float32 rows. A thread has a column. */
+template <int COLS> MK_DEVICE void mk_add_float_term(const mk_product &p, const mk_tile &tile) {
+    constexpr int RANKS = 8;
+    const mk_factor &f = p.term.factor;
+    const int col = threadIdx.x % COLS,
+              output = min(mk_output_in_tile<COLS>(p, tile, col), f.length - 1);
+#pragma unroll 1
+    for (int first = 0; first < f.rank; first += RANKS) {
+        float weights[RANKS];
+        mk_load_factor_values(
+            f.type,
+            [&](int i) {
+                return mk_factor_at(&f, tile.expert, min(first + i, f.rank - 1), output);
+            },
+            weights);
+#pragma unroll 2
+        for (int line = threadIdx.x / COLS; line < tile.count; line += MK_THREADS / COLS) {
+            float row[RANKS], &sum = *mk_sum_at<COLS>(line, col);
+            mk_unpack(mk_load<MK_F32, RANKS>(p.term.rows, tile.first + line, first), row);
+#pragma unroll
+            for (int i = 0; i < RANKS; i++)
+                sum = first + i < f.rank ? fmaf(weights[i], row[i], sum) : sum;
+        }
+    }
+}
+
 /* The bias of the tile's column `col`, or -0, which changes no sum. */
 template <int COLS>
 MK_DEVICE float mk_bias_in_tile(const mk_product &p, const mk_tile &tile, int col) {
-    constexpr int HALF = COLS / 2;
-    const int output = mk_ups_lie_apart(p)
-                           ? tile.block * HALF + col % HALF + col / HALF * (int)p.target.cols
-                           : tile.block * COLS + col;
+    const int output = mk_output_in_tile<COLS>(p, tile, col);
     return p.bias.data && output < p.bias.cols ? mk_get_float(&p.bias, tile.expert, output) : -0.0F;
 }
 
@@ -114,6 +169,14 @@ MK_DEVICE void mk_finish_tile(const mk_product &p, const mk_tiling &tiling, cons
             ? mk_weight_of_row(tokens, p.slot_weights, tile.first + min(own, tile.count - 1))
             : mk_bias_in_tile<COLS>(p, tile, own);
     __syncthreads();
+    if (MK_UNLIKELY(p.term.rows.data)) {
+        if constexpr (TYPE == MK_F32) {
+            mk_add_float_term<COLS>(p, tile);
+        } else {
+            mk_add_term_to_tile<TYPE, COLS>(p, tile);
+        }
+        __syncthreads();
+    }
     if (p.epilogue == MK_STORE) {
         mk_store_tile<TYPE, COLS>(p, tile);
     } else if (p.epilogue == MK_ACTIVATE) {

@@ -211,6 +211,12 @@ static __global__ void __launch_bounds__(32 * MOST_SHARERS, 2)
                     multiply<TYPE, format.value>(own, first_chunk, warp * a.ring_bytes, await_row);
         });
         if (a.sharers.top_k > 1) join_sums(a, warp, !sharer, sums);
+        if (MK_UNLIKELY(a.p.term.rows.data) && !sharer) {
+            float all[] = {sums.x, sums.y, sums.z, sums.w};
+            mk_add_term<TYPE>(a.p.term, band.expert, mk_outputs_of(a, col), first, end - first,
+                              all);
+            sums = {all[0], all[1], all[2], all[3]};
+        }
         const int row = first + threadIdx.x % MK_QUAD * 2;
 #pragma unroll 1
         for (int i = 0; !sharer && i < min(end - row, 2); i++) {

@@ -49,18 +49,18 @@ MK_DEVICE int mk_output_of(const mk_warp_lines &a, int which, int col) {
     return a.sides[which].first_output + mk_lines_before(a, a.sides[which], col);
 }
 
+MK_DEVICE int2 mk_outputs_of(const mk_warp_lines &a, int col) {
+    return {mk_output_of(a, 0, col), mk_output_of(a, 1, col)};
+}
+
 /* Of a lane's two lines; or if they are a gate and its up, in the first half. */
 template <int TYPE>
-MK_DEVICE mk_pack<TYPE, 2> mk_results_of(const mk_warp_lines &a, int expert, int col, float2 both,
-                                         float sum_factor = 1) {
+MK_DEVICE mk_pack<TYPE, 2> mk_results_of(const mk_warp_lines &a, int expert, int col, float2 both) {
     const mk_product &p = a.p;
     float sums[2] = {both.x, both.y};
 #pragma unroll
     for (int j = 0; j < 2; j++)
-        sums[j] =
-            sums[j] *
-                (sum_factor == 1 ? 1 : sum_factor * mk_global_scale(&a.sides[j].weights, expert)) +
-            (p.bias.data ? mk_get_float(&p.bias, expert, mk_output_of(a, j, col)) : -0.0F);
+        sums[j] += p.bias.data ? mk_get_float(&p.bias, expert, mk_output_of(a, j, col)) : -0.0F;
     if (p.epilogue == MK_ACTIVATE) {
         float gates[2];
         mk_unpack(mk_make_pack<TYPE, 2>(sums), gates);

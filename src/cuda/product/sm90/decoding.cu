@@ -40,7 +40,7 @@ struct launch_args : mk_tiled_product {
     int depth, pitch, codes_bytes, slice_bytes; /* of a stage */
     int group_shift, table_inputs;
     int width_step;
-    bool adjusts_sums;     /* by a bias or a factor */
+    bool adjusts_sums;     /* by a factor, a term or a bias */
     int scale_offsets[16]; /* from a stage's first scale to that of each 16 inputs */
 };
 
@@ -312,7 +312,10 @@ MK_DEVICE void multiply_tile(const launch_args &a, const mk_tile &tile, P at, pr
     if (a.adjusts_sums) {
         if (at.IS_NARROW) by = adjustment_of(a, tile, half);
 #pragma unroll
-        for (int i = 0; i < N / 2; i++) sums[i] = sums[i] * by.factor + by.biases[i / 2 % 2];
+        for (int i = 0; i < N / 2; i++) sums[i] *= by.factor;
+        mk_add_tile_term<TYPE>(a, tile, half, sums);
+#pragma unroll
+        for (int i = 0; i < N / 2; i++) sums[i] += by.biases[i / 2 % 2];
     }
     mk_await_phase(at.results_empty(), done.results_parity);
 #pragma unroll
@@ -328,6 +331,7 @@ MK_DEVICE void multiply_tiles(const launch_args &a, P at, int half) {
         const mk_tile tile = mk_own_tile(shared_tile, at);
         const adjustment by =
             !at.IS_NARROW && a.adjusts_sums ? adjustment_of(a, tile, half) : adjustment{};
+        mk_prefetch_tile_term(a, tile, half);
         const int width = (tile.count + a.width_step - 1) & -a.width_step;
         switch (at.IS_NARROW && half >= a.panels ? 0 : width / MK_RUN_STEP) {
         case 0:
@@ -440,7 +444,7 @@ template <int TYPE, int LIMIT> static void launch(mk_call *call, const mk_produc
     }
     a.width_step = step;
     a.sum_factor = mk_sum_factor(decoder);
-    a.adjusts_sums = p.bias.data || a.sum_factor != 1;
+    a.adjusts_sums = p.bias.data || p.term.rows.data || a.sum_factor != 1;
     a.group_shift = (int)mk_min(p.weights.group_shift, 24); /* no line is longer */
     a.table_inputs = MK_TABLE_GROUPS << a.group_shift;
     for (int i = 0; i < 16; i++)

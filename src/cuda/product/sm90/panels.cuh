@@ -73,6 +73,7 @@ MK_DEVICE float mk_multiply_tile(const mk_tiled_product &a, const mk_tile &tile,
     } else {
         mk_multiply_stages<TYPE, FORM, N>(at, c, results, half, a.steps, sums);
     }
+    mk_add_tile_term<TYPE>(a, tile, half, sums);
     if (a.p.bias.data) {
 #pragma unroll
         for (int i = 0; i < N / 2; i++) sums[i] += biases[i / 2 % 2];
@@ -96,6 +97,7 @@ MK_DEVICE void mk_multiply_panels(const mk_tiled_product &a, P at, int half) {
 #pragma unroll
         for (int i = 0; bias.data && i < 2; i++)
             biases[i] = mk_get_float(&bias, tile.expert, min(output + 8 * i, (int)bias.cols - 1));
+        mk_prefetch_tile_term(a, tile, half);
         switch ((rows + MK_RUN_STEP - 1) / MK_RUN_STEP) {
 #define CASE(n)                                                                                    \
     case n / MK_RUN_STEP:                                                                          \

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/product/sm90/pipeline.cuh"
+#include "cuda/product/term.cuh"
 
 enum { MK_RUN_STEP = 16, MK_BOX_ROWS = 32 };
 
@@ -58,6 +59,23 @@ MK_DEVICE int mk_first_output(const mk_tiled_product &a, int block, int half) {
 
 /* A consumer's lane has this line of its 64, and the eighth after it. */
 MK_DEVICE int mk_lane_output() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4; }
+
+/* A consumer calls the first as its tile begins, and the second on the sums, once those are scaled.
+ */
+MK_DEVICE void mk_prefetch_tile_term(const mk_tiled_product &a, const mk_tile &tile, int half) {
+    if (MK_UNLIKELY(a.p.term.rows.data))
+        mk_prefetch_term(a.p.term, tile.expert,
+                         mk_first_output(a, tile.block, half) + mk_lane_output(), tile.first,
+                         tile.count);
+}
+
+template <int TYPE, int COUNT>
+MK_DEVICE void mk_add_tile_term(const mk_tiled_product &a, const mk_tile &tile, int half,
+                                float (&sums)[COUNT]) {
+    if (!MK_UNLIKELY(a.p.term.rows.data)) return;
+    const int output = mk_first_output(a, tile.block, half) + mk_lane_output();
+    mk_add_term<TYPE>(a.p.term, tile.expert, {output, output + 8}, tile.first, tile.count, sums);
+}
 
 MK_DEVICE bool mk_has_ups_in_more(const mk_product &p) {
     return p.more.data && p.epilogue == MK_ACTIVATE;

@@ -1,0 +1,33 @@
+/* The steps that bring an adapter's factors to a product's low-rank term. */
+#ifndef MK_CORE_FACTORS_H
+#define MK_CORE_FACTORS_H
+
+#include "core/product.h"
+
+/* to = from times its scale, rounded, for the experts that have rows in the piece. */
+struct mk_staging {
+    mk_groups *groups;
+    mk_factor from, to; /* the latter has the rows' type, and contiguous, aligned lines */
+    bool is_projected;  /* else it is a term's */
+};
+
+/* target[r] = the source's row r times its expert's factor, which is rounded as by staging. The
+ * target becomes a term's rows. Its bits do not depend on the other rows, if that is asked. */
+struct mk_projection {
+    mk_groups *groups;
+    mk_rows source;
+    mk_factor factor;
+    mk_matrix target;
+};
+
+MK_INLINE char *mk_factor_at(const mk_factor *f, int64_t expert, int64_t rank, int64_t index) {
+    return f->data + expert * f->expert_stride + rank * f->rank_stride + index * f->stride;
+}
+
+/* Staging moves squares, of which one side runs along a factor's length. The other runs along its
+ * ranks or, where those are the closer neighbours, its experts. PEFT stores B that way. */
+MK_INLINE bool mk_is_staged_across_experts(const mk_staging *s) {
+    return s->groups->experts > 1 && s->from.expert_stride == mk_size(s->from.type);
+}
+
+#endif

@@ -1,0 +1,83 @@
+/* A product's low-rank term for 16-bit rows, as further steps of mma.sync on a warp's sums. Those
+ * lie alike after mma.sync and after wgmma: a lane has two outputs, and of each eight rows the pair
+ * lane % 4. So all main loops share this, and give the same bits.
+ *
+ * Of a step's 16 ranks a lane has four neighbours, in both operands. */
+#pragma once
+
+#include "core/factors.h"
+#include "cuda/packs.cuh"
+#include "cuda/product/mma.cuh"
+
+MK_DEVICE int mk_own_rank(int first_rank) { return first_rank + threadIdx.x % 4 * 4; }
+
+/* Values 0 to 3 are of the first output. Outputs past the last repeat it. */
+MK_DEVICE const char *mk_term_value_at(const mk_factor &f, int expert, int2 outputs, int first_rank,
+                                       int i) {
+    return mk_factor_at(&f, expert, min(mk_own_rank(first_rank) + i % 4, f.rank - 1),
+                        min(i < 4 ? outputs.x : outputs.y, f.length - 1));
+}
+
+/* All loads go out before any is used. */
+template <int COUNT, typename Address>
+MK_DEVICE void mk_load_factor_values(mk_type type, Address address, float (&values)[COUNT]) {
+    uint32_t bits[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+        const char *at = address(i);
+        __builtin_assume(__isGlobal(at));
+        bits[i] = type == MK_F32 ? *(const uint32_t *)at : *(const uint16_t *)at;
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        values[i] = type == MK_F16 ? mk_from_f16((uint16_t)bits[i])
+                                   : mk_from_bits(bits[i] << (type == MK_F32 ? 0 : 16));
+}
+
+template <int TYPE>
+MK_DEVICE uint4 mk_term_weights(const mk_factor &f, int expert, int2 outputs, int first_rank) {
+    float v[8];
+    mk_load_factor_values(
+        f.type, [&](int i) { return mk_term_value_at(f, expert, outputs, first_rank, i); }, v);
+#pragma unroll
+    for (int i = 0; i < 8; i++) v[i] = mk_own_rank(first_rank) + i % 4 < f.rank ? v[i] : 0;
+    return {mk_round_pair<TYPE>(v[0], v[1]), mk_round_pair<TYPE>(v[4], v[5]),
+            mk_round_pair<TYPE>(v[2], v[3]), mk_round_pair<TYPE>(v[6], v[7])};
+}
+
+MK_DEVICE uint2 mk_term_rows(const mk_term &t, int row, int first_rank) {
+    const uint2 *at = (const uint2 *)mk_pack_at<MK_BF16, 4>(t.rows, row, mk_own_rank(first_rank));
+    __builtin_assume(__isGlobal(at));
+    return *at;
+}
+
+/* For a tile that begins, and will add its term when it ends. A warp has 16 neighbouring outputs,
+ * so a lane for each rank finds them in one line if those are contiguous. */
+MK_DEVICE void mk_prefetch_term(const mk_term &t, int expert, int output, int first_row, int rows) {
+    const auto prefetch = [](const char *at) {
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
+    };
+#pragma unroll 1
+    for (int rank = 0; rank < t.factor.rank; rank += MK_RANK_STEP) {
+        prefetch(
+            mk_term_value_at(t.factor, expert, {output, output + 8}, rank, threadIdx.x / 4 % 8));
+        prefetch(mk_row(&t.rows, first_row + min((int)threadIdx.x, rows - 1)) + 2 * rank);
+    }
+}
+
+/* The sums are of COUNT * 2 rows. Those past the last of `rows` repeat it. */
+template <int TYPE, int COUNT>
+MK_DEVICE void mk_add_term(const mk_term &t, int expert, int2 outputs, int first_row, int rows,
+                           float (&sums)[COUNT], int first_rank = 0) {
+    const int own = first_row + threadIdx.x % 32 / 4, last = first_row + rows - 1;
+#pragma unroll 1
+    for (int rank = first_rank; rank < t.factor.rank; rank += MK_RANK_STEP) {
+        const uint4 weights = mk_term_weights<TYPE>(t.factor, expert, outputs, rank);
+#pragma unroll
+        for (int i = 0; i < COUNT; i += 4) {
+            float4 s = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+            mk_mma<TYPE>(s, weights, mk_term_rows(t, min(own + 2 * i, last), rank));
+            sums[i] = s.x, sums[i + 1] = s.y, sums[i + 2] = s.z, sums[i + 3] = s.w;
+        }
+    }
+}
