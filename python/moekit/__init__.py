@@ -28,7 +28,7 @@ from moekit._ops.layer import layer
 from moekit._ops.routing import Plan, plan, route, route_backward
 from moekit._ops.rows import combine, combine_backward, permute, route_permute
 from moekit._ops.weights import QuantizedWeights, quantize_weights
-from moekit._transformers.api import describe, patch, record, replay, unpatch
+from moekit._transformers.api import describe, merge_packed, patch, record, replay, unpatch
 from moekit._transformers.registration import register_once_imported as _register_once_imported
 
 if hasattr(getattr(sys.modules.get("torch"), "Tensor", None), "__dlpack_c_exchange_api__"):
@@ -57,6 +57,7 @@ __all__ = [
     "grouped_mm",
     "layer",
     "load",
+    "merge_packed",
     "patch",
     "permute",
     "place_experts",

@@ -176,12 +176,50 @@ void use_one_thread(bool wanted);
 /* Checks the GPU's main loops since the last check. */
 void expect_kernels(const problem *p, const style *s, bool backward, bool has_rows);
 
+/* adapters.c */
+typedef struct {
+    array *values;
+    moekit_tensor *tensor;
+    const int *order; /* of the dimensions in memory */
+    int64_t step;     /* along the last of those */
+    bool is_second;
+} factor;
+
+typedef struct {
+    int64_t rank; /* 0 if it is absent */
+    factor a, b;
+    moekit_lora *given;
+} adapter;
+
+/* One expert's factor, as [length, rank] with the scale and as [rank, length] without. */
+typedef struct {
+    double *projecting, *expanding;
+    estimates projection, gradient;
+} factor_walk;
+
+typedef struct {
+    const adapter *adapter;
+    type element;
+    factor_walk a, b;
+} adapter_walk;
+
+extern bool adapts_next_layer;
+adapter random_adapter(const problem *p, const style *s, int64_t outputs, int64_t inputs);
+matrices factor_gradient(const adapter *l, bool of_second, layout arrangement);
+/* These do nothing for an adapter that is absent. */
+adapter_walk begin_adapter(const adapter *l, type element);
+void enter_adapter(const adapter_walk *w, int64_t expert);
+void add_term(const adapter_walk *w, bool backward, estimates out, estimates in);
+void add_factor_gradients(const adapter_walk *w, estimates inputs, estimates incoming);
+void expect_factor_gradients(const adapter_walk *w, int64_t expert, const matrices gradients[2]);
+
 /* layers.c: a random layer, and calls of it. */
 typedef struct {
     problem problem;
     style style;
     moekit_activate_options activation;
     matrices gate_up, up, down;
+    adapter gate_up_lora, down_lora;
     array *gate_up_bias, *down_bias;
     array *x, *grad_y, *offsets;
     fp8 coded_x; /* optional: given in place of grouped rows x */
@@ -197,7 +235,7 @@ typedef struct {
 
 typedef struct {
     array *x, *weights, *gate_up_bias, *down_bias;
-    matrices gate_up, up, down;
+    matrices gate_up, up, down, gate_up_lora[2], down_lora[2];
 } layer_gradients;
 
 /* How to call. */

@@ -14,6 +14,7 @@ typedef struct {
     member *members;
     double *first_by_output, *first_by_input, *down_by_output, *down_by_input;
     estimates x, preactivation, activated, result;
+    adapter_walk first_lora, down_lora;
 } walk;
 
 static walk begin_walk(const layer *l, bool backward) {
@@ -28,6 +29,8 @@ static walk begin_walk(const layer *l, bool backward) {
     w.preactivation = zeros(l->outputs);
     w.activated = zeros(w.width);
     w.result = zeros(w.hidden);
+    w.first_lora = begin_adapter(&l->gate_up_lora, l->x->type);
+    w.down_lora = begin_adapter(&l->down_lora, l->x->type);
     return w;
 }
 
@@ -46,6 +49,8 @@ static void enter_expert(walk *w, int64_t expert) {
         for (int64_t row = first_row_of(l->offsets, expert, l->rows); row < w->end_row; row++)
             w->members[w->count++] = (member){row, 0, row, 1};
     }
+    enter_adapter(&w->first_lora, expert);
+    enter_adapter(&w->down_lora, expert);
     if (!w->count) return;
     decode_expert(&l->gate_up, &l->style, w->backward, expert, w->first_by_output,
                   w->first_by_input, l->outputs);
@@ -161,12 +166,14 @@ void check_forward(const layer *l, const layer_outputs *outputs, int count) {
             read_exact(l->gate_up_bias, expert, w.preactivation);
             add_rounding(F32, w.preactivation);
             add_product(w.preactivation, w.x, w.first_by_input);
+            add_term(&w.first_lora, false, w.preactivation, w.x);
             FOR(run, count) EXPECT_ROW(outputs[run].preactivation, m->row, w.preactivation);
             if (in_fp8) read_exact(outputs->preactivation, m->row, w.preactivation);
             activate(&w);
             in_fp8 ? round_to_fp8(w.activated) : add_rounding(l->x->type, w.activated);
             read_exact(l->down_bias, expert, w.result);
             add_product(w.result, w.activated, w.down_by_input);
+            add_term(&w.down_lora, false, w.result, w.activated);
             add_to_token(&w, y, m, l->weights_on_input ? 1 : m->weight, 0);
         }
     }
@@ -224,11 +231,13 @@ static void add_member(const walk *w, const sums *s, int64_t expert, const membe
     read_exact(l->grad_y, m->token, s->grad_y);
     clear(s->grad_activated);
     add_product(s->grad_activated, s->grad_y, w->down_by_output);
+    add_term(&w->down_lora, true, s->grad_activated, s->grad_y);
     add_rounding(element, s->grad_activated);
     differentiate(w, s, weight);
 
     clear(w->result);
     add_product(w->result, s->grad_preactivation, w->first_by_output);
+    add_term(&w->first_lora, true, w->result, s->grad_preactivation);
     add_to_token(w, s->x, m, l->weights_on_input ? m->weight : 1, s->token_rounding);
     if (l->weights_on_input) {
         read_exact(l->x, m->token, w->x);
@@ -248,6 +257,8 @@ static void add_member(const walk *w, const sums *s, int64_t expert, const membe
     if (!is_packed(&l->down)) add_outer(s->down, s->grad_y, w->activated, s->expert_rounding);
     if (!is_packed(&l->gate_up))
         add_outer(s->gate_up, w->x, s->grad_preactivation, s->expert_rounding);
+    add_factor_gradients(&w->down_lora, w->activated, s->grad_y);
+    add_factor_gradients(&w->first_lora, w->x, s->grad_preactivation);
     add_scaled(s->down_bias, weight, s->grad_y, 0);
     add_scaled(s->gate_up_bias, 1, s->grad_preactivation, 0);
 }
@@ -256,6 +267,8 @@ static void expect_expert(const walk *w, const sums *s, int64_t expert, const la
     expect_gradient(&g->gate_up, expert, s->gate_up, true, 0, "gradients.gate_up");
     expect_gradient(&g->up, expert, s->gate_up, true, w->width, "gradients.up");
     expect_gradient(&g->down, expert, s->down, false, 0, "gradients.down");
+    expect_factor_gradients(&w->first_lora, expert, g->gate_up_lora);
+    expect_factor_gradients(&w->down_lora, expert, g->down_lora);
     EXPECT_ROW(g->gate_up_bias, expert, s->gate_up_bias);
     EXPECT_ROW(g->down_bias, expert, s->down_bias);
 }

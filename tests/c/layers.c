@@ -98,6 +98,10 @@ static void draw_experts(layer *l, int variation) {
     l->down = random_matrices(&s, weights_type(&s), p->experts, p->inputs, p->outputs);
     l->gate_up_bias = random_bias(p, l->outputs);
     l->down_bias = random_bias(p, p->inputs);
+    const int64_t adapted = adapts_next_layer ? PICK(1, 2, 3, 3, 3) : 0;
+    adapts_next_layer = false;
+    if (adapted & 1) l->gate_up_lora = random_adapter(p, &s, l->outputs, p->inputs);
+    if (adapted & 2) l->down_lora = random_adapter(p, &s, p->inputs, p->outputs);
 }
 
 /* A token that would bring an expert a row that is not finite brings nothing to the others. */
@@ -160,7 +164,9 @@ static moekit_ffn_options options_of(const layer *l, const array *preactivation)
                                 .up_quantization = quantization_of(&l->up),
                                 .down_quantization = quantization_of(&l->down),
                                 .row_scales = tensor(l->coded_x.scales),
-                                .quantize_tokens = l->problem.quantizes};
+                                .quantize_tokens = l->problem.quantizes,
+                                .gate_up_lora = l->gate_up_lora.given,
+                                .down_lora = l->down_lora.given};
 }
 
 static const array *given_x(const layer *l) { return l->coded_x.codes ? l->coded_x.codes : l->x; }
@@ -210,6 +216,12 @@ static style style_of_forward(const layer *l, unsigned how) {
     return s;
 }
 
+/* An adapter keeps a product off a router's kernels, and for float32 rows adds products. */
+static bool has_usual_products(const layer *l) {
+    const bool is_adapted = l->gate_up_lora.rank || l->down_lora.rank;
+    return l->rows > 0 && !(is_adapted && (l->problem.without_offsets || l->x->type == F32));
+}
+
 layer_outputs run_forward(const layer *l, unsigned how) {
     const style *s = &l->style;
     const array *x = given_x(l);
@@ -232,7 +244,7 @@ layer_outputs run_forward(const layer *l, unsigned how) {
         RUN(forward(l, x, &options, out.y));
     }
     const style ran = style_of_forward(l, how);
-    expect_kernels(&l->problem, &ran, false, l->rows > 0);
+    expect_kernels(&l->problem, &ran, false, has_usual_products(l));
     return out;
 }
 
@@ -246,7 +258,11 @@ static moekit_status backward(const layer *l, const moekit_ffn_options *options,
                                             .up = as_given(&g->up),
                                             .down = as_given(&g->down),
                                             .gate_up_bias = tensor(g->gate_up_bias),
-                                            .down_bias = tensor(g->down_bias)};
+                                            .down_bias = tensor(g->down_bias),
+                                            .gate_up_a = as_given(&g->gate_up_lora[0]),
+                                            .gate_up_b = as_given(&g->gate_up_lora[1]),
+                                            .down_a = as_given(&g->down_lora[0]),
+                                            .down_b = as_given(&g->down_lora[1])};
     return l->ids ? moekit_expert_ffn_backward(tensor(l->grad_y), tensor(l->x), tensor(l->ids),
                                                tensor(l->weights), gate_up, down, options,
                                                &gradients, &context)
@@ -267,6 +283,12 @@ layer_gradients run_backward(const layer *l, const array *preactivation, unsigne
     if (wanted & 16) g.down = gradient_of(&l->down, arrangement);
     if (wanted & 32) g.gate_up_bias = output(F32, experts, l->outputs, arrangement);
     if (wanted & 64) g.down_bias = output(F32, experts, l->x->cols, arrangement);
+    FOR(i, 2) {
+        if (l->gate_up_lora.rank && (wanted == 127 || chance(3)))
+            g.gate_up_lora[i] = factor_gradient(&l->gate_up_lora, i, arrangement);
+        if (l->down_lora.rank && (wanted == 127 || chance(3)))
+            g.down_lora[i] = factor_gradient(&l->down_lora, i, arrangement);
+    }
     const moekit_ffn_options options = options_of(l, preactivation);
     give_layer_workspace(l, &options, MOEKIT_BACKWARD, how);
     if (how & CAPTURED) {
@@ -274,6 +296,6 @@ layer_gradients run_backward(const layer *l, const array *preactivation, unsigne
     } else {
         RUN(backward(l, &options, &g));
     }
-    expect_kernels(&l->problem, &l->style, true, l->rows > 0 && g.x);
+    expect_kernels(&l->problem, &l->style, true, has_usual_products(l) && g.x);
     return g;
 }

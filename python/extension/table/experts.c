@@ -54,6 +54,12 @@ enum { OPERAND = DIFFERENTIABLE | AUTOCAST };
 #define ROW_SCALES TENSOR("row_scales", scales, .flags = LATER | OPTIONAL, .label = "rows' scales")
 #define RESULT_TYPE DTYPE("dtype", dtype, .flags = LATER | OPTIONAL, .choices = FLOATS)
 #define ROUNDING(options) FLAG("quantize_tokens", options.quantize_tokens, .flags = LATER)
+#define FACTOR(name, letter, field) \
+    TENSOR(name "_" #letter, field.letter, .flags = LATER | OPTIONAL | DIFFERENTIABLE | STACK, \
+           .label = name "_lora's " #letter)
+#define ADAPTER(name, field) \
+    FACTOR(name, a, field), FACTOR(name, b, field), \
+    REAL(name "_lora_scale", field.scale, .flags = LATER | OPTIONAL, .label = name "_lora's scale")
 // NOLINTEND(bugprone-macro-parentheses)
 /* A backward operation has an output for each of its `needs_` flags that is set, in their order. */
 #define NEEDS_OF_EXPERTS \
@@ -62,6 +68,11 @@ enum { OPERAND = DIFFERENTIABLE | AUTOCAST };
     FLAG("needs_down", needs.down), \
     FLAG("needs_gate_up_bias", needs.gate_up_bias), \
     FLAG("needs_down_bias", needs.down_bias)
+#define NEEDS_OF_FACTORS \
+    FLAG("needs_gate_up_a", needs.factors[0], .flags = LATER), \
+    FLAG("needs_gate_up_b", needs.factors[1], .flags = LATER), \
+    FLAG("needs_down_a", needs.factors[2], .flags = LATER), \
+    FLAG("needs_down_b", needs.factors[3], .flags = LATER)
 // clang-format on
 
 static size outputs_of(call *c, const arguments *a, const moekit_tensor *matrices,
@@ -166,6 +177,20 @@ static void ffn_backward_outputs(call *c, arguments *a) {
     if (a->needs.down) add_stack(c, &grads->down, a->down, is_turned(a->down));
     if (a->needs.gate_up_bias) add_sums(c, &grads->gate_up_bias, a->ffn.gate_up_bias);
     if (a->needs.down_bias) add_sums(c, &grads->down_bias, a->ffn.down_bias);
+    const moekit_tensor *factors[] = {a->gate_up_lora.a, a->gate_up_lora.b, a->down_lora.a,
+                                      a->down_lora.b},
+                        **fields[] = {&grads->gate_up_a, &grads->gate_up_b, &grads->down_a,
+                                      &grads->down_b};
+    /* Sums are made fastest along a factor's length, which is b's last dimension but one. */
+    for (int i = 0; i < 4; i++) {
+        if (a->needs.factors[i] && factors[i] && is_stack(c, factors[i]))
+            add_output(c, fields[i], like(factors[i]), FLOAT32)->layout =
+                i % 2 ? TURNED : ROW_MAJOR;
+    }
+}
+
+static const moekit_lora *if_adapted(const moekit_lora *lora) {
+    return lora->a || lora->b ? lora : NULL;
 }
 
 static const moekit_ffn_options *ffn_options(arguments *a) {
@@ -174,6 +199,8 @@ static const moekit_ffn_options *ffn_options(arguments *a) {
     a->ffn.up_quantization = if_given(&a->of_up);
     a->ffn.down_quantization = if_given(&a->of_down);
     a->ffn.row_scales = a->scales;
+    a->ffn.gate_up_lora = if_adapted(&a->gate_up_lora);
+    a->ffn.down_lora = if_adapted(&a->down_lora);
     return &a->ffn;
 }
 
@@ -257,7 +284,8 @@ static moekit_status group_ffn_backward(arguments *a, const moekit_context *cont
 // clang-format off
 /* A new option of the experts goes at the end of these, and so reaches every row that has them. */
 #define NEWER_OPTIONS \
-    UP_LIMIT, HALVES("gate_up", quantization), HALVES("down", of_down), HALVES("up", of_up)
+    UP_LIMIT, HALVES("gate_up", quantization), HALVES("down", of_down), HALVES("up", of_up), \
+    ADAPTER("gate_up", gate_up_lora), ADAPTER("down", down_lora)
 #define NEWER_PRODUCT_OPTIONS HALVES("matrices", quantization)
 #define FFN_FORWARD SLOTS, AFTER_SLOTS
 #define AFTER_SLOTS \
@@ -269,7 +297,7 @@ static moekit_status group_ffn_backward(arguments *a, const moekit_context *cont
     FLAG("needs_x", needs.x), \
     FLAG("needs_weights", needs.weights), \
     NEEDS_OF_EXPERTS, SLOTS, EXPERTS, FORM, UPS, SLOT_OPTIONS, INVARIANCE, EXPERT_FORMATS, \
-    NEWER_OPTIONS
+    NEWER_OPTIONS, NEEDS_OF_FACTORS
 #define IN_A_GROUP \
     INTEGER("pieces", ep_ffn.pieces, .flags = LATER | OPTIONAL), \
     CHOICE("scale_format", scale_format, .flags = LATER | OPTIONAL, .choices = SCALE_FORMATS), \
@@ -311,7 +339,7 @@ const operation EXPERT_OPERATIONS[] = {
         GRAD_Y, PREACTIVATION,
         FLAG("needs_rows", needs.x),
         NEEDS_OF_EXPERTS, GROUPED_ROWS, EXPERTS, FORM, UPS, INVARIANCE, EXPERT_FORMATS, ROW_SCALES,
-        NEWER_OPTIONS),
+        NEWER_OPTIONS, NEEDS_OF_FACTORS),
      ffn_backward_outputs, .run = experts_backward, ffn_workspace},
     {0}};
 // clang-format on

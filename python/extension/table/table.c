@@ -48,11 +48,18 @@ const operation *operation_at(int index) {
 #define SIZED(field) .field.size = sizeof((arguments *)0)->field
 
 void begin_call(call *c, const operation *row) {
-    static const arguments DEFAULTS = {
-        SIZED(route),    SIZED(planning),     SIZED(plan),    SIZED(permute),  SIZED(combine),
-        SIZED(quantize), SIZED(activate),     SIZED(product), SIZED(ffn),      SIZED(gradients),
-        SIZED(loss),     SIZED(drop),         SIZED(handle),  SIZED(dispatch), SIZED(ep_combine),
-        SIZED(ep_ffn),   SIZED(quantization), SIZED(of_up),   SIZED(of_down)};
+    static const arguments DEFAULTS = {SIZED(route),        SIZED(planning),
+                                       SIZED(plan),         SIZED(permute),
+                                       SIZED(combine),      SIZED(quantize),
+                                       SIZED(activate),     SIZED(product),
+                                       SIZED(ffn),          SIZED(gradients),
+                                       SIZED(loss),         SIZED(drop),
+                                       SIZED(handle),       SIZED(dispatch),
+                                       SIZED(ep_combine),   SIZED(ep_ffn),
+                                       SIZED(quantization), SIZED(of_up),
+                                       SIZED(of_down),      SIZED(gate_up_lora),
+                                       SIZED(down_lora),    .gate_up_lora.scale = 1,
+                                       .down_lora.scale = 1};
     c->operation = row;
     c->arguments = DEFAULTS;
     c->operand_count = c->output_count = c->symbol_count = 0;
@@ -70,12 +77,12 @@ void set_word(call *c, int index, int64_t word) {
     const parameter *p = &c->operation->parameters[index];
     c->words[index] = word;
     if (p->type == IS_TENSOR || (word == ABSENT && (p->flags & (OPTIONAL | LATER)))) return;
-    if (p->type == IS_REAL || p->type == IS_NONZERO) {
+    if ((p->type == IS_REAL || p->type == IS_NONZERO) && p->bytes == sizeof(float)) {
         double real = 0;
         memcpy(&real, &word, sizeof real);
         *(float *)field_at(c, index) = (float)real;
     } else if (p->bytes == sizeof(int64_t)) {
-        *(int64_t *)field_at(c, index) = word;
+        memcpy(field_at(c, index), &word, sizeof word);
     } else {
         *(int32_t *)field_at(c, index) = (int32_t)word;
     }

@@ -27,7 +27,7 @@ typedef struct {
     int32_t normalize, group_score, scale_format, column_major, dtype, mask_dtype, per_sequence,
         keeps_preactivation, transpose_scales, whole, has_zero_points, returns_routing;
     struct {
-        int32_t x, weights, gate_up, up, down, gate_up_bias, down_bias, matrices, bias;
+        int32_t x, weights, gate_up, up, down, gate_up_bias, down_bias, matrices, bias, factors[4];
     } needs;
     float rate;
     moekit_route_options route;
@@ -40,6 +40,7 @@ typedef struct {
     moekit_quantization quantization, of_up, of_down; /* the first is gate_up's too */
     moekit_grouped_mm_options product;
     moekit_ffn_options ffn;
+    moekit_lora gate_up_lora, down_lora;
     moekit_ffn_gradients gradients;
     moekit_layer_options layer;
     moekit_loss_options loss;

@@ -7,7 +7,7 @@ from typing import Any
 from moekit._core.types import Array, Rows, dtype_name, split_rows
 from moekit._ops.activation import Activation
 from moekit._ops.dispatch import defaults_of, run
-from moekit._ops.weights import Matrices, spell_out
+from moekit._ops.weights import Lora, Matrices, spell_out
 
 
 def grouped_mm(
@@ -58,6 +58,8 @@ def experts(
     out: Array | None = None,
     quantize_tokens: bool = False,
     dtype: Any = None,
+    gate_up_lora: Lora | None = None,
+    down_lora: Lora | None = None,
 ) -> Array:
     """Runs `rows` [R, H], as from `permute` or `dispatch`, through their experts.
 
@@ -76,6 +78,7 @@ def experts(
         "activation": activation, "interleaved": interleaved,
         "limit": limit, "up_limit": up_limit, "alpha": alpha, "up_offset": up_offset,
         "batch_invariant": batch_invariant, "quantize_tokens": quantize_tokens,
+        "gate_up_lora": gate_up_lora, "down_lora": down_lora,
     }  # fmt: skip
     return run("experts", spell_out(arguments), None if out is None else (out,))[0]
 
@@ -103,6 +106,8 @@ def expert_ffn(
     weights_on_input: bool = False,
     batch_invariant: bool = False,
     quantize_tokens: bool = False,
+    gate_up_lora: Lora | None = None,
+    down_lora: Lora | None = None,
 ) -> Array:
     """Runs each token of `x` [..., H] through its experts `ids` [..., k], and sums with `weights`.
 
@@ -116,6 +121,10 @@ def expert_ffn(
     left out if that is -1. With `weights_on_input`, a weight multiplies its token, not its result.
     With `batch_invariant`, a token's result has the same bits alone and among any others.
     `quantize_tokens` allows products with quantised weights to round their inputs to 8 bits.
+
+    `gate_up_lora` and `down_lora` are adapters (a, b, scale), with a [E, r, K] and b [E, N, r] for
+    a product of N outputs and K inputs, which then gains scale * b a x. They may have any float
+    type and any strides. Given `up`, the first has the gates' outputs and then the ups'.
     """
     arguments = {
         "x": x, "ids": ids, "weights": weights, "shared": shared,
@@ -125,6 +134,7 @@ def expert_ffn(
         "activation": activation, "interleaved": interleaved,
         "limit": limit, "up_limit": up_limit, "alpha": alpha, "up_offset": up_offset,
         "batch_invariant": batch_invariant, "quantize_tokens": quantize_tokens,
+        "gate_up_lora": gate_up_lora, "down_lora": down_lora,
     }  # fmt: skip
     return run("expert_ffn", spell_out(arguments), None if out is None else (out,))[0]
 

@@ -76,10 +76,15 @@ class QuantizedWeights:
 
 lazy.STRUCTS.append(QuantizedWeights)
 
+Lora: TypeAlias = tuple[Array, Array, float]
+"""A low-rank adapter: a [E, r, K], b [E, N, r] and a scale."""
+_ADAPTER_KEYS = [(f"{m}_lora", f"{m}_a", f"{m}_b", f"{m}_lora_scale") for m in ("gate_up", "down")]
+
 
 def spell_out(arguments: Arguments) -> Arguments:
     """Operations take only arrays and scalars. So quantised matrices `m`, however they are written,
-    become the codes `m`, `m_format`, `m_scales` and so on. It changes `arguments` itself."""
+    become the codes `m`, `m_format`, `m_scales` and so on, and an adapter its three
+    parts. It changes `arguments` itself."""
     for name, keys in _KEYS:
         m = arguments.get(name)
         if m is None:
@@ -93,6 +98,15 @@ def spell_out(arguments: Arguments) -> Arguments:
             arguments[name], arguments[format], arguments[scales] = m.codes, m.format, m.scales
             arguments[global_scales], arguments[zero_points] = m.global_scales, m.zero_points
             arguments[halves] = HALVES[m.halves]
+    for name, a, b, scale in _ADAPTER_KEYS:
+        if (lora := arguments.pop(name, None)) is not None:
+            if (
+                not isinstance(lora, (tuple, list))
+                or len(lora) != 3
+                or any(p is None for p in lora)
+            ):
+                raise TypeError(f"{name}: expected (a, b, scale)")
+            arguments[a], arguments[b], arguments[scale] = lora
     return arguments
 
 

@@ -88,7 +88,9 @@ def _with_fewer_experts(
     C would refuse, or that has quantised matrices too, stays as it is."""
     ids, offsets, expert_map = (arguments.get(name) for name in ("ids", "offsets", "expert_map"))
     arrays = operation.arrays(arguments)
-    stacked = {n: a for n, a in arrays.items() if n in operation.autocast}
+    stacked = {
+        n: a for n, a in arrays.items() if n in operation.autocast or operation.parameters[n].stack
+    }
     first, _ = stacked.pop(operation.first), stacked.pop("shared", None)
     if not (
         all(isinstance(a, Tensor) and a.device == first.device for a in arrays.values())

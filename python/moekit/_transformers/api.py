@@ -34,6 +34,17 @@ def unpatch(model: Model) -> Model:
     return model
 
 
+def merge_packed(model: Any) -> tuple[Any, float]:
+    """PEFT's `merge_and_unload`, but that packed experts are rounded back to their format.
+
+    That can erase an adapter. So it returns the model, and how much of the change to the experts'
+    weights was kept: 1 - |error| / |change|, or 0 if the error is the larger.
+    """
+    from moekit._transformers.adapters import merging
+
+    return merging.merge_packed(model)
+
+
 def describe(model: Any) -> str:
     """A table of the model's MoE layers: what moekit runs in each, and why not more."""
     from moekit._transformers import description

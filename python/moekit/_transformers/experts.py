@@ -14,7 +14,7 @@ from moekit._ops.ffn import expert_ffn, grouped_mm
 from moekit._ops.routing import Plan
 from moekit._ops.routing import plan as make_plan
 from moekit._ops.rows import combine, permute
-from moekit._ops.weights import QuantizedWeights
+from moekit._ops.weights import Lora, QuantizedWeights
 from moekit._torch.autocast import is_few
 from moekit._torch.gate import autocast_dtype
 from moekit._torch.products import grouped_product
@@ -114,21 +114,40 @@ def _project_by_torch(experts: Any, form: Form, name: str, rows: Tensor, plan: P
     return result.add_(bias[plan.row_experts()])
 
 
+def _low_rank_term(form: Form, rows: Tensor, plan: Plan, lora: Lora) -> Any:
+    a, b, scale = lora
+    for factor in a * scale, b:
+        rows = grouped_mm(
+            rows, factor.to(rows.dtype), plan.offsets, batch_invariant=form.batch_invariant
+        )
+    return rows
+
+
 def _in_steps(
-    experts: Any, form: Form, x: Tensor, ids: Tensor, weights: Tensor, own_products: bool
+    experts: Any,
+    form: Form,
+    slots: tuple[Tensor, Tensor, Tensor],
+    own_products: bool,
+    lora: dict[str, Lora],
 ) -> Any:
-    project = _project if own_products else _project_by_torch
+    def project(name: str, option: str, rows: Tensor) -> Any:
+        result = (_project if own_products else _project_by_torch)(experts, form, name, rows, plan)
+        if option not in lora:
+            return result
+        return result + _low_rank_term(form, rows.to(result.dtype), plan, lora[option])
+
+    x, ids, weights = slots
     plan = make_plan(ids, experts.num_experts)
     rows = permute(x, plan)
     if form.weights_on_input:
         factors = weights.flatten()[plan.slots.clamp(min=0), None].to(rows.dtype)
         rows, weights = rows * _clear_padding(factors, plan), torch.ones_like(weights)
-    rows = project(experts, form, form.first, rows, plan)
+    rows = project(form.first, "gate_up_lora", rows)
     if form.activation is None:
         rows = _clear_padding(own_gate(experts, _clear_padding(rows, plan)), plan)
     else:
         rows = activate(rows, **form.activation)
-    rows = project(experts, form, "down_proj", rows, plan)
+    rows = project("down_proj", "down_lora", rows)
     if form.has_norm:
         rows = experts._apply_post_expert_norm(
             _clear_padding(rows, plan), plan.row_experts().clamp(min=0).long()
@@ -152,13 +171,23 @@ def whole_arguments(
     return _matrices(experts, first, weight), _matrices(experts, "down_proj", down), options
 
 
-def run(experts: Any, form: Form, tokens: Tensor, ids: Tensor, weights: Tensor) -> Any:
-    down = experts.down_proj
+def run(
+    experts: Any,
+    form: Form,
+    tokens: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    lora: dict[str, Lora] | None = None,
+) -> Any:
+    """`lora` has `expert_ffn`'s options for the adapters that PEFT has put around the experts."""
+    down, lora = experts.down_proj, lora or {}
     x = for_product(tokens, down)
     if not form.batch_invariant and cast_is_costly(x, ids.numel(), down):
         if not cast_pays(x.dtype, ids.numel(), down):
             with torch.autocast("cpu", enabled=False):
-                return run(experts, form, tokens.to(down.dtype), ids, weights).to(tokens.dtype)
+                return run(experts, form, tokens.to(down.dtype), ids, weights, lora).to(
+                    tokens.dtype
+                )
         is_huge = ids.numel() > _ROWS_WORTH_A_CAST * len(down)
         own_products = is_huge and own_products_win(x, ids.numel(), down)
     elif not (own_products := form.needs_own_products or own_products_win(x, ids.numel(), down)):
@@ -166,15 +195,21 @@ def run(experts: Any, form: Form, tokens: Tensor, ids: Tensor, weights: Tensor) 
         own_products = (
             down.dtype != x.dtype and bool(autocast_dtype(x)) and is_few(ids.numel(), down)
         )
-    if form.whole is None or not own_products:
-        y = _in_steps(experts, form, x, ids, weights, own_products)
+    if form.whole is None or not (own_products or lora):
+        y = _in_steps(experts, form, (x, ids, weights), own_products, lora)
     else:
         gate_up, down, options = whole_arguments(experts, form, down)
-        y = expert_ffn(x, ids, weights, gate_up, down, **options)
+        y = expert_ffn(x, ids, weights, gate_up, down, **options, **lora)
     return y if y.dtype == tokens.dtype else y.to(tokens.dtype)
 
 
-def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+def forward(
+    experts: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    lora: dict[str, Lora] | None = None,
+) -> Any:
     # Experts that were built outside a model, from a config that names moekit, have no settings.
     settings = settings_of(experts) or switch_on(experts)
-    return run(experts, settings.form(experts), hidden_states, top_k_index, top_k_weights)
+    return run(experts, settings.form(experts), hidden_states, top_k_index, top_k_weights, lora)

@@ -50,7 +50,7 @@ class Experts(overrides.Override):
     def run(self, stock: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 3:
             return stock(module, *args, **kwargs)
-        return experts.run(module, self.settings.form(module), *args)
+        return experts.run(module, self.settings.form(module), *args, **kwargs)
 
 
 def _known_top_k(router: Any) -> int | None:

@@ -86,6 +86,13 @@ class Packed(torch.nn.Module):
             matrices = torch.cat([matrices, self.up.weights().dequantize(dtype)], 1)
         return matrices if transposed == self.transposed else matrices.mT
 
+    def stand_in(self, dtype: torch.dtype, transposed: bool) -> Tensor:
+        """With the shape and the device of `expand`'s result, and without its memory."""
+        count, lines, length = self.shape
+        shape = count, lines * (1 if self.up is None else 2), length
+        zeros = torch.zeros((), dtype=dtype, device=self.codes.device).expand(shape)
+        return zeros if transposed == self.transposed else zeros.mT
+
     @property
     def meaning(self) -> dict[str, Any]:
         """What its bytes' shapes do not say, spelled alike for weights that decode alike."""

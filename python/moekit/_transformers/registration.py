@@ -13,7 +13,8 @@ _MODELS = "transformers.modeling_utils"
 _FOLLOWERS = {
     "torch": "moekit._transformers.routes.ids",
     _MODELS: "moekit._transformers.selection",
-    "peft.tuners.tuners_utils": "moekit._transformers.adapters",
+    "peft.tuners.tuners_utils": "moekit._transformers.adapters.injection",
+    "peft.tuners.lora.layer": "moekit._transformers.adapters.wrapper",
 }
 
 

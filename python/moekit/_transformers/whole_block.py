@@ -18,6 +18,7 @@ from torch.nn import functional
 
 from moekit._ops.layer import FEW_TOKENS, in_one_call
 from moekit._transformers import overrides
+from moekit._transformers.adapters.factors import OPTIONS, active_factors, lends
 from moekit._transformers.choice import own_products_win
 from moekit._transformers.experts import for_product, whole_arguments
 from moekit._transformers.graphs.proxies import UnsupportedError
@@ -63,10 +64,13 @@ class WholeBlock(overrides.Override):
 
     def _look(self, trace: Trace) -> _Shape:
         shape = self.shape(trace)
-        for name in shape.router, shape.experts:
-            trace.sandbox.skip(part := getattr(trace.module, name), (name,))
-            trace.guards.forward((name,), part)
         router, experts = (getattr(trace.module, name) for name in shape[:2])
+        skipped: dict[tuple[str, ...], Any] = {(shape.router,): router, (shape.experts,): experts}
+        while lends(experts):
+            skipped[(*list(skipped)[-1], "base_layer")] = experts = experts.base_layer
+        for path, part in skipped.items():
+            trace.sandbox.skip(part, path)
+            trace.guards.forward(path, part)
         if not (overrides.is_reached(router) and asks_its_config(experts)) or any(
             "forward" in vars(part) for part in (router, experts)
         ):
@@ -80,6 +84,11 @@ class WholeBlock(overrides.Override):
         if shape is None or not isbuiltin(functional.linear):
             return None
         router, experts = getattr(block, shape.router), getattr(block, shape.experts)
+        lora: dict[str, Any] = {}
+        while lends(experts):
+            if experts.disable_adapters or experts.merged or experts.parameter_name not in OPTIONS:
+                return None
+            lora, experts = lora | active_factors(experts), experts.base_layer
         override, settings = overrides.override_of(router), settings_of(experts)
         if not (isinstance(override, Router) and override.choice is None and settings):
             return None
@@ -96,7 +105,7 @@ class WholeBlock(overrides.Override):
         gate_up, down, options = whole_arguments(experts, form, down)
         weight, bias = plain.operands(router)
         inputs = x, weight, gate_up, down, plain.top_k, bias
-        results = in_one_call(*inputs, shape.returns_weights, plain.options | options)
+        results = in_one_call(*inputs, shape.returns_weights, plain.options | options | lora)
         if results is None:
             return None
         return (results[0], results[3].flatten(0, 1)) if shape.returns_weights else results[0]

@@ -101,10 +101,9 @@ MK_INLINE void finish_rows(mk_type type, const mk_product *p, const mk_tile *til
 static void add_term(const mk_product *p, const mk_tile *tile) {
     const bool has_ups = p->epilogue == MK_ACTIVATE && p->recipe.gated;
     const int64_t spread = has_ups && p->recipe.interleaved ? 2 : 1;
-    for (int part = 0; part < (has_ups && spread == 1 ? 2 : 1); part++)
-        MK_SIMD(mk_cpu_add_term)
-        (&p->term, tile, tile->sums + part * tile->second,
-         part * p->target.cols + spread * tile->first_col, spread * tile->cols);
+    for (int part = 0; part < (has_ups && spread == 1 ? 2 : 1); part++) MK_SIMD(mk_cpu_add_term)
+    (&p->term, tile, tile->sums + part * tile->second,
+     part * p->target.cols + spread * tile->first_col, spread * tile->cols);
 }
 
 void MK_SIMD(mk_cpu_epilogue)(const mk_product *product, const mk_tile *tile) {

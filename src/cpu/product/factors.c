@@ -116,7 +116,8 @@ MK_INLINE void add_products(int rows, const widened *w, int64_t first_row, int64
         vf_load(MK_F32, (char *)(corner + i / VECTORS * stride), i % VECTORS * MK_LANES);
     for (int64_t rank = 0; rank < depth; rank++) {
         MK_UNROLL for (int i = 0; i < rows * VECTORS; i++) MK_ADD_PRODUCT(
-            sums[i / VECTORS][i % VECTORS], vf_set(w->rows[(first_row + i / VECTORS) * DEPTH + rank]),
+            sums[i / VECTORS][i % VECTORS],
+            vf_set(w->rows[(first_row + i / VECTORS) * DEPTH + rank]),
             vf_load(MK_F32, (const char *)w->factor, rank * STRIP + i % VECTORS * MK_LANES));
     }
     MK_UNROLL for (int i = 0; i < rows * VECTORS; i++)

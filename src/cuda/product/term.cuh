@@ -69,14 +69,20 @@ MK_DEVICE void mk_prefetch_term(const mk_term &t, int expert, int output, int fi
 template <int TYPE, int COUNT>
 MK_DEVICE void mk_add_term(const mk_term &t, int expert, int2 outputs, int first_row, int rows,
                            float (&sums)[COUNT], int first_rank = 0) {
-    const int own = first_row + threadIdx.x % 32 / 4, last = first_row + rows - 1;
+    const char *first = mk_row(&t.rows, first_row);
+    const uint32_t stride = (uint32_t)t.rows.stride;
 #pragma unroll 1
     for (int rank = first_rank; rank < t.factor.rank; rank += MK_RANK_STEP) {
         const uint4 weights = mk_term_weights<TYPE>(t.factor, expert, outputs, rank);
+        /* Offsets that did not depend on the rank would all be kept in registers. */
+        const uint32_t last = (rows - 1) * stride + 2 * mk_own_rank(rank);
+        uint32_t at = threadIdx.x % 32 / 4 * stride + 2 * mk_own_rank(rank);
 #pragma unroll
-        for (int i = 0; i < COUNT; i += 4) {
+        for (int i = 0; i < COUNT; i += 4, at += 8 * stride) {
+            const uint2 *line = (const uint2 *)(first + (at = min(at, last)));
+            __builtin_assume(__isGlobal(line));
             float4 s = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
-            mk_mma<TYPE>(s, weights, mk_term_rows(t, min(own + 2 * i, last), rank));
+            mk_mma<TYPE>(s, weights, *line);
             sums[i] = s.x, sums[i + 1] = s.y, sums[i + 2] = s.z, sums[i + 3] = s.w;
         }
     }

@@ -1,0 +1,1 @@
+"""PEFT's LoRA on experts, as a term of their products."""
