@@ -1,16 +1,16 @@
 /* Random adapters for a layer, and their terms and gradients in float64. */
 #include "experts.h"
 
-bool adapts_next_layer;
+bool adapts_layers;
 
 /* Its three dimensions lie in memory in any order, and now and then none is contiguous. */
-static factor random_factor(const problem *p, type element, int64_t rank, int64_t length,
-                            bool is_second) {
+static drawn_factor random_factor(const problem *p, type element, int64_t rank, int64_t length,
+                                  bool is_second) {
     static const int ORDERS[][3] = {{0, 1, 2}, {0, 2, 1}, {1, 2, 0}, {1, 0, 2}, {2, 0, 1}};
     const int *order = ORDERS[chance(2) ? 2 * is_second : below(LENGTH(ORDERS))];
     const int64_t shape[] = {p->experts, is_second ? length : rank, is_second ? rank : length},
                   step = chance(8) ? 2 : 1;
-    factor f = {.is_second = is_second, .step = step, .order = order};
+    drawn_factor f = {.is_second = is_second, .step = step, .order = order};
     f.values = coarse_noise(element, shape[order[0]] * shape[order[1]], step * shape[order[2]],
                             p->tidy ? TIGHT : any_layout(), 1 / sqrt((double)shape[2]));
     int64_t *sizes = scratch(6, sizeof *sizes);
@@ -38,15 +38,15 @@ adapter random_adapter(const problem *p, const style *s, int64_t outputs, int64_
     return l;
 }
 
-static int64_t length_of(const factor *f) { return f->tensor->shape[f->is_second ? 1 : 2]; }
+static int64_t length_of(const drawn_factor *f) { return f->tensor->shape[f->is_second ? 1 : 2]; }
 
-static double value_of(const factor *f, int64_t expert, int64_t rank, int64_t index) {
+static double value_of(const drawn_factor *f, int64_t expert, int64_t rank, int64_t index) {
     const int64_t at[] = {expert, f->is_second ? index : rank, f->is_second ? rank : index};
     return get(f->values, at[f->order[0]] * f->tensor->shape[f->order[1]] + at[f->order[1]],
                f->step * at[f->order[2]]);
 }
 
-static factor_walk begin_factor(const factor *f, int64_t rank) {
+static factor_walk begin_factor(const drawn_factor *f, int64_t rank) {
     const int64_t count = rank * length_of(f);
     return (factor_walk){scratch(count, sizeof(double)), scratch(count, sizeof(double)),
                          zeros(rank), zeros(count)};
@@ -57,7 +57,7 @@ adapter_walk begin_adapter(const adapter *l, type element) {
     return (adapter_walk){l, element, begin_factor(&l->a, l->rank), begin_factor(&l->b, l->rank)};
 }
 
-static void enter_factor(const adapter_walk *w, const factor *f, const factor_walk *to,
+static void enter_factor(const adapter_walk *w, const drawn_factor *f, const factor_walk *to,
                          int64_t expert) {
     const int64_t ranks = w->adapter->rank, length = length_of(f);
     clear(to->gradient);
@@ -107,7 +107,7 @@ void add_factor_gradients(const adapter_walk *w, estimates inputs, estimates inc
 
 matrices factor_gradient(const adapter *l, bool of_second, layout arrangement) {
     if (!l->rank) return (matrices){0};
-    const factor *f = of_second ? &l->b : &l->a;
+    const drawn_factor *f = of_second ? &l->b : &l->a;
     array like = {.type = F32, .shape = {f->tensor->shape[0]}};
     return gradient_of(&(matrices){.values = &like,
                                    .outputs = l->rank,

@@ -97,9 +97,9 @@
     X(ffn_empty, 12) \
     X(ffn_float16_range, 3) \
     X(ffn_batch_invariant, 24) \
-    X(ffn_adapted, 216) \
+    X(ffn_adapted, 150) \
     X(ffn_adapted_batch_invariant, 18) \
-    X(ffn_adapted_tiles, 112) \
+    X(ffn_adapted_tiles, 108) \
     X(ffn_adapter_refusals, 1) \
     X(ffn_halves_of_one_tensor, 2) \
     X(ffn_workspace_sizes, 1) \

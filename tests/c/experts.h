@@ -183,11 +183,11 @@ typedef struct {
     const int *order; /* of the dimensions in memory */
     int64_t step;     /* along the last of those */
     bool is_second;
-} factor;
+} drawn_factor;
 
 typedef struct {
     int64_t rank; /* 0 if it is absent */
-    factor a, b;
+    drawn_factor a, b;
     moekit_lora *given;
 } adapter;
 
@@ -203,7 +203,6 @@ typedef struct {
     factor_walk a, b;
 } adapter_walk;
 
-extern bool adapts_next_layer;
 adapter random_adapter(const problem *p, const style *s, int64_t outputs, int64_t inputs);
 matrices factor_gradient(const adapter *l, bool of_second, layout arrangement);
 /* These do nothing for an adapter that is absent. */

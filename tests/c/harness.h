@@ -60,6 +60,7 @@ void free_stack(void);
 
 extern char running[]; /* the case, its variation and the back end */
 extern bool on_gpu;
+extern bool adapts_layers; /* false as each case begins */
 extern moekit_context context;
 array *give_workspace(size_t bytes);
 

@@ -98,8 +98,7 @@ static void draw_experts(layer *l, int variation) {
     l->down = random_matrices(&s, weights_type(&s), p->experts, p->inputs, p->outputs);
     l->gate_up_bias = random_bias(p, l->outputs);
     l->down_bias = random_bias(p, p->inputs);
-    const int64_t adapted = adapts_next_layer ? PICK(1, 2, 3, 3, 3) : 0;
-    adapts_next_layer = false;
+    const int64_t adapted = adapts_layers ? PICK(1, 2, 3, 3, 3) : 0;
     if (adapted & 1) l->gate_up_lora = random_adapter(p, &s, l->outputs, p->inputs);
     if (adapted & 2) l->down_lora = random_adapter(p, &s, p->inputs, p->outputs);
 }

@@ -129,6 +129,7 @@ static int run_variation(int64_t index, int variation, const uint64_t *earlier_d
     random_state = (uint64_t)variation << 40;
     digest = 0;
     *description = 0;
+    adapts_layers = false;
     switch (setjmp(end_of_case)) {
     case FAILED: return FAILED;
     case SKIPPED: return SKIPPED;

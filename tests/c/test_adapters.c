@@ -3,17 +3,23 @@
 
 typedef void (*layer_case)(int variation);
 
-/* Each draws one layer. Its own variations come round at a pace that is prime to their cycles. */
+/* A case's own variations come round at a pace that is prime to their cycles. */
 static void adapt(const layer_case *cases, int64_t count, int variation) {
-    adapts_next_layer = true;
+    adapts_layers = true;
     cases[variation % count]((int)(variation / count * 5 + variation % count));
 }
 
 void ffn_adapted(int variation) {
-    static const layer_case CASES[] = {
-        ffn_awkward_sizes, ffn_whole_packs, ffn_one_token, ffn_without_offsets,
-        ffn_few_rows,      ffn_pieces,      ffn_quantized, ffn_quantized_whole_packs,
-        ffn_mixed_formats, ffn_non_finite,  ffn_bad_ids,   ffn_empty};
+    static const layer_case CASES[] = {ffn_awkward_sizes,
+                                       ffn_whole_packs,
+                                       ffn_one_token,
+                                       ffn_without_offsets,
+                                       ffn_pieces,
+                                       ffn_quantized,
+                                       ffn_quantized_whole_packs,
+                                       ffn_mixed_formats,
+                                       ffn_non_finite,
+                                       ffn_empty};
     adapt(CASES, LENGTH(CASES), variation);
 }
 
@@ -25,9 +31,9 @@ void ffn_adapted_batch_invariant(int variation) {
 
 void ffn_adapted_tiles(int variation) {
     if (!on_gpu) skip("these sizes are for the GPU's kernels");
-    static const layer_case CASES[] = {ffn_lone_token,  ffn_few_tokens, ffn_gguf_few_rows,
-                                       ffn_run_lengths, ffn_many_tiles, ffn_long_runs,
-                                       ffn_many_experts};
+    static const layer_case CASES[] = {ffn_lone_token,   ffn_few_tokens, ffn_gguf_few_rows,
+                                       ffn_run_lengths,  ffn_many_tiles, ffn_long_runs,
+                                       ffn_many_experts, ffn_few_rows,   ffn_bad_ids};
     adapt(CASES, LENGTH(CASES), variation);
 }
 
