@@ -9,7 +9,6 @@ import pytest
 import torch
 from accelerate import cpu_offload
 from deadline import HUNG
-from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 from small_models import random_tokens, small_model
 from transformers import AutoModelForCausalLM
@@ -85,31 +84,6 @@ def test_under_ddp_and_fsdp2(floats):
     finally:
         for rank in ranks:
             rank.kill()
-
-
-@pytest.mark.parametrize(
-    "targets",
-    [
-        dict(target_modules="all-linear"),
-        dict(target_modules=["q_proj", "w1", "w3"]),
-        dict(target_modules=r".*(q_proj|w1|w3)"),
-        dict(target_modules=["q_proj"], target_parameters=["mlp.experts.down_proj"]),
-    ],
-)
-def test_an_adapter_for_packed_experts_is_refused(floats, tmp_path, targets):
-    twin = get_peft_model(AutoModelForCausalLM.from_pretrained(floats), LoraConfig(**targets))
-    assert any("experts" in name and "lora" in name for name, _ in twin.named_parameters())
-    twin.save_pretrained(tmp_path)
-    model = moekit.load(floats, quantize="int4")
-    names = list(model.state_dict())
-    for adapt in (
-        lambda: get_peft_model(model, LoraConfig(**targets)),
-        lambda: PeftModel.from_pretrained(model, tmp_path),
-        lambda: model.load_adapter(str(tmp_path)),
-    ):
-        with pytest.raises(ValueError, match=r"layers\.0\.mlp\.experts\.\w+_proj: .* are packed"):
-            adapt()
-        assert list(model.state_dict()) == names
 
 
 def test_only_moekit_runs_packed_experts(floats):

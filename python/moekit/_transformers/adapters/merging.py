@@ -22,7 +22,7 @@ from moekit._transformers.packed import Packed, parts_of
 from moekit._transformers.settings import settings_of
 
 _PUT_ASIDE = "_moekit_put_aside"
-"""While adapters are merged: the packed matrices, and the names of those with an adapter in them."""
+"""While adapters are merged: the packed matrices, and the names of those that hold one."""
 
 
 def _replace(experts: Any, matrices: dict[str, Any]) -> None:
