@@ -117,7 +117,7 @@ def test_several_adapters_and_none(pair):
         for some in tokens, tokens[:1, :1]:
             assert_close(model(some).logits, twin(some).logits, **CLOSE)
     with pytest.raises(ValueError, match="mixed"):
-        model(tokens, adapter_names=["other", "default"])
+        model.eval()(tokens, adapter_names=["other", "default"])
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -193,14 +193,13 @@ def test_a_merged_model_saves(pair, tmp_path, family, changes):
 @pytest.mark.parametrize("format", ["int4", "nvfp4", "fp8"])
 def test_merging_back_says_how_much_was_kept(pair, tmp_path, format):
     def experts_of(model):
-        return torch.cat(
-            [p.expand(torch.float32, False).flatten() for p in packed_in(model).values()]
-        )
+        found = sorted(packed_in(model).items())
+        return torch.cat([part.expand(torch.float32, False).flatten() for _, part in found])
 
     for size in 1e-4, 30:
         model, twin = adapt(pair(format=format), config(lora_alpha=size))
         before = experts_of(model)
-        named = twin.merge_and_unload().named_parameters()
+        named = sorted(twin.merge_and_unload().named_parameters())
         wanted = torch.cat([p.flatten() for name, p in named if ".experts." in name])
         model, kept = moekit.merge_packed(model)
         lost = (experts_of(model) - wanted).norm() / (wanted - before).norm()

@@ -106,6 +106,8 @@ def spell_out(arguments: Arguments) -> Arguments:
                 or any(p is None for p in lora)
             ):
                 raise TypeError(f"{name}: expected (a, b, scale)")
+            if getattr(lora[2], "requires_grad", False):
+                raise TypeError(f"{name}'s scale: expected a number, as it gets no gradient")
             arguments[a], arguments[b], arguments[scale] = lora
     return arguments
 

@@ -65,6 +65,8 @@ def _stand_in(model: Any, names: Names) -> Any:
 
 
 def save_pretrained(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if getattr(model, "quantization_method", None) == NAME and not packed_in(model):
+        model.hf_quantizer.remove_quantization_config(model)  # a merge has left only floats
     if not packed_in(model) or getattr(model, "_hf_peft_config_loaded", False):  # only an adapter
         return stock(model, *args, **kwargs)
     _, *pairs = signature(stock).bind(model, *args, **kwargs).arguments.items()
