@@ -86,8 +86,7 @@ test-node: $(VENV)/with-test $(NEEDS_CMAKE)
 	tests/ep/run build/c cuda
 	$(VENV)/bin/python -m pytest tests/python/test_ep*.py tests/python/test_layer.py -k cuda
 	$(VENV)/bin/torchrun --standalone --nproc-per-node gpu examples/train_sharded.py
-	$(VENV)/bin/torchrun --standalone --nproc-per-node gpu bench/ep_gpu.py
-	$(VENV)/bin/torchrun --standalone --nproc-per-node gpu bench/ep_experts.py
+	$(VENV)/bin/torchrun --standalone --nproc-per-node gpu -m moekit bench --ranks $$(nvidia-smi -L | grep -c '^GPU')
 
 bench-ep: $(NEEDS_CMAKE)
 	$(call build,c,ep_mpi_bench)
@@ -127,7 +126,7 @@ test-frameworks:
 	exit $$status
 
 bench-vllm: build/frameworks/vllm/ready
-	build/frameworks/vllm/bin/python bench/vllm_engine.py $(ARGS)
+	build/frameworks/vllm/bin/moekit bench --vllm --weights bfloat16 fp8 $(ARGS)
 
 test-sanitizers: $(NEEDS_CMAKE)
 	$(call build,sanitizers,moekit_tests ep_threads,$(CHECKED) -DMOEKIT_SANITIZE=$(SANITIZERS))

@@ -46,7 +46,7 @@ def deep_gemm(monkeypatch):
     monkeypatch.setattr(Experts, "in_gpu_peers", joined)
     monkeypatch.setattr("moekit._cli.bench.timing._MOST_SETS", 2)
     monkeypatch.setattr(
-        "moekit._cli.bench.timing.microseconds", lambda _, calls: dict.fromkeys(calls, 1.0)
+        "moekit._cli.bench.timing.microseconds", lambda _, calls, __: dict.fromkeys(calls, 1.0)
     )
     return library
 

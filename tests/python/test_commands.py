@@ -103,6 +103,8 @@ def test_check_names_what_is_wrong_with_a_checkpoint(tmp_path, capsys, name, spo
         (["--preset", "deepseek-v3", "--experts", "100"], "--experts: expected a multiple of"),
         (["expert_ffn", "--hidden", "100"], "--hidden: expected a multiple of 8"),
         (["--weights", "fp8"], "--weights: expected the operation expert_ffn"),
+        (["--ranks", "2"], "unknown operation 'route'; choose from dispatch"),
+        (["--vllm"], "--vllm: expected no operation"),
     ],
 )
 def test_bench_names_sizes_that_do_not_fit(capsys, arguments, cause):
@@ -131,13 +133,16 @@ def test_bench_writes_a_table_json_and_a_chart(tmp_path, capsys, device, untimed
 def test_bench_times_the_experts_in_each_format(tmp_path, capsys, untimed):
     """With ggml too, if MOEKIT_TEST_GGML names its library."""
     data, ggml = tmp_path / "times.json", os.environ.get("MOEKIT_TEST_GGML")
-    sizes = ["--experts", "8", "--hidden", "256", "--tokens", "3", "--weights", *WEIGHTS[1:]]
+    sizes = ["--experts", "8", "--hidden", "256", "--expert-width", "256", "--tokens", "3"]
+    sizes += ["--weights", *list(WEIGHTS)[1:]]
     command = ["bench", "expert_ffn", *sizes, "--no-compile", "--device", "cpu"]
     assert main([*command, "--json", str(data), *(["--ggml", ggml] if ggml else [])]) == 0
-    for form, result in zip(WEIGHTS[1:], json.loads(data.read_text())["results"], strict=True):
+    for form, result in zip(
+        list(WEIGHTS)[1:], json.loads(data.read_text())["results"], strict=True
+    ):
         times = result["microseconds"]
         assert result["preset"].endswith(form) and "moekit bfloat16" in times
-        assert ("moekit 8-bit" in times) == form.endswith("4")
+        assert ("moekit 8-bit" in times) == (form not in ("transposed", "fp8"))
         assert ("ggml" in times) == (bool(ggml) and form in ("mxfp4", "int4"))
     assert main([*command, "--ggml", str(tmp_path / "libggml.so")]) == 2
     assert "libggml.so: cannot open" in capsys.readouterr().err
@@ -153,6 +158,19 @@ def test_bench_times_both_passes(tmp_path, capsys, device, untimed):
     )
     assert main(["bench", "route", "--backward"]) == 2
     assert "--backward: expected the operation expert_ffn" in capsys.readouterr().err
+
+
+def test_bench_times_ranks_and_reports_as_it_goes(tmp_path, capsys, device, monkeypatch):
+    monkeypatch.setattr("moekit._cli.bench.timing.ROUNDS", 2)
+    data, sizes = tmp_path / "times.json", ["--experts", "9", "--hidden", "128", "--tokens", "3"]
+    command = ["bench", "--ranks", "2", *sizes, "--expert-width", "8", "--device", device]
+    assert main([*command, "--json", str(data)]) == 0
+    assert capsys.readouterr().err.count("times as fast as one rank") == 2
+    data.unlink()
+    monkeypatch.setattr(moekit, "expert_ffn", lambda x, *_: x + 1)
+    assert main([*command, "--json", str(data)]) == 2
+    assert "moekit and one rank give different answers" in capsys.readouterr().err
+    assert [each["operation"] for each in json.loads(data.read_text())["results"]] == ["dispatch"]
 
 
 def test_bench_times_a_whole_model(tmp_path, capsys, device, monkeypatch):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -52,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--preset", nargs="+", choices=PRESETS, default=["qwen3"], help="default: qwen3"
     )
-    for name in ("experts", "top-k", "hidden"):
+    for name in ("experts", "top-k", "hidden", "expert-width"):
         bench.add_argument(f"--{name}", type=_positive, help="in place of the preset's")
     bench.add_argument(
         "--tokens",
@@ -65,18 +66,30 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         choices=WEIGHTS,
         default=["bfloat16"],
-        help="those of expert_ffn, or of --model",
+        help="those of expert_ffn, --model or --vllm",
     )
     bench.add_argument(
         "--ggml", type=Path, metavar="FILE", help="libggml.so, as a peer for mxfp4 and int4"
     )
     bench.add_argument("--backward", action="store_true", help="time both passes of expert_ffn")
-    bench.add_argument(
+    bench.add_argument("--eager", action="store_true", help="on a GPU, include Python's time")
+    instead = bench.add_mutually_exclusive_group()
+    instead.add_argument(
+        "--ranks", type=_positive, help="time a group's dispatch (with combine) and expert_ffn"
+    )
+    instead.add_argument(
+        "--vllm",
+        nargs="?",
+        const="{}",
+        metavar="JSON",
+        help="time vLLM's engine on Qwen3-30B-A3B's shapes, with any more arguments of vllm.LLM",
+    )
+    instead.add_argument(
         "--model",
         help="time a whole model instead: a Hugging Face name, a folder, or a model type such as "
         "qwen3_moe, which gets random weights",
     )
-    bench.add_argument("--layers", type=_positive, help="of --model, in place of its own")
+    bench.add_argument("--layers", type=_positive, help="of --model or --vllm, in place of its own")
     bench.add_argument("--logits", choices=floats, default="float32", help="their dtype")
     bench.add_argument("--skew", action="store_true", help="send all tokens to the same experts")
     bench.add_argument("--threads", type=_positive, help="CPU threads, for every contender")
@@ -109,6 +122,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     extra = "models" if options.model else extra
     try:
         _check_outputs(options)
+        if getattr(
+            options, "ranks", None
+        ):  # so that ranks on one GPU do not queue behind each other
+            os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
         import torch
 
         if options.device == "cuda" and not torch.cuda.is_available():

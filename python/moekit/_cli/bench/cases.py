@@ -259,7 +259,7 @@ class Inputs:
         )
         if experts.form != "bfloat16":
             case.others["moekit bfloat16"] = partial(layer, *experts.plain)
-        if experts.form.endswith("4") or (experts.form == "fp8" and x.is_cuda):
+        if not isinstance(experts.stored[0], Tensor) and (experts.form != "fp8" or x.is_cuda):
             case.rounding["moekit 8-bit"] = partial(layer, *experts.stored, quantize_tokens=True)
         if experts.in_ggml:
             case.rounding["ggml"] = ggml.expert_ffn(x, ids, weights, *experts.in_ggml)

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import json
 import platform
+import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import lru_cache, partial
+from importlib.metadata import version
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
 import moekit
-from moekit._cli.bench import ggml, gpu_peers, report, timing
+from moekit._cli.bench import ggml, gpu_peers, ranks, report, timing
 from moekit._cli.bench.cases import Case, Inputs, agree
 from moekit._cli.bench.experts import Experts
-from moekit._cli.bench.shapes import OPERATIONS, PRESETS, Preset
+from moekit._cli.bench.shapes import OPERATIONS, PRESETS, WEIGHTS, Preset
 from moekit._core import native
 
 # Beyond this, a copy's time is scaled up, as the largest layers leave no memory for their own.
@@ -66,30 +69,40 @@ def _measure(label: str, make: Callable[[], Case], options: Namespace) -> dict[s
         contenders["torch.compile"] = lambda case: case.bind(compiled, *case.stock_arguments)
     calls = {name: [call_of(case) for case in cases] for name, call_of in contenders.items()}
     calls |= {name: [(case.others | case.rounding)[name] for case in cases] for name in others}
-    times = timing.microseconds(options.device, calls)
+    times = timing.microseconds(options.device, calls, options.eager)
     times["copy"] *= max(1, first.bytes / _LONGEST_COPY)
     return {"bytes": first.bytes, "microseconds": times, "rounding": list(first.rounding)}
 
 
 def _presets(options: Namespace) -> dict[str, Preset]:
     own = {
-        name: size for name in ("experts", "top_k", "hidden") if (size := getattr(options, name))
+        name: size
+        for name in ("experts", "top_k", "hidden", "expert_width")
+        if (size := getattr(options, name))
     }
     suffix = "".join(f" {name}={size}" for name, size in own.items())
     return {name + suffix: PRESETS[name]._replace(**own) for name in options.preset}
 
 
+def _operations(options: Namespace) -> tuple[str, ...]:
+    known = ranks.OPERATIONS if options.ranks else OPERATIONS
+    if unknown := [name for name in options.operations if name not in known]:
+        raise ValueError(f"unknown operation {unknown[0]!r}; choose from {', '.join(known)}")
+    return tuple(options.operations) or known
+
+
 def _check_options(options: Namespace) -> None:
-    if unknown := [name for name in options.operations if name not in OPERATIONS]:
-        raise ValueError(f"unknown operation {unknown[0]!r}; choose from {', '.join(OPERATIONS)}")
-    has_experts = not options.model and "expert_ffn" in (options.operations or OPERATIONS)
-    # PyTorch's grouped product takes rows of 16-byte pieces, and 4-bit codes have groups of 32.
-    multiple = 32 if any(form.endswith("4") for form in options.weights) else 8
+    is_whole = options.model or options.vllm
+    has_experts = "expert_ffn" in _operations(options) and not is_whole
+    multiple = max(map(WEIGHTS.__getitem__, options.weights))
     for name, preset in _presets(options).items():
-        if has_experts and preset.hidden % multiple:
-            raise ValueError(
-                f"--hidden: expected a multiple of {multiple} for expert_ffn, got {preset.hidden}"
-            )
+        for flag, size in ("hidden", preset.hidden), ("expert-width", preset.expert_width):
+            if has_experts and size % multiple:
+                raise ValueError(
+                    f"--{flag}: expected a multiple of {multiple} for expert_ffn, got {size}"
+                )
+        if (options.ranks or 0) > preset.experts:
+            raise ValueError(f"--ranks: expected at most the {preset.experts} experts of {name}")
         if preset.experts % preset.groups:
             raise ValueError(
                 f"--experts: expected a multiple of the {preset.groups} groups, in {name}"
@@ -101,10 +114,14 @@ def _check_options(options: Namespace) -> None:
             )
     if options.backward and options.operations != ["expert_ffn"]:
         raise ValueError("--backward: expected the operation expert_ffn alone")
-    if options.weights != ["bfloat16"] and not (has_experts or options.model):
+    if options.weights != ["bfloat16"] and not (has_experts or is_whole):
         raise ValueError("--weights: expected the operation expert_ffn, or --model")
-    if options.layers and not options.model:
-        raise ValueError("--layers: expected --model too")
+    if options.layers and not is_whole:
+        raise ValueError("--layers: expected --model or --vllm too")
+    if options.ranks and (options.backward or options.skew or options.weights != ["bfloat16"]):
+        raise ValueError("--ranks: expected no --backward, --skew or --weights")
+    if options.vllm and (options.operations or set(options.weights) - {"bfloat16", "fp8"}):
+        raise ValueError("--vllm: expected no operation, and weights in bfloat16 or fp8")
     if options.ggml and options.device != "cpu":
         raise ValueError("--ggml: it is timed on the CPU only; add --device cpu")
 
@@ -115,58 +132,72 @@ def _hardware(device: str) -> str:
     return f"{platform.machine()} CPU, {native.CPU_VARIANT}, {torch.get_num_threads()} threads"
 
 
-@torch.no_grad()
-def main(options: Namespace) -> int:
-    _check_options(options)
-    if options.threads:
-        torch.set_num_threads(options.threads)
-    title = f"moekit {moekit.__version__}, PyTorch {torch.__version__}, {_hardware(options.device)}"
-    if options.model:
-        from moekit._cli.bench import model as whole  # which needs transformers
-
-        return whole.main(options, title)
+def _of_operations(options: Namespace, peers: set[str]) -> Iterator[dict[str, Any]]:
+    """It adds to `peers` the name and version of each library that joins."""
     tokens = set(options.tokens or [1, 128, 4096 if options.device == "cuda" else 2048])
-    peer = options.ggml and ggml.Library(options.ggml.absolute(), torch.get_num_threads())
-    experts = lru_cache(maxsize=1)(
-        lambda preset, form: Experts(preset, options.device, form, peer, options.backward)
+    library = options.ggml and ggml.Library(options.ggml.absolute(), torch.get_num_threads())
+    if library:
+        peers.add(library.describe())
+    experts_of = lru_cache(maxsize=1)(
+        lambda preset, form: Experts(preset, options.device, form, library, options.backward)
     )
     cells = [
         (operation, preset, form, count)
-        for operation in options.operations or OPERATIONS
+        for operation in _operations(options)
         for preset in _presets(options).items()
         for form in (options.weights if operation == "expert_ffn" else ["bfloat16"])
         # SonicMoE tunes its sum for the first size only, and that matters most at the largest.
         for count in sorted(tokens, reverse=True)
     ]
-    results: report.Results = []
-    versions = {}
-    with tqdm(cells, leave=False, disable=None) as progress:
-        for operation, (model, preset), form, count in progress:
-            name = model if form == "bfloat16" else f"{model} {form}"
-            label = f"{operation}, {name}, {count} tokens"
-            progress.set_description(label)
-            torch.manual_seed(count)
-            logits = getattr(torch, options.logits)
-            inputs = partial(
-                Inputs, preset, count, options.device, logits, options.skew, experts(preset, form)
-            )
-            method = "expert_ffn_both_ways" if options.backward else operation
-            measured = _measure(label, lambda: getattr(inputs(), method)(), options)  # noqa: B023
-            result = {"operation": operation, "preset": name, "tokens": count, **measured}
-            results.insert(len(results) - len(results) % len(tokens), result)  # smallest first
-            for other in gpu_peers.PEERS.keys() & measured["microseconds"]:
-                versions[other.split()[0]] = experts(preset, form).in_gpu_peers[other].version
+    for operation, (model, preset), form, count in tqdm(cells, leave=False, disable=None):
+        name, experts = model if form == "bfloat16" else f"{model} {form}", experts_of(preset, form)
+        result = {"operation": operation, "preset": name, "tokens": count}
+        torch.manual_seed(count)
+        if options.ranks:
+            yield result | ranks.measure(operation, experts, count, options)
+            continue
+        logits = getattr(torch, options.logits)
+        inputs = partial(Inputs, preset, count, options.device, logits, options.skew, experts)
+        method = "expert_ffn_both_ways" if options.backward else operation
+        result |= _measure(report.label(result), lambda: getattr(inputs(), method)(), options)  # noqa: B023
+        for other in gpu_peers.PEERS.keys() & result["microseconds"]:
+            peers.add(f"{other.split()[0]} {experts.in_gpu_peers[other].version}")
+        yield result
 
-    if options.backward:
-        title += ", forward and backward"
-    if peer:
-        title += f"\n{peer.describe()}"
-    if versions:
-        title += "\n" + ", ".join(map(" ".join, sorted(versions.items())))
-    print(title, report.table(results), sep="\n")
-    if options.json:
-        setup = {"setup": title, "logits": options.logits, "skew": options.skew}
-        options.json.write_text(json.dumps(setup | {"results": results}, indent=1) + "\n")
-    if options.chart:
+
+@torch.no_grad()
+def main(options: Namespace) -> int:
+    _check_options(options)
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    setup = f"moekit {moekit.__version__}, PyTorch {torch.__version__}, {_hardware(options.device)}"
+    setup += ", forward and backward" * options.backward + ", eager" * options.eager
+    setup += f", {options.ranks} ranks" if options.ranks else ""
+    if options.model:
+        from moekit._cli.bench import model  # which needs transformers
+
+        return model.main(options, setup)
+    peers: set[str] = set()
+    if options.vllm:
+        from moekit._cli.bench import engine
+
+        peers.add(f"vLLM {version('vllm')}")
+        coming = engine.results(options)
+    else:
+        coming = _of_operations(options, peers)
+
+    results: report.Results = []
+    with ranks.joined(options) if options.ranks else nullcontext(True) as reports:
+        for result in coming:
+            results = report.in_order([*results, result])
+            title = f"{setup}\n{', '.join(sorted(peers))}".strip()
+            if reports:
+                tqdm.write(report.line(result), sys.stderr)
+            if reports and options.json:  # each time, so that a run that is stopped keeps them
+                about = {"setup": title, "logits": options.logits, "skew": options.skew}
+                options.json.write_text(json.dumps(about | {"results": results}, indent=1) + "\n")
+    if reports:
+        print(title, report.table(results), sep="\n")
+    if reports and options.chart:
         report.chart(title, results, options.chart)
     return 0

@@ -61,7 +61,5 @@ class Experts:
 
     @property
     def bytes_of_one(self) -> int:
-        return sum(
-            m[0].nbytes if isinstance(m, Tensor) else m.codes[0].nbytes + m.scales[0].nbytes
-            for m in self.stored
-        )
+        parts = [(m,) if isinstance(m, Tensor) else (m.codes, m.scales) for m in self.stored]
+        return sum(part[0].nbytes for each in parts for part in each if part is not None)

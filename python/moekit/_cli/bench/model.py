@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from argparse import Namespace
 from collections.abc import Callable
 from copy import deepcopy
@@ -160,6 +161,7 @@ def main(options: Namespace, title: str) -> int:
         count = _NEW_TOKENS if work == "generate" else length
         for name, seconds in timing.whole_runs(options.device, calls).items():
             rows[name][work] = count / seconds
+            print(f"{work}, {name}: {count / seconds:.1f} tokens/s", file=sys.stderr)
     for name, model in models.items():
         rows[name]["weights"] = model.get_memory_footprint() / 2**20
         if _is_in("train", name) and not name.endswith("compiled"):

@@ -32,19 +32,34 @@ def _is_peer(name: str) -> bool:
 def _aligned(lines: list[list[str]], labels: int) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return [
-        "  ".join(f"{cell:{'<' if i < labels else '>'}{widths[i]}}" for i, cell in enumerate(line))
-        for line in lines
+        "  ".join(f"{cell:{'<' if i < labels else '>'}{widths[i]}}" for i, cell in enumerate(each))
+        for each in lines
     ]
 
 
 def _lead(result: dict[str, Any], ours: str) -> tuple[float, str]:
     """Over the fastest peer, which may round tokens to 8 bits only if moekit may."""
-    times, rounding = result["microseconds"], result["rounding"]
+    times, rounding = result["microseconds"], result.get("rounding", ())
     peers = [
         name for name in times if _is_peer(name) and (ours in rounding or name not in rounding)
     ]
     peer = min(peers, key=times.__getitem__)
     return times[peer] / times[ours], peer
+
+
+def in_order(results: Results) -> Results:
+    """Each series of sizes from its smallest."""
+    series = [(each["operation"], each["preset"]) for each in results]
+    return sorted(results, key=lambda r: (series.index((r["operation"], r["preset"])), r["tokens"]))
+
+
+def label(result: dict[str, Any]) -> str:
+    return "{operation}, {preset}, {tokens} tokens".format_map(result)
+
+
+def line(result: dict[str, Any]) -> str:
+    ours, (lead, peer) = result["microseconds"]["moekit"], _lead(result, "moekit")
+    return f"{label(result)}: {ours:.2f} us, {lead:.2f} times as fast as {peer}"
 
 
 def table(results: Results) -> str:
@@ -59,11 +74,13 @@ def table(results: Results) -> str:
                 result["preset"],
                 str(result["tokens"]),
                 *(f"{times[name]:.2f}" if name in times else "-" for name in names),
-                f"{result['bytes'] / times['moekit'] / 1e3:.1f}",
+                f"{result['bytes'] / times['moekit'] / 1e3:.1f}" if "bytes" in result else "-",
                 *("{:.2f}x {}".format(*_lead(result, n)) if n in times else "-" for n in leads),
             ]
         )
-    key = "In microseconds. copy: a plain copy of as many bytes. lead: over the fastest peer."
+    key = "In microseconds. lead: over the fastest peer."
+    if "copy" in names:
+        key += " copy: a plain copy of as many bytes."
     if len(leads) > 1:
         key += " 8-bit: with quantize_tokens, and with the peers that round tokens."
     return "\n".join([*_aligned(lines, 2), key])

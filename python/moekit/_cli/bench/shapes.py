@@ -17,7 +17,12 @@ OPERATIONS = (
     "dequantize",
     "expert_ffn",
 )
-WEIGHTS = ("bfloat16", "transposed", "fp8", "mxfp4", "nvfp4", "int4")
+WEIGHTS = {
+    **dict.fromkeys(("bfloat16", "transposed", "fp8"), 8),
+    **dict.fromkeys(("mxfp4", "nvfp4", "int4", "q8_0"), 32),
+    **dict.fromkeys(("q4_k", "q6_k"), 256),
+}
+"""With what a row's length must be a multiple of. PyTorch's products take 16-byte pieces."""
 
 
 class Preset(NamedTuple):

@@ -1,19 +1,20 @@
-"""Times the whole vLLM engine, stock and with moekit, on Qwen3-30B-A3B's shapes.
+"""`moekit bench --vllm`: the whole engine, stock and with moekit, on Qwen3-30B-A3B's shapes.
 
 The weights are random. Layers take turns with two sets of experts, which is still far more than a
 GPU's cache holds, so the whole depth needs under 10 GB. With few layers, a decoding step would take
 the time of vLLM's Python whatever the kernels. Each engine has a process of its own.
 """
 
-import argparse
+from __future__ import annotations
+
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from argparse import Namespace
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,10 @@ import torch
 import transformers as hf
 
 import moekit
+from moekit._cli.bench import timing
 from moekit._cli.bench.gpu_peers import VLLM_OFFLINE
 
-os.environ.update(VLLM_OFFLINE, VLLM_ENABLE_V1_MULTIPROCESSING="0")
-
-VOCABULARY, CONTEXT, EXPERT_SETS = 151936, 32, 2
+VOCABULARY, CONTEXT, EXPERT_SETS, STEPS = 151936, 32, 2, 64
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -81,12 +81,12 @@ def checkpoint(config: Any) -> Iterator[tuple[str, torch.Tensor]]:
     yield "lm_head.weight", draw((VOCABULARY, hidden), 0.02)
 
 
-def start(folder: str, options: argparse.Namespace) -> Any:
+def start(folder: str, prefill: int, settings: str) -> Any:
     import vllm
     from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
 
-    @register_model_loader("random")
-    class Loader(DummyModelLoader):
+    @register_model_loader("dummy")  # the plug-in leaves a loader that it does not know to vLLM
+    class Loader(DummyModelLoader):  # type: ignore[misc]
         def load_weights(self, model: Any, model_config: Any) -> None:
             sharing.remove()
             model.load_weights(checkpoint(model_config.hf_config))
@@ -102,114 +102,76 @@ def start(folder: str, options: argparse.Namespace) -> Any:
     sharing = torch.nn.modules.module.register_module_parameter_registration_hook(share)
     return vllm.LLM(
         folder,
-        load_format="random",
+        load_format="dummy",
         skip_tokenizer_init=True,
         enable_prefix_caching=False,
-        max_model_len=max(options.prefill, CONTEXT + options.steps) + 1,
-        max_num_batched_tokens=max(options.prefill, 32 * CONTEXT),
+        max_model_len=max(prefill, CONTEXT + STEPS) + 1,
+        max_num_batched_tokens=max(prefill, 32 * CONTEXT),
         max_num_seqs=32,
-        **{"kv_cache_memory_bytes": 2**30} | json.loads(options.engine),
+        **{"kv_cache_memory_bytes": 2**30} | json.loads(settings),
     )
 
 
-def kernels(profile: Any, steps: int) -> str:
-    """The time and launches of each kernel in a step. Early launches overlap, and count twice."""
-    rows = [
-        (event.device_time_total / steps, event.count / steps, event.key[:100])
-        for event in profile.key_averages()
-        if event.device_type == torch.autograd.DeviceType.CUDA
-    ]
-    rows.append((sum(row[0] for row in rows), sum(row[1] for row in rows), "all"))
-    return "\n".join("{:9.1f} us {:6.1f} x  {}".format(*row) for row in sorted(rows, reverse=True))
-
-
-def measure(engine: Any, options: argparse.Namespace) -> dict[str, Any]:
-    """Milliseconds for each case, and the log-probabilities of a prompt's tokens."""
+def measure(engine: Any, prefill: int) -> dict[str, Any]:
+    """Each step's name, tokens and seconds, and the log-probabilities of a prompt's tokens."""
     import vllm
 
-    ids = torch.randint(VOCABULARY, (32, options.prefill), generator=torch.manual_seed(0))
+    ids = torch.randint(VOCABULARY, (32, max(prefill, CONTEXT)), generator=torch.manual_seed(0))
 
     def generate(batch: int, length: int, count: int, **more: Any) -> Any:
         prompts = [{"prompt_token_ids": row} for row in ids[:batch, :length].tolist()]
         greedy = vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, **more)
         return engine.generate(prompts, greedy, use_tqdm=False)
 
-    def milliseconds(*case: int) -> float:
-        laps = []
-        for _ in range(1 + options.laps):
-            start = time.perf_counter()
-            generate(*case)
-            laps.append(time.perf_counter() - start)
-        return 1e3 * statistics.median(laps[1:])
+    def seconds(*case: int) -> float:
+        return timing.whole_runs(DEVICE, {"": partial(generate, *case)})[""]
 
-    times = {
-        f"decode step, batch {batch}": (
-            milliseconds(batch, CONTEXT, 1 + options.steps) - milliseconds(batch, CONTEXT, 1)
-        )
-        / options.steps
+    steps = [
+        ("decode", batch, (seconds(batch, CONTEXT, 1 + STEPS) - seconds(batch, CONTEXT, 1)) / STEPS)
         for batch in (1, 32)
-    }
-    times[f"prefill of {options.prefill}"] = milliseconds(1, options.prefill, 1)
+    ]
+    steps.append(("prefill", prefill, seconds(1, prefill, 1)))
     scored = generate(1, CONTEXT, 1, prompt_logprobs=0, detokenize=False)[0].prompt_logprobs[1:]
-    answer, profiles = [next(iter(each.values())).logprob for each in scored], {}
-    for batch in (1, 32) if options.profile else ():
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            generate(batch, 1, 8)
-        profiles[f"batch {batch}"] = kernels(profile, 8)
-    return {"times": times, "answer": answer, "profiles": profiles}
+    return {"steps": steps, "answer": [next(iter(each.values())).logprob for each in scored]}
 
 
-def in_a_process(folder: str, switch: str) -> Any:
+def in_a_process(folder: str, switch: str, prefill: int, settings: str) -> Any:
+    variables = {"VLLM_USE_MOEKIT": switch, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     run = subprocess.run(
-        [sys.executable, *sys.argv, "--measure", folder],
-        env=os.environ | {"VLLM_USE_MOEKIT": switch},
+        [sys.executable, "-m", __name__, folder, str(prefill), settings],
+        env=os.environ | VLLM_OFFLINE | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
     took_over = "moekit runs" in run.stdout and "moekit leaves" not in run.stdout
     if run.returncode or took_over != (switch == "1"):
-        sys.exit(f"{run.stdout[-6000:]}\nThe engine did not run as VLLM_USE_MOEKIT={switch} asks.")
+        print(run.stdout[-6000:], file=sys.stderr)
+        raise RuntimeError(f"the engine did not run as VLLM_USE_MOEKIT={switch} asks")
     return json.loads(Path(folder, "result").read_text())
 
 
-def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    forms = ["bfloat16", "fp8"]
-    parser.add_argument("--formats", nargs="+", choices=forms, default=forms)
-    parser.add_argument("--layers", type=int, default=48)
-    parser.add_argument("--prefill", type=int, default=4096)
-    parser.add_argument("--steps", type=int, default=64)
-    parser.add_argument("--laps", type=int, default=3)
-    parser.add_argument("--profile", action="store_true", help="list a decoding step's kernels")
-    parser.add_argument("--engine", default="{}", help="more arguments of vllm.LLM, as JSON")
-    parser.add_argument("--measure", help=argparse.SUPPRESS)
-    return parser.parse_args()
-
-
-def main() -> None:
-    options = parse()
-    if options.measure:
-        result = measure(start(options.measure, options), options)
-        Path(options.measure, "result").write_text(json.dumps(result))
-        return
-    print(torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU", end=", ")
-    print(f"{options.layers} layers, milliseconds")
-    print(f"{'':32}{'stock':>10}{'moekit':>10}{'lead':>8}")
-    for form in options.formats:
+def results(options: Namespace) -> Iterator[dict[str, Any]]:
+    prefill = max(options.tokens or [4096])
+    for form in options.weights:
         with tempfile.TemporaryDirectory() as folder:
-            write_config(folder, options.layers, form)
-            stock, ours = in_a_process(folder, "0"), in_a_process(folder, "1")
+            write_config(folder, options.layers or 48, form)
+            stock, ours = (in_a_process(folder, switch, prefill, options.vllm) for switch in "01")
         apart = (torch.tensor(stock["answer"]) - torch.tensor(ours["answer"])).abs().median()
         # Rounding to bfloat16 leaves up to 0.015, and FP8 tokens add to it. Wrong experts give 0.1.
         if not apart < (0.05 if form == "fp8" else 0.03):
-            sys.exit(f"{form}: log-probabilities are {apart:.3f} from stock's")
-        for case, theirs in stock["times"].items():
-            mine = ours["times"][case]
-            print(f"{form:10}{case:22}{theirs:10.3f}{mine:10.3f}{theirs / mine:8.2f}")
-        for case, theirs in stock["profiles"].items():
-            print(f"stock, {case}:", theirs, f"moekit, {case}:", ours["profiles"][case], sep="\n")
+            raise RuntimeError(f"{form}: log-probabilities are {apart:.3f} from stock's")
+        for (name, tokens, theirs), (*_, mine) in zip(stock["steps"], ours["steps"], strict=True):
+            times = {"moekit": 1e6 * mine, "vLLM": 1e6 * theirs}
+            yield {
+                "operation": name,
+                "preset": f"qwen3 {form}",
+                "tokens": tokens,
+                "microseconds": times,
+            }
 
 
 if __name__ == "__main__":
-    main()
+    _, _folder, _prefill, _settings = sys.argv
+    _result = measure(start(_folder, int(_prefill), _settings), int(_prefill))
+    Path(_folder, "result").write_text(json.dumps(_result))
