@@ -51,7 +51,8 @@ function(moekit_part name)
   set(moekit_objects ${moekit_objects} $<TARGET_OBJECTS:${name}> PARENT_SCOPE)
 endfunction()
 
-file(GLOB host_sources CONFIGURE_DEPENDS src/core/*.c src/ops/*.c src/ep/*.c)
+file(GLOB host_sources CONFIGURE_DEPENDS src/core/*.c src/ops/*.c src/ep/*.c
+  src/cache/*.c)
 set(plain_cpu_sources dense.c gates.c parallel.c plan.c processor.c product/codes/table.c
   product/groups.c scratchpad.c variants.c)
 list(TRANSFORM plain_cpu_sources PREPEND ${PROJECT_SOURCE_DIR}/src/cpu/)

@@ -20,7 +20,7 @@ enable_language(CUDA)
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.cu src/cuda/product/*.cu
   src/cuda/product/sm80/*.cu src/cuda/product/float32/*.cu src/cuda/product/lone_token/*.cu
-  src/cuda/product/factors/*.cu src/ep/*.cu)
+  src/cuda/product/factors/*.cu src/ep/*.cu src/cache/*.cu)
 moekit_part(moekit_cuda ${cuda_sources})
 # wgmma exists on sm_90 alone, and this part is launched nowhere else.
 file(GLOB hopper_sources CONFIGURE_DEPENDS src/cuda/product/sm90/*.cu)

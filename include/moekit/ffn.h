@@ -23,6 +23,8 @@ typedef struct moekit_lora {
     double scale;
 } moekit_lora;
 
+typedef struct moekit_cache moekit_cache;
+
 /* I is an expert's width, and N is 2 * I, or I if the activation is ungated. */
 typedef struct moekit_ffn_options {
     size_t size;
@@ -50,6 +52,7 @@ typedef struct moekit_ffn_options {
     int64_t quantize_tokens;
     /* With `up`, the first has the gates' outputs and then the ups'. */
     const moekit_lora *gate_up_lora, *down_lora;
+    moekit_cache *cache; /* of matrices in host memory, with tokens: see cache.h */
 } moekit_ffn_options;
 
 /* The outputs of a backward pass. Each may be null, and is then not computed. */

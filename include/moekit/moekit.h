@@ -4,6 +4,7 @@
 
 #include "moekit/activation.h"
 #include "moekit/balance.h"
+#include "moekit/cache.h"
 #include "moekit/core.h"
 #include "moekit/dense.h"
 #include "moekit/ep.h"

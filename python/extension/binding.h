@@ -87,6 +87,12 @@ void *allocate_scratch(size_t bytes);
 /* Runs C's checks on the call's shapes and types alone. It spoils the call's tensors. */
 moekit_status rehearse(call *c, int input_count);
 
+/* ---- caches.c */
+
+/* Gives a call the cache that it names, if any, for as long as the call has owners. */
+bool borrow_cache(eager_call *e);
+extern PyMethodDef cache_methods[];
+
 /* ---- threads.c */
 
 void watch_forks(void);

@@ -9,6 +9,7 @@ moekit_status rehearse(call *c, int input_count) {
     enum { ADDRESS_BITS = 57 }; /* apart by more than the largest tensor that C takes */
     sizes output_sizes[MOST_OUTPUTS];
     c->operand_count = input_count;
+    c->arguments.ffn.cache = NULL;
     for (int i = 0; i < c->output_count; i++) {
         const output *o = &c->outputs[i];
         for (int d = 0; d < rank_of(&o->shape); d++)

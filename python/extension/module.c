@@ -86,6 +86,7 @@ PyMODINIT_FUNC PyInit__native(void) { // NOLINT(bugprone-reserved-identifier)
     layout_error = PyErr_NewException("moekit._native.LayoutError", PyExc_ValueError, NULL);
     const char *variant = moekit_cpu_variant();
     if (!module || PyModule_AddFunctions(module, group_methods) ||
+        PyModule_AddFunctions(module, cache_methods) ||
         PyModule_AddObjectRef(module, "LayoutError", layout_error) ||
         PyModule_AddStringConstant(module, "VERSION", moekit_version()) ||
         PyModule_AddStringConstant(module, "CPU_VARIANT", variant ? variant : "none") ||

@@ -112,6 +112,7 @@ static PyObject *run(eager_call *e, PyObject *const *values, PyObject *out) {
     if (!autocasts && e->needs_gradient && !out) e->detour = NEEDS_GRADIENT;
     if (autocasts || e->detour) return NULL;
     if (!declare_outputs(c)) return raise_complaint(c);
+    if (!borrow_cache(e)) return NULL;
     if (out && !adopt_outputs(e, out)) return NULL;
 
     PyObject *outputs = out ? Py_NewRef(out) : make_outputs(e);

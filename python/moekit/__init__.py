@@ -22,6 +22,7 @@ from moekit._ops.balance import (
     share_capacity,
     z_loss,
 )
+from moekit._ops.cache import ExpertCache
 from moekit._ops.ffn import expert_ffn, experts, grouped_mm
 from moekit._ops.fp8 import dequantize, quantize
 from moekit._ops.layer import layer
@@ -37,6 +38,7 @@ _register_once_imported()
 
 __version__ = _native.VERSION
 __all__ = [
+    "ExpertCache",
     "ExpertParallel",
     "Handle",
     "Pending",

@@ -24,7 +24,7 @@ from moekit._torch.ledger import Ledger, Loss, add_counts
 
 __all__ = ["MoE", "clip_grad_norm_", "keep_sharded"]
 
-_OPTIONS = {*defaults_of(route), *FFN_DEFAULTS} - {"mask", "up"}
+_OPTIONS = {*defaults_of(route), *FFN_DEFAULTS} - {"mask", "up", "cache"}
 
 
 def _check_options(options: dict[str, Any], top_k: int, has_bias: bool, is_sharded: bool) -> None:

@@ -1,6 +1,8 @@
 /* A layer's forward pass, for every back end. */
 #include "ops/ffn.h"
 
+#include "cache/visit.h"
+
 typedef struct {
     mk_call *call;
     const mk_kernels *kernels;
@@ -131,6 +133,8 @@ moekit_status moekit_expert_ffn(const moekit_tensor *x, const moekit_tensor *ids
     f.kernels = mk_backend(&call);
     if (!f.kernels || !tokens) return call.status;
 
+    mk_visit visit;
+    f.kernels = mk_enter_cache(&visit, &call, f.kernels, &f.layer, &f.workspace, MOEKIT_FORWARD);
     const mk_matrix local_ids = mk_local_ids(&call, f.kernels, layer, &f.workspace);
     const int64_t piece_tokens = f.workspace.piece_rows / layer->top_k;
     /* A preactivation that is kept has the rows of the whole batch's plan. */
@@ -144,6 +148,7 @@ moekit_status moekit_expert_ffn(const moekit_tensor *x, const moekit_tensor *ids
     }
     for (int64_t first = 0; first < tokens && !call.status; first += piece_tokens)
         run_tokens(&f, local_ids, first, kept_rows ? kept_rows + first * layer->top_k : NULL);
+    mk_leave_cache(&visit, &call);
     return call.status;
 }
 

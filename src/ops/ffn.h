@@ -13,6 +13,7 @@ typedef struct {
     mk_weights gate_up, up, down;
     mk_matrix gate_up_bias, down_bias, preactivation;
     mk_adapter gate_up_lora, down_lora;
+    const struct mk_cached_layer *cached; /* with a cache */
     mk_activation recipe;
     int64_t rows, top_k; /* the latter is 0 with grouped rows */
     int64_t outputs;     /* of the first product */

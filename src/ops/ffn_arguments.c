@@ -1,6 +1,7 @@
 /* Checks of a layer's inputs, and the workspace that it needs. */
 #include <inttypes.h>
 
+#include "cache/visit.h"
 #include "ops/ffn.h"
 
 static void refuse_option(mk_call *call, const char *name, bool given, const char *reason) {
@@ -47,6 +48,9 @@ static void check_experts(mk_call *call, mk_layer *layer, const moekit_tensor *g
                                                        o->gate_up_scales),
                           second = mk_read_quantization(call, &DOWN, o->down_quantization,
                                                         o->down_scales);
+    const moekit_device device = call->device;
+    const char *first_tensor = call->first_tensor;
+    if (o->cache) call->device = (moekit_device){0}; /* its matrices are elsewhere */
     layer->gate_up = mk_check_weights(call, gate_up, type, &first, o->transposed);
     layer->down = mk_check_weights(call, down, type, &second, o->transposed);
     const int64_t experts = layer->gate_up.experts, hidden = layer->x.cols,
@@ -59,6 +63,8 @@ static void check_experts(mk_call *call, mk_layer *layer, const moekit_tensor *g
     mk_check_quantization(call, &first, &layer->gate_up, ups_follow ? &layer->up : NULL);
     mk_check_quantization(call, &second, &layer->down, NULL);
     check_up(call, layer);
+    call->device = device;
+    call->first_tensor = first_tensor;
     layer->gate_up_bias = mk_check_matrix(call, "gate_up_bias", o->gate_up_bias,
                                           MK_FLOATS | MK_OPTIONAL, experts, layer->outputs);
     layer->down_bias =
@@ -109,6 +115,7 @@ static void check_tokens(mk_call *call, mk_layer *layer, const moekit_tensor *x,
 static void check_rows(mk_call *call, mk_layer *layer, const moekit_tensor *rows) {
     const moekit_ffn_options *o = &layer->options;
     refuse_option(call, "shared", o->shared, "with grouped rows");
+    refuse_option(call, "cache", o->cache, "with grouped rows");
     refuse_option(call, "expert_map", o->expert_map, "with grouped rows");
     if (o->weights_on_input)
         mk_fail(call, MOEKIT_ERROR_VALUE, "weights_on_input: expected 0 with grouped rows, got %d",
@@ -130,6 +137,7 @@ void mk_check_routed_layer(mk_call *call, mk_layer *layer, const moekit_tensor *
     const bool mapped = layer->options.expert_map;
     if (mapped) check_map(call, layer);
     mk_check_ids(call, "ids", &layer->ids, mapped ? layer->expert_map.cols : layer->down.experts);
+    mk_check_cached_layer(call, layer, gate_up, down);
 }
 
 void mk_check_grouped_layer(mk_call *call, mk_layer *layer, const moekit_tensor *rows,

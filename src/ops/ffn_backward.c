@@ -1,6 +1,7 @@
 /* A layer's backward pass, for every back end. A piece is a range of rows, so that most experts'
  * gradients are made at once. Its transient buffer holds in turn the rows of y's gradient, of x and
  * of x's gradient. */
+#include "cache/visit.h"
 #include "ops/ffn.h"
 
 typedef struct {
@@ -31,6 +32,9 @@ static layer_gradients check_gradients(mk_call *call, const mk_layer *layer,
                 "gradients.weights: expected null with grouped rows, got a tensor");
     if (given.up && !layer->options.up)
         mk_fail(call, MOEKIT_ERROR_VALUE, "gradients.up: expected null without up, got a tensor");
+    if (layer->options.cache && (given.gate_up || given.up || given.down))
+        mk_fail(call, MOEKIT_ERROR_VALUE,
+                "cache: expected frozen matrices, got a request for their gradients");
     const bool transposed = layer->options.transposed;
     const unsigned output = MK_OUTPUT | MK_OPTIONAL;
     layer_gradients g;
@@ -272,12 +276,15 @@ moekit_status moekit_expert_ffn_backward(const moekit_tensor *grad_y, const moek
                           MOEKIT_BACKWARD);
     if (!prepare(&b, "grad_y", grad_y, gradients)) return call.status;
 
+    mk_visit visit;
+    b.kernels = mk_enter_cache(&visit, &call, b.kernels, &b.layer, &b.workspace, MOEKIT_BACKWARD);
     *(b.layer.options.weights_on_input ? &b.input_weights : &b.result_weights) = b.layer.weights;
     b.plan = mk_plan_in_workspace(b.workspace.whole_plan,
                                   mk_local_ids(&call, b.kernels, &b.layer, &b.workspace),
                                   b.layer.down.experts);
     b.kernels->plan(&call, &b.plan);
     run_pieces(&b, mk_plan_offsets(&b.plan));
+    mk_leave_cache(&visit, &call);
     return call.status;
 }
 

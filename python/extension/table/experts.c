@@ -298,6 +298,7 @@ static moekit_status group_ffn_backward(arguments *a, const moekit_context *cont
     FLAG("needs_weights", needs.weights), \
     NEEDS_OF_EXPERTS, SLOTS, EXPERTS, FORM, UPS, SLOT_OPTIONS, INVARIANCE, EXPERT_FORMATS, \
     NEWER_OPTIONS, NEEDS_OF_FACTORS
+#define CACHE INTEGER("cache", cache, .flags = LATER | OPTIONAL)
 #define IN_A_GROUP \
     INTEGER("pieces", ep_ffn.pieces, .flags = LATER | OPTIONAL), \
     CHOICE("scale_format", scale_format, .flags = LATER | OPTIONAL, .choices = SCALE_FORMATS), \
@@ -317,15 +318,15 @@ const operation EXPERT_OPERATIONS[] = {
         FLAG("needs_bias", needs.bias),
         PRODUCT_INPUTS, PRODUCT_FORMAT, ROW_SCALES, NEWER_PRODUCT_OPTIONS),
      product_backward_outputs, .run = product_backward, product_workspace},
-    {"expert_ffn", PARAMETERS(FFN_FORWARD), ffn_outputs, .run = expert_ffn, ffn_workspace},
-    {"expert_ffn_backward", PARAMETERS(FFN_BACKWARD),
+    {"expert_ffn", PARAMETERS(FFN_FORWARD, CACHE), ffn_outputs, .run = expert_ffn, ffn_workspace},
+    {"expert_ffn_backward", PARAMETERS(FFN_BACKWARD, CACHE),
      ffn_backward_outputs, .run = expert_ffn_backward, ffn_workspace},
     {"layer", PARAMETERS(
         TENSOR("x", x, .flags = OPERAND),
         TENSOR("router", router, .flags = OPERAND),
         TENSOR("router_bias", layer.router_bias, .flags = OPTIONAL | OPERAND),
         FLAG("returns_routing", returns_routing),
-        ROUTE_OPTIONS, AFTER_SLOTS),
+        ROUTE_OPTIONS, AFTER_SLOTS, CACHE),
      layer_outputs, .run = layer, layer_workspace, .eager_only = true},
     {"ep_expert_ffn", PARAMETERS(FFN_FORWARD, IN_A_GROUP),
      ffn_outputs, .run = group_ffn, group_workspace, .collective = true},

@@ -23,7 +23,7 @@ typedef struct {
         *sizes, *order, *sources, *result, *router;
     const moekit_tensor *grad_y, *grad_x, *grad_weights, *grad_rows, *grad_matrices, *grad_bias;
     int64_t top_k, num_experts, capacity, block, row_count, hidden, group, local_experts, ranks,
-        route_length, weight_group;
+        route_length, weight_group, cache;
     int32_t normalize, group_score, scale_format, column_major, dtype, mask_dtype, per_sequence,
         keeps_preactivation, transpose_scales, whole, has_zero_points, returns_routing;
     struct {

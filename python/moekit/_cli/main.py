@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
         "operations",
         nargs="*",
         metavar="OPERATION",
-        help=f"default: all of {', '.join(OPERATIONS)}",
+        help=f"default: all of {', '.join(OPERATIONS)}; or else cache, alone",
     )
     bench.add_argument(
         "--preset", nargs="+", choices=PRESETS, default=["qwen3"], help="default: qwen3"
@@ -89,7 +89,13 @@ def _parser() -> argparse.ArgumentParser:
         help="time a whole model instead: a Hugging Face name, a folder, or a model type such as "
         "qwen3_moe, which gets random weights",
     )
-    bench.add_argument("--layers", type=_positive, help="of --model or --vllm, in place of its own")
+    bench.add_argument("--layers", type=_positive, help="of --model, --vllm or cache")
+    bench.add_argument(
+        "--cached", type=float, default=0.25, metavar="SHARE", help="of cache's experts"
+    )
+    bench.add_argument(
+        "--routes", type=Path, metavar="FILE", help="for cache: an .npz of ids [step, layer, k]"
+    )
     bench.add_argument("--logits", choices=floats, default="float32", help="their dtype")
     bench.add_argument("--skew", action="store_true", help="send all tokens to the same experts")
     bench.add_argument("--threads", type=_positive, help="CPU threads, for every contender")

@@ -6,6 +6,7 @@ from typing import Any
 
 from moekit._core.types import Array, Rows, dtype_name, split_rows
 from moekit._ops.activation import Activation
+from moekit._ops.cache import ExpertCache, number_of
 from moekit._ops.dispatch import defaults_of, run
 from moekit._ops.weights import Lora, Matrices, spell_out
 
@@ -108,6 +109,7 @@ def expert_ffn(
     quantize_tokens: bool = False,
     gate_up_lora: Lora | None = None,
     down_lora: Lora | None = None,
+    cache: ExpertCache | None = None,
 ) -> Array:
     """Runs each token of `x` [..., H] through its experts `ids` [..., k], and sums with `weights`.
 
@@ -125,9 +127,11 @@ def expert_ffn(
     `gate_up_lora` and `down_lora` are adapters (a, b, scale), with a [E, r, K] and b [E, N, r] for
     a product of N outputs and K inputs, which then gains scale * b a x. They may have any float
     type and any strides. Given `up`, the first has the gates' outputs and then the ups'.
+
+    With `cache`, the matrices are one of its layers, in host memory; all else is on its device.
     """
     arguments = {
-        "x": x, "ids": ids, "weights": weights, "shared": shared,
+        "x": x, "ids": ids, "weights": weights, "shared": shared, "cache": number_of(cache),
         "expert_map": expert_map, "weights_on_input": weights_on_input,
         "gate_up": gate_up, "up": up, "down": down, "transposed": transposed,
         "gate_up_bias": gate_up_bias, "down_bias": down_bias,

@@ -11,6 +11,7 @@ from moekit._core.kinds import is_torch
 from moekit._core.table import OPERATIONS
 from moekit._core.types import Array, Shape, dtype_name
 from moekit._ops import lazy
+from moekit._ops.cache import number_of
 from moekit._ops.dispatch import defaults_of, is_traced, with_defaults, with_local_shape
 from moekit._ops.ffn import FFN_DEFAULTS, expert_ffn, experts, grouped_mm
 from moekit._ops.routing import route
@@ -108,6 +109,7 @@ def in_one_call(
     arguments = with_defaults(_DEFAULTS, options)
     arguments |= {"x": x, "router": router, "gate_up": gate_up, "down": down, "top_k": top_k}
     arguments |= {"router_bias": router_bias, "returns_routing": returns_routing}
+    arguments["cache"] = number_of(arguments["cache"])
     return lazy.try_on_torch("layer", spell_out(arguments))  # type: ignore[no-any-return]
 
 

@@ -127,7 +127,8 @@ def apply(
     rows = count_rows((*ids.shape, 1) if isinstance(ids, Tensor) else first.shape)
     asked = arguments.get("dtype") or dtype_name(dtype)
     may_widen = asked == dtype_name(dtype) and not arguments.get("batch_invariant")
-    if stack is not None and may_widen and is_few(rows, stack):
+    is_cached = arguments.get("cache") is not None  # whose matrices cannot be cast
+    if stack is not None and (is_cached or (may_widen and is_few(rows, stack))):
         with torch.autocast(first.device.type, enabled=False):
             y, *rest = run(operation, _in_float32(operation, arguments))
         return y.to(dtype), *rest

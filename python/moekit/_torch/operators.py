@@ -40,7 +40,8 @@ def _kernel(operation: Operation, *values: Any) -> list[Tensor]:
 def fake(operation: Operation, *values: Any) -> list[Tensor]:
     first, arguments = values[0], operation.by_name(values)
     for name, tensor in operation.arrays(arguments).items():
-        if tensor.device != first.device:
+        is_cached = arguments.get("cache") is not None and tensor.is_cpu
+        if tensor.device != first.device and not is_cached:
             raise ValueError(
                 f"{operation.labels[name]}: expected a tensor on {first.device}, like "
                 f"{operation.labels[operation.first]}, got one on {tensor.device}"

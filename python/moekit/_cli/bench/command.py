@@ -16,7 +16,7 @@ import torch
 from tqdm import tqdm
 
 import moekit
-from moekit._cli.bench import ggml, gpu_peers, ranks, report, timing
+from moekit._cli.bench import cache, ggml, gpu_peers, ranks, report, timing
 from moekit._cli.bench.cases import Case, Inputs, agree
 from moekit._cli.bench.experts import Experts
 from moekit._cli.bench.shapes import OPERATIONS, PRESETS, WEIGHTS, Preset
@@ -92,6 +92,10 @@ def _operations(options: Namespace) -> tuple[str, ...]:
 
 
 def _check_options(options: Namespace) -> None:
+    if options.operations == ["cache"]:
+        return cache.check_options(options)
+    if options.routes:
+        raise ValueError("--routes: expected the operation cache")
     is_whole = options.model or options.vllm
     has_experts = "expert_ffn" in _operations(options) and not is_whole
     multiple = max(map(WEIGHTS.__getitem__, options.weights))
@@ -173,6 +177,8 @@ def main(options: Namespace) -> int:
     setup = f"moekit {moekit.__version__}, PyTorch {torch.__version__}, {_hardware(options.device)}"
     setup += ", forward and backward" * options.backward + ", eager" * options.eager
     setup += f", {options.ranks} ranks" if options.ranks else ""
+    if options.operations == ["cache"]:
+        return cache.main(options, setup, _presets(options))
     if options.model:
         from moekit._cli.bench import model  # which needs transformers
 
