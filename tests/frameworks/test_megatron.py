@@ -207,7 +207,8 @@ def test_flat_optimizer_state_stays_with_its_experts(tmp_path, monkeypatch, save
         with monkeypatch.context() as unmarked:
             if saved_by == "moekit 0.1.0":
                 unmarked.setattr(_megatron_state, "_stacks", lambda _: [])
-            resume = flat_checkpoint(tmp_path, form, saver, saved)
+            # Megatron-Core 0.16 copies into float32 parameters without this.
+            resume = torch.no_grad()(flat_checkpoint(tmp_path, form, saver, saved))
         if saved_by == "others" or (saved_by != "moekit" and dtype == torch.float32):
             with pytest.raises(ValueError, match=r"dp_reshardable.* does not carry over"):
                 resume(loader, optimizer)
