@@ -165,11 +165,10 @@ static bool admit_tensor(eager_call *e, PyObject *array, producer from, operand 
                       from.type != PyTuple_GetItem(e->gate, GATE_PARAMETER)
                 : PyTuple_GetItem(e->host, HOST_GATE) == Py_None)
         return take_detour(e);
-    const bool is_plain = peek(PyTuple_GetItem(e->host, HOST_RECIPE), array, &into->tensor);
-    if (!is_plain && !view(e, array, from, &into->tensor, &read_only))
+    if (!view(e, array, from, &into->tensor, &read_only))
         return e->gate ? take_detour(e) : blame(into->label, array);
     const char *flaw = lacks_storage(array, &into->tensor) ? "no storage" : NULL;
-    if (!flaw && !is_plain && truth_of(PyObject_CallMethodObjArgs(array, names.is_neg, NULL)))
+    if (!flaw && truth_of(PyObject_CallMethodObjArgs(array, names.is_neg, NULL)))
         flaw = "a pending negation";
     if (flaw && e->gate) return take_detour(e);
     if (flaw)
@@ -218,6 +217,5 @@ int is_autocast_on(const eager_call *e) {
 
 bool view_new(eager_call *e, PyObject *array, moekit_tensor *tensor) {
     bool read_only = false; /* JAX marks even a new array so */
-    return peek(PyTuple_GetItem(e->host, HOST_RECIPE), array, tensor) ||
-           view(e, array, producer_of(array), tensor, &read_only);
+    return view(e, array, producer_of(array), tensor, &read_only);
 }

@@ -24,16 +24,7 @@ PyObject *sizes_of(call *c, const shape *s);
 /* ---- arrays.c: arrays with data, and the library that they belong to */
 
 /* The fields of `Host`, `Gate` and `Allocators` in _core/host.py. */
-enum {
-    HOST_THREADS,
-    HOST_STREAM,
-    HOST_WAITS,
-    HOST_ALLOCATE,
-    HOST_GATE,
-    HOST_QUICK,
-    HOST_RECIPE,
-    HOST_FIELDS
-};
+enum { HOST_THREADS, HOST_STREAM, HOST_WAITS, HOST_ALLOCATE, HOST_GATE, HOST_QUICK, HOST_FIELDS };
 enum {
     GATE_TENSOR,
     GATE_PARAMETER,
@@ -69,11 +60,6 @@ bool admit(eager_call *e, PyObject *array, operand *into, bool written, bool dif
 int is_autocast_on(const eager_call *e);
 /* Views an array that this call has made. */
 bool view_new(eager_call *e, PyObject *array, moekit_tensor *tensor);
-
-/* ---- peek.c */
-
-/* False, without an exception, unless the tensor is plain. */
-bool peek(PyObject *packed_recipe, PyObject *tensor, moekit_tensor *view);
 
 /* ---- allocate.c */
 

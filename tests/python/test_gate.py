@@ -301,18 +301,8 @@ def test_a_default_device_changes_nothing_and_a_trace_sees_the_call():
 def test_this_pytorch_has_every_shortcut():
     """Otherwise calls are right, but slower than the manual says."""
     host = moekit._torch.hosts.EAGER
-    assert host.parallel_for and host.quick and host.recipe
+    assert host.parallel_for and host.quick
     assert not any(probe() for probe in host.gate.probes)
-
-
-def test_the_gate_holds_without_its_quick_look(call, monkeypatch):
-    host = moekit._torch.hosts.EAGER
-    monkeypatch.setattr("moekit._torch.calls.EAGER", host._replace(recipe=None))
-    function, tensors = call
-    expected, place = function(**tensors), next(iter(tensors))
-    assert_same(function(**tensors | {place: USABLE["negated"](tensors[place])}), expected, place)
-    with pytest.raises(ValueError, match="no storage"):
-        function(**tensors | {place: freed(tensors[place])})
 
 
 WITHOUT_PRIVATE_NAMES = """

@@ -41,4 +41,3 @@ class Host(NamedTuple):
     # None: PyTorch tensors are unusual here. True: Python has dealt with what they mean.
     gate: Gate | bool | None = None
     quick: Allocators | None = None
-    recipe: bytes | None = None  # for extension/peek.c

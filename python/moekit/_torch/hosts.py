@@ -39,7 +39,6 @@ ADMITTED = Host(
     KIND.allocate,
     True,
     None if None in _QUICK else _QUICK,
-    shortcuts.recipe_for_peeking(ELEMENTS[: ELEMENTS.index("codes")]),
 )
 """For tensors that have been through `gate.admit` or the dispatcher."""
 EAGER = ADMITTED._replace(gate=_GATE)

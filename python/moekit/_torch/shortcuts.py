@@ -8,8 +8,7 @@ The figures are for one token's `route_permute` on a 2-core machine, where it ta
 from __future__ import annotations
 
 import ctypes
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -140,51 +139,3 @@ def keep_in_order(operator: str, library: Any) -> None:
     rank would send rows to another layer's experts."""
     ordered = _find("_library.effects.EffectType.ORDERED")
     _find("library._register_effectful_op")(operator, ordered, lib=library)
-
-
-_MOST_IMPL_BYTES = 26 * 8  # the limit that PyTorch asserts for a TensorImpl
-
-
-def _offset_of(pairs: Sequence[tuple[int, int]], span: int) -> int:
-    """The first offset, below `span`, at which each pair's address holds its 64-bit value."""
-    for offset in range(0, span, 8):
-        if all(ctypes.c_uint64.from_address(at + offset).value == value for at, value in pairs):
-            return offset
-    raise ValueError("not there")
-
-
-def recipe_for_peeking(elements: Sequence[str]) -> bytes | None:
-    """How the extension reads a tensor without Python (`recipe` in extension/peek.c).
-
-    Without it, a call with `out=` takes 15 us in place of 12. The offsets are sought, not assumed,
-    in tensors whose keys PyTorch has told us, and anything unexpected gives None.
-    """
-    names = "data_ptr", "dim", "sizes", "strides", "dtype", "device_index"
-    getters = [_address(_c_function(f"aoti_torch_get_{name}")) for name in names]
-    if not all(getters) or torch.version.hip:
-        return None
-    try:
-        c, key = torch._C, torch._C.DispatchKey
-        with c.DisableTorchFunction(), c._DisableTorchDispatch(), c._DisableFuncTorch():
-            with torch.inference_mode(False):
-                plain = torch.empty(1, device="cpu")
-                samples = [plain, torch._neg_view(plain), torch.nn.Parameter(plain)]
-            with torch.inference_mode():
-                samples.append(torch.empty(1, device="cpu"))
-            impls = [sample._cdata for sample in samples]
-            keys = [c._dispatch_keys(sample).raw_repr() for sample in samples]
-        impl_offset = _offset_of(
-            list(zip(map(id, samples), impls, strict=True)), c.TensorBase.__basicsize__
-        )
-        keys_offset = _offset_of(list(zip(impls, keys, strict=True)), _MOST_IMPL_BYTES)
-        on_cpu, on_gpu, gpu_autocast = (
-            c.DispatchKeySet(each).raw_repr() for each in (key.CPU, key.CUDA, key.AutocastCUDA)
-        )
-    except (AttributeError, RuntimeError, TypeError, ValueError):
-        return None
-    plain_keys = keys[0] | on_gpu | gpu_autocast
-    if not keys[1] & ~plain_keys:
-        return None
-    codes = [(_c_function(f"aoti_torch_dtype_{name}") or (lambda: -1))() for name in elements]
-    facts = id(torch.Tensor), impl_offset, keys_offset, plain_keys, on_gpu & ~on_cpu
-    return struct.pack(f"11Q{len(codes)}q", *facts, *getters, *codes)
