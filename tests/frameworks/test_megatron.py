@@ -198,6 +198,8 @@ def flat_checkpoint(folder, form, saver, optimizer):
 @pytest.mark.parametrize("form", ["dp_reshardable", "file"])
 @pytest.mark.parametrize("saved_by", ["moekit", "moekit 0.1.0", "others"])
 def test_flat_optimizer_state_stays_with_its_experts(tmp_path, monkeypatch, saved_by, form, dtype):
+    if form == "file" and version("megatron-core").startswith("0.16."):
+        pytest.skip("this Megatron-Core cannot load such a file into PyTorch's Adam")
     if DEVICE == "cpu":
         optimizers_on_a_cpu(monkeypatch)
     with ranks(DEVICE, tmp_path / "store"):

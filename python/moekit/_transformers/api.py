@@ -27,7 +27,7 @@ def patch(model: Model, batch_invariant: bool = False, quantize_tokens: bool = F
 
 
 def unpatch(model: Model) -> Model:
-    """Undoes `patch`."""
+    """Gives the model its own code again. Packed experts have none, and are refused."""
     from moekit._transformers import model as patching
 
     patching.unpatch(model)
