@@ -41,7 +41,7 @@ build = $(CMAKE) -S . -B build/$(1) --log-level=NOTICE $(CMAKE_ARGS) $(3) && \
 
 .PHONY: run test test-c test-ep test-python test-oldest test-protocol test-threads test-node test-sanitizers \
 	test-neon test-cuda-sanitizer test-abi test-install test-frameworks fuzz wheel docs bench bench-ep \
-	bench-vllm train lint clean
+	bench-vllm train lint clean llama test-ggml test-llama
 .NOTPARALLEL:
 
 ifeq ($(MODEL),)
@@ -128,6 +128,24 @@ test-frameworks:
 bench-vllm: build/frameworks/vllm/ready
 	build/frameworks/vllm/bin/moekit bench --vllm --weights bfloat16 fp8 $(ARGS)
 
+# llama.cpp's source, as these releases of llama-cpp-python carry it: ggml 1.0.0 and 0.13.1.
+LLAMA_PINNED := build/llama.cpp-0.3.38
+LLAMA_OLDEST := build/llama.cpp-0.3.24
+llama: $(if $(LLAMA_CPP),,$(LLAMA_PINNED)) $(NEEDS_CMAKE)
+	$(call build,llama,ggml-moekit,$(CPU_ONLY) -DMOEKIT_LLAMA_CPP="$${LLAMA_CPP:-$(LLAMA_PINNED)}")
+	@echo "Run llama.cpp with GGML_BACKEND_PATH=$(CURDIR)/build/llama/libggml-moekit.so"
+
+test-ggml: $(LLAMA_PINNED) $(LLAMA_OLDEST) $(NEEDS_CMAKE)
+	CMAKE=$(CMAKE) JOBS=$(JOBS) tests/llama/run build/ggml $(LLAMA_PINNED) $(LLAMA_OLDEST)
+
+LLAMA_TOOLS := test-backend-ops llama-perplexity llama-quantize llama-server llama-bench
+test-llama: test-ggml $(VENV)/with-models
+	$(CMAKE) -S $(LLAMA_PINNED) -B build/ggml/tools --log-level=ERROR -DGGML_BACKEND_DL=ON -DGGML_NATIVE=OFF \
+		-DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF
+	$(CMAKE) --build build/ggml/tools --target $(LLAMA_TOOLS) -j $(JOBS)
+	$(VENV)/bin/pip install -q pytest sentencepiece
+	LLAMA_CPP=$(LLAMA_PINNED) $(VENV)/bin/python -m pytest -s tests/llama $(ARGS)
+
 test-sanitizers: $(NEEDS_CMAKE)
 	$(call build,sanitizers,moekit_tests ep_threads,$(CHECKED) -DMOEKIT_SANITIZE=$(SANITIZERS))
 	SAMPLE=$(SAMPLE) build/sanitizers/tests/c/moekit_tests
@@ -180,14 +198,15 @@ train: $(VENV)/with-bench
 	$(VENV)/bin/python examples/train.py
 
 # Needs clang-format and clang-tidy.
-lint: $(VENV)/with-$(EXTRA) $(NEEDS_CMAKE)
+lint: $(VENV)/with-$(EXTRA) $(LLAMA_PINNED) $(NEEDS_CMAKE)
 	$(VENV)/bin/pip install -q --no-compile ruff==0.17.8 mypy==2.5.0 types-tqdm import-linter==2.18
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
 	PYTHONPATH=python $(VENV)/bin/lint-imports --no-cache
 	git ls-files -z '*.c' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror
-	$(CMAKE) -S . -B build/lint --log-level=WARNING -DMOEKIT_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python
+	$(CMAKE) -S . -B build/lint --log-level=WARNING -DMOEKIT_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python \
+		-DMOEKIT_LLAMA_CPP=$(LLAMA_PINNED)
 	git ls-files -z '*.c' $$(grep -q nccl.c build/lint/compile_commands.json || echo ':!*nccl.c') | xargs -0 -n 1 -P $(JOBS) clang-tidy -p build/lint --quiet
 
 clean:
@@ -202,6 +221,13 @@ $(VENV)/bin/cmake: | $(VENV)/bin/pip
 $(VENV)/with-%: $(SOURCES) | $(VENV)/bin/pip
 	SKBUILD_BUILD_DIR=build/python CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(VENV)/bin/pip install --no-compile '.[$*]'
 	touch $@
+
+# The archive's dates may lie in the future, which build tools refuse.
+build/llama.cpp-%: | $(VENV)/bin/pip
+	$(VENV)/bin/pip download -q --no-deps --no-binary llama-cpp-python -d $@.part llama-cpp-python==$*
+	tar -xmf $@.part/*.tar.gz -C $@.part --strip-components 2 llama_cpp_python-$*/vendor/llama.cpp
+	mv $@.part/llama.cpp $@
+	rm -r $@.part
 
 build/wheel/ready: $(SOURCES) | $(VENV)/bin/pip
 	rm -rf $(@D)

@@ -1,0 +1,10 @@
+# The test and the benchmarks of the back end for llama.cpp, linked to a build of its ggml.
+set(MOEKIT_GGML_LIBRARIES "" CACHE PATH "The folder of libggml.so")
+foreach(source layers.c ../../bench/llama/speed.c ../../bench/llama/model.c)
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(ggml_${name} ${source})
+  target_include_directories(ggml_${name} SYSTEM PRIVATE ${ggml}/include ${ggml}/src)
+  target_link_directories(ggml_${name} PRIVATE ${MOEKIT_GGML_LIBRARIES})
+  target_link_libraries(ggml_${name} PRIVATE ggml ggml-base m)
+  set_target_properties(ggml_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+endforeach()
