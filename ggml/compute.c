@@ -94,6 +94,9 @@ static enum ggml_status run_layer(stream *s, const layer *l) {
     const bool joins_biases = up && (l->gate_up.bias || l->up.bias);
     /* ggml may give y the memory of an input that only the layer's earlier nodes read. */
     const bool copies_y = overlap(l->y, l->x) || overlap(l->y, l->ids) || overlap(l->y, l->weights);
+    /* Half of one layer's weights adds little to a model, and still holds some 70 to 300 rows of
+     * each expert. A longer batch goes in pieces. */
+    const size_t budget = (ggml_nbytes(first) + (up ? ggml_nbytes(up) : 0) + ggml_nbytes(down)) / 2;
     enum { WORKSPACE, BIASES, Y, PARTS };
     const size_t sizes[PARTS] = {moekit_ffn_workspace_size(x, ids, gate_up_codes, down_codes,
                                                            &options, MOEKIT_FORWARD, SIZE_MAX),

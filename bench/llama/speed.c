@@ -96,6 +96,11 @@ static void time_type(layer_shape s, const char *sizes) {
     for (int r = PLAIN; r < OURS; r++) ggml_backend_buffer_free(buffers[r]), ggml_free(contexts[r]);
 }
 
+static void log_all_but_debugging(enum ggml_log_level level, const char *text, void *unused) {
+    (void)unused;
+    if (level != GGML_LOG_LEVEL_DEBUG) fputs(text, stderr);
+}
+
 int main(int count, char **arguments) {
     int hidden, width, experts, top_k;
     if (count != 5 || sscanf(arguments[1], "%d", &threads) != 1 || threads < 1 ||
@@ -103,6 +108,7 @@ int main(int count, char **arguments) {
         fprintf(stderr, "usage: speed THREADS HIDDEN,WIDTH,EXPERTS,TOP_K TYPE,... TOKENS,...\n");
         return 2;
     }
+    ggml_log_set(log_all_but_debugging, NULL);
     ggml_backend_load_all();
     for (int r = 0; r < RIVALS; r++) {
         backends[r] = ggml_backend_init_by_name(r == OURS ? "MOEKIT" : "CPU", NULL);
