@@ -99,7 +99,7 @@ static enum ggml_status run_layer(stream *s, const layer *l) {
     const size_t budget = (ggml_nbytes(first) + (up ? ggml_nbytes(up) : 0) + ggml_nbytes(down)) / 2;
     enum { WORKSPACE, BIASES, Y, PARTS };
     const size_t sizes[PARTS] = {moekit_ffn_workspace_size(x, ids, gate_up_codes, down_codes,
-                                                           &options, MOEKIT_FORWARD, SIZE_MAX),
+                                                           &options, MOEKIT_FORWARD, budget),
                                  joins_biases ? experts * 2 * width * sizeof(float) : 0,
                                  copies_y ? ggml_nbytes(l->y) : 0};
     void *parts[PARTS];
