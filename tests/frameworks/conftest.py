@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytest.register_assert_rewrite("vllm_layers")
+
 HERE = Path(__file__).parent
 ON_GPU = torch.cuda.is_available()
 sys.path.append(str(HERE.with_name("python")))

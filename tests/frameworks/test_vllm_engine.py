@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
 import pytest
@@ -27,15 +28,20 @@ needs_stock = pytest.mark.skipif(
 
 
 @torch.no_grad()
-def error(answers, reference):
+def error(answers, reference, prompts=PROMPTS):
     """The median step's distance from transformers, as rounding may change a few tokens' routes."""
     distances = []
-    for prompt, steps in zip(PROMPTS, answers, strict=True):
+    for prompt, steps in zip(prompts, answers, strict=True):
         tokens = torch.tensor([prompt + [token for token, _ in steps[:-1]]])
         expected = reference(tokens).logits[0, len(prompt) - 1 :].log_softmax(-1)
         for row, (_, best) in zip(expected, steps, strict=True):
             distances.append((row[list(best)] - torch.tensor(list(best.values()))).abs().mean())
     return torch.stack(distances).median().item()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def check(folder, family, scheme=None, **settings):
@@ -61,6 +67,8 @@ def check(folder, family, scheme=None, **settings):
         ("gpt-oss", "mxfp4"),
         *(("qwen3", scheme) for scheme in ("fp8", "compressed-fp8")),
         *(("qwen3", scheme) for scheme in ("compressed-int4", "compressed-mxfp4")),
+        *(("qwen3", scheme) for scheme in ("modelopt-nvfp4", "compressed-nvfp4", "gptq", "awq")),
+        *(("qwen3", scheme) for scheme in ("fp8-tensor", "compressed-fp8-row")),
     ],
 )
 def test_a_checkpoint(tmp_path, family, scheme):
@@ -68,22 +76,29 @@ def test_a_checkpoint(tmp_path, family, scheme):
 
 
 @pytest.mark.parametrize(
-    ("family", "format"),
+    ("family", "format", "options"),
     [
-        ("qwen3", "fp8"),
-        ("qwen3", "mxfp4"),
-        ("granite", "int4"),
-        ("granite", "fp8"),
-        ("gpt-oss", "mxfp4"),
+        ("qwen3", "fp8", {}),
+        ("qwen3", "fp8", {"group": "row"}),
+        ("qwen3", "fp8", {"group": "tensor"}),
+        ("qwen3", "fp8", {"group": 32}),
+        ("qwen3", "mxfp4", {}),
+        ("qwen3", "nvfp4", {}),
+        ("qwen3", "int4", {"zero_points": True}),
+        ("granite", "int4", {}),
+        ("granite", "fp8", {}),
+        ("gpt-oss", "mxfp4", {}),
     ],
+    ids=str,
 )
-def test_what_moekit_saves(tmp_path, family, format):
+def test_what_moekit_saves(tmp_path, family, format, options):
     if family == "granite" and version("vllm").startswith("0.26."):
         pytest.skip("this vLLM has other names for Granite's single experts, and raises KeyError")
     write(tmp_path / "floats", family)
-    model = moekit.load(tmp_path / "floats", quantize=format)
+    model = moekit.load(tmp_path / "floats", quantize=format, **options)
     model.save_pretrained(tmp_path / "saved", max_shard_size="1MB")
-    answers, _ = generate(tmp_path / "saved", PROMPTS, 8)
+    answers, log = generate(tmp_path / "saved", PROMPTS, 8)
+    assert "moekit runs" in log and "moekit leaves" not in log
     assert error(answers, model.to(torch.float32)) < 0.015
 
 
@@ -120,6 +135,26 @@ def test_compiled(tmp_path):
 )
 def test_two_ranks(tmp_path, family, scheme, by_expert):
     check(tmp_path, family, scheme, tensor_parallel_size=2, enable_expert_parallel=by_expert)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+@pytest.mark.parametrize(("family", "by_expert"), [("qwen3", True), ("qwen2", False)])
+def test_data_parallelism(tmp_path, family, by_expert):
+    """Each rank has prompts of its own, so their batches differ, and one ends first."""
+    reference, port = write(tmp_path, family), str(free_port())
+    shares = PROMPTS[:2], PROMPTS[2:]
+
+    def as_rank(rank):
+        place = {"VLLM_DP_SIZE": "2", "VLLM_DP_RANK": str(rank), "VLLM_DP_RANK_LOCAL": str(rank)}
+        place |= {"VLLM_DP_MASTER_IP": "127.0.0.1", "VLLM_DP_MASTER_PORT": port}
+        place["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"  # whose loop keeps an idle rank in step
+        count = 8 - 4 * rank
+        return generate(tmp_path, shares[rank], count, "1", place, enable_expert_parallel=by_expert)
+
+    with ThreadPoolExecutor() as ranks:
+        (first, log), (second, _) = ranks.map(as_rank, (0, 1))
+    assert "moekit runs" in log and "moekit leaves" not in log
+    assert error(first, reference, shares[0]) < 0.012 > error(second, reference, shares[1])
 
 
 @pytest.mark.parametrize("scheme", [None, "fp8"])
@@ -168,8 +203,7 @@ def ask(server, port, request):
 def test_serve(tmp_path):
     folder, prompt = tmp_path / "model", PROMPTS[1]
     logits = write(folder, "qwen3", None)(torch.tensor([prompt])).logits[0, -1]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = [
         f"--{name.replace('_', '-')}" + ("" if value is True else f"={json.dumps(value)}")
         for name, value in SETTINGS.items()

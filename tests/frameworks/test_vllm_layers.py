@@ -1,159 +1,39 @@
-"""Single layers, built and loaded by vLLM, against its own plain routing and activations."""
+"""Routers and activations in single layers."""
 
-import importlib
-import logging
-import re
-import subprocess
-import sys
-from dataclasses import make_dataclass
 from importlib.metadata import version
-from importlib.util import find_spec
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm.config import LoRAConfig, ModelConfig, VllmConfig, set_current_vllm_config
-from vllm.distributed import init_distributed_environment, initialize_model_parallel
-from vllm.forward_context import set_forward_context
+from vllm.config import LoRAConfig
 from vllm.lora.layers import ReplicatedLinearWithLoRA
-from vllm.model_executor.layers import fused_moe
+from vllm.model_executor.layers import activation
 from vllm.model_executor.layers.activation import SwigluOAIAndMul, SwigluStepAndMul
-from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import grouped_topk
 from vllm.model_executor.layers.linear import ReplicatedLinear
-from vllm.model_executor.layers.quantization import get_quantization_config
-from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm_checkpoints import BLOCK_FP8, FAMILIES, SCHEMES, integers, pack
-from vllm_engine import ON_GPU, environment
+from vllm_engine import ON_GPU
+from vllm_layers import (
+    DEVICE,
+    WIDTH,
+    E,
+    F,
+    H,
+    K,
+    T,
+    assert_near,
+    clamped,
+    expected,
+    gated,
+    inputs,
+    load,
+    routes,
+)
+from vllm_schemes import SCHEMES
 
 import moekit
-from moekit.compat._vllm import hooks, register, routing
-from moekit.compat._vllm.method import MoekitMethod
-from moekit.compat._vllm.support import PLAIN_MODELS, Unsupported
+from moekit.compat._vllm import routing
 
-DEVICE = "cuda" if ON_GPU else "cpu"
-T, E, K, H, WIDTH = 33, 16, 4, 256, 128
-F = torch.nn.functional
-FACTORY = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
-
-
-@pytest.fixture(scope="module")
-def config(tmp_path_factory):
-    load_general_plugins()
-    folder = tmp_path_factory.mktemp("model")
-    hf_config, store = FAMILIES["qwen3"](), folder / "store"
-    hf_config.architectures = ["Qwen3MoeForCausalLM"]
-    hf_config.save_pretrained(folder)
-    model = ModelConfig(str(folder), skip_tokenizer_init=True, enforce_eager=True)
-    config = VllmConfig(model_config=model)
-    config.compilation_config.custom_ops = ["none"]
-    with set_current_vllm_config(config), torch.compiler.set_stance("force_eager"):
-        init_distributed_environment(1, 0, f"file://{store}", 0, "nccl" if ON_GPU else "gloo")
-        initialize_model_parallel()
-        yield config
-
-
-@pytest.fixture
-def build(config):
-    def build(checkpoint=None, dtype=torch.bfloat16, width=WIDTH, **options):
-        config.compilation_config.static_forward_context.clear()
-        config.compilation_config.static_all_moe_layers.clear()
-        config.model_config.dtype = dtype
-        if checkpoint:
-            kind = get_quantization_config(checkpoint["quant_method"])
-            options["quant_config"] = kind.from_config(dict(checkpoint))
-        with torch.device(DEVICE):
-            return FACTORY(
-                E, options.pop("top_k", K), H, width, params_dtype=dtype, prefix="moe", **options
-            )
-
-    return build
-
-
-@pytest.fixture
-def run(config):
-    @torch.inference_mode()
-    def run(layer, x, logits, **context):
-        with set_forward_context(None, config, **context):
-            return layer(x.clone(), logits)
-
-    return run
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-    caplog.set_level(logging.INFO, "vllm")
-    return lambda: [line for line in caplog.messages if line.startswith("moekit leaves")]
-
-
-def load(layer, scheme=None, dtype=torch.bfloat16):
-    """Through vLLM's loader, a matrix at a time. Returns the values, as gate_up and down."""
-    experts = layer.routed_experts
-    shards = {"w1": (WIDTH, H), "w3": (WIDTH, H), "w2": (H, WIDTH)}
-    if not experts.moe_config.is_act_and_mul:
-        del shards["w3"]
-    values = {shard: [] for shard in shards}
-    for expert in range(E):
-        for shard, shape in shards.items():
-            matrix = (torch.randn(shape) / 8).to(dtype)
-            parts, decoded = pack(scheme, matrix) if scheme else ({"weight": matrix}, matrix)
-            values[shard].append(decoded.to(DEVICE, torch.float32))
-            for last, part in parts.items():
-                name = ("w2_" if shard == "w2" else "w13_") + last
-                parameter = getattr(experts, name)
-                parameter.weight_loader(parameter, part, name, shard, expert)
-    experts.quant_method.process_weights_after_loading(experts)
-    *first, down = map(torch.stack, values.values())
-    return torch.cat(first, 1), down
-
-
-def inputs(dtype=torch.bfloat16):
-    return torch.randn(T, H, dtype=dtype, device=DEVICE), torch.randn(T, E, device=DEVICE)
-
-
-def routes(logits, top_k=K, renormalize=True, num_expert_group=1, topk_group=1, **options):
-    options.pop("use_grouped_topk", None)
-    return grouped_topk(logits, logits, top_k, renormalize, num_expert_group, topk_group, **options)
-
-
-def gated(function):
-    return lambda x: function(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1]
-
-
-SWIGLU = gated(F.silu)
-
-
-def expected(x, weights, ids, gate_up, down, activation=SWIGLU, biases=None):
-    first, second = (0, 0) if biases is None else (bias[ids] for bias in biases)
-    hidden = activation(torch.einsum("th,tknh->tkn", x.float(), gate_up[ids]) + first)
-    return ((torch.einsum("tkn,tkhn->tkh", hidden, down[ids]) + second) * weights[..., None]).sum(1)
-
-
-def assert_near(y, reference):
-    # Three roundings to 8 or 11 bits, against each token's largest value.
-    bound = 3 * torch.finfo(y.dtype).eps * reference.abs().amax(-1, keepdim=True)
-    assert ((y.float() - reference).abs() <= bound).all()
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("scheme", [None, *SCHEMES])
-def test_formats(build, run, log, scheme, dtype):
-    layer = build(SCHEMES[scheme][3] if scheme else None, dtype)
-    addresses = [parameter.data_ptr() for parameter in layer.parameters()]
-    x, logits = inputs(dtype)
-    for _ in range(2):  # as when a trainer sends new weights
-        matrices = load(layer, scheme, dtype)
-        reference = expected(x, *routes(logits), *matrices)
-        exact = 2 * E // K if ON_GPU and "fp8" in str(scheme) else T
-        assert_near(run(layer, x[:exact], logits[:exact]), reference[:exact])
-        # A GPU may round more tokens than those to FP8, and their activations too.
-        off = (run(layer, x, logits).float() - reference).norm(dim=-1)
-        assert (off <= 0.08 * reference.norm(dim=-1)).all()
-    assert addresses == [parameter.data_ptr() for parameter in layer.parameters()]
-    assert not log()
-
+pytest_plugins = ["vllm_layers"]
 
 GROUPS = {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2}
 BIASED = {"e_score_correction_bias": True, "routed_scaling_factor": 2.5}
@@ -188,13 +68,8 @@ def test_routing(build, run, log, monkeypatch, rule, scoring_func, renormalize):
     assert len(calls) == 1 and not log()
 
 
-def clamped(limit, alpha=1.0, offset=0.0):
-    def activation(x):
-        gate, up = x.chunk(2, -1)
-        gate = gate.clamp(max=limit)
-        return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + offset)
-
-    return activation
+def situ(*caps):
+    return lambda x: activation.SituAndMul(*caps).forward_native(x)
 
 
 def tanh_gelu(x):
@@ -214,6 +89,9 @@ def tanh_gelu(x):
             clamped(2.0, 1.702, 1.0),
         ),
         ("swiglustep", {}, lambda x: SwigluStepAndMul().forward_native(x)),
+        ("swiglustep", {"swiglu_limit": 1.5}, lambda x: SwigluStepAndMul(1.5).forward_native(x)),
+        ("situ", {"activation_situ_beta": 1.5}, situ(1.5)),
+        ("situ", {"activation_situ_beta": 4.0, "activation_situ_linear_beta": 2.0}, situ(4.0, 2.0)),
         ("silu_no_mul", {}, F.silu),
         ("gelu_no_mul", {}, F.gelu),
         ("gelu_tanh_no_mul", {}, tanh_gelu),
@@ -221,6 +99,8 @@ def tanh_gelu(x):
     ],
 )
 def test_activations_and_biases(build, run, name, options, function):
+    if name == "situ" and not hasattr(activation, "SituAndMul"):
+        pytest.skip("this vLLM has no SiTU")
     if name.endswith("no_mul"):
         if not ON_GPU and version("vllm").startswith("0.26."):
             pytest.skip("this vLLM builds no ungated layer on a CPU")
@@ -262,7 +142,7 @@ def gate_of(layer):
 @pytest.mark.parametrize("scheme", [None, "fp8", "compressed-int4"])
 def test_a_few_tokens_take_one_call(build, run, monkeypatch, scheme, rule):
     gate = ReplicatedLinear(H, E, bias=False, params_dtype=torch.bfloat16).to(DEVICE)
-    layer = build(SCHEMES[scheme][3] if scheme else None, gate=gate, **rule)
+    layer = build(SCHEMES[scheme].config if scheme else None, gate=gate, **rule)
     router, matrices, calls, whole = gate_of(layer), load(layer, scheme), [], moekit.layer
     monkeypatch.setattr(moekit, "layer", lambda *a, **k: calls.append(a) or whole(*a, **k))
     x = torch.randint(-8, 9, (T, H), device=DEVICE).bfloat16() / 8
@@ -387,115 +267,20 @@ def test_batch_invariance(build, run, monkeypatch):
     assert torch.equal(run(layer, x, logits)[:T], alone)
 
 
-class OwnExperts(fused_moe.RoutedExperts):
-    pass
-
-
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"activation": "swiglustep", "swiglu_limit": 3.0}, "swiglustep with {'limit': 3.0}"),
-        ({"activation": "gelu", "swiglu_limit": 3.0}, "gelu with {'limit': 3.0}"),
-        ({"routed_experts_cls": OwnExperts}, "its own class, OwnExperts"),
-        ({"checkpoint": integers(num_bits=8)}, "8 bits"),
-        ({"checkpoint": integers(symmetric=False)}, "zero points"),
-        ({"checkpoint": BLOCK_FP8 | {"weight_block_size": None}}, "not for blocks of 128 x 128"),
-        ({"checkpoint": {"quant_method": "mxfp4"}, "width": 144}, "no multiples of 32"),
-    ],
-)
-def test_what_is_left_to_vllm(build, log, options, reason):
-    layer = build(**options)
-    assert not isinstance(layer.routed_experts.quant_method, MoekitMethod)
-    assert "_compute_routing" not in vars(layer.router)
-    assert len(log()) == 1 and reason in log()[0]
-
-
-@pytest.mark.parametrize(
-    ("setting", "value", "reason"),
-    [
-        ("is_lora_enabled", True, "LoRA is on"),
-        ("moe_backend", "triton", "the back end 'triton' was asked for"),
-        ("enable_eplb", True, "the expert load balancer is on"),
-        ("dp_size", 2, "tokens move between ranks"),
-        ("sp_size", 2, "tokens move between ranks"),
-    ],
-)
-def test_settings_that_leave_a_layer_to_vllm(build, setting, value, reason):
-    """Set afterwards, as vLLM builds no such layer on one CPU."""
-    experts = build().routed_experts
-    moe = experts.moe_config
-    owner = moe.moe_parallel_config if hasattr(moe.moe_parallel_config, setting) else moe
-    setattr(owner, setting, value)
-    with pytest.raises(Unsupported, match=reason):
-        MoekitMethod(experts, experts.quant_method.stock)
-
-
-@pytest.mark.parametrize("loader", ["ipc_cache", "model_share", "tensorizer", "a_plug_ins"])
-def test_loaders_of_repacked_weights_are_left_to_vllm(build, config, log, monkeypatch, loader):
-    monkeypatch.setattr(config.load_config, "load_format", loader)
-    assert type(build().routed_experts.quant_method).__name__ == "UnquantizedFusedMoEMethod"
-    assert log() == [f"moekit leaves moe to vLLM: its weights are loaded by {loader}"]
-
-
-def test_a_setting_of_a_later_version_is_left_to_vllm(build):
-    experts = build().routed_experts
-    moe = experts.moe_config
-    moe.__class__ = make_dataclass("Later", [("dropout", float, 0.0)], bases=(type(moe),))
-    MoekitMethod(experts, experts.quant_method.stock)
-    moe.dropout = 0.1
-    with pytest.raises(Unsupported, match="moekit does not know its setting dropout"):
-        MoekitMethod(experts, experts.quant_method.stock)
-
-
-@pytest.mark.parametrize(
-    ("model", "module", "block"),
-    [("ergo", "nvidia.moe", "ErgoMoE"), ("flint", "model", "FlintSparseMoeBlock")],
-)
-def test_models_that_rely_on_vllms_kernels(build, config, log, monkeypatch, model, module, block):
-    if not find_spec(f"vllm.models.{model}"):
-        pytest.skip(f"this vLLM has no {model}")
+def test_kimi_k3s_block(build, config, log, monkeypatch):
+    """Its experts lie between two linear layers, and cap both gates and ups."""
+    model = pytest.importorskip("vllm.models.kimi_k3.nvidia.model")
     build()  # which clears the names of layers
-    kind = getattr(importlib.import_module(f"vllm.models.{model}.{module}"), block)
-    sizes = getattr(
-        importlib.import_module(f"vllm.models.{model}.configs"), f"{model.title()}Config"
-    )(hidden_size=H, num_experts=E, moe_intermediate_size=WIDTH, shared_intermediate_size=WIDTH)
+    sizes = model.KimiLinearConfig(
+        hidden_size=2 * H, routed_expert_hidden_size=H, moe_intermediate_size=WIDTH,
+        num_experts=E, num_experts_per_token=K, num_shared_experts=None,
+        hidden_act="situ", activation_situ_beta=4.0, activation_situ_linear_beta=2.0,
+    )  # fmt: skip
     if not ON_GPU:
         monkeypatch.setattr(torch.cuda, "Event", lambda: None)
     with torch.device(DEVICE), set_default_torch_dtype(torch.bfloat16):
-        made = kind(config, sizes, "mlp") if model == "ergo" else kind(sizes, None, "mlp")
-    assert type(made.experts.routed_experts.quant_method).__name__ == "UnquantizedFusedMoEMethod"
-    assert len(log()) == 1 and f"the model, {model}, may rely on vLLM's own kernels" in log()[0]
-
-
-def test_the_models_that_count_as_plain_do_not_look_for_vllms_kernels():
-    folder = Path(find_spec("vllm.models").origin).parent
-    sources = [path for model in PLAIN_MODELS for path in (folder / model).rglob("*.py")]
-    for path in sources:
-        if not {"amd", "xpu"} & {*path.parts}:
-            assert not re.search(r"\.moe_kernel\b|unquantized_backend", path.read_text()), path
-    assert sources
-
-
-def test_what_a_model_changes_after_building_counts_or_is_refused(build, run):
-    layer, (x, logits) = build(), inputs()
-    layer.routed_experts.swiglu_limit = 1.5
-    reference = expected(x, *routes(logits), *load(layer), clamped(1.5))
-    assert_near(run(layer, x, logits), reference)
-    layer.routed_experts.output_scale = torch.nn.Parameter(torch.ones(E))
-    with pytest.raises(ValueError, match="cannot run moe: the model added the parameter output_sc"):
-        load(layer)
-
-
-def test_the_switch(monkeypatch):
-    code = (
-        "import sys, vllm.envs, vllm.plugins; vllm.plugins.load_general_plugins(); "
-        f"print({hooks.__name__!r} in sys.modules, "
-        "vllm.envs.compile_factors().get('VLLM_USE_MOEKIT'))"
-    )
-    for switch, answer in ("", "False None"), ("0", "False 0"), ("1", "True 1"):
-        variables = environment(switch, {"enforce_eager": True})
-        printed = subprocess.check_output([sys.executable, "-c", code], env=variables, text=True)
-        assert printed.splitlines()[-1] == answer
-    monkeypatch.setenv("VLLM_USE_MOEKIT", "yes")
-    with pytest.raises(ValueError, match="VLLM_USE_MOEKIT: expected 0 or 1, got 'yes'"):
-        register()
+        block = model.KimiMoE(sizes, config, None, "mlp")
+    experts, (x, logits) = block.experts.routed_experts, inputs()
+    reference = expected(x, *routes(logits), *load(block.experts), situ(4.0, 2.0))
+    assert_near(experts.forward_modular(x, *routes(logits)), reference)
+    assert not log()

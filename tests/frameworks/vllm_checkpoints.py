@@ -6,6 +6,7 @@ import re
 import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
+from vllm_schemes import SCHEMES
 
 import moekit
 
@@ -44,79 +45,13 @@ FAMILIES = {
     "granite": lambda: hf.GraniteMoeConfig(**SIZES, num_local_experts=8),
     "gpt-oss": lambda: hf.GptOssConfig(**SIZES, num_local_experts=8),
 }
-OTHER_LINEARS = ["self_attn." + name + "_proj" for name in "qkvo"] + ["mlp.gate"]
-
-
-def compressed(layout, inputs=None, **weights):
-    group = {"targets": ["Linear"], "weights": {"symmetric": True, **weights}}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": layout,
-        "config_groups": {"group_0": group | {"input_activations": inputs}},
-        "ignore": ["lm_head", "re:.*self_attn.*", r"re:.*mlp\.gate$"],
-    }
-
-
-def integers(**changes):
-    scheme = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
-    return compressed("pack-quantized", **scheme | changes)
-
-
-BLOCK_FP8 = {
-    "quant_method": "fp8",
-    "activation_scheme": "dynamic",
-    "weight_block_size": [128, 128],
-    "modules_to_not_convert": [f"model.layers.{n}.{m}" for n in (0, 1) for m in OTHER_LINEARS],
-}
-# Each has moekit's format, the names of the codes and the scales, and the checkpoint's config.
-SCHEMES = {
-    "fp8": ("fp8", "weight", "weight_scale_inv", BLOCK_FP8),
-    "compressed-fp8": (
-        *("fp8", "weight", "weight_scale"),
-        compressed(
-            "float-quantized",
-            {
-                "num_bits": 8,
-                "type": "float",
-                "strategy": "group",
-                "group_size": 128,
-                "dynamic": True,
-            },
-            num_bits=8,
-            type="float",
-            strategy="block",
-            block_structure=[128, 128],
-        ),
-    ),
-    "compressed-int4": ("int4", "weight_packed", "weight_scale", integers()),
-    "compressed-mxfp4": (
-        *("mxfp4", "weight_packed", "weight_scale"),
-        compressed(
-            "mxfp4-pack-quantized",
-            num_bits=4,
-            type="float",
-            strategy="group",
-            group_size=32,
-            scale_dtype="torch.uint8",
-        ),
-    ),
-    "mxfp4": ("mxfp4", "weight", "weight_scale", {"quant_method": "mxfp4"}),
-}
-
-
-def pack(scheme, matrix):
-    """A matrix's tensors by name, and the values that they stand for."""
-    form, codes, scales, _ = SCHEMES[scheme]
-    weights = moekit.quantize_weights(matrix[None], form)
-    stored = weights.codes[0].view(torch.int32) if form == "int4" else weights.codes[0]
-    return {codes: stored, scales: weights.scales[0]}, weights.dequantize(torch.float32)[0]
 
 
 def _quantize(tensors, scheme):
     packed, decoded = {}, dict(tensors)
     for name, tensor in tensors.items():
         if re.search(r"experts\.\d+\..*weight$", name):
-            parts, decoded[name] = pack(scheme, tensor)
+            parts, decoded[name] = SCHEMES[scheme].pack(tensor)
             packed |= {name.removesuffix("weight") + last: part for last, part in parts.items()}
         elif name.endswith(("experts.gate_up_proj", "experts.down_proj")):  # gpt-oss
             weights = moekit.quantize_weights(tensor.mT, "mxfp4")
@@ -150,6 +85,6 @@ def write(folder, family, scheme=None):
         (folder / file).unlink()  # the model may still map it
         save(packed)
         config = json.loads((folder / "config.json").read_text())
-        config["quantization_config"] = SCHEMES[scheme][3]
+        config["quantization_config"] = SCHEMES[scheme].config
         (folder / "config.json").write_text(json.dumps(config))
     return model

@@ -28,14 +28,15 @@ def environment(switch, settings):
     return os.environ | compiles | {"VLLM_USE_MOEKIT": switch}
 
 
-def generate(model, prompts, count, switch="1", **changes):
+def generate(model, prompts, count, switch="1", variables=(), **changes):
     """For each prompt, each step's token and best log-probabilities by token; then the log."""
     with tempfile.NamedTemporaryFile("r") as results:
         settings = SETTINGS | changes
         job = json.dumps([str(model), prompts, count, settings, results.name])
+        variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **dict(variables)}
         run = subprocess.run(
             [sys.executable, __file__, job],
-            env=environment(switch, settings) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
+            env=environment(switch, settings) | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -10,6 +10,14 @@ from safetensors.torch import load_file, save_file
 
 import moekit
 
+AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+
+
+def words(values, bits, order=None):
+    """Along the last dimension, the first in the low bits."""
+    fields = values.long().unflatten(-1, (-1, 32 // bits))[..., order or slice(None)]
+    return (fields << torch.arange(0, 32, bits)).sum(-1).int()
+
 
 def rewrite(folder, change, quantization=None):
     """`change(name, tensor)` gives the tensors that replace one, or None to keep it."""

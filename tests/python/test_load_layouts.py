@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import by_compressed_tensors, rewrite
+from checkpoints import AWQ_ORDER, by_compressed_tensors, rewrite, words
 from safetensors.torch import load_file
 from small_models import random_tokens, small_model
 from test_commands import save
@@ -19,12 +19,6 @@ from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 import moekit
 
 SMALL = WIDE | dict(num_local_experts=2)
-
-
-def words(values, bits, order=None):
-    """Along the last dimension, the first in the low bits."""
-    fields = values.long().unflatten(-1, (-1, 32 // bits))[..., order or slice(None)]
-    return (fields << torch.arange(0, 32, bits)).sum(-1).int()
 
 
 def integers(shape, group, bits=4):
@@ -50,7 +44,7 @@ def gptq(name, shape, group=32, lowered=1, bits=4, shuffled=False):
 
 def awq(name, shape):
     codes, zeros, scales, _, weights = integers(shape, 32)
-    order = [0, 2, 4, 6, 1, 3, 5, 7]
+    order = AWQ_ORDER
     parts = dict(qweight=words(codes.T, 4, order), qzeros=words(zeros.T, 4, order), scales=scales.T)
     return {name.replace("weight", k): part for k, part in parts.items()}, weights
 

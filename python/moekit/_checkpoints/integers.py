@@ -19,8 +19,22 @@ def _fields(words: Tensor, bits: int) -> Tensor:
     return (octets >> shifts & (1 << bits) - 1).flatten(-2)
 
 
-def _awq_fields(words: Tensor) -> Tensor:
-    return torch.unflatten(_fields(words, 4), -1, (-1, 8))[..., _AWQ_ORDER].flatten(-2)
+def awq_values(words: Tensor) -> Tensor:
+    """[N, K], from words [K, N/8]."""
+    return torch.unflatten(_fields(words, 4), -1, (-1, 8))[..., _AWQ_ORDER].flatten(-2).mT
+
+
+def awq_codes(words: Tensor) -> Tensor:
+    return _paired(awq_values(words))
+
+
+def down_the_rows(bits: int, words: Tensor) -> Tensor:
+    """The values, where a word holds those of several rows."""
+    return _fields(words.mT, bits).mT
+
+
+def gptq_zero_points(bits: int, is_lowered: bool, words: Tensor) -> Tensor:
+    return (_fields(words, bits) + int(is_lowered) & (1 << bits) - 1).mT
 
 
 def _codes(words: Tensor, bits: int, as_values: bool) -> Tensor:
@@ -37,20 +51,18 @@ def _unsigned(values: Tensor, bits: int) -> Tensor:
 
 
 def gptq(bits: int, is_lowered: bool, parts: Parts, as_values: bool = False) -> Parts:
-    zero_points = _fields(parts["zero_points"], bits) + int(is_lowered) & (1 << bits) - 1
     return {
         "codes": _codes(parts["codes"].mT, bits, as_values),
         "scales": parts["scales"].mT.contiguous(),
-        "zero_points": zero_points.mT.contiguous(),
+        "zero_points": gptq_zero_points(bits, is_lowered, parts["zero_points"]).contiguous(),
     }
 
 
 def awq(parts: Parts, as_values: bool = False) -> Parts:
-    values = _awq_fields(parts["codes"]).mT
     return {
-        "codes": values if as_values else _paired(values),
+        "codes": (awq_values if as_values else awq_codes)(parts["codes"]),
         "scales": parts["scales"].mT.contiguous(),
-        "zero_points": _awq_fields(parts["zero_points"]).mT.contiguous(),
+        "zero_points": awq_values(parts["zero_points"]).contiguous(),
     }
 
 
@@ -61,7 +73,7 @@ def _with_zero_points(bits: int, parts: Parts) -> Parts:
     if given.dtype != torch.int32:
         return parts | {"zero_points": _unsigned(given, bits)}
     rows = parts["codes"].shape[-2]
-    return parts | {"zero_points": _fields(given.mT, bits).mT[..., :rows, :].contiguous()}
+    return parts | {"zero_points": down_the_rows(bits, given)[..., :rows, :].contiguous()}
 
 
 def in_words(bits: int, parts: Parts, as_values: bool = False) -> Parts:

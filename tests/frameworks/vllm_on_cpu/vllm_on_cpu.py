@@ -1,7 +1,7 @@
 """With this folder on the path, vLLM's CUDA wheel runs on a CPU.
 
 That wheel has the CPU platform's Python but not its compiled operators. These are plain versions
-of the few that attention and sampling need. None computes experts or routes.
+of the few that attention, sampling and data parallelism need. None computes experts or routes.
 """
 
 import torch
@@ -43,8 +43,22 @@ def _attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, bl
         output[rows] = (scores.softmax(-1)[..., :length] @ values).transpose(0, 1)
 
 
+def _gather(communicator, tensors, dim, sizes):
+    def gather(tensor):
+        parts = [None] * communicator.world_size
+        torch.distributed.all_gather_object(parts, tensor, communicator.cpu_group)
+        return torch.cat(parts, dim)
+
+    return [gather(tensor) for tensor in tensors]
+
+
+def _sum_and_scatter(communicator, tensor, dim, sizes):
+    return communicator.all_reduce(tensor.clone()).split(sizes, dim)[communicator.rank_in_group]
+
+
 def supply_operators():
-    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+    from vllm.model_executor.layers.fused_moe.experts import cpu_moe, cutlass_moe, marlin_moe
     from vllm.v1.attention.backends.cpu_attn import ops
     from vllm.v1.sample.ops import topk_topp_sampler as sampler
 
@@ -55,7 +69,9 @@ def supply_operators():
     ops.cpu_attn_reshape_and_cache = _store
     ops.cpu_attention_with_kv_cache = _attend
     sampler.apply_top_k_top_p_cpu = sampler.apply_top_k_top_p_pytorch  # for a compiled warm-up
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _gather, _sum_and_scatter
     # vLLM makes a layer's weights only once it has picked a kernel, which moekit never calls.
-    for name, kernel in vars(cpu_moe).items():
-        if "CPU" in name and hasattr(kernel, "is_supported_config"):
+    kernels = [kernel for name, kernel in vars(cpu_moe).items() if "CPU" in name]
+    for kernel in *kernels, marlin_moe.MarlinExperts, cutlass_moe.CutlassExpertsW4A8Fp8:
+        if hasattr(kernel, "is_supported_config"):
             kernel.is_supported_config = staticmethod(lambda *_, **__: (True, None))

@@ -34,6 +34,7 @@ def _fits(runner: Any, x: torch.Tensor) -> bool:
     return (
         isinstance(method, MoekitMethod)
         and not method.options["batch_invariant"]  # larger batches have vLLM's product
+        and not runner.do_naive_dispatch_combine
         and runner.shared_experts is None
         and runner.shared_expert_gate is None
         and _is_plain_product(gate, x)

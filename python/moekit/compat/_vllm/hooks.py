@@ -16,7 +16,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from moekit._core.types import dtype_name
 from moekit.compat._vllm import decoding, routing
-from moekit.compat._vllm.method import MoekitMethod
+from moekit.compat._vllm.method import MoekitMethod, method_for
 from moekit.compat._vllm.support import Unsupported, check_engine, check_model
 
 logger = init_logger("vllm.moekit")  # only loggers under "vllm" follow its configuration
@@ -29,7 +29,7 @@ def _choose_method(layer: Any, *arguments: Any, **options: Any) -> Any:
     try:
         check_engine(get_current_vllm_config())
         check_model()
-        method = MoekitMethod(layer, stock)
+        method = method_for(layer, stock)
     except Unsupported as reason:
         logger.warning("moekit leaves %s to vLLM: %s", layer.layer_name, reason)
         return stock

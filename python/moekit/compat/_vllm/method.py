@@ -10,8 +10,9 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 
 import moekit
 from moekit._ops.weights import Matrices
-from moekit.compat._vllm import SWITCH
-from moekit.compat._vllm.support import Unsupported, activation_of, check_layer, storage_of
+from moekit.compat._vllm import SWITCH, parameters
+from moekit.compat._vllm.storage import storage_of
+from moekit.compat._vllm.support import Unsupported, activation_of, check_layer
 
 
 class MoekitMethod(FusedMoEMethodBase):
@@ -30,12 +31,7 @@ class MoekitMethod(FusedMoEMethodBase):
         if self.storage.format == "int4":  # vLLM passes this only to methods that it knows by name
             arguments["intermediate_size_full"] = self.moe.intermediate_size
         self.stock.create_weights(layer=layer, **arguments)
-        for parameter in layer.parameters(recurse=False):
-            # Marlin has integers transposed as they are loaded. Keep the checkpoint's layout.
-            if getattr(parameter, "is_transposed", False):
-                parameter.is_transposed = False
-                if parameter.ndim == 3:
-                    parameter.data = parameter.data.view(parameter.mT.shape)
+        parameters.lay_out(layer, self.storage)
         self._names = {name for name, _ in layer.named_parameters(recurse=False)}
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -54,25 +50,22 @@ class MoekitMethod(FusedMoEMethodBase):
         """That describes weights to vLLM's kernels, none of which should be set up."""
 
     def maybe_make_prepare_finalize(self, routing_tables: Any = None) -> None:
-        """Tokens stay on their rank."""
+        """vLLM's runner then gathers the tokens of data-parallel ranks itself."""
 
-    def _matrices(self, layer: Any, prefix: str) -> Matrices:
+    def matrices(self, layer: Any) -> tuple[Matrices, Matrices]:
         """Read at each call, as reloading and offloading replace parameters."""
-        matrices = getattr(layer, prefix + self.storage.matrices)
-        if self.storage.format is None:
-            return matrices
-        codes = matrices.view(torch.uint8) if self.storage.format == "int4" else matrices
-        scales = getattr(layer, prefix + self.storage.scales)
-        halves = prefix == "w13_" and not self.options.get("interleaved")  # loaded apart
-        return moekit.QuantizedWeights(self.storage.format, codes, scales, halves=halves)
+        halves = self.moe.is_act_and_mul and not self.options.get("interleaved")  # loaded apart
+        gate_up = parameters.matrices_of(layer, self.storage, "w13_", halves)
+        return gate_up, parameters.matrices_of(layer, self.storage, "w2_", False)
 
     def arguments(self, layer: Any) -> dict[str, Any]:
         """Those of `expert_ffn` after the routes."""
+        gate_up, down = self.matrices(layer)
         return self.options | {
-            "gate_up": self._matrices(layer, "w13_"),
-            "down": self._matrices(layer, "w2_"),
-            "gate_up_bias": layer.w13_bias if self.moe.has_bias else None,
-            "down_bias": layer.w2_bias if self.moe.has_bias else None,
+            "gate_up": gate_up,
+            "down": down,
+            "gate_up_bias": parameters.bias_of(layer, "w13_"),
+            "down_bias": parameters.bias_of(layer, "w2_"),
             "expert_map": layer.expert_map,
             "weights_on_input": layer.apply_router_weight_on_input,
         }
@@ -88,3 +81,15 @@ class MoekitMethod(FusedMoEMethodBase):
     ) -> Any:
         """vLLM's runner calls the shared experts itself, and sums over the ranks."""
         return moekit.expert_ffn(x, topk_ids, topk_weights, **self.arguments(layer))
+
+
+class MoekitModelOptMethod(MoekitMethod):
+    """vLLM's loader knows ModelOpt's tensors by that word in the name of the layer's method."""
+
+    def uses_weight_scale_2_pattern(self) -> bool:
+        return self.storage.format == "nvfp4"
+
+
+def method_for(layer: Any, stock: Any) -> MoekitMethod:
+    is_modelopt = "ModelOpt" in type(stock).__name__
+    return (MoekitModelOptMethod if is_modelopt else MoekitMethod)(layer, stock)

@@ -53,7 +53,10 @@ def real_tokens(count: int) -> torch.Tensor | None:
     # A lone row is no filling, and vLLM traces this only on a CPU, which fills nothing.
     if torch.compiler.is_compiling() or count == 1 or not is_forward_context_available():
         return None
-    padding = get_forward_context().is_padding if envs.VLLM_MOE_SKIP_PADDING else None
+    context = get_forward_context()
+    # With data parallelism these are all ranks' rows, of which the context marks only its own.
+    skips = envs.VLLM_MOE_SKIP_PADDING and context.dp_metadata is None
+    padding = context.is_padding if skips else None
     return None if padding is None or len(padding) < count else ~padding[:count]
 
 

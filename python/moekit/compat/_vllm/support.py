@@ -1,21 +1,22 @@
-"""Which of vLLM's layers moekit can run, and in its own terms what they hold."""
+"""Which of vLLM's layers moekit can run, and with what activation."""
 
 from __future__ import annotations
 
+import math
 import traceback
-from typing import Any, NamedTuple
+from typing import Any
 
-from moekit._ops.weights import Format
 from moekit.compat._settings import unknown_settings
 
 _MOST_EXPERTS, _MOST_SLOTS = 4096, 256
+_GATHERING = "allgather_reducescatter"
 # These differ only in how they read checkpoints.
 _LAYERS = "RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts"
 # The models in `vllm.models` have kernels of their own, and many hook into those of vLLM's experts
 # or read the weights as those have repacked them. These do neither.
 PLAIN_MODELS = (
-    *("deepseek_v32", "deepseek_v4", "hy_v4", "inkling", "minicpm5_moe", "minimax_m3", "mistral"),
-    *("nemotron_h", "qwen3_5", "qwen4_exp", "step5"),
+    *("deepseek_v32", "deepseek_v4", "hy_v4", "inkling", "kimi_k3", "minicpm5_moe"),
+    *("minimax_m3", "mistral", "nemotron_h", "qwen3_5", "qwen4_exp", "step5"),
 )
 # These fill the parameters as they were created. Others bring what a kernel of vLLM's repacked.
 _LOADERS = (
@@ -28,6 +29,7 @@ _SETTINGS = {
     *("hidden_dim", "hidden_dim_unpadded", "intermediate_size", "intermediate_pad"),
     *("intermediate_size_per_partition", "intermediate_size_per_partition_unpadded"),
     *("activation", "swiglu_limit", "swiglu_alpha", "swiglu_beta", "has_bias"),
+    *("activation_situ_beta", "activation_situ_linear_beta"),
     *("device", "in_dtype", "moe_parallel_config", "skip_final_all_reduce"),
     *("max_num_tokens", "max_capture_size", "elastic_ep_max_dp_size", "shared_expert_prefix"),
     *("routing_method", "router_logits_dtype", "has_hash_routing", "require_decomposed_backend"),
@@ -41,6 +43,7 @@ _ACTIVATIONS = {
     "swigluoai": "swiglu",
     "swigluoai_uninterleave": "swiglu",
     "swiglustep": "swiglu_step",
+    "situ": "situ",
     "silu_no_mul": "silu",
     "gelu_no_mul": "gelu",
     "gelu_tanh_no_mul": "gelu_tanh",
@@ -52,15 +55,6 @@ class Unsupported(Exception):
     """Says why something is left to vLLM."""
 
 
-class Storage(NamedTuple):
-    """The parameters' names follow "w13_" and "w2_". `group` inputs share a scale."""
-
-    format: Format | None = None
-    matrices: str = "weight"
-    scales: str = "weight_scale"
-    group: int = 1
-
-
 def check_engine(config: Any) -> None:
     draft = getattr(config.speculative_config, "draft_load_config", None)
     for loading in filter(None, (config.load_config, draft)):
@@ -68,6 +62,9 @@ def check_engine(config: Any) -> None:
             raise Unsupported(f"its weights are loaded by {loading.load_format}")
     if getattr(config, "model_share_config", None) is not None:
         raise Unsupported("its weights are shared with other engines")
+    more = config.additional_config
+    if isinstance(more, dict) and more.get("decode_backend", "auto") != "auto":
+        raise Unsupported(f"the decoding back end {more['decode_backend']!r} was asked for")
 
 
 def check_model() -> None:
@@ -81,12 +78,15 @@ def check_model() -> None:
 def check_layer(layer: Any) -> None:
     moe, kind = layer.moe_config, type(layer).__name__
     parallel = moe.moe_parallel_config
+    # vLLM's runner gathers the ranks' tokens for any method, but only through this back end.
+    exchange = parallel.all2all_backend if parallel.dp_size * parallel.sp_size > 1 else _GATHERING
     for applies, reason in (
         (kind not in _LAYERS, f"the model has its own class, {kind}"),
         (moe.moe_backend != "auto", f"the back end {moe.moe_backend!r} was asked for"),
         (moe.is_lora_enabled, "LoRA is on"),
         (parallel.enable_eplb, "the expert load balancer is on"),
-        (parallel.dp_size * parallel.sp_size * parallel.pcp_size > 1, "tokens move between ranks"),
+        (exchange != _GATHERING, f"tokens move between ranks by {exchange}"),
+        (parallel.pcp_size > 1, "context parallelism is on"),
         (str(moe.device).partition(":")[0] not in ("cpu", "cuda"), f"it is on {moe.device}"),
         (moe.num_experts > _MOST_EXPERTS, f"it has over {_MOST_EXPERTS} experts"),
         (moe.experts_per_token > _MOST_SLOTS, f"a token has over {_MOST_SLOTS} experts"),
@@ -95,53 +95,6 @@ def check_layer(layer: Any) -> None:
             raise Unsupported(reason)
     if unknown := unknown_settings(moe, _SETTINGS):
         raise Unsupported(f"moekit does not know its setting {unknown[0]}")
-
-
-def _int4(scheme: Any) -> Storage:
-    group = scheme.group_size
-    for applies, what in (
-        (scheme.num_bits != 4, f"{scheme.num_bits} bits"),
-        (not scheme.symmetric, "zero points"),
-        (scheme.actorder in ("group", "dynamic"), "reordered groups"),
-        (scheme.strategy != "group", f"a scale for each {scheme.strategy}"),
-        (group not in [2**n for n in range(4, 16)], f"groups of {group}"),
-    ):
-        if applies:
-            raise Unsupported(f"its integer weights have {what}")
-    return Storage("int4", "weight_packed", group=group)
-
-
-def _storage(stock: Any) -> Storage:
-    # By exact name: a subclass may store something else, and versions differ in which exist.
-    match type(stock).__name__:
-        case "UnquantizedFusedMoEMethod":
-            return Storage()
-        case "Fp8MoEMethod" | "CompressedTensorsW8A8Fp8MoEMethod":
-            if list(stock.weight_block_size or ()) != [128, 128]:
-                raise Unsupported("its FP8 scales are not for blocks of 128 x 128")
-            scales = getattr(stock, "weight_scale_name", "weight_scale")
-            return Storage("fp8", scales=scales, group=128)
-        case "Mxfp4MoEMethod" | "GptOssMxfp4MoEMethod":
-            return Storage("mxfp4", group=32)
-        case "CompressedTensorsW4A4Mxfp4MoEMethod" | "PackedMxfp4MoEMethod":
-            return Storage("mxfp4", "weight_packed", group=32)
-        case "CompressedTensorsWNA16MoEMethod" | "CompressedTensorsWNA16MarlinMoEMethod":
-            return _int4(stock.weight_quant)
-        case name:
-            raise Unsupported(f"its weights are stored by {name}")
-
-
-def storage_of(layer: Any, stock: Any) -> Storage:
-    """How `stock`, the method that vLLM chose, lays out the weights while it loads them."""
-    storage, moe = _storage(stock), layer.moe_config
-    # Its loader knows the others by the name of the layer's method, which would be moekit's.
-    is_gpt_oss = type(layer).__name__ == "GptOssRoutedExperts"
-    if is_gpt_oss and storage.format and not hasattr(stock, "weight_dtype"):
-        raise Unsupported(f"gpt-oss's weights are stored by {type(stock).__name__}")
-    sizes = moe.hidden_dim, moe.intermediate_size_per_partition
-    if any(size % storage.group for size in sizes):
-        raise Unsupported(f"its sizes on this rank, {sizes}, are no multiples of {storage.group}")
-    return storage
 
 
 def activation_of(layer: Any) -> dict[str, Any]:
@@ -161,7 +114,11 @@ def activation_of(layer: Any) -> dict[str, Any]:
     elif name == "swigluoai_uninterleave":
         options |= given
     elif name == "swiglustep":
-        options["limit"] = 7.0  # vLLM 0.26 has no other
+        options["limit"] = given.get("limit", 7.0)
+    elif name == "situ":
+        moe = layer.moe_config
+        up_limit = moe.activation_situ_linear_beta or math.inf
+        options |= {"limit": moe.activation_situ_beta or 1.0, "up_limit": up_limit}
     elif name == "silu":
         options["limit"] = given.get("limit")
     if not given.items() <= options.items():  # some of vLLM's kernels would ignore them
