@@ -12,6 +12,8 @@ import torch
 from small_models import GROUPED, random_tokens, small_model
 from test_commands import save
 from test_load import assert_twins, packed_experts
+from test_load_linears import packed_layers
+from test_saving import assert_same
 from transformers import AutoModelForCausalLM
 
 import moekit
@@ -145,6 +147,17 @@ def test_a_file_gives_its_decoded_twin(tmp_path, device, family):
     model = moekit.load(tmp_path / "m.gguf", dtype=torch.float32, device_map=device)
     assert type(model) is type(twin) and "on gguf_mxfp4 weights" in moekit.describe(model)
     assert_twins(model, twin, 1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "granitemoe"])
+def test_other_layers_stay_packed_and_all_is_saved(tmp_path, family):
+    write(family, tmp_path / "m.gguf")
+    model = moekit.load(tmp_path / "m.gguf")
+    shared = {"gate_proj", "up_proj", "down_proj", "lm_head"} if family == "qwen2_moe" else set()
+    assert packed_layers(model) == {"q_proj", "k_proj", "v_proj", "o_proj"} | shared
+    assert not packed_layers(moekit.load(tmp_path / "m.gguf", expand_others=True))
+    model.save_pretrained(tmp_path / "saved", max_shard_size="50KB")
+    assert_same(model, moekit.load(tmp_path / "saved"))
 
 
 def test_transformers_own_expansion(tmp_path):

@@ -78,8 +78,6 @@ def assert_transformers_opens(folder, model):
 )
 def test_each_format_goes_round(tmp_path, device, family, format, options, method):
     model = packed(tmp_path, family, format, device_map=device, **options)
-    if (family, format) == ("mixtral", "nvfp4"):  # its gates and ups have other global scales
-        method = "moekit"
     comes_back_apart = family == "granitemoe" and options.get("group") == "tensor"
     round_trip(model, tmp_path / "saved", method, whole_state=not comes_back_apart)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from inspect import unwrap
@@ -16,11 +16,11 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from moekit._checkpoints.files import Lazy, Stored
 from moekit._checkpoints.matrices import Matrix, Source, Sources
 from moekit._checkpoints.places import OF_ONE_EXPERT, Finder, Places, locate
-from moekit._core.formats import FORMATS
 from moekit._ops.weights import Format, QuantizedWeights, quantize_weights
 from moekit._transformers import linear
 from moekit._transformers.layers import is_experts
 from moekit._transformers.packed import Packed, parts_of
+from moekit._transformers.saving.matrices import halves_of
 
 _FINAL = "int4", "mxfp4", "nvfp4"  # rounding these again would add error and save nothing
 
@@ -47,6 +47,7 @@ class _Stack:
     like: QuantizedWeights  # meta tensors
     transposed: bool
     pieces: list[Callable[[], QuantizedWeights]]  # one for each expert, or one in all
+    floats: Sequence[Callable[[], Tensor]] = ()  # what they round, if they do
     waiting: dict[str, Tensor] | None = None
 
     def _read(self) -> dict[str, Tensor]:
@@ -71,6 +72,11 @@ def _repeated(one: QuantizedWeights, count: int) -> QuantizedWeights:
     return replace(one, **parts)
 
 
+def _copied(weights: QuantizedWeights) -> QuantizedWeights:
+    parts: dict[str, Any] = {name: part.clone() for name, part in parts_of(weights).items()}
+    return replace(weights, **parts)
+
+
 def _as_stored(matrices: list[Matrix], transposed: bool) -> _Stack:
     first = matrices[0]
     like = _repeated(first.check(), len(matrices))
@@ -83,16 +89,21 @@ def _as_stored(matrices: list[Matrix], transposed: bool) -> _Stack:
     return _Stack(like, transposed and not first.is_upright, [each.get for each in matrices])
 
 
+def _floats(source: Source, transposed: bool, dtype: torch.dtype, meta: bool = False) -> Any:
+    """As [E, N, K]."""
+    if isinstance(source, Matrix):
+        matrices = (source.check() if meta else source.get()).dequantize(dtype)
+        return matrices.mT if transposed and not source.is_upright else matrices
+    matrices = source.get(meta).reshape(-1, *source.shape[-2:])
+    matrices = matrices.to(dtype) if source.encoding else matrices
+    return matrices.mT if transposed else matrices
+
+
 def _quantizing(
     found: list[Source], transposed: bool, rounding: Rounding, dtype: torch.dtype
 ) -> _Stack:
     def quantize(source: Source, meta: bool = False) -> QuantizedWeights:
-        if isinstance(source, Matrix):
-            matrices = (source.check() if meta else source.get()).dequantize(dtype)
-            return rounding(matrices.mT if transposed and not source.is_upright else matrices)
-        matrices = source.get(meta).reshape(-1, *source.shape[-2:])
-        matrices = matrices.to(dtype) if source.encoding else matrices
-        return rounding(matrices.mT if transposed else matrices)
+        return rounding(_floats(source, transposed, dtype, meta))
 
     def signature(source: Source) -> Any:
         return source.signature if isinstance(source, Matrix) else (source.shape, source.dtype)
@@ -109,7 +120,26 @@ def _quantizing(
         raise ValueError(
             f"{first.name}: cannot be quantised as {rounding.format} ({error})"
         ) from error
-    return _Stack(like, False, [partial(quantize, source) for source in found])
+    floats = [partial(_floats, source, transposed, dtype) for source in found]
+    return _Stack(like, False, [partial(quantize, source) for source in found], floats)
+
+
+def _share_global_scales(gates: _Stack, ups: _Stack, rounding: Rounding) -> None:
+    """Has each gate rounded together with its up, as other tools read one global scale for both."""
+
+    def quantize(gate: Callable[[], Tensor], up: Callable[[], Tensor]) -> QuantizedWeights:
+        return rounding(torch.cat([gate(), up()], 1))
+
+    def piece(side: int, index: int) -> QuantizedWeights:
+        if (side, index) not in waiting:
+            pair = halves_of(quantize(gates.floats[index], ups.floats[index]))
+            waiting[0, index], waiting[1, index] = map(_copied, pair)
+        return waiting.pop((side, index))
+
+    waiting: dict[tuple[int, int], QuantizedWeights] = {}
+    if gates.floats and len(gates.floats) == len(ups.floats):
+        for side, stack in enumerate((gates, ups)):
+            stack.pieces = [partial(piece, side, index) for index in range(len(stack.floats))]
 
 
 def _make_stack(
@@ -189,6 +219,8 @@ def pack_experts(
             stacks[target] = _make_stack(found, shape, transposed, rounding, dtype)
             for name in names:
                 del sources[name]
+        if rounding and rounding.format == "nvfp4" and "gate_up_proj.up" in stacks:
+            _share_global_scales(stacks["gate_up_proj"], stacks["gate_up_proj.up"], rounding)
         if len({stack.transposed for stack in stacks.values()}) > 1:
             raise ValueError(f"{path}: expected all of its matrices transposed, or none")
         for target, stack in stacks.items():
@@ -219,8 +251,6 @@ def pack_linears(
     exact = "|".join([r"\.(gate|router)\.", *model._get_dtype_plan(dtype)])
     for name, source in list(sources.items()):
         if not isinstance(source, Matrix) or source.is_stack:
-            continue
-        if not FORMATS[source.format].has_scales:  # for one token, GGUF's types trail bfloat16
             continue
         place, converter, _ = finder.find(name)
         if converter or place not in finder.parameters or place in tied or re.search(exact, place):

@@ -42,7 +42,7 @@ def has_tiles(weights: QuantizedWeights) -> bool:
     )
 
 
-def _halves(joined: QuantizedWeights) -> list[QuantizedWeights]:
+def halves_of(joined: QuantizedWeights) -> list[QuantizedWeights]:
     rows = joined.shape[1]
     if has_tiles(joined) and not joined.halves and rows > TILE and rows // 2 % TILE:
         raise NoLayoutError  # a tile lies across the two
@@ -83,6 +83,6 @@ def stacks_of(
                 raise NoLayoutError
             if _can_join_again(held[0]):
                 joined[names.saved(place)] = [half for half, _ in saved]
-            held = _halves(held[0])
+            held = halves_of(held[0])
         stacks += [Stack(n, part, known) for (n, known), part in zip(saved, held, strict=True)]
     return stacks, joined
