@@ -145,7 +145,8 @@ def test_data_parallelism(tmp_path, family, by_expert):
     shares = PROMPTS[:2], PROMPTS[2:]
 
     def as_rank(rank):
-        place = {"VLLM_DP_SIZE": "2", "VLLM_DP_RANK": str(rank), "VLLM_DP_RANK_LOCAL": str(rank)}
+        place = {"VLLM_DP_SIZE": "2", "VLLM_DP_RANK": str(rank)}
+        place["VLLM_DP_RANK_LOCAL"] = str(rank if ON_GPU else 0)  # a GPU, or a NUMA node
         place |= {"VLLM_DP_MASTER_IP": "127.0.0.1", "VLLM_DP_MASTER_PORT": port}
         place["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"  # whose loop keeps an idle rank in step
         count = 8 - 4 * rank
