@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from deadline import HUNG
 from small_models import random_tokens
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -40,7 +41,7 @@ def sharded(model, **options):
 
 def main(folder, rank):
     store = f"file://{folder}/store"
-    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
+    dist.init_process_group("gloo", store, timedelta(seconds=HUNG), world_size=2, rank=rank)
     torch.manual_seed(0)
     tokens = random_tokens()
 

@@ -11,6 +11,8 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from deadline import HUNG
+from manual import sample_with
 from small_models import (
     ROUTER_KINDS,
     logits_and_gradients,
@@ -110,7 +112,7 @@ def compare_exchange(load, family, plan, tokens):
 
 def main(folder):
     rank, store = int(os.environ["RANK"]), f"file://{folder}/store"
-    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
+    dist.init_process_group("gloo", store, timedelta(seconds=HUNG), world_size=2, rank=rank)
     batches = random_tokens(), random_tokens()
 
     def load(family, plan=None, experts_implementation="grouped_mm"):
@@ -136,6 +138,10 @@ def main(folder):
         if "ep_size" in plan:
             tokens = batches[rank][:, : 9 - 6 * rank] if "fsdp_size" in plan else batches[0]
             compare_exchange(load, family, plan, tokens)
+    if any("ep_size" in plan for plan in PLANS.values()):
+        names = globals() | {"name": folder / "qwen3_moe"}
+        exec(sample_with("ep_size").replace("=8", "=2"), names)
+        assert "ep_expert_ffn" in operations_run(partial(names["model"], batches[rank]))
     for (name, wrap), family in product(WRAPPERS.items(), ROUTER_KINDS):
         stock = results(wrap(load(family)), batches[rank])
         compare(f"{name}, {family}, before", stock, wrap(moekit.patch(load(family))), batches[rank])

@@ -3,6 +3,7 @@ import importlib.util
 
 import pytest
 import torch
+from manual import sample_with
 from megatron_layers import build, compare, ranks
 
 F = torch.nn.functional
@@ -102,3 +103,11 @@ def test_refusals(alone):
     del partial["experts.local_experts.3.linear_fc2.weight"]
     with pytest.raises(RuntimeError, match=r"Missing key.*experts\.linear_fc2\.weight"):
         layer.load_state_dict(partial)
+
+
+def test_the_manuals_sample(alone):
+    from megatron.core.transformer.moe import moe_layer
+
+    names = vars(moe_layer) | {"config": build(alone, False).config}
+    exec(sample_with("MoELayer"), names)
+    assert names["layer"].to(alone)(torch.randn(4, 1, 32, device=alone))[0].isfinite().all()
