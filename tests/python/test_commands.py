@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from small_models import small_model
@@ -34,6 +35,25 @@ def test_check_compares_text_logits_and_speed(tmp_path, capsys, device):
     assert stock == ours
     assert printed.count("route (softmax, top 2)") == 2
     assert "at 6 of 6 positions" in printed and "tokens/s" in printed
+
+
+@pytest.mark.parametrize("rounding", [[], ["--quantize", "fp8"]])
+def test_check_shows_a_caches_hits(tmp_path, capsys, device, rounding):
+    folder = save(small_model("mixtral"), tmp_path)
+    options = ["--tokens", "4", "--device", device, "--expert-memory", "64KiB", *rounding]
+    assert main(["check", folder, "--prompt", "w5 w6", *options]) == 0
+    assert re.search(r"are cached on .*% hits of \d+ slots", capsys.readouterr().out)
+
+
+def test_bench_times_a_cache_on_recorded_routes(tmp_path, capsys, device):
+    np.savez(tmp_path / "routes.npz", prompt=np.tile(np.uint8([3, 5]), (8, 4, 1)))
+    sizes = ["--experts", "16", "--hidden", "64", "--expert-width", "32", "--layers", "2"]
+    options = ["--tokens", "1", "--routes", str(tmp_path / "routes.npz"), "--device", device]
+    assert main(["bench", "cache", *sizes, *options, "--json", str(tmp_path / "r.json")]) == 0
+    (result,) = json.loads((tmp_path / "r.json").read_text())["results"]
+    assert result["cache"]["hits"] == 1
+    assert result["all on the CPU"]["microseconds"] > 0
+    assert "100.0%" in capsys.readouterr().out
 
 
 def test_check_shows_the_load(tmp_path, capsys):

@@ -65,7 +65,7 @@ def test_offloaded_experts_leave_and_still_run(floats, tmp_path, device, way):
     options = {
         "device_map": dict(device_map=places),
         "offload_buffers": dict(device_map=places, offload_buffers=True),
-        "max_memory": dict(device_map="auto", max_memory=most),
+        "max_memory": dict(device_map="sequential", max_memory=most),
     }
     model = moekit.load(floats, quantize="int4", offload_folder=tmp_path, **options.get(way, {}))
     if way == "cpu_offload":

@@ -14,12 +14,12 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 import moekit
-from moekit._checkpoints import loading
+from moekit._checkpoints import fitting, loading
 from moekit._checkpoints.packing import Rounding
 from moekit._cli import load
 from moekit._cli.reference import Reference, in_one_line, location
 from moekit._ops.weights import Format
-from moekit._transformers import linear
+from moekit._transformers import cached, linear
 from moekit._transformers.layers import layers_of
 from moekit._transformers.model import switch_off
 from moekit._transformers.packed import Packed, expanding, is_packed
@@ -89,6 +89,7 @@ def _read(options: Namespace, quantize: Format | None) -> tuple[Any, Any]:
 
 def _open(options: Namespace, quantize: Format | None = None) -> tuple[Any, Any]:
     """The model is not patched yet."""
+    placement = fitting.Placement(options.expert_memory)
     model, tokenizer = _read(options, quantize)
     if not layers_of(model):
         raise ValueError(
@@ -97,6 +98,11 @@ def _open(options: Namespace, quantize: Format | None = None) -> tuple[Any, Any]
         )
     moekit.patch(model)  # before any waiting, in case it is refused
     switch_off(model)
+    if options.expert_memory:
+        placement.device = torch.device(options.device)
+    elif options.device == "cuda":
+        placement.choose(model, {torch.device("cuda", 0): fitting.free_memory(0)})
+    placement.place(model)
     return model.to(options.device).eval(), tokenizer
 
 
@@ -152,7 +158,7 @@ def main(options: Namespace) -> int:
     runs, memory, tokens, own_logits, reference = {}, _size(model), None, None, None
     if getattr(model, "is_quantized", False):
         reference = Reference(options.model, model, _expanded_size(model))
-    if not any(map(is_packed, model.modules())):
+    if not (any(map(is_packed, model.modules())) or cached.cache_of(model)):
         runs["stock"] = _generate(model, prompt, options.tokens)
         tokens = runs["stock"].tokens
     if options.quantize:
@@ -171,7 +177,7 @@ def main(options: Namespace) -> int:
     with load.counting(model) as loads:
         logits = _logits(model, tokens)
     switch_off(model)
-    with expanding(model), linear.decoding(model):
+    with expanding(model), cached.visiting_the_device(model), linear.decoding(model):
         stock_logits = _logits(model, tokens)
     dtype = model.dtype
     del model

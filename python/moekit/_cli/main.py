@@ -41,6 +41,11 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--quantize", choices=QUANTIZABLE, help="pack the experts, and show the loss"
     )
+    check.add_argument(
+        "--expert-memory",
+        metavar="SIZE",
+        help="cache this much of the experts, such as 12GiB; default: only if they do not fit",
+    )
     check.add_argument("--plot", type=Path, metavar="FILE", help="draw the experts' load there")
 
     bench = commands.add_parser("bench", help="check moekit's answers and time it beside its peers")

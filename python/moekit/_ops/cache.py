@@ -52,12 +52,15 @@ def _read_device(device: Any) -> tuple[str, int]:
     return kind, int(index or 0)
 
 
-def _spell_out_layer(layer: Sequence[Matrices]) -> tuple[tuple[Any, ...], ...]:
+def _spell_out_layer(layer: Sequence[Matrices], for_gpu: bool) -> tuple[tuple[Any, ...], ...]:
     """An alias of a tensor keeps its memory, even if the parameter is then given other data."""
     if not isinstance(layer, (tuple, list)) or len(layer) not in (2, 3):
         raise TypeError("layers: expected (gate_up, down) or (gate, up, down) for each")
     gate_up, *ups, down = layer
     spelled = spell_out({"gate_up": gate_up, "up": ups[0] if ups else None, "down": down})
+    if for_gpu:  # else torch.compile's CUDA graphs would work on copies
+        for tensor in filter(is_torch, spelled.values()):
+            lazy.torch._dynamo.mark_static_address(tensor)
     spelled = {name: a.detach() if is_torch(a) else a for name, a in spelled.items()}
     return tuple(
         (name, spelled.get(f"{name}_format"), *(spelled.get(name + part) for part in _PARTS))
@@ -118,7 +121,7 @@ class ExpertCache:
             raise ValueError(f"threads: expected None or at least 0, got {reprlib.repr(threads)}")
         if not isinstance(timeout, (int, float)) or not timeout > 0:
             raise ValueError(f"timeout: expected seconds above 0, got {reprlib.repr(timeout)}")
-        spelled = [_spell_out_layer(layer) for layer in layers]
+        spelled = [_spell_out_layer(layer, kind == "cuda") for layer in layers]
         if not spelled:
             raise ValueError("layers: expected at least one, got none")
         host = kind_and_host("gate_up", spelled[0][0][2])[1]

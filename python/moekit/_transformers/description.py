@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from moekit._transformers import llama4, overrides
+from moekit._transformers import cached, llama4, overrides
 from moekit._transformers.choice import own_products_win
 from moekit._transformers.layers import Layer, is_llama4, layers_of
 from moekit._transformers.model import is_patched
@@ -58,9 +58,11 @@ def _steps(experts: Any, settings: Settings) -> str:
         steps = f"expert_ffn ({gate['activation']}{', clamped' if is_clamped else ''})"
     if is_packed(experts):
         steps = f"{steps} on {experts.down_proj.format} weights"
+    if is_cached := cached.cached_of(experts):
+        steps = f"{steps}, cached"
     if form.batch_invariant:
         return f"{steps}, batch-invariant"
-    if not form.needs_own_products and _leaves_large_batches(experts):
+    if not (form.needs_own_products or is_cached) and _leaves_large_batches(experts):
         return f"{steps}; PyTorch's products for large batches, where they are faster here"
     return steps
 
@@ -86,6 +88,7 @@ def describe(model: Any) -> str:
         return f"{type(model).__name__} has no experts that use transformers' experts interface"
     rows.insert(0, ("layer", "router", "experts"))
     first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
-    return "\n".join(
-        f"{name:{first}}  {router:{second}}  {experts}" for name, router, experts in rows
-    )
+    lines = [f"{name:{first}}  {router:{second}}  {experts}" for name, router, experts in rows]
+    if cache := cached.cache_of(model):
+        lines.append(f"{cached.summary(model, cache)}: {cached.hits(cache)}")
+    return "\n".join(lines)

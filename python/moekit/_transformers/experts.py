@@ -18,6 +18,7 @@ from moekit._ops.weights import Lora, QuantizedWeights
 from moekit._torch.autocast import is_few
 from moekit._torch.gate import autocast_dtype
 from moekit._torch.products import grouped_product
+from moekit._transformers.cached import cached_of
 from moekit._transformers.choice import cast_is_costly, cast_pays, own_products_win
 from moekit._transformers.gates import own_gate
 from moekit._transformers.packed import Packed
@@ -165,6 +166,11 @@ def whole_arguments(
             "gate_up_bias": getattr(experts, f"{first}_bias"),
             "down_bias": experts.down_proj_bias,
         }
+    if cached := cached_of(experts):
+        options = options | {"cache": cached.cache}
+        if torch.compiler.is_compiling():
+            gate_up, *ups, down = cached.matrices
+            return gate_up, down, options | {"up": ups[0] if ups else None}
     weight = getattr(experts, first)
     if isinstance(weight, Packed) and weight.up is not None:
         options = options | {"up": weight.up.weights()}
@@ -182,7 +188,11 @@ def run(
     """`lora` has `expert_ffn`'s options for the adapters that PEFT has put around the experts."""
     down, lora = experts.down_proj, lora or {}
     x = for_product(tokens, down)
-    if not form.batch_invariant and cast_is_costly(x, ids.numel(), down):
+    if cached_of(experts):
+        if form.whole is None:
+            raise ValueError(f"model: cached experts need moekit's activation, but {form.why_not}")
+        own_products = True
+    elif not form.batch_invariant and cast_is_costly(x, ids.numel(), down):
         if not cast_pays(x.dtype, ids.numel(), down):
             with torch.autocast("cpu", enabled=False):
                 return run(experts, form, tokens.to(down.dtype), ids, weights, lora).to(

@@ -7,6 +7,7 @@ from typing import Any
 from transformers.modeling_utils import PreTrainedModel
 
 from moekit._transformers import experts, linear, llama4, overrides, settings, whole_block
+from moekit._transformers.cached import cache_of
 from moekit._transformers.invariance import Block
 from moekit._transformers.layers import Layer, is_llama4, layers_of
 from moekit._transformers.packed import is_packed
@@ -52,6 +53,8 @@ def patch(model: Any, batch_invariant: bool, quantize_tokens: bool) -> None:
 def unpatch(model: Any) -> None:
     if any(is_packed(layer.experts[0]) for layer in layers_of(model)):
         raise ValueError("model: its experts are packed, which transformers cannot run")
+    if cache_of(model):
+        raise ValueError("model: its experts are cached, which transformers cannot run")
     switch_off(model)
 
 

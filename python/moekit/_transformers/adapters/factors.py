@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moekit._ops.weights import Lora
 from moekit._transformers import overrides
+from moekit._transformers.cached import cached_of
 from moekit._transformers.layers import asks_its_config, is_llama4, uses_interface
 from moekit._transformers.packed import Packed
 from moekit._transformers.settings import NAME
@@ -26,6 +27,14 @@ def lends(module: Any) -> bool:
 def is_over_packed(wrapper: Any) -> bool:
     experts = wrapper.get_base_layer()
     return isinstance(experts._modules.get(wrapper.parameter_name), Packed)
+
+
+def move_to_tokens(wrapper: Any) -> None:
+    """PEFT puts factors beside their matrices, which for cached experts are in host memory."""
+    if cached := cached_of(wrapper.get_base_layer()):
+        for factor in *wrapper.lora_A.values(), *wrapper.lora_B.values():
+            if not factor.weight.is_meta:
+                factor.to(cached.cache.device)
 
 
 def take_factors(experts: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from peft.tuners.tuners_utils import BaseTuner
 
-from moekit._transformers.adapters.factors import is_over_packed
+from moekit._transformers.adapters.factors import is_over_packed, move_to_tokens
 from moekit._transformers.layers import is_experts
 from moekit._transformers.packed import Packed, is_packed
 
@@ -54,7 +54,10 @@ def _inject_adapter(tuner: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     with _as_parameters(model, dtype):
         result = _stock(tuner, model, *args, **kwargs)
     for path, wrapper in model.named_modules():
-        if "parameter_name" in vars(wrapper) and is_over_packed(wrapper):
+        if "parameter_name" not in vars(wrapper):
+            continue
+        move_to_tokens(wrapper)
+        if is_over_packed(wrapper):
             if not hasattr(type(wrapper).forward, "lends_factors"):
                 raise ValueError(
                     f"{path}: these experts are packed, and this version of PEFT cannot hand them "

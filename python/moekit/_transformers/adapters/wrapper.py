@@ -16,13 +16,19 @@ from moekit._transformers.adapters.factors import (
     OPTIONS,
     active_factors,
     is_over_packed,
+    move_to_tokens,
     take_factors,
 )
+from moekit._transformers.cached import cached_of
 from moekit._transformers.layers import is_llama4
 
 _UNLOAD = "unload_and_optionally_merge_module"
 # All are looked up before any is replaced, so a PEFT that lacks one stays as it is.
-_STOCK = {n: vars(ParamWrapper)[n] for n in ("forward", "get_param", "merge", "unmerge", _UNLOAD)}
+_PLACE = "_move_adapter_to_device_of_base_layer"
+_STOCK = {
+    name: vars(ParamWrapper)[name]
+    for name in ("forward", "get_param", "merge", "unmerge", _UNLOAD, _PLACE)
+}
 
 
 def _replaces(name: str) -> Callable[[Any], Any]:
@@ -77,10 +83,18 @@ def _get_param(wrapper: Any) -> Any:
     return found.stand_in(dtype, getattr(wrapper.get_base_layer(), "is_transposed", True))
 
 
+@_replaces(_PLACE)
+def _place(wrapper: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+    _STOCK[_PLACE](wrapper, adapter_name, *args, **kwargs)
+    move_to_tokens(wrapper)
+
+
 @_replaces("merge")
 def _merge(wrapper: Any, safe_merge: bool = False, adapter_names: Any = None) -> None:
     names = wrapper.active_adapters if adapter_names is None else adapter_names
     if any(name in wrapper.lora_A for name in names):
+        if cached_of(wrapper.get_base_layer()):
+            raise ValueError("model: its experts are cached; to merge, load it on the CPU")
         merging.before_merge(wrapper)
     _STOCK["merge"](wrapper, safe_merge=safe_merge, adapter_names=adapter_names)
 

@@ -1,0 +1,7 @@
+add_executable(cache_turns turns.c)
+target_link_libraries(cache_turns PRIVATE moekit::moekit_static m Threads::Threads)
+if(moekit_has_cuda)
+  target_compile_definitions(cache_turns PRIVATE WITH_CUDA)
+  target_link_libraries(cache_turns PRIVATE CUDA::cudart_static)
+endif()
+add_test(NAME cache COMMAND cache_turns)
