@@ -66,6 +66,7 @@ test-c: $(NEEDS_CMAKE)
 	build/c/examples/moe_layer
 	build/c/examples/train_layer
 	SAMPLE=$(SAMPLE) build/c/tests/c/moekit_tests
+	build/c/tests/cache/cache_turns
 
 test-ep: $(NEEDS_CMAKE)
 	$(call build,c,all)
@@ -76,13 +77,15 @@ test-protocol:
 	tests/ep/check-protocol build/protocol
 
 test-threads: $(NEEDS_CMAKE)
-	$(call build,threads,ep_threads,$(CHECKED) -DMOEKIT_SANITIZE=thread)
+	$(call build,threads,ep_threads cache_turns,$(CHECKED) -DMOEKIT_SANITIZE=thread)
 	SAMPLE=$(SAMPLE) tests/ep/run build/threads threads
+	build/threads/tests/cache/cache_turns cpu 6
 
 # For a machine with several GPUs: a rank on each.
 test-node: $(VENV)/with-test $(NEEDS_CMAKE)
 	$(call build,c,all)
 	REQUIRE=cuda build/c/tests/c/moekit_tests '' cuda
+	build/c/tests/cache/cache_turns cuda 200
 	tests/ep/run build/c cuda
 	$(VENV)/bin/python -m pytest tests/python/test_ep*.py tests/python/test_layer.py -k cuda
 	$(VENV)/bin/torchrun --standalone --nproc-per-node gpu examples/train_sharded.py
@@ -147,9 +150,10 @@ test-llama: test-ggml $(VENV)/with-models
 	LLAMA_CPP=$(LLAMA_PINNED) $(VENV)/bin/python -m pytest -s tests/llama $(ARGS)
 
 test-sanitizers: $(NEEDS_CMAKE)
-	$(call build,sanitizers,moekit_tests ep_threads,$(CHECKED) -DMOEKIT_SANITIZE=$(SANITIZERS))
+	$(call build,sanitizers,moekit_tests ep_threads cache_turns,$(CHECKED) -DMOEKIT_SANITIZE=$(SANITIZERS))
 	SAMPLE=$(SAMPLE) build/sanitizers/tests/c/moekit_tests
 	SAMPLE=$(SAMPLE) tests/ep/run build/sanitizers threads
+	build/sanitizers/tests/cache/cache_turns cpu 4
 SANITIZERS := address,undefined
 
 # Needs Debian's gcc-aarch64-linux-gnu and qemu-user, or their like.
@@ -158,9 +162,10 @@ test-neon: $(NEEDS_CMAKE)
 	SAMPLE=$(SAMPLE) REQUIRE=neon,neondot qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/c/moekit_tests
 
 test-cuda-sanitizer: $(NEEDS_CMAKE)
-	$(call build,c,moekit_tests)
+	$(call build,c,moekit_tests cache_turns)
 	for tool in memcheck racecheck; do \
 		REQUIRE=cuda compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 build/c/tests/c/moekit_tests '' cuda || exit; \
+		compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 build/c/tests/cache/cache_turns cuda || exit; \
 	done
 
 # Needs clang with its sanitizers' runtime. A failing input is saved in build/fuzz.

@@ -149,6 +149,7 @@ def test_every_option_reaches_its_operation_under_its_own_name(name):
     function, parameters = getattr(moekit, name), OPERATIONS[name].parameters
     given = {each: torch.empty(1) for each in inspect.signature(function).parameters}
     special = {"plan": moekit.plan(torch.tensor([[0]]), 1), "out": None, "dtype": None}
+    special |= dict.fromkeys(["cache", "gate_up_lora", "down_lora"])
     given |= {each: value for each, value in special.items() if each in given}
     given |= {each: torch.empty(()) for each in given.keys() & {"capacity", "fixed"}}
     module = sys.modules[function.__module__]
