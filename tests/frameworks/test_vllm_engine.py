@@ -21,6 +21,8 @@ import moekit
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPTS = [[(37 * n + length) % 500 + 2 for n in range(length)] for length in (1, 9, 40)]
+GRAPHS = {"compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE"}} if ON_GPU else {}
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 1}
 needs_stock = pytest.mark.skipif(
     not ON_GPU and not version("vllm").startswith("0.26."),
     reason="this vLLM's own experts need its CPU build",
@@ -160,13 +162,31 @@ def test_data_parallelism(tmp_path, family, by_expert):
 
 @pytest.mark.parametrize("scheme", [None, "fp8"])
 def test_cuda_graphs_match_stock(gpu, tmp_path, scheme):
-    graphs = {"compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE"}}
-    ours, reference = check(tmp_path, "qwen3", scheme, **graphs)
-    stock, log = generate(tmp_path, PROMPTS, 8, switch="0", **graphs)
+    ours, reference = check(tmp_path, "qwen3", scheme, **GRAPHS)
+    stock, log = generate(tmp_path, PROMPTS, 8, switch="0", **GRAPHS)
     assert "moekit runs" not in log and "Capturing CUDA graphs" in log
     assert error(ours, reference) < 1.5 * error(stock, reference)
     # Stock rounds the tokens to FP8 at every step, which gives 0.015.
     assert error(stock, reference) < (0.03 if scheme else 0.012)
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "settings"),
+    [
+        ("qwen3", "modelopt-nvfp4", GRAPHS),
+        ("gpt-oss", "mxfp4", {}),
+        ("qwen3", "gptq", {"speculative_config": NGRAM}),
+    ],
+    ids=["graphs", "biases", "speculation"],
+)
+def test_experts_in_host_memory(tmp_path, family, scheme, settings):
+    """The one setting turns the plug-in on too. The pool holds about a quarter."""
+    if "speculative_config" in settings and not ON_GPU:
+        pytest.skip("vLLM's CPU build has operators of its own for this")
+    reference, variables = write(tmp_path, family, scheme), {"VLLM_MOEKIT_EXPERT_MEMORY": "450KiB"}
+    answers, log = generate(tmp_path, PROMPTS, 24, "", variables, **settings)
+    assert "2 layers' experts in host memory" in log and "moekit leaves" not in log
+    assert error(answers, reference) < 0.012
 
 
 @needs_stock

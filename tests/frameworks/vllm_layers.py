@@ -57,18 +57,19 @@ def _method_for(checkpoint):
 
 @pytest.fixture
 def build(config):
-    def build(checkpoint=None, dtype=torch.bfloat16, width=WIDTH, **options):
-        config.compilation_config.static_forward_context.clear()
-        config.compilation_config.static_all_moe_layers.clear()
+    def build(checkpoint=None, dtype=torch.bfloat16, width=WIDTH, beside=None, **options):
+        """`beside` names a further layer of the same engine."""
+        if not beside:
+            config.compilation_config.static_forward_context.clear()
+            config.compilation_config.static_all_moe_layers.clear()
+        options["prefix"] = beside or "moe"
         config.model_config.dtype = dtype
         if checkpoint:
             method = options.pop("method", None) or _method_for(checkpoint)
             kind = get_quantization_config(method)
             options["quant_config"] = kind.from_config(deepcopy(checkpoint))
         with torch.device(DEVICE):
-            return FACTORY(
-                E, options.pop("top_k", K), H, width, params_dtype=dtype, prefix="moe", **options
-            )
+            return FACTORY(E, options.pop("top_k", K), H, width, params_dtype=dtype, **options)
 
     return build
 

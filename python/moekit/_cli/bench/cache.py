@@ -159,7 +159,9 @@ def check_options(options: Namespace) -> None:
         raise ValueError(f"--cached: expected a share above 0 and up to 1, got {options.cached}")
     if options.weights not in (["bfloat16"], ["mxfp4"]):
         raise ValueError("--weights: expected mxfp4 with cache")
-    for flag in "model", "vllm", "ranks", "backward", "ggml", "chart", "skew":
+    if options.vllm and options.routes:
+        raise ValueError("--routes: expected none with --vllm")
+    for flag in "model", "ranks", "backward", "ggml", "chart", "skew":
         if getattr(options, flag):
             raise ValueError(f"--{flag}: expected none with cache")
 

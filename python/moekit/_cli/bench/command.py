@@ -177,7 +177,7 @@ def main(options: Namespace) -> int:
     setup = f"moekit {moekit.__version__}, PyTorch {torch.__version__}, {_hardware(options.device)}"
     setup += ", forward and backward" * options.backward + ", eager" * options.eager
     setup += f", {options.ranks} ranks" if options.ranks else ""
-    if options.operations == ["cache"]:
+    if options.operations == ["cache"] and not options.vllm:
         return cache.main(options, setup, _presets(options))
     if options.model:
         from moekit._cli.bench import model  # which needs transformers
@@ -185,10 +185,10 @@ def main(options: Namespace) -> int:
         return model.main(options, setup)
     peers: set[str] = set()
     if options.vllm:
-        from moekit._cli.bench import engine
+        from moekit._cli.bench import engine, engine_cache
 
         peers.add(f"vLLM {version('vllm')}")
-        coming = engine.results(options)
+        coming = (engine_cache if options.operations else engine).results(options)
     else:
         coming = _of_operations(options, peers)
 

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,12 +25,13 @@ import moekit
 from moekit._cli.bench import timing
 from moekit._cli.bench.gpu_peers import VLLM_OFFLINE
 
+SWITCH = "VLLM_USE_MOEKIT"
 VOCABULARY, CONTEXT, EXPERT_SETS, STEPS = 151936, 32, 2, 64
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def write_config(folder: str, layers: int, form: str) -> None:
+def write_config(folder: str, layers: int, quantization: dict[str, Any] | None) -> None:
     config = hf.Qwen3MoeConfig(
         architectures=["Qwen3MoeForCausalLM"],
         num_hidden_layers=layers,
@@ -38,13 +39,12 @@ def write_config(folder: str, layers: int, form: str) -> None:
         norm_topk_prob=True,
         dtype="bfloat16",
     )
-    if form == "fp8":
-        routers = [f"model.layers.{layer}.mlp.gate" for layer in range(layers)]
-        config.quantization_config = FP8 | {"modules_to_not_convert": ["lm_head", *routers]}
+    if quantization:
+        config.quantization_config = quantization
     config.save_pretrained(folder)
 
 
-def checkpoint(config: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def checkpoint(config: Any, expert_sets: int) -> Iterator[tuple[str, torch.Tensor]]:
     """vLLM's own dummy weights are so small that every token would go to the same experts."""
     hidden, width = config.hidden_size, config.moe_intermediate_size
     queries, keys = 128 * config.num_attention_heads, 128 * config.num_key_value_heads
@@ -58,6 +58,7 @@ def checkpoint(config: Any) -> Iterator[tuple[str, torch.Tensor]]:
         for expert in range(config.num_experts)
         for name in ("gate_proj", "up_proj", "down_proj")
     }
+    method = getattr(config, "quantization_config", {}).get("quant_method")
     generator = torch.Generator(DEVICE).manual_seed(0)
 
     def draw(shape: tuple[int, ...], deviation: float) -> torch.Tensor:
@@ -70,10 +71,10 @@ def checkpoint(config: Any) -> Iterator[tuple[str, torch.Tensor]]:
     depth = config.num_hidden_layers
     deviations = {"o_proj": 0.1 / depth, "down_proj": 0.02 * (2 / depth) ** 0.5}
     for layer in range(depth):
-        for name, shape in (shapes | experts if layer < EXPERT_SETS else shapes).items():
+        for name, shape in (shapes | experts if layer < expert_sets else shapes).items():
             path = f"model.layers.{layer}.{name}.weight"
             values = draw(shape, deviations.get(name.rpartition(".")[2], 0.02))
-            if name.endswith("proj") and getattr(config, "quantization_config", None):
+            if name.endswith("proj") and method == "fp8":
                 values, scales = moekit.quantize(values, block_rows=128)
                 yield path + "_scale_inv", scales
             yield path, values
@@ -81,15 +82,25 @@ def checkpoint(config: Any) -> Iterator[tuple[str, torch.Tensor]]:
     yield "lm_head.weight", draw((VOCABULARY, hidden), 0.02)
 
 
-def start(folder: str, prefill: int, settings: str) -> Any:
+def engine_for(folder: str, fill: Callable[[Any, Any], None], longest: int, **settings: Any) -> Any:
+    """`fill` gives the model its weights, and gets its config too."""
     import vllm
     from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
 
     @register_model_loader("dummy")  # the plug-in leaves a loader that it does not know to vLLM
     class Loader(DummyModelLoader):  # type: ignore[misc]
         def load_weights(self, model: Any, model_config: Any) -> None:
-            sharing.remove()
-            model.load_weights(checkpoint(model_config.hf_config))
+            fill(model, model_config.hf_config)
+
+    usual = {"max_num_seqs": 32, "kv_cache_memory_bytes": 2**30, "enable_prefix_caching": False}
+    usual |= {"max_model_len": longest + 1, "max_num_batched_tokens": max(longest, 32 * CONTEXT)}
+    return vllm.LLM(folder, load_format="dummy", skip_tokenizer_init=True, **usual | settings)
+
+
+def start(folder: str, prefill: int, settings: str) -> Any:
+    def fill(model: Any, config: Any) -> None:
+        sharing.remove()
+        model.load_weights(checkpoint(config, EXPERT_SETS))
 
     made: dict[str, list[torch.Tensor]] = {}
 
@@ -100,16 +111,20 @@ def start(folder: str, prefill: int, settings: str) -> Any:
             earlier.append(parameter.data)
 
     sharing = torch.nn.modules.module.register_module_parameter_registration_hook(share)
-    return vllm.LLM(
-        folder,
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        enable_prefix_caching=False,
-        max_model_len=max(prefill, CONTEXT + STEPS) + 1,
-        max_num_batched_tokens=max(prefill, 32 * CONTEXT),
-        max_num_seqs=32,
-        **{"kv_cache_memory_bytes": 2**30} | json.loads(settings),
-    )
+    return engine_for(folder, fill, max(prefill, CONTEXT + STEPS), **json.loads(settings))
+
+
+def score(engine: Any, prompt: list[int]) -> list[float]:
+    """The log-probabilities of its tokens."""
+    import vllm
+
+    asking = vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+    (answer,) = engine.generate({"prompt_token_ids": prompt}, asking, use_tqdm=False)
+    return [next(iter(each.values())).logprob for each in answer.prompt_logprobs[1:]]
+
+
+def distance(one: dict[str, Any], other: dict[str, Any]) -> float:
+    return (torch.tensor(one["answer"]) - torch.tensor(other["answer"])).abs().median().item()
 
 
 def measure(engine: Any, prefill: int) -> dict[str, Any]:
@@ -118,9 +133,9 @@ def measure(engine: Any, prefill: int) -> dict[str, Any]:
 
     ids = torch.randint(VOCABULARY, (32, max(prefill, CONTEXT)), generator=torch.manual_seed(0))
 
-    def generate(batch: int, length: int, count: int, **more: Any) -> Any:
+    def generate(batch: int, length: int, count: int) -> Any:
         prompts = [{"prompt_token_ids": row} for row in ids[:batch, :length].tolist()]
-        greedy = vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, **more)
+        greedy = vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
         return engine.generate(prompts, greedy, use_tqdm=False)
 
     def seconds(*case: int) -> float:
@@ -131,33 +146,36 @@ def measure(engine: Any, prefill: int) -> dict[str, Any]:
         for batch in (1, 32)
     ]
     steps.append(("prefill", prefill, seconds(1, prefill, 1)))
-    scored = generate(1, CONTEXT, 1, prompt_logprobs=0, detokenize=False)[0].prompt_logprobs[1:]
-    return {"steps": steps, "answer": [next(iter(each.values())).logprob for each in scored]}
+    return {"steps": steps, "answer": score(engine, ids[0, :CONTEXT].tolist())}
 
 
-def in_a_process(folder: str, switch: str, prefill: int, settings: str) -> Any:
-    variables = {"VLLM_USE_MOEKIT": switch, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+def in_a_process(module: str, variables: dict[str, str], folder: str, *arguments: str) -> Any:
     run = subprocess.run(
-        [sys.executable, "-m", __name__, folder, str(prefill), settings],
-        env=os.environ | VLLM_OFFLINE | variables,
+        [sys.executable, "-m", module, folder, *arguments],
+        env=os.environ | VLLM_OFFLINE | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
     took_over = "moekit runs" in run.stdout and "moekit leaves" not in run.stdout
-    if run.returncode or took_over != (switch == "1"):
+    if run.returncode or took_over != (variables[SWITCH] == "1"):
         print(run.stdout[-6000:], file=sys.stderr)
-        raise RuntimeError(f"the engine did not run as VLLM_USE_MOEKIT={switch} asks")
+        raise RuntimeError(f"the engine did not run as {variables} asks")
     return json.loads(Path(folder, "result").read_text())
 
 
 def results(options: Namespace) -> Iterator[dict[str, Any]]:
-    prefill = max(options.tokens or [4096])
+    prefill, layers = max(options.tokens or [4096]), options.layers or 48
     for form in options.weights:
         with tempfile.TemporaryDirectory() as folder:
-            write_config(folder, options.layers or 48, form)
-            stock, ours = (in_a_process(folder, switch, prefill, options.vllm) for switch in "01")
-        apart = (torch.tensor(stock["answer"]) - torch.tensor(ours["answer"])).abs().median()
+            floats = ["lm_head", *(f"model.layers.{layer}.mlp.gate" for layer in range(layers))]
+            fp8 = FP8 | {"modules_to_not_convert": floats}
+            write_config(folder, layers, fp8 if form == "fp8" else None)
+            stock, ours = (
+                in_a_process(__name__, {SWITCH: switch}, folder, str(prefill), options.vllm)
+                for switch in "01"
+            )
+        apart = distance(stock, ours)
         # Rounding to bfloat16 leaves up to 0.015, and FP8 tokens add to it. Wrong experts give 0.1.
         if not apart < (0.05 if form == "fp8" else 0.03):
             raise RuntimeError(f"{form}: log-probabilities are {apart:.3f} from stock's")

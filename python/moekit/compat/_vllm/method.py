@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 import moekit
 from moekit._ops.weights import Matrices
-from moekit.compat._vllm import SWITCH, parameters
+from moekit.compat._vllm import SWITCH, caching, parameters
 from moekit.compat._vllm.storage import storage_of
 from moekit.compat._vllm.support import Unsupported, activation_of, check_layer
 
@@ -30,8 +31,11 @@ class MoekitMethod(FusedMoEMethodBase):
     def create_weights(self, layer: Any, **arguments: Any) -> None:
         if self.storage.format == "int4":  # vLLM passes this only to methods that it knows by name
             arguments["intermediate_size_full"] = self.moe.intermediate_size
+        self.host = caching.host_for(get_current_vllm_config())
         self.stock.create_weights(layer=layer, **arguments)
         parameters.lay_out(layer, self.storage)
+        if self.host:
+            self.host.add(layer, parameters.names_of(self.storage))
         self._names = {name for name, _ in layer.named_parameters(recurse=False)}
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -45,6 +49,8 @@ class MoekitMethod(FusedMoEMethodBase):
         except Unsupported as reason:
             message = f"moekit cannot run {layer.layer_name}: {reason}. Unset {SWITCH}."
             raise ValueError(message) from None
+        if self.host:
+            self.host.finish(layer)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """That describes weights to vLLM's kernels, none of which should be set up."""
@@ -66,6 +72,7 @@ class MoekitMethod(FusedMoEMethodBase):
             "down": down,
             "gate_up_bias": parameters.bias_of(layer, "w13_"),
             "down_bias": parameters.bias_of(layer, "w2_"),
+            "cache": self.host.cache if self.host else None,
             "expert_map": layer.expert_map,
             "weights_on_input": layer.apply_router_weight_on_input,
         }

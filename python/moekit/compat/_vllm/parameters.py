@@ -20,6 +20,10 @@ from moekit.compat._vllm.storage import Reader, Storage
 PREFIXES = "w13_", "w2_"
 
 
+def names_of(storage: Storage) -> set[str]:
+    return {prefix + name for prefix in PREFIXES for name in storage.names.values()}
+
+
 def _load_through(read: Reader, parameter: Any, layer: Any) -> None:
     """vLLM's loader still finds the expert's place and this rank's share."""
 
