@@ -78,22 +78,19 @@ def test_a_checkpoint(tmp_path, family, scheme):
 
 
 @pytest.mark.parametrize(
-    ("family", "format", "options"),
+    ("family", "format"),
     [
-        ("qwen3", "fp8", {}),
-        ("qwen3", "fp8", {"group": "row"}),
-        ("qwen3", "fp8", {"group": "tensor"}),
-        ("qwen3", "fp8", {"group": 32}),
-        ("qwen3", "mxfp4", {}),
-        ("qwen3", "nvfp4", {}),
-        ("qwen3", "int4", {"zero_points": True}),
-        ("granite", "int4", {}),
-        ("granite", "fp8", {}),
-        ("gpt-oss", "mxfp4", {}),
+        *(("qwen3", format) for format in ("fp8", "fp8-row", "fp8-tensor", "fp8-32")),
+        *(("qwen3", format) for format in ("mxfp4", "nvfp4", "int4-zero_points")),
+        ("granite", "int4"),
+        ("granite", "fp8"),
+        ("gpt-oss", "mxfp4"),
     ],
-    ids=str,
 )
-def test_what_moekit_saves(tmp_path, family, format, options):
+def test_what_moekit_saves(tmp_path, family, format):
+    format, _, variant = format.partition("-")
+    options = {"": {}, "32": {"group": 32}, "zero_points": {"zero_points": True}}
+    options = options.get(variant, {"group": variant})
     if family == "granite" and version("vllm").startswith("0.26."):
         pytest.skip("this vLLM has other names for Granite's single experts, and raises KeyError")
     write(tmp_path / "floats", family)
