@@ -44,6 +44,17 @@ def test_they_stay_packed_through_casts_copies_and_compiling(tmp_path, device):
     assert not layer(x.bfloat16()).any() and "o_proj" not in packed_layers(model)
 
 
+@torch.no_grad()
+def test_they_round_tokens_when_the_model_may(tmp_path):
+    model = moekit.load(written(tmp_path, *LAYOUTS["awq"], hidden_size=512)[0])
+    layer, x = model.model.layers[0].self_attn.q_proj, torch.randn(40, 512)
+    exact, weights = layer(x), layer.weight.weights()
+    moekit.patch(model, quantize_tokens=True)
+    assert torch.equal(layer(x), moekit.grouped_mm(x, weights, None, quantize_tokens=True))
+    moekit.patch(model)
+    assert torch.equal(layer(x), exact)
+
+
 def test_an_adapter_trains_and_merges(tmp_path):
     peft = pytest.importorskip("peft")
     (folder, twin), tokens = written(tmp_path, fp8, FP8), random_tokens()

@@ -17,7 +17,7 @@ def patch(model: Model, batch_invariant: bool = False, quantize_tokens: bool = F
 
     Parameters, configs and saved checkpoints do not change. `describe` says what was replaced.
     With `batch_invariant`, an MoE block gives a token the same bits alone and among any others.
-    `quantize_tokens` is `expert_ffn`'s, and matters only to quantised experts.
+    `quantize_tokens` is `expert_ffn`'s, and matters only to quantised experts and linear layers.
     """
     register()
     from moekit._transformers import model as patching

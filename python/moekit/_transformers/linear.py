@@ -78,8 +78,10 @@ class Weight(Packed):
         return func(*args, **kwargs)
 
 
-def _reads_codes(rows: Tensor, weight: Weight) -> bool:
+def _reads_codes(rows: Tensor, weight: Weight, quantize_tokens: bool) -> bool:
     """Or else the layer is decoded for this call, and PyTorch multiplies."""
+    if quantize_tokens and rows.is_cpu and weight.format != "fp8":
+        return True
     if rows.element_size() > 2:  # which on a GPU would not reach the tensor cores
         return rows.is_cpu and own_products_win(rows, len(rows), weight.codes)
     if rows.is_cpu and weight.format == "fp8" and len(rows) <= _ROWS_WORTH_DECODING_FP8:
@@ -90,19 +92,18 @@ def _reads_codes(rows: Tensor, weight: Weight) -> bool:
 
 class PackedLinear(torch.nn.Linear):
     weight: Any
-    batch_invariant = False
+    batch_invariant = quantize_tokens = False
 
     def forward(self, input: Tensor) -> Any:
         weight = self.weight
         if not isinstance(weight, Weight):
             return functional.linear(input, weight, self.bias)
         rows = input.reshape(-1, self.in_features).to(autocast_dtype(input) or input.dtype)
-        if not (self.batch_invariant or _reads_codes(rows, weight)):
+        if not (self.batch_invariant or _reads_codes(rows, weight, self.quantize_tokens)):
             return functional.linear(input, weight.decoded(rows.dtype), self.bias)
         bias = None if self.bias is None else self.bias[None]
-        result = grouped_mm(
-            rows, weight.weights(), None, bias=bias, batch_invariant=self.batch_invariant
-        )
+        options = {"batch_invariant": self.batch_invariant, "quantize_tokens": self.quantize_tokens}
+        result = grouped_mm(rows, weight.weights(), None, bias=bias, **options)
         return result.view(*input.shape[:-1], self.out_features)
 
 
@@ -127,7 +128,8 @@ def decoding(model: Any) -> Iterator[None]:
         yield
 
 
-def set_batch_invariant(block: Any, batch_invariant: bool) -> None:
-    for layer in block.modules():
+def set_options(module: Any, **options: bool) -> None:
+    """Of `grouped_mm`, for the packed layers in it."""
+    for layer in module.modules():
         if isinstance(layer, PackedLinear):
-            layer.batch_invariant = batch_invariant
+            vars(layer).update(options)

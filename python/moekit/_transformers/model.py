@@ -29,7 +29,7 @@ def patch_layers(layers: list[Layer], batch_invariant: bool, quantize_tokens: bo
             fused.patch(router)
         for block in layer.blocks:
             overrides.remove(block)
-            linear.set_batch_invariant(block, batch_invariant)
+            linear.set_options(block, batch_invariant=batch_invariant)
             if batch_invariant:
                 overrides.install(block, Block(block, batch_invariant))
         if is_llama4(layer.experts[0]):
@@ -48,6 +48,7 @@ def patch(model: Any, batch_invariant: bool, quantize_tokens: bool) -> None:
             f"model: {type(model).__name__} has no experts that use transformers' experts interface"
         )
     patch_layers(layers, batch_invariant, quantize_tokens)
+    linear.set_options(model, quantize_tokens=quantize_tokens)
 
 
 def unpatch(model: Any) -> None:
