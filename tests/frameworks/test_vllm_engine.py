@@ -136,10 +136,15 @@ def test_two_ranks(tmp_path, family, scheme, by_expert):
     check(tmp_path, family, scheme, tensor_parallel_size=2, enable_expert_parallel=by_expert)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
-@pytest.mark.parametrize(("family", "by_expert"), [("qwen3", True), ("qwen2", False)])
-def test_data_parallelism(tmp_path, family, by_expert):
-    """Each rank has prompts of its own, so their batches differ, and one ends first."""
+@pytest.mark.parametrize(
+    ("family", "by_expert", "width"), [("qwen3", True, 1), ("qwen2", False, 1), ("qwen3", True, 2)]
+)
+def test_data_parallelism(tmp_path, family, by_expert, width):
+    """Each rank has prompts of its own, so their batches differ, and one ends first. With tensor
+    parallelism too, vLLM also splits each batch by sequence."""
+    if 0 < torch.cuda.device_count() < 2 * width:
+        pytest.skip(f"needs {2 * width} GPUs, or none")
+    settings = {"enable_expert_parallel": by_expert, "tensor_parallel_size": width}
     reference, port = write(tmp_path, family), str(free_port())
     shares = PROMPTS[:2], PROMPTS[2:]
 
@@ -148,8 +153,7 @@ def test_data_parallelism(tmp_path, family, by_expert):
         place["VLLM_DP_RANK_LOCAL"] = str(rank if ON_GPU else 0)  # a GPU, or a NUMA node
         place |= {"VLLM_DP_MASTER_IP": "127.0.0.1", "VLLM_DP_MASTER_PORT": port}
         place["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"  # whose loop keeps an idle rank in step
-        count = 8 - 4 * rank
-        return generate(tmp_path, shares[rank], count, "1", place, enable_expert_parallel=by_expert)
+        return generate(tmp_path, shares[rank], 8 - 4 * rank, "1", place, **settings)
 
     with ThreadPoolExecutor() as ranks:
         (first, log), (second, _) = ranks.map(as_rank, (0, 1))
