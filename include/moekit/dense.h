@@ -26,8 +26,8 @@ MOEKIT_API moekit_status moekit_from_dense(const moekit_tensor *dense, const moe
  * rows: int32 [T, max(E, 2)]: those rows by ascending expert, then MOEKIT_NO_MORE_ROWS. As a plan's
  * `rows` it moves the same data as the map would, in time that depends only on the rows in use.
  * MOEKIT_LOST_ROW is packed like a row.
- *
- * Optional: row_weights, float [R], and weights, float32 like `rows`, which gets each row's. */
+ * Optional: row_weights, float [R], and weights, float32 like `rows`, which gets each row's. A row
+ * past R is then lost. */
 MOEKIT_API moekit_status moekit_pack_row_map(const moekit_tensor *row_map,
                                              const moekit_tensor *row_weights,
                                              const moekit_tensor *rows,

@@ -63,10 +63,11 @@ MK_INLINE bool mk_is_row_or_lost(int32_t row) { return row >= 0 || row == MOEKIT
 /* Writes one cell of a packed row map. */
 MK_INLINE void mk_set_packed(const mk_matrix *rows, const mk_matrix *weights,
                              const mk_matrix *row_weights, int64_t token, int cell, int32_t row) {
+    if (weights->data) {
+        if (row >= row_weights->cols) row = MOEKIT_LOST_ROW;
+        mk_floats(weights, token)[cell] = row >= 0 ? mk_get_float(row_weights, 0, row) : 0;
+    }
     mk_ints(rows, token)[cell] = row;
-    if (weights->data)
-        mk_floats(weights, token)[cell] =
-            row >= 0 && row < row_weights->cols ? mk_get_float(row_weights, 0, row) : 0;
 }
 
 #endif

@@ -146,6 +146,9 @@ def test_unpermute(call, experts, weighted):
     assert_same_bits(got, [y.bfloat16(), probs * ((ids >= 0) & (ids < experts))])
     got = call(compat.moe_unpermute, rows[:0], row_map * 0 - 1, ids, row_probs[:0], 11, experts)
     assert_same_bits(got, [torch.zeros(11, 17).bfloat16(), torch.zeros(11, 5)])
+    last = int(row_map.max())
+    got = call(compat.moe_unpermute, rows[:last], row_map, ids, row_probs[:last], 11, experts)
+    assert torch.equal(got[0].isnan().all(1), (row_map == last).any(1))
 
 
 def test_dequant(call):

@@ -323,3 +323,12 @@ def test_refusals():
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+@pytest.mark.parametrize("map_type", ["mask", "index"])
+def test_a_token_whose_row_is_missing_gets_nan(device, map_type):
+    x, ids = torch.ones(3, 8, device=device), torch.tensor([[0], [2], [1]], device=device).int()
+    routes = ids == torch.arange(3, device=device) if map_type == "mask" else ids
+    rows, row_id_map = te.moe_permute(x, routes, 3, map_type=map_type)
+    y = te.moe_unpermute(rows[:2], row_id_map, map_type=map_type)
+    assert y[1].isnan().all() and (y[::2] == 1).all()

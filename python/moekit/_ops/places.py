@@ -5,6 +5,8 @@ from __future__ import annotations
 from moekit._core.types import Array
 from moekit._ops.dispatch import run
 
+LOST_ROW = 1 - 2**31  # MOEKIT_LOST_ROW
+
 
 def permute_by(x: Array, rows: Array, slots: Array) -> Array:
     return run("permute", {"x": x, "plan_rows": rows, "slots": slots})[0]

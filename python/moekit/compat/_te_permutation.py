@@ -16,7 +16,7 @@ from torch import Tensor
 from moekit._core import native
 from moekit._core.types import Array
 from moekit._ops.dispatch import run
-from moekit._ops.places import combine_by, permute_by, rows_to_slots, slots_to_rows
+from moekit._ops.places import LOST_ROW, combine_by, permute_by, rows_to_slots, slots_to_rows
 
 
 def _check_rows(inp: Tensor) -> None:
@@ -198,6 +198,7 @@ def moe_unpermute(
             f"row_id_map: expected the {map_type} map that moekit made for these {len(inp)} rows"
         )
     rows, slots = row_id_map[0], row_id_map[1 + from_mask :].flatten()[: len(inp)]
+    rows = rows.masked_fill(rows >= len(inp), LOST_ROW)  # a plan would take those for none
     if not from_mask:
         if merging_probs is None:
             return combine_by(inp, rows.T.reshape(-1, 1), slots)

@@ -15,7 +15,7 @@ import moekit
 from moekit._core.kinds import is_known, kind_of
 from moekit._core.types import Array, dtype_name
 from moekit._ops.dispatch import run
-from moekit._ops.places import combine_by, rows_to_slots, slots_to_rows
+from moekit._ops.places import LOST_ROW, combine_by, rows_to_slots, slots_to_rows
 
 __all__ = [
     "_assign_pos",
@@ -29,8 +29,6 @@ __all__ = [
     "moe_permute",
     "moe_unpermute",
 ]
-
-_LOST_ROW = 1 - 2**31  # MOEKIT_LOST_ROW
 
 
 def _adopt(*tensors: Array) -> list[Array]:
@@ -93,7 +91,7 @@ def _lose_repeats(plan: moekit.Plan, row_map: Array, ids: Array) -> Array:
     """The map has room for only one of a repeated id's rows, so such a token becomes NaN."""
     mapped = run("from_dense", {"dense": row_map, "ids": ids})[0]
     lost = _cast((mapped != plan.rows).any(1), row_map.dtype)[:, None]
-    return row_map * (1 - lost) + lost * _LOST_ROW
+    return row_map * (1 - lost) + lost * LOST_ROW
 
 
 def moe_permute(
@@ -173,9 +171,8 @@ def moe_unpermute(
     slots = kind.empty(x, (x.shape[0],), kind.dtype("int32"))  # a combine takes only its length
     ids = _skip_invalid(ids, num_experts)
     slot_probs = rows_to_slots(probs, run("from_dense", {"dense": row_map, "ids": ids})[0], slots)
-    row_weights = probs if using_weighted_combine else None
-    rows, *weights = run("pack_row_map", {"row_map": row_map, "row_weights": row_weights})
-    return combine_by(x, rows, slots, *weights), slot_probs
+    rows, weights = run("pack_row_map", {"row_map": row_map, "row_weights": probs})
+    return combine_by(x, rows, slots, weights if using_weighted_combine else None), slot_probs
 
 
 def fused_act_dequant(x: Array, x_scale: Array) -> Array:
