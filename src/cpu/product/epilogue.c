@@ -1,6 +1,7 @@
 /* The three epilogues of core/product.h, a row at a time. */
 #include "cpu/product/epilogue.h"
 #include "cpu/halves.h"
+#include "cpu/product/fetch.h"
 #include "cpu/product/groups.h"
 
 #include "math/curves.h"
@@ -19,10 +20,11 @@ MK_INLINE void round_sums(mk_type type, const mk_product *p, const mk_tile *tile
 }
 
 MK_INLINE void store_row(mk_type type, const mk_product *p, const mk_tile *tile, int64_t row,
-                         float *sums) {
+                         float *sums, bool streams) {
     for (int64_t i = 0; p->more.data && i < tile->cols; i++) sums[i] += sums[tile->second + i];
-    round_sums(type, p, tile, sums, tile->first_col, tile->cols,
-               mk_row(&p->target, row) + tile->first_col * mk_size(type));
+    char *target = mk_row(&p->target, row) + tile->first_col * mk_size(type);
+    round_sums(type, p, tile, sums, tile->first_col, tile->cols, streams ? tile->state : target);
+    if (streams) mk_stream(target, tile->state, tile->cols * mk_size(type));
 }
 
 /* Of the rounded row in the tile's state. */
@@ -53,7 +55,6 @@ MK_INLINE void activate_row(mk_type type, const mk_product *p, const mk_tile *ti
                (size_t)(spread * cols * size));
     }
     char *target = mk_row(&p->target, row) + tile->first_col * size;
-    /* Choosing among all the curves in the loop would make it half as slow again. */
     if (recipe.curve == MK_SWISH) {
         activate_halves(type, MK_SWISH, recipe, tile, target);
     } else {
@@ -87,15 +88,29 @@ MK_INLINE void differentiate_row(mk_type type, const mk_product *p, const mk_til
     }
 }
 
+/* A tile has only a few cache lines of each row, so no processor sees the next coming, and stores
+ * would wait for them one by one. Large results go past the cache, and others are fetched ahead. */
 MK_INLINE void finish_rows(mk_type type, const mk_product *p, const mk_tile *tile) {
+    enum { ROWS_AHEAD = 8 };
+    const mk_matrix *target = &p->target;
+    const int64_t size = mk_size(type), bytes = tile->cols * size;
+    const bool streams = p->epilogue == MK_STORE &&
+                         mk_streams_rows(target->rows, target->cols * size) &&
+                         ((uintptr_t)target->data | (uintptr_t)target->stride) % 64 == 0;
+    int64_t fetched = streams || p->epilogue == MK_DIFFERENTIATE ? tile->rows : 0;
     for (int64_t i = 0; i < tile->rows; i++) {
+        for (; fetched < mk_min(i + ROWS_AHEAD, tile->rows); fetched++) {
+            for (int64_t at = 0; at < bytes; at += 64)
+                mk_prefetch(mk_row(target, tile->first_row + fetched), tile->first_col * size + at);
+        }
         float *sums = tile->sums + i * tile->stride;
         switch (p->epilogue) {
-        case MK_STORE: store_row(type, p, tile, tile->first_row + i, sums); break;
+        case MK_STORE: store_row(type, p, tile, tile->first_row + i, sums, streams); break;
         case MK_ACTIVATE: activate_row(type, p, tile, tile->first_row + i, sums); break;
         case MK_DIFFERENTIATE: differentiate_row(type, p, tile, tile->first_row + i, sums); break;
         }
     }
+    if (streams) mk_stream_fence();
 }
 
 static void add_term(const mk_product *p, const mk_tile *tile) {
