@@ -57,6 +57,7 @@ static void pack_runs(int64_t begin, int64_t end, void *argument) {
     const mk_type type = p->source.matrix.type;
     const char *rows[MK_LONG_RUN_ROWS];
     for (const run *r = b->runs + begin; r < b->runs + end; r++) {
+        if (r > b->runs && r->rows_before == r[-1].rows_before) continue;
         for (int part = 0; part < b->input_parts; part++) {
             for (int32_t i = 0; i < r->count; i++)
                 rows[i] = mk_source_row(p->groups, &p->source, r->first + i) +
@@ -192,6 +193,15 @@ static int32_t longest_run(const mk_product *product, const mk_microkernel *micr
                            product->weights.inputs > 4096 ? 2 * MK_RUN_ROWS : MK_LONG_RUN_ROWS);
 }
 
+/* As the experts of a single token do. They then share its packed row. */
+static bool repeats_row(const batch *b, const run *r) {
+    const mk_product *p = b->product;
+    return r > b->runs && r->count == 1 && r[-1].count == 1 &&
+           r->microkernel == r[-1].microkernel &&
+           mk_source_row(p->groups, &p->source, r->first) ==
+               mk_source_row(p->groups, &p->source, r[-1].first);
+}
+
 void MK_SIMD(mk_cpu_product)(mk_call *call, const mk_product *product) {
     batch b; /* not cleared as a whole, for the sake of a single token */
     b.product = product;
@@ -218,7 +228,11 @@ void MK_SIMD(mk_cpu_product)(mk_call *call, const mk_product *product) {
                        (int16_t)before, 0,
                        microkernel};
             r[-before].runs_of_expert++;
-            b.rows += count;
+            if (repeats_row(&b, r)) {
+                r->rows_before = r[-1].rows_before;
+            } else {
+                b.rows += count;
+            }
             b.sums_rows = (int32_t)mk_max(b.sums_rows, mk_round_up(count, microkernel->row_step));
         }
     }
