@@ -53,7 +53,7 @@ static void check_rounded_product(const coded *c, type element, int64_t count, b
     const estimates x = zeros(inputs), sums = zeros(outputs);
     FOR(row, count)
         FOR(invariant, 2) {
-            const bool in_bfloat16 = c->gguf && has_amx && !invariant && count >= 8;
+            const bool in_bfloat16 = c->gguf && has_amx && !invariant && count >= 14;
             read_exact(rounds && !in_bfloat16 ? whole : rows, row, x);
             FOR(side, in_bfloat16 ? 2 : 0) add_rounding(BF16, x);
             clear(sums);
@@ -112,7 +112,7 @@ void grouped_gguf_rounded_tokens(int variation) {
     if (on_gpu) skip("the reference has the CPU's way of rounding tokens");
     if (!rounds_tokens) skip("this variant keeps tokens exact, as in grouped_gguf");
     const coding how = (coding)(AS_GGUF + variation % 12);
-    const int64_t count = (int64_t[]){1, PICK(2, 3, 4, 7), PICK(13, 16, 21), 32,
+    const int64_t count = (int64_t[]){1, PICK(2, 3, 4, 7), PICK(13, 14, 21), 32,
                                       PICK(33, 70, 170)}[variation / 12],
                   inputs = in_blocks(how, count > 32 ? PICK(32, 288) : PICK(32, 288, 736, 1056)),
                   outputs = count > 32 ? PICK(32, 35, 64) : PICK(32, 45, 64, 131, 160);

@@ -14,6 +14,7 @@
 #define mk_fma_outer_avx512 emulated_fma_outer
 #define mk_integer_vnni emulated_integer
 #define mk_decode_next_vnni emulated_decode_next
+#define mk_multiply_row_vnni emulated_multiply_row
 #define mk_gguf_dots_vnni emulated_gguf_dots
 #define mk_gguf_tiles_amx emulated_gguf_tiles
 #define mk_bf16_avx512bf16 emulated_avx512bf16

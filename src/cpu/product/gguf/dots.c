@@ -5,22 +5,16 @@
 enum { TILE_ROWS = MK_LANES == 16 ? 8 : 4, LONGEST_RUN = 64 };
 
 /* A run is packed group by group, each with all the rows. */
-typedef struct {
-    int32_t codes[MK_BLOCK_WORDS];
-    int32_t starts[2][2]; /* of the dots of each matrix and scale: what takes the zero out */
-    float scale;
-    float negated_sums[3]; /* of the rounded inputs, for minima: all, and each half */
-} token_block;
-enum { WORDS = sizeof(token_block) / sizeof(int32_t) };
-_Static_assert(WORDS % MK_LANES == 0, "a block is whole vectors");
-_Static_assert(sizeof(token_block) <= MK_TOKEN_BLOCK * sizeof(float), "a packed row has room");
+enum { WORDS = sizeof(mk_token_group) / sizeof(int32_t) };
+_Static_assert(WORDS % MK_LANES == 0, "a group is whole vectors");
+_Static_assert(sizeof(mk_token_group) <= MK_TOKEN_BLOCK * sizeof(float), "a packed row has room");
 
 static bool takes(const mk_product *product, int32_t rows) {
     (void)rows;
     return mk_takes_gguf(product);
 }
 
-/* The words of a token_block, with a block in each lane. */
+/* The words of a mk_token_group, with a block in each lane. */
 static void round_blocks(const mk_product *product, const vf *values, vf words[WORDS]) {
     enum { HALF = MK_BLOCK_WORDS / 2 };
     mk_token_blocks blocks;
@@ -31,7 +25,7 @@ static void round_blocks(const mk_product *product, const vf *values, vf words[W
             matrix && product->more.data ? product->more.format : product->weights.format;
         const int32_t zero = MK_GGUF[format].zero;
         const vi late = vi_dots_with(zero, blocks.negated + HALF, HALF);
-        *words++ = (vf)(mk_kind_of(format).scales == 2
+        *words++ = (vf)(mk_kind_of(format).parts == 2
                             ? vi_dots_with(zero, blocks.negated, HALF)
                             : vi_dots_with(zero, blocks.negated, MK_BLOCK_WORDS));
         *words++ = (vf)late;
@@ -52,7 +46,7 @@ static void pack(const mk_product *product, const char *const *rows, int32_t cou
             MK_BY_FLOAT_TYPE(mk_read_token_blocks, product->source.matrix.type, rows[row],
                              first * MK_TOKEN_BLOCK, 0, inputs, values);
             round_blocks(product, values, words);
-            token_block *target = (token_block *)packed + first * count + row;
+            mk_token_group *target = (mk_token_group *)packed + first * count + row;
             for (int at = 0; at < WORDS; at += MK_LANES) {
                 vf_transpose(words + at);
                 for (int64_t i = 0; i < mk_min(groups - first, MK_LANES); i++)
@@ -70,10 +64,9 @@ typedef struct {
 } band;
 MK_FITS_STATE(band);
 
-/* The part of group `g` that has its scale number `part`. */
 MK_INLINE void add_part(int count, mk_group_kind kind, const mk_code_patch *patch, int64_t g,
-                        int part, const token_block *x, int matrix, row_sums *restrict sums) {
-    const int words = MK_BLOCK_WORDS / kind.scales;
+                        int part, const mk_token_group *x, int matrix, row_sums *restrict sums) {
+    const int words = MK_BLOCK_WORDS / kind.parts;
     vi dots[TILE_ROWS][MK_BAND_VECTORS];
     MK_UNROLL for (int r = 0; r < count; r++) {
         MK_UNROLL for (int v = 0; v < MK_BAND_VECTORS; v++) dots[r][v] =
@@ -84,24 +77,16 @@ MK_INLINE void add_part(int count, mk_group_kind kind, const mk_code_patch *patc
         MK_UNROLL for (int v = 0; v < MK_BAND_VECTORS; v++) weights[v] =
             patch->groups[v][g].codes[j];
         MK_UNROLL for (int r = 0; r < count; r++) {
-            const vu tokens = (vu)vi_set(x[r].codes[j]);
+            const int32_t tokens = x[r].codes[j];
             MK_UNROLL for (int v = 0; v < MK_BAND_VECTORS; v++) {
-                dots[r][v] = kind.is_wide ? vi_add_wide_dots(dots[r][v], weights[v], tokens)
-                                          : vi_add_dots(dots[r][v], weights[v], tokens);
+                dots[r][v] = vi_add_codes(kind, dots[r][v], weights[v], tokens);
                 MK_IN_REGISTER(dots[r][v]);
             }
         }
     }
     MK_UNROLL for (int r = 0; r < count; r++) {
-        MK_UNROLL for (int v = 0; v < MK_BAND_VECTORS; v++) {
-            const mk_code_group *w = &patch->groups[v][g];
-            const vf dot = vf_from_ints(kind.is_wide ? dots[r][v] : vi_finish_dots(dots[r][v]));
-            vf term = dot * x[r].scale, sum = sums[r][v];
-            if (kind.has_minima)
-                sum =
-                    vf_fma(w->minima[part], vf_set(x[r].negated_sums[kind.scales - 1 + part]), sum);
-            sums[r][v] = vf_fma(term, w->scales[part], sum);
-        }
+        MK_UNROLL for (int v = 0; v < MK_BAND_VECTORS; v++) sums[r][v] =
+            vf_add_part(kind, sums[r][v], dots[r][v], &patch->groups[v][g], x + r, part);
     }
 }
 
@@ -109,12 +94,12 @@ MK_INLINE void add_tile(int count, mk_group_kind kind, mk_walk *walk, const mk_c
                         int row, row_sums *restrict sums) {
     const mk_panel *p = walk->panel;
     const int64_t rows = p->rows, groups = walk->groups, stride = walk->stride;
-    const int matrix = p->weights == &p->product->more;
-    const token_block *x = (const token_block *)p->packed + walk->first_group * rows + row;
+    const int matrix = mk_matrix_of(p);
+    const mk_token_group *x = (const mk_token_group *)p->packed + walk->first_group * rows + row;
     uintptr_t fetched = walk->fetched, pace = walk->step_pace;
     for (int64_t g = 0; g < groups; g++, x += rows) {
         mk_fetch_band(&fetched, pace, stride);
-        MK_UNROLL for (int part = 0; part < kind.scales; part++)
+        MK_UNROLL for (int part = 0; part < kind.parts; part++)
             add_part(count, kind, patch, g, part, x, matrix, sums);
     }
     walk->fetched = fetched;
@@ -129,10 +114,15 @@ MK_INLINE void add_patch(mk_group_kind kind, mk_walk *walk, band *b) {
 
 static void multiply(const mk_panel *p) {
     enum { DECODING_IN_ROWS = 4 }; /* about what it costs */
+    if (p->rows == 1) {
+        MK_BYTES(mk_multiply_row)(p);
+        return;
+    }
     const mk_group_kind kind = mk_kind_of(p->weights->format);
     band *b = p->state;
-    mk_walk walk = mk_begin_walk(p, mk_ceil_div(p->rows, TILE_ROWS),
-                                 16 * p->rows / (p->rows + DECODING_IN_ROWS));
+    int tiles = 0;
+    for (int left = p->rows; left; left -= mk_next_tile(left, TILE_ROWS)) tiles++;
+    mk_walk walk = mk_begin_walk(p, tiles, 16 * p->rows / (p->rows + DECODING_IN_ROWS));
     while (MK_BYTES(mk_decode_next)(&walk, &b->patch)) {
         if (!walk.first_group) memset(b->sums, 0, (size_t)p->rows * sizeof *b->sums);
         MK_BY_KIND(add_patch, kind, &walk, b);

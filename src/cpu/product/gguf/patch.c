@@ -9,11 +9,9 @@ MK_INLINE void decode_patch(mk_format format, mk_walk *walk, mk_code_patch *patc
         MK_OPAQUE(v); /* or the loop would be unrolled */
         b.bytes = first + v * MK_LANES * stride;
         b.fetched = walk->fetched + (uintptr_t)(v * MK_LANES * stride);
-        for (int64_t g = 0; g < groups;
-             g += block_groups, b.bytes += mk_traits(format).block_bytes) {
-#define DECODE(name, decode, ...)                                                                  \
-    if (format == (name)) decode(&b, &patch->groups[v][g]);
-            MK_GGUF_DECODERS(DECODE)
+        for (int64_t g = 0; g < groups; g += block_groups) {
+            b.groups = &patch->groups[v][g];
+            mk_decode_block(format, &b);
         }
     }
     walk->fetched = b.fetched;

@@ -1,6 +1,4 @@
-/* GGUF's blocks as the operands of 8-bit products. A lane is an output, so scales unpack like
- * codes, for all lanes at once, and no sum crosses lanes. A band of outputs goes through all the
- * inputs a patch at a time, while the next band is fetched. */
+/* A band of outputs goes through all the inputs a patch at a time, while the next is fetched. */
 #ifndef MK_CPU_PRODUCT_GGUF_PATCH_H
 #define MK_CPU_PRODUCT_GGUF_PATCH_H
 
@@ -8,7 +6,6 @@
 #include "cpu/product/microkernel.h"
 
 enum { MK_BAND_VECTORS = 2, MK_BAND = MK_BAND_VECTORS * MK_LANES };
-enum { MK_PATCH_GROUPS = MK_LONGEST_BLOCK / MK_TOKEN_BLOCK };
 _Static_assert(MK_PANEL_STEP % MK_BAND == 0, "a panel has room for whole bands");
 
 typedef struct {
@@ -58,6 +55,11 @@ MK_INLINE bool mk_ends_band(const mk_walk *walk) {
 
 /* Moves on to the next patch and decodes it. After the last it gives false, and no groups. */
 bool MK_BYTES(mk_decode_next)(mk_walk *walk, mk_code_patch *patch);
+
+void MK_BYTES(mk_multiply_row)(const mk_panel *p);
+
+/* Whose starts a token's group has for this panel. */
+MK_INLINE int mk_matrix_of(const mk_panel *p) { return p->weights == &p->product->more; }
 
 MK_INLINE void mk_fetch_band(uintptr_t *fetched, uintptr_t pace, int64_t stride) {
     mk_fetch_lines(MK_BAND, fetched, pace, stride);

@@ -9,7 +9,8 @@
 _Static_assert((int)MK_BAND == MK_TWO_TILES && (int)MK_TOKEN_BLOCK == MK_TILE_DEPTH,
                "a group of a band is a block's step");
 
-enum { LEAST_ROWS = 8 };
+/* For fewer, dots.c is faster. */
+enum { LEAST_ROWS = 14 };
 
 static bool takes(const mk_product *product, int32_t rows) {
     return mk_takes_gguf(product) && !product->batch_invariant && rows >= LEAST_ROWS;
@@ -53,8 +54,8 @@ MK_INLINE vu vu_move_bytes(vu others, uint64_t mask, vu from, uint32_t places) {
 MK_INLINE void convert_group(mk_group_kind kind, float zero, const mk_code_group *g, vu *pairs) {
     const float base = kind.is_wide ? 0x1p15F : 0x1p7F, growth = 1 + 0x3p-10F;
     const vu bases = vf_bits(vf_set(base));
-    const int words = MK_BLOCK_WORDS / kind.scales;
-    MK_UNROLL for (int part = 0; part < kind.scales; part++) {
+    const int words = MK_BLOCK_WORDS / kind.parts;
+    MK_UNROLL for (int part = 0; part < kind.parts; part++) {
         /* In 15 bits, so that the offset is exact and zeros stay zeros. */
         const vf scale = vf_from_bits(vf_bits(g->scales[part] * growth) & ~0x1ffU);
         vf offset = scale * -(base + zero);
@@ -75,10 +76,11 @@ MK_INLINE void convert_group(mk_group_kind kind, float zero, const mk_code_group
     }
 }
 
-MK_INLINE void convert(mk_group_kind kind, float zero, band *b, int64_t g) {
-    __asm__ volatile("" : : : "memory"); /* the tiles have read what this replaces */
-    MK_UNROLL for (int v = 0; v < MK_BAND_VECTORS; v++)
-        convert_group(kind, zero, &b->codes.groups[v][g], b->pairs[g][v]);
+/* The fences keep it between the tiles' instructions, which have read what it replaces. */
+MK_INLINE void convert(mk_group_kind kind, float zero, band *b, int64_t g, int v) {
+    __asm__ volatile("" : : : "memory");
+    convert_group(kind, zero, &b->codes.groups[v][g], b->pairs[g][v]);
+    __asm__ volatile("" : : : "memory");
 }
 
 /* Multiplies the patch at `now`, and converts the one at `next`. */
@@ -96,7 +98,8 @@ MK_INLINE void add_patch(mk_group_kind kind, const mk_walk *now, mk_walk *next, 
         .steps = now->groups,
         .is_fresh = !now->first_group,
         .follows = stays,
-        .is_followed = stays && !mk_ends_band(now)};
+        .is_followed = stays && !mk_ends_band(now),
+        .left_passes = true};
     for (int64_t row = 0; block.steps && row < rows; row += MK_TWO_TILES) {
         block.sums = mk_sums_row(p, row) + now->output;
         block.left.data = p->packed + (now->first_group * rows + row) * MK_TILE_BYTES;
@@ -104,15 +107,17 @@ MK_INLINE void add_patch(mk_group_kind kind, const mk_walk *now, mk_walk *next, 
         const int64_t converted = row + MK_TWO_TILES < rows ? 0 : groups;
         mk_begin_block(&block, NULL);
         for (int64_t g = 0; g < block.steps; g++) {
-            mk_add_step(&block, g, 0, NULL);
+            mk_add_half_step(&block, g, 0, 0);
+            if (g < converted) convert(kind, zero, b, g, 1);
+            mk_add_half_step(&block, g, 0, 1);
             mk_fetch_band(&fetched, pace, stride);
-            if (g < converted) convert(kind, zero, b, g);
+            if (g < converted) convert(kind, zero, b, g, 0);
         }
         mk_end_block(&block);
     }
     for (int64_t g = block.steps; g < groups; g++) {
         mk_fetch_band(&fetched, pace * (uintptr_t)mk_ceil_div(rows, MK_TWO_TILES), stride);
-        convert(kind, zero, b, g);
+        for (int v = 0; v < MK_BAND_VECTORS; v++) convert(kind, zero, b, g, v);
     }
 }
 

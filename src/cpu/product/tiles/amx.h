@@ -64,21 +64,30 @@ MK_INLINE void mk_begin_block(const mk_block *b, mk_fetcher *fetcher) {
     }
 }
 
-/* Each operand's successor is loaded right after its last use, which is a tenth faster than loading
+/* A step's upper sums, and then its lower. Vector work overlaps the tiles' best in small pieces.
+ * Each operand's successor is loaded right after its last use, which is a tenth faster than loading
  * it before its first. */
-MK_INLINE void mk_add_step(const mk_block *b, int64_t step, int part, mk_fetcher *fetcher) {
+MK_INLINE void mk_add_half_step(const mk_block *b, int64_t step, int part, int half) {
     const bool tall = b->rows > MK_TILE, wide = b->cols > MK_TILE, has_rest = b->rest && !part,
                loads_left = has_rest || step + 1 < b->steps, loads_right = loads_left && !has_rest;
     const int64_t left = has_rest ? step * b->left.step + b->rest : (step + 1) * b->left.step,
                   right = (step + 1) * b->right.step;
-    _tile_dpbf16ps(0, 4, 6);
-    if (wide) _tile_dpbf16ps(1, 4, 7);
-    if (loads_left) MK_LOAD_TILE(4, b, left, left);
+    if (!half) {
+        _tile_dpbf16ps(0, 4, 6);
+        if (wide) _tile_dpbf16ps(1, 4, 7);
+        if (loads_left) MK_LOAD_TILE(4, b, left, left);
+        return;
+    }
     if (tall) _tile_dpbf16ps(2, 5, 6);
     if (loads_right) MK_LOAD_TILE(6, b, right, right);
     if (tall && wide) _tile_dpbf16ps(3, 5, 7);
     if (loads_right && wide) MK_LOAD_TILE(7, b, right, right + b->right.apart);
     if (loads_left && tall) MK_LOAD_TILE(5, b, left, left + b->left.apart);
+}
+
+MK_INLINE void mk_add_step(const mk_block *b, int64_t step, int part, mk_fetcher *fetcher) {
+    mk_add_half_step(b, step, part, 0);
+    mk_add_half_step(b, step, part, 1);
     if (b->fetches) mk_fetch_some(fetcher, b->fetches);
 }
 
