@@ -55,8 +55,9 @@ bool choose_types(void) {
         is_taken[type] = true;
     }
     if (*list) {
-        GGML_LOG_INFO("moekit %s: takes the CPU's experts in %s, with its %s kernels\n",
-                      moekit_version(), list, variant);
+        /* llama.cpp's programs hide what ggml logs below warnings. */
+        fprintf(stderr, "moekit %s: takes the CPU's experts in %s, with its %s kernels\n",
+                moekit_version(), list, variant);
     } else {
         GGML_LOG_WARN("moekit: not used: its %s kernels are not known to be faster than ggml's. "
                       "To try them, name types in MOEKIT_GGML_TYPES\n",

@@ -78,11 +78,19 @@ def test_divergence_and_memory(model, tmp_path):
     assert memory < 1.03 * stock_memory
 
 
+def briefly(model):
+    return "-m", model, "-c", 64, "-b", 64, "-f", SOURCE / "docs/build.md", "--chunks", 1
+
+
+def test_one_line_says_what_is_taken(model):
+    output, _ = run("llama-perplexity", *briefly(model), env=OURS | {"MOEKIT_GGML_TYPES": "q6_k"})
+    assert len(re.findall(r"^moekit .*: takes the CPU's experts in q6_K, with", output, re.M)) == 1
+
+
 def test_another_ggml_runs_as_stock(model):
-    arguments = "-m", model, "-c", 64, "-b", 64, "-f", SOURCE / "docs/build.md", "--chunks", 1
-    stock, _ = run("llama-perplexity", *arguments)
+    stock, _ = run("llama-perplexity", *briefly(model))
     misfit = OURS | {"GGML_BACKEND_PATH": str(BUILD / "old.so")}
-    output, _ = run("llama-perplexity", *arguments, env=misfit)
+    output, _ = run("llama-perplexity", *briefly(model), env=misfit)
     assert output.count("moekit: not used") == 1
     assert re.search(r"PPL = .*", stock)[0] in output
 
