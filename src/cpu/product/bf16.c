@@ -93,13 +93,14 @@ static void multiply(const mk_panel *panel) {
     if (lines.to_bf16 == MK_FROM_NIBBLES && !looks_up_nibbles(panel->product))
         lines.to_bf16 = MK_FROM_FLOAT32;
     lines.knows_plain_zero = lines.to_bf16 == MK_FROM_NIBBLES && !panel->weights->by_outputs;
-    mk_begin_tiles();
+    mk_tile_setting callers;
+    mk_begin_tiles(&callers);
     if (panel->weights->by_outputs) {
         MK_TILES(mk_multiply_windows)(panel, &lines, parts_of_weight(panel->weights));
     } else {
         MK_TILES(mk_multiply_bands)(panel, &lines, parts_of_weight(panel->weights));
     }
-    mk_end_tiles();
+    mk_end_tiles(&callers);
 }
 
 const mk_microkernel MK_TILES(mk_bf16) = {MK_TILE, LONGEST_RUN, takes,

@@ -87,8 +87,9 @@ static void add_rows(const mk_outer_products *p, int64_t row) {
 
 bool MK_TILES(mk_sum_outer_products)(const mk_outer_products *p) {
     if (p->of_lines->matrix.type != MK_BF16 || p->group.count < MK_TILE) return false;
-    mk_begin_tiles();
+    mk_tile_setting callers;
+    mk_begin_tiles(&callers);
     for (int64_t row = 0; row < p->group.count; row += DEPTH) add_rows(p, row);
-    mk_end_tiles();
+    mk_end_tiles(&callers);
     return true;
 }

@@ -45,6 +45,13 @@ typedef struct {
     bool left_passes, right_passes;
 } mk_block;
 
+typedef struct {
+    _Alignas(64) uint8_t palette;
+    uint8_t first_row, reserved[14];
+    uint16_t row_bytes[16];
+    uint8_t rows[16];
+} mk_tile_setting;
+
 /* These define what follows, for use between mk_begin_tiles and mk_end_tiles. Where
  * MK_TILES_BEAT_VECTORS, the vector units are free for other work after each mk_add_step.
  *

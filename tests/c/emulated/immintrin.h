@@ -77,6 +77,7 @@ __m256i not_emulated(__m512i x);
 #define _mm512_stream_si512(target, x) ((void)(target), not_emulated(x))
 
 #define _tile_loadconfig emulated_configure_tiles
+#define _tile_storeconfig emulated_store_configuration
 #define _tile_release emulated_release_tiles
 #define _tile_zero emulated_clear_tile
 #define _tile_loadd emulated_load_tile

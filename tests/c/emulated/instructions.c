@@ -37,7 +37,20 @@ static tile *configured(int index) {
     return &tiles[index];
 }
 
-void emulated_release_tiles(void) { memset(tiles, 0, sizeof tiles); }
+/* Each thread comes with another library's setting, which a kernel must leave for the next. */
+#define FOREIGN                                                                                    \
+    { [0] = 1, [16] = 32, [48] = 8 }
+static _Thread_local uint8_t setting[64] = FOREIGN;
+
+void emulated_store_configuration(void *configuration) {
+    require(!memcmp(setting, (uint8_t[64])FOREIGN, sizeof setting), "the caller's setting is lost");
+    memcpy(configuration, setting, sizeof setting);
+}
+
+void emulated_release_tiles(void) {
+    memset(tiles, 0, sizeof tiles);
+    memset(setting, 0, sizeof setting);
+}
 
 void emulated_configure_tiles(const void *configuration) {
     const uint8_t *bytes = configuration;
@@ -45,6 +58,7 @@ void emulated_configure_tiles(const void *configuration) {
     for (int i = 1; i < 64; i++)
         require((i >= 16 && i < 32) || (i >= 48 && i < 56) || !bytes[i], "a reserved byte is set");
     emulated_release_tiles();
+    memcpy(setting, bytes, sizeof setting);
     for (int i = 0; i < 8; i++) {
         tile *t = &tiles[i];
         t->bytes = bytes[16 + 2 * i] | bytes[17 + 2 * i] << 8;

@@ -14,6 +14,7 @@ floats_16 emulated_fma(floats_16 a, floats_16 b, floats_16 c);
 
 /* These abort where a processor would fault. */
 void emulated_configure_tiles(const void *configuration);
+void emulated_store_configuration(void *configuration);
 void emulated_release_tiles(void);
 void emulated_clear_tile(int index);
 void emulated_load_tile(int index, const void *source, int64_t stride);

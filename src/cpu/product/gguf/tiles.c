@@ -126,13 +126,14 @@ static void multiply(const mk_panel *p) {
     const mk_group_kind kind = mk_kind_of(p->weights->format);
     band *b = p->state;
     mk_walk now, next = mk_begin_walk(p, mk_ceil_div(p->rows, MK_TWO_TILES), SHARE);
-    mk_begin_tiles();
+    mk_tile_setting callers;
+    mk_begin_tiles(&callers);
     do {
         now = next;
         MK_BYTES(mk_decode_next)(&next, &b->codes);
         MK_BY_KIND(add_patch, kind, &now, &next, b);
     } while (next.groups);
-    mk_end_tiles();
+    mk_end_tiles(&callers);
     for (int64_t row = 0; now.skipped && row < p->rows; row++) {
         float *sums = mk_sums_row(p, row) + now.output;
         memmove(sums, sums + now.skipped, (size_t)(MK_BAND - now.skipped) * sizeof *sums);

@@ -14,21 +14,26 @@ enum { MK_LEAST_TILE_ROWS = 3, MK_LEAST_LEFT_ROWS = 3, MK_LEAST_PLAIN_LEFT_ROWS 
 enum { MK_TILES_BEAT_VECTORS = true };
 enum { MK_MOST_INTEGER_ROWS = 4 }; /* for which integer products cost less than decoding a part */
 
-/* Other libraries set up the same thread's tiles their own way, so no setting is relied on twice.
- */
-MK_INLINE void mk_begin_tiles(void) {
-    static const _Alignas(64) struct {
-        uint8_t palette, first_row, reserved[14];
-        uint16_t row_bytes[16];
-        uint8_t rows[16];
-    } shapes = {.palette = 1,
-                .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64},
-                .rows = {16, 16, 16, 16, 16, 16, 16, 16}};
+/* Other libraries set up the same thread's tiles their own way, and ggml does so only once. So we
+ * rely on no setting twice, and put back the one that we found. */
+MK_INLINE void mk_begin_tiles(mk_tile_setting *callers) {
+    static const mk_tile_setting shapes = {.palette = 1,
+                                           .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64},
+                                           .rows = {16, 16, 16, 16, 16, 16, 16, 16}};
+    _tile_storeconfig(callers);
+    /* GCC 12 believes that the instruction writes only 8 bytes. */
+    __asm__ volatile("" : : "r"(callers) : "memory");
     _tile_loadconfig(&shapes);
 }
 
-/* Spares the kernel 8 KiB at each switch of threads, and lets the core sleep deeply. */
-MK_INLINE void mk_end_tiles(void) { _tile_release(); }
+/* Releasing spares the kernel 8 KiB at each switch of threads, and lets the core sleep deeply. */
+MK_INLINE void mk_end_tiles(const mk_tile_setting *callers) {
+    if (callers->palette) {
+        _tile_loadconfig(callers);
+    } else {
+        _tile_release();
+    }
+}
 
 /* A tile's number must be a literal. */
 #define MK_LOAD_TILE(tile, b, side, offset)                                                        \

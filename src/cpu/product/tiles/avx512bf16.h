@@ -13,8 +13,8 @@ enum { MK_TILES_BEAT_VECTORS = false };
 enum { MK_MOST_INTEGER_ROWS = 16 }; /* for which integer products cost less than decoding does */
 enum { MK_TILE_STRIP = 8 };
 
-MK_INLINE void mk_begin_tiles(void) {}
-MK_INLINE void mk_end_tiles(void) {}
+MK_INLINE void mk_begin_tiles(mk_tile_setting *callers) { (void)callers; }
+MK_INLINE void mk_end_tiles(const mk_tile_setting *callers) { (void)callers; }
 
 MK_INLINE void mk_add_strip(int height, int vectors, const mk_block *b, int64_t row,
                             mk_fetcher *fetcher) {
