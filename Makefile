@@ -148,6 +148,7 @@ test-llama: test-ggml $(VENV)/with-models
 	$(CMAKE) --build build/ggml/tools --target $(LLAMA_TOOLS) -j $(JOBS)
 	$(VENV)/bin/pip install -q pytest sentencepiece
 	LLAMA_CPP=$(LLAMA_PINNED) $(VENV)/bin/python -m pytest -s tests/llama $(ARGS)
+	$(VENV)/bin/python tests/real/gguf_files.py $(LLAMA_PINNED) --file build/ggml/granite-Q4_K_M.gguf
 
 test-sanitizers: $(NEEDS_CMAKE)
 	$(call build,sanitizers,moekit_tests ep_threads cache_turns,$(CHECKED) -DMOEKIT_SANITIZE=$(SANITIZERS))

@@ -30,6 +30,7 @@ LATENT = BASE | dict(
     max_position_embeddings=64,
     rope_parameters=YARN | dict(mscale=0.7, mscale_all_dim=0.7),
 )
+SHARED = dict(intermediate_size=32, shared_intermediate_size=64, attention_multiplier=3.0)
 FAMILIES = {
     "mixtral": ("llama", BASE | dict(moe_intermediate_size=64)),
     "granitemoe": (
@@ -58,6 +59,40 @@ FAMILIES = {
         | dict(num_experts=8, num_experts_per_tok=2, num_hidden_layers=4, head_dim=32)
         | dict(linear_num_key_heads=2, linear_num_value_heads=4, shared_expert_intermediate_size=32)
         | dict(linear_key_head_dim=8, linear_value_head_dim=8),
+    ),
+    "qwen3_next": (
+        "qwen3next",
+        BASE
+        | dict(num_experts=8, num_experts_per_tok=2, num_hidden_layers=4, head_dim=32)
+        | dict(linear_num_key_heads=2, linear_num_value_heads=4, shared_expert_intermediate_size=32)
+        | dict(linear_key_head_dim=8, linear_value_head_dim=16),
+    ),
+    "gemma4_text": (
+        "gemma4",
+        BASE
+        | dict(global_head_dim=16, attention_k_eq_v=True, num_global_key_value_heads=1)
+        | dict(layer_types=["sliding_attention", "full_attention"], sliding_window=4)
+        | dict(final_logit_softcapping=3.0),
+    ),
+    "nemotron_h": (
+        "nemotron_h_moe",
+        BASE
+        | dict(layers_block_type=["mamba", "attention", "moe"], hidden_size=64, moe_latent_size=32)
+        | dict(mamba_num_heads=4, mamba_head_dim=16, n_groups=2, ssm_state_size=8)
+        | dict(moe_shared_expert_intermediate_size=64),
+    ),
+    "granitemoeshared": ("granitemoe", SHARED),
+    "granitemoehybrid": (
+        "granitehybrid",
+        SHARED
+        | dict(layer_types=["mamba", "attention"], position_embedding_type="nope")
+        | dict(mamba_n_heads=1, mamba_d_head=64, mamba_d_state=8),
+    ),
+    "lfm2_moe": (
+        "lfm2moe",
+        BASE
+        | dict(num_experts=8, num_experts_per_tok=2, num_dense_layers=1)
+        | dict(layer_types=["conv", "full_attention"]),
     ),
 }
 KINDS = {"gate": Type.Q4_0, "up": Type.Q8_0, "down": Type.MXFP4}

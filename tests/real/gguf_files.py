@@ -7,6 +7,7 @@ it was made from. The real one is quantised by `llama-quantize`, from the PATH, 
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import tempfile
@@ -26,30 +27,51 @@ MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT = "The three largest planets of the solar system are"
 
 
-@torch.no_grad()
-def check_families(source):
-    sys.path[:0] = str(source), str(Path(source, "gguf-py"))
+def converted(twin, folder, kind):
     import gguf
     from conversion import get_model_class
+
+    twin.save_pretrained(folder)
+    vocabulary = {str(token): token for token in range(twin.config.vocab_size)}
+    tokenizer = {"model": {"vocab": vocabulary}, "added_tokens": []}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    if twin.config.model_type == "granitemoehybrid":  # the converter knows only its releases' names
+        config = json.loads((folder / "config.json").read_text())
+        config["layer_types"] = ["mamba", "attention"]
+        (folder / "config.json").write_text(json.dumps(config))
+
+    def set_vocab(self):
+        self.gguf_writer.add_token_list(list(vocabulary))
+
+    file, converter = folder / f"{kind}.gguf", get_model_class(type(twin).__name__)
+    with mock.patch.multiple(converter, set_vocab=set_vocab, no_mtp=True):
+        converter(folder, gguf.LlamaFileType[kind], file).write()
+    return moekit.load(file, dtype=torch.float32)
+
+
+@torch.no_grad()
+def check_families(source, families=()):
+    sys.path[:0] = str(source), str(Path(source, "gguf-py"))
     from test_load_gguf import FAMILIES
 
     passed = []
-    for family, (_, sizes) in FAMILIES.items():
-        twin = small_model(family, **sizes)
+    for family in families or FAMILIES:
+        torch.manual_seed(0)
+        twin, tokens = small_model(family, **FAMILIES[family][1]), random_tokens(length=40)
+        for tensor in twin.state_dict().values():
+            if tensor.ndim == 1:  # or the norms could change places unnoticed
+                tensor += torch.randn_like(tensor) / 10
         with tempfile.TemporaryDirectory() as folder:
-            twin.save_pretrained(folder)
-            file, converter = Path(folder, "m.gguf"), get_model_class(type(twin).__name__)
-
-            def set_vocab(self, twin=twin):
-                self.gguf_writer.add_token_list([*map(str, range(twin.config.vocab_size))])
-
-            with mock.patch.multiple(converter, set_vocab=set_vocab, no_mtp=True):
-                converter(Path(folder), gguf.LlamaFileType.ALL_F32, file).write()
-            tokens = random_tokens(length=40)
-            logits = moekit.load(file, dtype=torch.float32)(tokens).logits
-        gap = (logits - twin(tokens).logits).abs().max() / logits.abs().max()
-        print(f"{family}: logits within {gap:.1e} of the largest")
-        passed.append(gap < 1e-4)
+            model = converted(twin, Path(folder), "ALL_F32")
+            twin = type(twin).from_pretrained(folder)  # whose buffers are not random
+            torch.testing.assert_close(model.state_dict(), twin.state_dict())
+            logits = model(tokens).logits
+            gap = (logits - twin(tokens).logits).abs().max() / logits.abs().max()
+            packed = converted(twin, Path(folder), "MOSTLY_Q8_0")
+            # The median token, as rounding changes a few routes.
+            off = ((packed(tokens).logits - logits).norm(dim=-1) / logits.norm(dim=-1)).median()
+        print(f"{family}: logits within {gap:.1e} of the largest; in Q8_0, {off:.1%} off")
+        passed.append(gap < 1e-4 and off < 0.05)
     return all(passed)
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from inspect import unwrap
+from dis import get_instructions
+from functools import cache, partial
+from inspect import isfunction, unwrap
 from typing import Any
 
 import torch
@@ -233,12 +234,19 @@ def pack_experts(
     return state
 
 
-def _may_read_weight(owner: Any, child: str) -> bool:
-    """As some attention does with one of its projections, which would be decoded at every pass."""
-    classes = [each for each in type(owner).__mro__ if ".models." in each.__module__]
+@cache
+def _read_weights(kind: type) -> set[str]:
+    """The layers whose weights a class's own code reads, as some attention does with one of its
+    projections. Those would be decoded at every pass."""
+    classes = [each for each in kind.__mro__ if ".models." in each.__module__]
     methods = (m for each in classes for name, m in vars(each).items() if name != "__init__")
-    codes = (getattr(unwrap(method), "__code__", None) for method in methods if callable(method))
-    return any(code and {child, "weight"} <= set(code.co_names) for code in codes)
+    found = set()
+    for method in filter(isfunction, (unwrap(method) for method in methods if callable(method))):
+        names = [each.argval for each in get_instructions(method) if each.opname != "EXTENDED_ARG"]
+        for layer, name, then in zip(names, names[1:], names[2:], strict=False):
+            if name == "weight" and then not in ("device", "dtype", "shape"):
+                found.add(str(layer))
+    return found
 
 
 def pack_linears(
@@ -261,7 +269,7 @@ def pack_linears(
             continue
         stack = _as_stored([source], False)
         fits = tuple(stack.like.shape[1:]) == finder.parameters[place].shape
-        if fits and not _may_read_weight(model.get_submodule(owner), child):
+        if fits and child not in _read_weights(type(model.get_submodule(owner))):
             linear.pack(model.get_submodule(path), stack.like, dtype)
             model.get_submodule(path)._is_hf_initialized = True
             state |= {f"{place}.{p}": Lazy(partial(stack.take, p)) for p in parts_of(stack.like)}

@@ -19,15 +19,20 @@ _IMPLIED = {
     "attention.causal",
     "attention.key_length",
     "attention.key_length_mla",
+    "attention.recurrent_layers",
     "attention.value_length",
+    "attention.value_length_swa",
     "expert_feed_forward_length",
     "expert_gating_func",
     "expert_shared_feed_forward_length",
     "feed_forward_length",
+    "full_attention_interval",
     "rope.dimension_count",
+    "rope.dimension_count_swa",
     "rope.scaling.finetuned",
     "vocab_size",
 }
+_FULL = "full_attention"
 _OF_YARN = {
     "factor": "factor",
     "original_context_length": "original_max_position_embeddings",
@@ -38,10 +43,18 @@ _OF_YARN = {
 }
 
 
+def _first_shape(file: GgufFile, kind: str) -> tuple[int, ...]:
+    """In the first layer that has such a matrix."""
+    layers = range(file.settings["block_count"])
+    return file.shape(f"blk.{next((n for n in layers if _has(file, n, kind)), 0)}.{kind}.weight")
+
+
+def _has(file: GgufFile, layer: int, kind: str) -> bool:
+    return f"blk.{layer}.{kind}.weight" in file.tensors
+
+
 def _width(file: GgufFile, kind: str = "exps") -> int:
-    """Of the first layer that has such a block."""
-    ending = f".ffn_down_{kind}.weight"
-    return file.shape(next((n for n in file.tensors if n.endswith(ending)), f"blk.0{ending}"))[-1]
+    return _first_shape(file, f"ffn_down_{kind}")[-1]
 
 
 def _rope(given: Settings) -> Settings:
@@ -55,6 +68,7 @@ def _rope(given: Settings) -> Settings:
 def _common(file: GgufFile, given: Settings) -> Settings:
     heads, (vocabulary, hidden) = given.pop("attention.head_count"), file.shape("token_embd.weight")
     given.pop("embedding_length", None)
+    epsilon = given.pop("attention.layer_norm_epsilon", None)  # Nemotron's
     return {
         "vocab_size": vocabulary,
         "hidden_size": hidden,
@@ -63,9 +77,9 @@ def _common(file: GgufFile, given: Settings) -> Settings:
         "max_position_embeddings": given.pop("context_length"),
         "num_attention_heads": heads,
         "num_key_value_heads": given.pop("attention.head_count_kv", heads),
-        "head_dim": file.shape("blk.0.attn_output.weight")[1] // heads,
+        "head_dim": _first_shape(file, "attn_output")[1] // heads,
         "attention_bias": "blk.0.attn_q.bias" in file.tensors,
-        "rms_norm_eps": given.pop("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": given.pop("attention.layer_norm_rms_epsilon", *filter(None, [epsilon])),
         "rope_parameters": _rope(given),
         "num_experts_per_tok": given.pop("expert_used_count"),
         "tie_word_embeddings": "output.weight" not in file.tensors,
@@ -82,7 +96,10 @@ def _plain(model_type: str, file: GgufFile, given: Settings) -> Settings:
 
 
 def _granite(file: GgufFile, given: Settings, common: Settings) -> Settings:
-    return _plain("granitemoe", file, given) | {
+    own = _plain("granitemoe", file, given)
+    if given.get("expert_shared_feed_forward_length"):
+        own |= {"model_type": "granitemoeshared", "shared_intermediate_size": _width(file, "shexp")}
+    return own | {
         "attention_multiplier": given.pop("attention.scale", 0) or common["head_dim"] ** -0.5,
         "embedding_multiplier": given.pop("embedding_scale", 1.0),
         "residual_multiplier": given.pop("residual_scale", 1.0),
@@ -160,16 +177,115 @@ def _deepseek(file: GgufFile, given: Settings, common: Settings) -> Settings:
     return own | {"model_type": "deepseek_v2", "topk_method": method}
 
 
+def _layer_types(file: GgufFile, common: Settings, **kinds: str) -> list[str]:
+    """`kinds` names the type of a layer that has each matrix. It also finds how many heads have
+    keys, for which a hybrid's file has a list."""
+    common["num_key_value_heads"] = _first_shape(file, "attn_k")[0] // common["head_dim"]
+    types = []
+    for layer in range(common["num_hidden_layers"]):
+        if not (found := [name for kind, name in kinds.items() if _has(file, layer, kind)]):
+            raise ValueError(f"blk.{layer}.{next(iter(kinds))}.weight: missing from {file.path!r}")
+        types.append(found[0])
+    return types
+
+
+def _recurrence(given: Settings, *names: str) -> Settings:
+    """By the names of its heads, their size, its groups, its state and its convolution's length."""
+    heads = given.pop("ssm.time_step_rank")
+    others = (given.pop(f"ssm.{key}") for key in ("group_count", "state_size", "conv_kernel"))
+    return dict(zip(names, (heads, given.pop("ssm.inner_size") // heads, *others), strict=True))
+
+
+def _qwen3_next(file: GgufFile, given: Settings, common: Settings) -> Settings:
+    sizes = "num_value_heads", "value_head_dim", "num_key_heads", "key_head_dim", "conv_kernel_dim"
+    own = _qwen3(file, given, common) | _recurrence(given, *(f"linear_{size}" for size in sizes))
+    return _rotate_part(given, common) | own | {
+        "model_type": "qwen3_next",
+        "shared_expert_intermediate_size": _width(file, "shexp"),
+        "layer_types": _layer_types(file, common, attn_q=_FULL, ssm_out="linear_attention"),
+    }  # fmt: skip
+
+
+def _granite_hybrid(file: GgufFile, given: Settings, common: Settings) -> Settings:
+    own = {"mamba_expand": given["ssm.inner_size"] // common["hidden_size"]}
+    sizes = "n_heads", "d_head", "n_groups", "d_state", "d_conv"
+    own |= _recurrence(given, *(f"mamba_{size}" for size in sizes))
+    return _granite(file, given, common) | own | {
+        "model_type": "granitemoehybrid",
+        "layer_types": _layer_types(file, common, attn_q="attention", ssm_out="mamba"),
+        "position_embedding_type": "rope" if given.get("rope.scaling.finetuned") else "nope",
+    }  # fmt: skip
+
+
+def _nemotron(file: GgufFile, given: Settings, common: Settings) -> Settings:
+    sizes = "mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size", "conv_kernel"
+    types = _layer_types(file, common, attn_q="attention", ssm_out="mamba", ffn_down_exps="moe")
+    return _grouped(file, given) | _recurrence(given, *sizes) | {
+        "model_type": "nemotron_h",
+        "layers_block_type": types,
+        "layer_norm_epsilon": common.pop("rms_norm_eps"),
+        "intermediate_size": _width(file),
+        "moe_shared_expert_intermediate_size": _width(file, "shexp"),
+        "moe_latent_size": given.pop("moe_latent_size", None) or None,
+    }  # fmt: skip
+
+
+def _lfm2(file: GgufFile, given: Settings, common: Settings) -> Settings:
+    return {
+        "model_type": "lfm2_moe",
+        "layer_types": _layer_types(file, common, attn_q=_FULL, **{"shortconv.conv": "conv"}),
+        "norm_eps": common.pop("rms_norm_eps"),
+        "conv_L_cache": given.pop("shortconv.l_cache"),
+        "num_experts": given.pop("expert_count"),
+        "moe_intermediate_size": _width(file),
+        "num_dense_layers": given.pop("leading_dense_block_count", 0),
+        "routed_scaling_factor": given.pop("expert_weights_scale", 1.0),
+        "use_expert_bias": any(name.endswith("exp_probs_b.bias") for name in file.tensors),
+    }
+
+
+def _gemma4(file: GgufFile, given: Settings, common: Settings) -> Settings:
+    slides = given.pop("attention.sliding_window_pattern")
+    local, full, heads = slides.index(True), slides.index(False), common["num_key_value_heads"]
+    heads = heads if isinstance(heads, list) else [heads] * len(slides)
+    divisors: Any = file.tensors["rope_freqs.weight"]  # 1 for each pair that is rotated
+    rope = {"rope_type": "proportional", "rope_theta": common["rope_parameters"]["rope_theta"]}
+    rope["partial_rotary_factor"] = (divisors.read() == 1).float().mean().item()
+    plain = {"rope_type": "default", "rope_theta": given.pop("rope.freq_base_swa", 10000.0)}
+    return {
+        "model_type": "gemma4_text",
+        "layer_types": ["sliding_attention" if each else _FULL for each in slides],
+        "sliding_window": given.pop("attention.sliding_window"),
+        "rope_parameters": {_FULL: rope, "sliding_attention": plain},
+        "head_dim": given.pop("attention.key_length_swa"),
+        "global_head_dim": given["attention.key_length"],
+        "num_key_value_heads": heads[local],
+        "num_global_key_value_heads": heads[full],
+        "attention_k_eq_v": not _has(file, full, "attn_v"),
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": given.pop("final_logit_softcapping", None),
+        "enable_moe_block": True,
+        "num_experts": given.pop("expert_count"),
+        "top_k_experts": common.pop("num_experts_per_tok"),
+        "moe_intermediate_size": _width(file),
+    }
+
+
 FAMILIES: dict[str, Callable[[GgufFile, Settings, Settings], Settings]] = {
     "deepseek2": _deepseek,
+    "gemma4": _gemma4,
     "glm4moe": _glm,
     "gpt-oss": _gpt_oss,
+    "granitehybrid": _granite_hybrid,
     "granitemoe": _granite,
+    "lfm2moe": _lfm2,
     "llama": lambda file, given, _: _plain("mixtral", file, given),
     "minimax-m2": _minimax,
+    "nemotron_h_moe": _nemotron,
     "olmoe": lambda file, given, _: _plain("olmoe", file, given),
     "qwen2moe": _qwen2,
     "qwen3moe": _qwen3,
+    "qwen3next": _qwen3_next,
 }
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -18,30 +19,58 @@ from moekit._checkpoints.matrices import Matrix, Source, Sources
 from moekit._checkpoints.places import Finder, converted
 from moekit._transformers.layers import is_experts
 
-_IN_LAYER = re.compile(r"blk\.(\d+)\.(\w+)(\.\w+)?")
-_OUTSIDE = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_SIDES = "gate", "up", "down"
-# Each tensor's possible places in a layer, where "mlp" is the block that has the experts.
-_PLACES = {
-    "attn_norm": ["input_layernorm"],
-    "ffn_norm": ["post_attention_layernorm"],
-    "post_attention_norm": ["post_attention_layernorm"],
-    "attn_output": ["self_attn.o_proj"],
-    "attn_sinks": ["self_attn.sinks"],
-    "attn_kv_a_mqa": ["self_attn.kv_a_proj_with_mqa"],
-    **{f"attn_{x}": [f"self_attn.{x}_proj"] for x in ("q", "k", "v", "q_a", "q_b", "kv_b")},
-    **{f"attn_{x}_norm": [f"self_attn.{x}_norm"] for x in ("q", "k")},
-    **{f"attn_{x}_norm": [f"self_attn.{x}_layernorm"] for x in ("q_a", "kv_a")},
-    **{f"ffn_{x}": [f"mlp.{x}_proj"] for x in _SIDES},
-    **{f"ffn_{x}_shexp": [f"mlp.shared_expert{s}.{x}_proj" for s in ("", "s")] for x in _SIDES},
-    "ffn_gate_inp": ["mlp.gate", "mlp.router", "mlp.router.layer"],
-    "ffn_gate_inp_shexp": ["mlp.shared_expert_gate"],
-    "exp_probs_b": ["mlp.gate.e_score_correction_bias", "mlp.e_score_correction_bias"],
+_IN_LAYER = re.compile(r"blk\.(\d+)\.((?:shortconv\.)?\w+)(\.\w+)?")
+_OUTSIDE = {
+    "token_embd": ["model.embed_tokens", "model.embeddings"],
+    "output_norm": ["model.norm", "model.norm_f", "model.embedding_norm"],
+    "token_embd_norm": ["model.embedding_norm"],
+    "output": ["lm_head"],
 }
-_PAIRING_NEIGHBOURS = (
-    "llama",
-    "granitemoe",
-)  # in their rotations; transformers pairs a head's halves
+_SIDES = "gate", "up", "down"
+_BLOCKS = (
+    *("self_attn", "linear_attn", "mamba", "conv", "mixer"),
+    *("mlp", "block_sparse_moe", "feed_forward"),
+)
+# Each tensor's possible places in a layer, where * is one of those blocks. The first found counts.
+_PLACES = {
+    "attn_norm": ["input_layernorm", "operator_norm", "norm"],
+    "ffn_norm": ["pre_feedforward_layernorm", "post_attention_layernorm", "ffn_norm"],
+    "post_attention_norm": ["post_attention_layernorm"],
+    **{f"post_ffw_norm{x}": [f"post_feedforward_layernorm{x}"] for x in ("", "_1", "_2")},
+    "pre_ffw_norm_2": ["pre_feedforward_layernorm_2"],
+    "layer_output_scale": ["layer_scalar"],
+    "attn_output": ["*.o_proj", "self_attn.out_proj"],
+    "attn_sinks": ["*.sinks"],
+    "attn_kv_a_mqa": ["*.kv_a_proj_with_mqa"],
+    **{f"attn_{x}": [f"*.{x}_proj"] for x in ("q", "k", "v", "q_a", "q_b", "kv_b")},
+    **{f"attn_{x}_norm": [f"*.{x}_norm", f"*.{x}_layernorm"] for x in ("q", "k", "q_a", "kv_a")},
+    "ssm_in": ["*.in_proj", "*.in_proj_qkvz"],
+    "ssm_ba": ["*.in_proj_ba"],
+    "ssm_out": ["*.out_proj"],
+    "ssm_conv1d": ["*.conv1d"],
+    "ssm_norm": ["*.norm"],
+    "ssm_a": ["*.A_log"],
+    "ssm_d": ["*.D"],
+    "ssm_dt": ["*.dt_bias"],
+    **{f"shortconv.{x}": [f"conv.{x}"] for x in ("conv", "in_proj", "out_proj")},
+    **{f"ffn_{x}": [f"*.{x}_proj", f"*.w{n}"] for x, n in zip(_SIDES, (1, 3, 2), strict=True)},
+    **{f"ffn_{x}_shexp": [f"*.shared_expert{s}.{x}_proj" for s in ("", "s")] for x in _SIDES[:2]},
+    "ffn_down_shexp": [
+        *("*.shared_expert.down_proj", "*.shared_experts.down_proj"),
+        "shared_mlp.output_linear",
+    ],
+    "ffn_gate_up_shexp": ["shared_mlp.input_linear"],
+    "ffn_latent_down": ["*.fc1_latent_proj"],
+    "ffn_latent_up": ["*.fc2_latent_proj"],
+    "ffn_gate_inp": ["*.gate", "*.router", "*.router.layer", "router.proj"],
+    "ffn_gate_inp.scale": ["router.scale"],
+    "ffn_down_exps.scale": ["router.per_expert_scale"],
+    "ffn_gate_inp_shexp": ["*.shared_expert_gate"],
+    "exp_probs_b": ["*.gate.e_score_correction_bias", "*.e_score_correction_bias", "*.expert_bias"],
+}
+_RESHAPED = "ffn_gate_inp_shexp", "shortconv.conv", "ssm_a", "ssm_conv1d", "ssm_d", "ssm_norm"
+# These pair neighbours in their rotations, where transformers pairs a head's halves.
+_PAIRING_NEIGHBOURS = "llama", "granitemoe", "granitehybrid", "nemotron_h_moe"
 
 
 def _floats(source: Source) -> Stored:
@@ -85,7 +114,9 @@ def _of_experts(tensors: Sources, layer: str, experts: Any) -> Iterator[tuple[st
     for ending, suffix in [("weight", "")] + [("bias", "_bias")] * experts.has_bias:
         gate, up, down, both = (f"{layer}.ffn_{x}_exps.{ending}" for x in (*_SIDES, "gate_up"))
         found = {"down_proj": _take(tensors, down)}
-        if both in tensors and experts.is_concatenated:
+        if not experts.has_gate:
+            found["up_proj"] = _take(tensors, up)
+        elif both in tensors and experts.is_concatenated:
             found["gate_up_proj"] = tensors.pop(both)
         else:
             gates, ups = _take(tensors, gate), _take(tensors, up)
@@ -108,31 +139,63 @@ def _join_latent(tensors: Sources) -> None:
         tensors[name.replace("k_b", "kv_b")] = joined
 
 
+def _by_key_heads(config: Any, pair: list[Tensor]) -> Tensor:
+    """Qwen3-Next has each head's queries, keys, values and gates together."""
+    keys = config.linear_num_key_heads * config.linear_key_head_dim
+    parts = *pair[0].tensor_split([keys, 2 * keys]), pair[1]
+    heads = [torch.unflatten(part, 0, (config.linear_num_key_heads, -1)) for part in parts]
+    return torch.cat(heads, 1).flatten(0, 1)
+
+
+def _join_pairs(
+    tensors: Sources, kinds: tuple[str, str, str], join: Callable[[list[Tensor]], Tensor]
+) -> None:
+    """Makes the third kind of matrix from the first two, in each layer."""
+    for name in [name for name in tensors if name.endswith(f".{kinds[0]}.weight")]:
+        first, second, both = (name.replace(kinds[0], kind) for kind in kinds)
+        tensors[both] = _joined(tensors.pop(first), _take(tensors, second), join)
+
+
 def _halves_paired(heads: int, rows: Tensor) -> Tensor:
     return torch.unflatten(rows, 0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
 
 
+def _places_of(name: str) -> tuple[str, list[str]]:
+    """The tensor's kind, and the names that a model may have for it."""
+    if not (match := _IN_LAYER.fullmatch(name)):
+        kind, _, ending = name.partition(".")
+        return kind, [f"{place}.{ending}" for place in _OUTSIDE.get(kind, ())]
+    layer, kind, ending = match.groups("")
+    return kind, [
+        f"model.layers.{layer}.{place.replace('*', block)}{end}"
+        for place in _PLACES.get(kind + ending) or _PLACES.get(kind, ())
+        for block in _BLOCKS
+        for end in (ending, "")
+    ]
+
+
 def _by_table(file: GgufFile, model: Any, tensors: Sources) -> Iterator[tuple[str, Source]]:
     parameters, config = model.state_dict(), model.config
-    heads = {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads}
     _join_latent(tensors)
+    if file.architecture == "qwen3next":
+        _join_pairs(tensors, ("attn_qkv", "attn_gate", "ssm_in"), partial(_by_key_heads, config))
+    elif file.architecture.startswith("granite"):
+        _join_pairs(tensors, ("ffn_gate_shexp", "ffn_up_shexp", "ffn_gate_up_shexp"), torch.cat)
+    elif file.architecture == "gemma4":
+        tensors.pop("rope_freqs.weight", None)  # which is in the config
     for name, source in tensors.items():
-        kind, _, ending = name.partition(".")
-        places = [f"{_OUTSIDE.get(kind)}.{ending}"]
-        if match := _IN_LAYER.fullmatch(name):
-            kind, ending = match[2], match[3] or ""
-            places = [
-                f"model.layers.{match[1]}.{place.replace('mlp', block, 1)}{end}"
-                for place in _PLACES.get(kind, ())
-                for block in ("mlp", "block_sparse_moe")
-                for end in (ending, "")
-            ]
+        kind, places = _places_of(name)
         if (place := next((each for each in places if each in parameters), None)) is None:
             raise ValueError(f"{name}: a {config.model_type} has no place for this tensor")
-        if kind in heads and file.architecture in _PAIRING_NEIGHBOURS:
-            source = _rows_changed(source, partial(_halves_paired, heads[kind]))
-        if kind == "ffn_gate_inp_shexp":
-            source = _floats(source).changed(lambda row: row.view(1, -1))
+        if kind in ("attn_q", "attn_k") and file.architecture in _PAIRING_NEIGHBOURS:
+            heads = config.num_attention_heads if kind == "attn_q" else config.num_key_value_heads
+            source = _rows_changed(source, partial(_halves_paired, heads))
+        if kind in _RESHAPED and prod(_floats(source).shape) == parameters[place].numel():
+            source = _floats(source).changed(partial(torch.reshape, shape=parameters[place].shape))
+        if kind == "ssm_a":
+            source = _floats(source).changed(lambda rates: (-rates).log())
+        elif file.architecture == "qwen3next" and kind.endswith("norm") and kind != "ssm_norm":
+            source = _floats(source).changed(lambda factors: factors - 1)
         yield place, source
 
 
@@ -143,7 +206,11 @@ def _by_transformers(file: GgufFile, model: Any, tensors: Sources) -> Iterator[t
         if place not in finder.parameters:
             raise ValueError(f"{name}: a {model.config.model_type} has no place for this tensor")
         for operation in converter.operations if converter else ():
-            source = _floats(source).changed(partial(converted, converter, operation))
+            change = partial(converted, converter, operation)
+            moves_rows = type(operation).__name__ == "TiledToGroupedRows"
+            source = (
+                _rows_changed(source, change) if moves_rows else _floats(source).changed(change)
+            )
         yield place, source
 
 

@@ -32,7 +32,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def write_config(folder: str, layers: int, quantization: dict[str, Any] | None) -> None:
-    config = hf.Qwen3MoeConfig(
+    config = hf.AutoConfig.for_model(
+        "qwen3_moe",
         architectures=["Qwen3MoeForCausalLM"],
         num_hidden_layers=layers,
         head_dim=128,
@@ -48,6 +49,7 @@ def checkpoint(config: Any, expert_sets: int) -> Iterator[tuple[str, torch.Tenso
     """vLLM's own dummy weights are so small that every token would go to the same experts."""
     hidden, width = config.hidden_size, config.moe_intermediate_size
     queries, keys = 128 * config.num_attention_heads, 128 * config.num_key_value_heads
+    shapes: dict[str, tuple[int, ...]]
     shapes = {"q_proj": (queries, hidden), "k_proj": (keys, hidden), "v_proj": (keys, hidden)}
     shapes |= {"o_proj": (hidden, queries), "q_norm": (128,), "k_norm": (128,)}
     shapes = {f"self_attn.{name}": shape for name, shape in shapes.items()}
