@@ -50,7 +50,7 @@ FAMILIES = {
     "olmoe": ("olmoe", BASE | dict(num_key_value_heads=4)),
     "gpt_oss": ("gpt-oss", BASE | dict(sliding_window=4)),
     "minimax_m2": ("minimax-m2", BASE | dict(rotary_dim=4, partial_rotary_factor=0.5)),
-    "glm4_moe": ("glm4moe", BASE | GROUPED | dict(num_nextn_predict_layers=0)),
+    "glm4_moe": ("glm4moe", GROUPED | BASE | dict(num_nextn_predict_layers=0)),
     "deepseek_v2": ("deepseek2", LATENT),
     "deepseek_v3": ("deepseek2", LATENT),
     "qwen3_5_moe_text": (
@@ -223,8 +223,9 @@ def test_split_files_stay_in_place(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
-def test_floats_stay_floats_or_are_rounded(tmp_path, family):
-    twin = write(family, tmp_path / "m.gguf", dict.fromkeys(KINDS, Type.BF16))
+@pytest.mark.parametrize("floats", [KINDS, ["down"], ["up"]], ids=["all", "down", "up"])
+def test_floats_stay_floats_or_are_rounded(tmp_path, family, floats):
+    twin = write(family, tmp_path / "m.gguf", KINDS | dict.fromkeys(floats, Type.BF16))
     model, tokens = moekit.load(tmp_path / "m.gguf", dtype=torch.float32), random_tokens()
     expected = twin(tokens).logits
     torch.testing.assert_close(model(tokens).logits, expected, rtol=1e-4, atol=1e-4)

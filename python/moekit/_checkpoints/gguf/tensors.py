@@ -113,6 +113,9 @@ def _of_experts(tensors: Sources, layer: str, experts: Any) -> Iterator[tuple[st
 
     for ending, suffix in [("weight", "")] + [("bias", "_bias")] * experts.has_bias:
         gate, up, down, both = (f"{layer}.ffn_{x}_exps.{ending}" for x in (*_SIDES, "gate_up"))
+        held = {name: tensors[name] for name in (gate, up, down, both) if name in tensors}
+        if any(isinstance(each, Stored) and not each.encoding for each in held.values()):
+            tensors |= {name: _floats(each) for name, each in held.items()}  # all are, or none
         found = {"down_proj": _take(tensors, down)}
         if not experts.has_gate:
             found["up_proj"] = _take(tensors, up)
