@@ -23,7 +23,7 @@ file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.cu src/cuda/product/*.cu
   src/cuda/product/factors/*.cu src/ep/*.cu src/cache/*.cu)
 moekit_part(moekit_cuda ${cuda_sources})
 # wgmma exists on sm_90 alone, and this part is launched nowhere else.
-file(GLOB hopper_sources CONFIGURE_DEPENDS src/cuda/product/sm90/*.cu)
+file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS src/cuda/product/sm90/*.cu)
 moekit_part(moekit_hopper ${hopper_sources})
 set_target_properties(moekit_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(moekit_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)

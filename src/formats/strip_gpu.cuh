@@ -6,6 +6,7 @@ enum { MK_QUAD = 4, MK_SHARE = MK_STRIP / MK_QUAD };
 typedef uint32_t mk_codes;
 struct mk_values {
     float of[MK_SHARE], unit;
+    float raised[MK_SHARE], raised_by; /* if that is not 0, the same in fewer instructions */
 };
 
 MK_KERNEL_INLINE int32_t mk_place_in_strip(int32_t j) {
@@ -17,19 +18,18 @@ MK_KERNEL_INLINE int32_t mk_place_in_strip(int32_t j) {
 MK_KERNEL_INLINE mk_codes mk_quarter_at(mk_strip s, int32_t at) {
     const uint32_t block = __cvta_generic_to_shared(s.block),
                    skew = ((s.alignment >= 4 ? 0 : block) + (at & 3)) & 3;
-    uint32_t words[4];
+    uint32_t words[5];
     if (s.alignment >= 16 && at % 16 == 0) {
         asm("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
             : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
             : "r"(block + at));
         return words[s.quarter - 1];
     }
-#pragma unroll
-    for (int i = 0; i < 2; i++)
-        asm("ld.shared.b32 %0, [%1];"
-            : "=r"(words[i])
-            : "r"(block - skew + at + 4 * (s.quarter - 1 + i)));
-    return __funnelshift_r(words[0], words[1], 8 * skew);
+    asm("ld.shared.b32 %0, [%5]; ld.shared.b32 %1, [%5 + 4]; ld.shared.b32 %2, [%5 + 8]; "
+        "ld.shared.b32 %3, [%5 + 12]; ld.shared.b32 %4, [%5 + 16];"
+        : "=&r"(words[0]), "=&r"(words[1]), "=&r"(words[2]), "=&r"(words[3]), "=r"(words[4])
+        : "r"(block - skew + at));
+    return __funnelshift_r(words[s.quarter - 1], words[s.quarter], 8 * skew);
 }
 
 MK_KERNEL_INLINE mk_codes mk_bytes_at(mk_strip s, int32_t at) {
@@ -96,11 +96,20 @@ MK_KERNEL_INLINE mk_values mk_field_values(mk_strip s, int32_t at, int32_t shift
 /* A small integer added to the bits of 1.5 * 2^23 adds to its value. The dot product picks a byte
  * and adds it in one instruction, on a unit that decoding otherwise leaves idle. */
 template <typename Word> MK_KERNEL_INLINE mk_values mk_as_integers(Word codes, int32_t zero) {
-    mk_values values = {{}, 1};
+    mk_values values = {{}, 1, {}, 384 + (float)zero};
 #pragma unroll
-    for (int j = 0; j < MK_SHARE; j++)
+    for (int j = 0; j < MK_SHARE; j++) {
         values.of[j] = mk_from_bits(__dp4a(codes, (Word)1 << 8 * j, (Word)0x4b400000)) -
                        (0x1.8p23F + (float)zero);
+        /* Likewise 2^15 times it, added to the bits of 384. Signed, the factor is -2^15 and the
+         * start -384. */
+        const bool is_signed = (Word)-1 < 0;
+        const Word factors = (Word)(0x8000U << j % 2 * 16),
+                   start = (Word)(is_signed ? 0xc3c00000 : 0x43c00000);
+        values.raised[j] = mk_from_bits(j < 2 ? __dp2a_lo(factors, codes, start)
+                                              : __dp2a_hi(factors, codes, start));
+        if (is_signed) values.raised_by = -384;
+    }
     return values;
 }
 

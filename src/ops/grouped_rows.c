@@ -65,7 +65,7 @@ void mk_give_grouped_rows(mk_call *call, const mk_kernels *kernels, mk_product *
                           const mk_coded_rows *coded, mk_matrix buffer, mk_fp8_rows *fp8) {
     *fp8 = coded->given ? codes_of_piece(coded, p->groups) : mk_fp8_in(buffer);
     p->source = mk_dense(buffer);
-    p->spare = buffer;
+    if (!coded->given) p->spare = buffer; /* rows are not rounded twice */
     if (!mk_offer_codes(call, kernels, p, fp8)) {
         p->source = mk_grouped_rows(call, kernels, rows, coded, p->groups, buffer);
     } else if (!coded->given) {

@@ -8,21 +8,24 @@ style begin_problem(const problem *p, int variation) {
     static const char *const TYPES[] = {"float32", "float16", "bfloat16"}, *const LAYOUTS[] = {
                                                                                "tight", "padded",
                                                                                "shifted", "ragged"};
-    style s = {.coding = p->coding, .quantizes = p->quantizes};
+    style s = {.coding = p->coding, .quantizes = p->quantizes, .nibbles = p->nibbles};
     s.element = p->tidy ? (type)PICK(BF16, BF16, F16) : any_float();
     if (p->in_float32) s.element = F32;
     s.arrangement = p->tidy ? (layout)PICK(TIGHT, PADDED) : any_layout();
-    s.transposed = (chance(3) || p->transposed) && !p->quantizes && !p->in_float32 && !p->streams;
+    s.transposed = (chance(3) || p->transposed) && !p->quantizes && !p->in_float32 && !p->streams &&
+                   !p->nibbles;
     s.turned = chance(6);
     s.coded = chance(4) && (!p->tidy || (p->inputs % 16 == 0 && p->outputs % 16 == 0));
     if (p->coding || p->in_float32) s.coded = s.turned = false;
+    const bool avoids_wgmma = variation % 3 == 2 && !p->nibbles;
     describe("%s, %s, E %d, sizes %d and %d, k %d%s%s%s%s%s", TYPES[s.element],
              LAYOUTS[s.arrangement], (int)p->experts, (int)p->inputs, (int)p->outputs,
              (int)p->top_k, s.transposed ? ", transposed" : "", s.turned ? ", turned" : "",
              s.coded ? ", FP8" : "", p->invariant ? ", invariant" : "",
-             on_gpu && variation % 3 == 2 ? ", no wgmma" : "");
+             on_gpu && avoids_wgmma ? ", no wgmma" : "");
 #ifdef WITH_CUDA
-    mk_cuda_avoids_wgmma = variation % 3 == 2;
+    mk_cuda_avoids_wgmma = avoids_wgmma;
+    mk_cuda_forced_nibbles = p->nibbles || variation / 6 % 2 ? 1 : -1;
     s.in_fp8 = p->quantizes && on_gpu && mk_cuda_has_wgmma() && !mk_cuda_avoids_wgmma;
     mk_cuda_take_kernels();
 #endif
@@ -32,7 +35,10 @@ style begin_problem(const problem *p, int variation) {
 #ifdef WITH_CUDA
 static unsigned allowed_kernels(const problem *p, const style *s, bool backward) {
     if (s->element == F32) return MK_RAN_FLOAT32 | (p->coding ? MK_RAN_GENERAL : 0);
-    if (s->in_fp8 && !backward) return MK_RAN_SM90_FP8;
+    if (s->in_fp8 && !backward && !p->nibbles) return MK_RAN_SM90_FP8;
+    if (p->nibbles && !backward && mk_cuda_has_wgmma())
+        return MK_RAN_SM90_NIBBLES | (s->in_fp8 ? MK_RAN_SM90_NIBBLES_FP8 : 0) |
+               (p->coding == AS_INT4 ? MK_RAN_SM90_DECODING : 0);
     if (p->streams && !backward && !s->keeps && !p->invariant) return MK_RAN_SM80_STREAMS;
     int64_t rows = -9; /* the fewest that offsets_of gives */
     FOR(e, p->counts ? p->experts : 0) rows += p->counts[e];
@@ -50,6 +56,7 @@ static unsigned allowed_kernels(const problem *p, const style *s, bool backward)
                                                    (p->invariant ? 0 : MK_RAN_SM80_STREAMS) |
                                                    (p->coding == AS_ANY ? MK_RAN_SM80_DECODING : 0),
                    for_codes = (hopper ? MK_RAN_SM90_DECODING | MK_RAN_SM90_UNPACKING : 0) |
+                               (hopper && mk_cuda_forced_nibbles > 0 ? MK_RAN_SM90_NIBBLES : 0) |
                                (must_use_wgmma ? 0 : on_any_card);
     /* Only the general loop takes ups that begin inside a group of outputs, or a sum over gates and
      * ups of which only one has a global scale. */
@@ -80,7 +87,7 @@ void expect_kernels(const problem *p, const style *s, bool backward, bool has_ro
         : is_lone && s->suits_lone
             ? MK_RAN_LONE_TOKEN
             : allowed_kernels(p, s, backward) | for_router | (is_lone ? MK_RAN_LONE_TOKEN : 0);
-    if (!ran || (ran & ~allowed))
+    if (!ran || (ran & ~allowed) || (allowed & ~ran & MK_RAN_SM90_NIBBLES_FP8))
         fail(__FILE__, __LINE__, "%s: expected the kernels %u, got %u",
              backward ? "backward" : "forward", allowed, ran);
 #else
@@ -168,7 +175,8 @@ matrices matrices_like(const style *s, const matrices *m) {
     do {
         like = random_matrices(s, m->values->type, m->values->shape[0], m->outputs, m->inputs);
     } while (like.coded && m->coded && s->coding < AS_ANY &&
-             (like.coded->group != m->coded->group || like.scales->type != m->scales->type));
+             (like.coded->group != m->coded->group || like.scales->type != m->scales->type ||
+              (s->nibbles && like.scales->strides[1] != m->scales->strides[1])));
     return like;
 }
 

@@ -111,6 +111,7 @@ typedef struct {
     bool in_float32;      /* the rows, with weights of floats that lie by output */
     bool without_offsets; /* for one expert and an exact fit */
     bool quantizes;       /* its tokens, and has the weights and rows for which a Hopper does */
+    bool nibbles;         /* it suits sm90/nibbles, but for INT4 with unusual scales */
     coding coding;        /* of the weights; if 0, they are floats or now and then FP8 tiles */
 } problem;
 
@@ -120,14 +121,14 @@ typedef struct {
     layout arrangement;
     bool transposed, turned, coded;
     coding coding;
-    bool may_halve, quantizes;
+    bool may_halve, quantizes, nibbles;
     bool in_fp8; /* the forward products then run on FP8 tensor cores */
     /* The call may go without a plan; and must, with weights that the kernel for that takes. */
     bool few_tokens, suits_lone;
     bool keeps; /* the preactivation */
 } style;
 
-/* Every third variation keeps a Hopper off its own kernels. */
+/* Every third variation keeps a Hopper off its own kernels, and half of the others off one. */
 style begin_problem(const problem *p, int variation);
 int64_t *random_counts(int64_t experts, int64_t most);
 /* For the tiles of rows: lengths at, just under and just over multiples of 8, up to `most`. */
@@ -166,6 +167,8 @@ fp8 code_rows(const problem *p, array **rows);
 /* FP8 tensor cores keep about 13 bits of a sum. This is a term's relative variance for that. */
 #define FP8_SUM_VARIANCE (1e-3 * 1e-3)
 void read_for_fp8_cores(fp8 rows, int64_t row, estimates e);
+/* With one scale, a power of two, as for MXFP4 weights. */
+void round_row_to_fp8(estimates e);
 /* Uneven, with a mean of at least `usual`. */
 int64_t *counts_for_fp8(int64_t experts, int64_t usual);
 
@@ -250,5 +253,8 @@ layer_gradients run_backward(const layer *l, const array *preactivation, unsigne
 void check_forward(const layer *l, const layer_outputs *outputs, int count);
 void check_backward(const layer *l, const array *preactivation, const layer_gradients *gradients,
                     int count);
+
+/* test_ffn.c: forward and backward, in several ways. */
+void check_layer(problem p, int variation);
 
 #endif

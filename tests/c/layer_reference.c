@@ -105,22 +105,40 @@ static void activate(const walk *w) {
 }
 
 /* Likewise, its code is one of those of the two ends. */
-static void round_to_fp8(estimates e) {
-    for (int64_t first = 0; first < e.count; first += 128) {
-        const estimates block = part_of(e, first, e.count - first < 128 ? e.count - first : 128);
+static void round_to_fp8(estimates e, bool by_rows) {
+    const int64_t length = by_rows ? e.count : 128;
+    /* The tensor cores hold a sum for a whole block, and truncate it at every step. */
+    const double of_sum = FP8_SUM_VARIANCE * squared(fmax((double)length / 256, 1));
+    for (int64_t first = 0; first < e.count; first += length) {
+        const estimates block =
+            part_of(e, first, e.count - first < length ? e.count - first : length);
         double largest = 1e-4;
         FOR(i, block.count) largest = fmax(largest, fabs(block.values[i]));
-        const double scale = largest / 448;
+        const double scale = by_rows ? exp2(ceil(log2(largest / 448))) : largest / 448;
         FOR(i, block.count) {
             const double value = block.values[i],
-                         stray = 3 * sqrt(block.variances[i]) + 1e-5 * fabs(value),
+                         stray = 3 * sqrt(block.variances[i]) + (by_rows ? 0 : 1e-5) * fabs(value),
                          least = scale * round_to(E4M3, fmax((value - stray) / scale, -448)),
                          most = scale * round_to(E4M3, fmin((value + stray) / scale, 448));
             block.values[i] = (least + most) / 2;
-            block.variances[i] = squared((most - least) / 2) + FP8_SUM_VARIANCE * squared(value);
+            block.variances[i] = squared((most - least) / 2) + of_sum * squared(value);
         }
     }
 }
+
+/* Before its row's scale is known, it is rounded to its type. */
+static void round_activation(const walk *w) {
+    const estimates e = w->activated;
+    FOR(i, e.count) {
+        const double stray = 3 * sqrt(e.variances[i]),
+                     least = round_to(w->l->x->type, e.values[i] - stray),
+                     most = round_to(w->l->x->type, e.values[i] + stray);
+        e.values[i] = (least + most) / 2;
+        e.variances[i] = squared((most - least) / 6);
+    }
+}
+
+void round_row_to_fp8(estimates e) { round_to_fp8(e, true); }
 
 static void expect_unused_rows(const layer *l, const array *preactivation, int64_t end_row) {
     const estimates nothing = zeros(l->outputs);
@@ -152,7 +170,7 @@ static void lose_slots(const layer *l, estimates tokens, double *weights) {
 
 void check_forward(const layer *l, const layer_outputs *outputs, int count) {
     walk w = begin_walk(l, false);
-    const bool in_fp8 = l->style.in_fp8;
+    const bool in_fp8 = l->style.in_fp8, by_rows = in_fp8 && l->problem.nibbles;
     const fp8 coded_x = in_fp8 && !l->coded_x.codes ? plainly_quantized(l->x) : l->coded_x;
     const estimates y = zeros(l->x->rows * w.hidden);
     bool *sick = scratch(l->x->rows, sizeof *sick);
@@ -162,7 +180,8 @@ void check_forward(const layer *l, const layer_outputs *outputs, int count) {
         for (const member *m = w.members; m < w.members + w.count; m++) {
             sick[m->token] = expert == l->sick_expert;
             if (sick[m->token]) continue;
-            in_fp8 ? read_for_fp8_cores(coded_x, m->token, w.x) : read_input(&w, m);
+            in_fp8 && !by_rows ? read_for_fp8_cores(coded_x, m->token, w.x) : read_input(&w, m);
+            if (by_rows && !l->coded_x.codes) round_row_to_fp8(w.x);
             read_exact(l->gate_up_bias, expert, w.preactivation);
             add_rounding(F32, w.preactivation);
             add_product(w.preactivation, w.x, w.first_by_input);
@@ -170,7 +189,8 @@ void check_forward(const layer *l, const layer_outputs *outputs, int count) {
             FOR(run, count) EXPECT_ROW(outputs[run].preactivation, m->row, w.preactivation);
             if (in_fp8) read_exact(outputs->preactivation, m->row, w.preactivation);
             activate(&w);
-            in_fp8 ? round_to_fp8(w.activated) : add_rounding(l->x->type, w.activated);
+            if (by_rows) round_activation(&w);
+            in_fp8 ? round_to_fp8(w.activated, by_rows) : add_rounding(l->x->type, w.activated);
             read_exact(l->down_bias, expert, w.result);
             add_product(w.result, w.activated, w.down_by_input);
             add_term(&w.down_lora, false, w.result, w.activated);

@@ -18,7 +18,7 @@ static void expect_same_gradients(const layer_gradients *a, const layer_gradient
                              "repeated matrices' gradient");
 }
 
-static void check_layer(problem p, int variation) {
+void check_layer(problem p, int variation) {
     p.invariant = chance(p.in_pieces ? 2 : 4) && !p.quantizes;
     const layer l = random_layer(&p, variation);
     const unsigned pieces = p.in_pieces ? IN_PIECES : 0;
@@ -299,7 +299,7 @@ void ffn_fp8_cores(int variation) {
     const int64_t usual = PICK(24, 110, 800);
     p.experts = usual > 110 ? 1 : PICK(1, 3, 6);
     p.inputs = PICK(32, 160, 288);
-    p.outputs = p.coding == AS_TILES ? PICK(128, 256, 384) : PICK(32, 160, 256);
+    p.outputs = p.coding == AS_TILES ? PICK(128, 256, 384, 96, 192, 288) : PICK(32, 160, 256);
     p.top_k = any_top_k();
     p.in_pieces = !p.top_k && chance(2);
     p.non_finite = p.experts > 1 && chance(3);

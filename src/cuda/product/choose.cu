@@ -8,6 +8,7 @@
 #include "cuda/product/sm90/maps.cuh"
 
 bool mk_cuda_avoids_wgmma;
+int mk_cuda_forced_nibbles;
 static const char *unknown_choice;
 static thread_local unsigned kernels_run;
 
@@ -37,8 +38,12 @@ static bool has_wgmma(const mk_call *call) {
 
 /* Packed weights under 16-bit rows. The source is one that Hopper can load, and dense unless said.
  */
-static unsigned loop_for_codes(const mk_product &p, bool on_hopper, bool is_gathered) {
-    if (on_hopper && mk_sm90_decoding_takes(p) && (!is_gathered || mk_sm90_decoding_gathers(p)))
+static unsigned loop_for_codes(const mk_call *call, const mk_product &p, bool on_hopper,
+                               bool is_gathered) {
+    if (on_hopper && mk_sm90_nibbles_takes(p) && mk_sm90_nibbles_pays(call, p))
+        return mk_sm90_nibbles_rounds(p) ? MK_RAN_SM90_NIBBLES_FP8 : MK_RAN_SM90_NIBBLES;
+    if (on_hopper && mk_sm90_decoding_takes(p) &&
+        (!is_gathered || mk_sm90_decoding_run_limit(call, p) <= MK_LONGEST_GATHERED_RUN))
         return MK_RAN_SM90_DECODING;
     if (mk_sm80_streams_takes(p)) return MK_RAN_SM80_STREAMS;
     const bool has_strips = mk_sm80_strips_takes(p), has_decoder = mk_sm80_decoding_takes(p),
@@ -65,14 +70,15 @@ bool mk_cuda_gathers_ahead(const mk_call *call, const mk_groups *groups, const m
     if (has_wgmma(call) && first && mk_is_packed(first->weights.format)) {
         mk_product p = *first;
         p.source.matrix = *tokens;
-        return loop_for_codes(p, true, false) != loop_for_codes(p, true, true);
+        return loop_for_codes(call, p, true, false) != loop_for_codes(call, p, true, true);
     }
     return has_wgmma(call) && outputs * (groups->all_rows - FREE_ROWS * groups->experts) >
                                   COPY_OUTPUTS * groups->all_rows;
 }
 
 /* A plan costs three more launches. Without one, an expert's weights are decoded again for each
- * further token that chose it; this expects as many of those as uniform routes have. */
+ * further token that chose it; this expects as many of those as uniform routes have. With
+ * lone_token, which is quicker than tiles, twice as many pay. */
 bool mk_cuda_skips_plan(const mk_matrix *ids, const mk_product *first) {
     constexpr double PLAN_BYTES = 14e6, LEAST_WEIGHT_BYTES = 0.9; /* that take as long */
     const mk_weights &w = first->weights;
@@ -83,15 +89,20 @@ bool mk_cuda_skips_plan(const mk_matrix *ids, const mk_product *first) {
                           LEAST_WEIGHT_BYTES),
                  expert_bytes =
                      (2.0 + first->recipe.gated) * w.inputs * first->target.cols * weight_bytes;
-    return ids->rows == 1 || (ids->rows <= 16 && slots <= fmin(3 * experts, MOEKIT_MAX_TOP_K) &&
-                              (slots - chosen) * expert_bytes <= PLAN_BYTES);
+    const bool has_own_loop = w.scales.data && mk_lone_token_has_room(*first);
+    return ids->rows == 1 ||
+           (ids->rows <= 16 && slots <= fmin(3 * experts, MOEKIT_MAX_TOP_K) &&
+            (slots - chosen) * expert_bytes <= (has_own_loop ? 2 : 1) * PLAN_BYTES);
 }
 
 /* With very few rows an expert, exact tokens are faster, as they need no launch to quantise them.
- * So the choice depends on the batch. */
+ * So the choice depends on the batch. But sm90/decoding is slow to start a tile, which tells where
+ * one of a layer's products has short lines. */
 bool mk_cuda_takes_codes(const mk_call *call, const mk_product *p, const mk_fp8_rows *source) {
+    const int least_rows =
+        mk_min(p->weights.inputs, p->target.cols) <= 256 && p->groups->experts >= 64 ? 2 : 4;
     return !p->batch_invariant && has_wgmma(call) && p->source.matrix.type != MK_F32 &&
-           !p->groups->lone_rows && mk_usual_rows(*p->groups) >= 4 &&
+           !p->groups->lone_rows && mk_usual_rows(*p->groups) >= least_rows &&
            mk_sm90_fp8_takes(*p, *source);
 }
 
@@ -116,7 +127,7 @@ static unsigned loop_for(const mk_call *call, const mk_product &p) {
                    : MK_RAN_GENERAL;
     if (!mk_is_packed(p.weights.format))
         return has_wgmma(call) && mk_sm90_takes(p) ? MK_RAN_SM90 : MK_RAN_SM80;
-    return loop_for_codes(p, has_wgmma(call) && mk_can_load_rows(p.source.matrix),
+    return loop_for_codes(call, p, has_wgmma(call) && mk_can_load_rows(p.source.matrix),
                           p.source.gathered);
 }
 
@@ -146,6 +157,8 @@ void mk_cuda_product(mk_call *call, const mk_product *p) {
     switch (choose(call, *p)) {
     case MK_RAN_SM90: return mk_sm90_product(call, *p);
     case MK_RAN_SM90_DECODING: return mk_sm90_decoding_product(call, *p);
+    case MK_RAN_SM90_NIBBLES:
+    case MK_RAN_SM90_NIBBLES_FP8: return mk_sm90_nibbles_product(call, *p);
     case MK_RAN_SM90_UNPACKING: return mk_sm90_unpacking_product(call, *p);
     case MK_RAN_SM80_UNPACKING: return mk_sm80_unpacking_product(call, *p);
     case MK_RAN_SM80_STRIPS: return mk_sm80_strips_product(call, *p);

@@ -16,12 +16,15 @@ bool mk_sm90_unpacking_takes(const mk_product &p);
 void mk_sm90_unpacking_product(mk_call *call, const mk_product &p);
 
 /* Hopper, for weights with a decoder whose inputs are contiguous. It can gather shorter runs. */
-bool mk_sm90_decoding_gathers(const mk_product &p);
+enum { MK_LONGEST_GATHERED_RUN = 64 };
+int mk_sm90_decoding_run_limit(const mk_call *call, const mk_product &p);
 bool mk_sm90_decoding_takes(const mk_product &p);
 void mk_sm90_decoding_product(mk_call *call, const mk_product &p);
 
-/* Hopper, for 4-bit weights with a decoder, and tiles enough. It may round its rows to FP8. */
-bool mk_sm90_nibbles_takes(const mk_call *call, const mk_product &p);
+/* Hopper, for 4-bit weights with a decoder, where that `pays`. It may round its rows to FP8. */
+bool mk_sm90_nibbles_takes(const mk_product &p);
+bool mk_sm90_nibbles_pays(const mk_call *call, const mk_product &p);
+int mk_sm90_nibbles_run_limit(const mk_product &p);
 bool mk_sm90_nibbles_rounds(const mk_product &p);
 void mk_sm90_nibbles_product(mk_call *call, const mk_product &p);
 
@@ -74,6 +77,7 @@ bool mk_few_rows_takes(const mk_product &p);
 void mk_few_rows_product(mk_call *call, const mk_product &p);
 
 /* Any card, for one 16-bit token, and weights whose lines are whole, aligned 16-byte pieces. */
+bool mk_lone_token_has_room(const mk_product &p); /* by the sizes alone */
 bool mk_lone_token_takes(const mk_product &p);
 bool mk_lone_token_combines(const mk_call *call, const mk_product &p);
 void mk_lone_token_product(mk_call *call, const mk_product &p);

@@ -46,8 +46,9 @@ static inline bool mk_can_chunk(const mk_weights &w) {
 }
 
 /* An odd number of pieces from line to line spreads eight of them over the banks. */
-static inline int mk_chunk_pitch(const mk_chunking (&both)[2]) {
-    return (int)mk_max(both[0].covered_bytes, both[1].covered_bytes) | 16;
+static inline int mk_chunk_pitch(const mk_chunking (&both)[2], int overshoot = 0) {
+    return (int)mk_round_up(mk_max(both[0].covered_bytes, both[1].covered_bytes) + overshoot, 16) |
+           16;
 }
 
 /* At a matrix's edges, what lies past a line's end or past the last line becomes zeros. */
@@ -138,5 +139,49 @@ struct mk_chunk_source {
         const int left =
             mk_traits(FORMAT).scale_types ? mk_line_length(w) - start - (int)first : INT32_MAX;
         mk_decode_fragments<TYPE, FORMAT>(strip_at, left, fragments);
+    }
+
+    /* The same for one line, by one lane. It loads wider words, and needs no other lane's scales.
+     * `put(i, pack)` gets octet i of the 64. */
+    template <int TYPE, mk_format FORMAT, typename Put>
+    __device__ __forceinline__ void decode_line(uint32_t landed, int line, int first_byte,
+                                                int start, unsigned part, Put put) const {
+        const unsigned block = mk_traits(FORMAT).block_weights, first = part * MK_WARP_WEIGHTS;
+        const uint32_t own = mk_keep(landed + ((skew + line * stride + first_byte) & 15));
+        const auto strip_at = [&](unsigned step, int quarter) {
+            const unsigned within = step * MK_STRIP;
+            return mk_strip{
+                (const uint8_t *)__cvta_shared_to_generic(own) +
+                    (unsigned)(mk_code_bytes(FORMAT, first) + mk_code_bytes(FORMAT, within)),
+                (int)((first % block | within % block) / MK_STRIP),
+                INT32_MAX,
+                1 + mk_reads_two_bytes(FORMAT),
+                quarter + 1,
+                w,
+                expert,
+                min(line, mk_line_count(w) - 1),
+                mk_strip_within(*w, start + (int)(first + within))};
+        };
+        mk_affine by[MK_WARP_STRIPS];
+#pragma unroll
+        for (int step = 0; step < MK_WARP_STRIPS; step++) {
+            by[step] = mk_strip_scale(FORMAT, strip_at(step, 0));
+            if (mk_traits(FORMAT).scale_types &&
+                start + (int)first + step * MK_STRIP >= mk_line_length(w))
+                by[step] = {};
+        }
+        mk_pack<TYPE, 8> octets[MK_WARP_WEIGHTS / 8];
+#pragma unroll
+        for (int i = 0; i < MK_WARP_WEIGHTS / 8; i++) {
+            float weights[2][MK_SHARE];
+#pragma unroll
+            for (int j = 0; j < 2; j++)
+                mk_decode_for_product<FORMAT>(strip_at(i / 2, i % 2 * 2 + j), by[i / 2],
+                                              weights[j]);
+            octets[i] = mk_make_pack<TYPE, 8>(weights[0]);
+        }
+        /* No load could pass a store, or be shared across one. */
+#pragma unroll
+        for (int i = 0; i < MK_WARP_WEIGHTS / 8; i++) put(i, octets[i]);
     }
 };

@@ -24,6 +24,18 @@ MK_DEVICE int mk_own_line(const mk_weights &w, int first_line, int which) {
     return min(first_line + (int)threadIdx.x % 32 / MK_QUAD + 8 * which, mk_line_count(&w) - 1);
 }
 
+/* mk_decode_strip, in one instruction less for integer codes. That is exact, as a scale within a
+ * block has few bits, but an infinite one gives NaN. */
+template <mk_format FORMAT>
+MK_DEVICE void mk_decode_for_product(mk_strip strip, mk_affine by, float (&weights)[MK_SHARE]) {
+    const mk_values values = mk_strip_values(FORMAT, strip);
+    if (!values.raised_by || mk_traits(FORMAT).scale_types || mk_has(FORMAT, MK_MINIMA))
+        return mk_decode_strip(FORMAT, strip, by, weights);
+#pragma unroll
+    for (int j = 0; j < MK_SHARE; j++)
+        weights[j] = fmaf(values.raised[j], by.scale, -values.raised_by * by.scale);
+}
+
 /* `strip_at(which, step)` is the step's strip in one of the lane's lines. The first begins at a
  * multiple of 32, and those from `left` weights on become zeros. The lanes of a quad each work out
  * a quarter of the scales. */
@@ -50,7 +62,7 @@ MK_DEVICE void mk_decode_fragments(Strips strip_at, int left, uint4 (&fragments)
             if (!in_pairs || step % 2 == 0)
                 by[which] = {fetch(from.scale), mk_has(FORMAT, MK_MINIMA) ? fetch(from.minimum) : 0,
                              mk_has(FORMAT, MK_ZERO_POINTS) ? fetch(from.zero_point) : 0};
-            mk_decode_strip(FORMAT, strip_at(which, step), by[which], weights[which]);
+            mk_decode_for_product<FORMAT>(strip_at(which, step), by[which], weights[which]);
         }
         const auto pair = [&](int which, int j) {
             return mk_round_pair<TYPE>(weights[which][j], weights[which][j + 1]);

@@ -19,8 +19,8 @@ enum { FIRST_IN_FLIGHT = 68 << 10, CODES_IN_FLIGHT = 64 << 10, FLOATS_IN_FLIGHT 
 /* Of a token's matrices, counting a gate and its up as one. With more there are tiles enough, whose
  * bulk copies read faster. */
 enum { MOST_WEIGHTS = 48 << 20 };
-/* Several tokens may have twice that, in up to this many slots. Tiles lose more with 4 bits. */
-enum { MOST_SLOTS = 24, MOST_NIBBLE_SLOTS = 40 };
+/* Several tokens may have twice that, in up to this many slots. Tiles lose more with fewer bits. */
+enum { MOST_SLOTS = 24, MOST_BYTE_SLOTS = 40, MOST_NIBBLE_SLOTS = 48 };
 
 /* What a warp gives to a combine. An empty slot's changes no sum. */
 template <int TYPE> struct alignas(8) term {
@@ -198,17 +198,24 @@ static bool decodes_alike(const mk_weights &a, const mk_weights &b) {
            !a.zero_points.data == !b.zero_points.data;
 }
 
-bool mk_lone_token_takes(const mk_product &p) {
+bool mk_lone_token_has_room(const mk_product &p) {
     const mk_groups &groups = *p.groups;
     /* The same for both of a layer's products, which overlap well only with their own kind. */
     const int64_t weights = p.weights.inputs * p.target.cols * groups.rows;
     const bool is_one_token = groups.rows <= mk_max(groups.top_k, 1);
-    const int most_slots = mk_code_bits(p.weights.format) == 4 ? MOST_NIBBLE_SLOTS : MOST_SLOTS;
-    if (is_one_token ? weights > MOST_WEIGHTS
-                     : weights > 2 * MOST_WEIGHTS || groups.rows > most_slots)
-        return false;
+    const int bits = mk_code_bits(p.weights.format);
+    return is_one_token
+               ? weights <= MOST_WEIGHTS
+               : weights <= 2 * MOST_WEIGHTS && groups.rows <= (bits == 4   ? MOST_NIBBLE_SLOTS
+                                                                : bits == 8 ? MOST_BYTE_SLOTS
+                                                                            : MOST_SLOTS);
+}
+
+bool mk_lone_token_takes(const mk_product &p) {
+    const mk_groups &groups = *p.groups;
     const bool is_lone = groups.lone_rows || (mk_is_one_group(&groups) && groups.all_rows == 1);
-    return is_lone && mk_suits_warp_lines(p) && is_in_pieces(p.weights) && kernel_for(p) &&
+    return is_lone && mk_lone_token_has_room(p) && mk_suits_warp_lines(p) &&
+           is_in_pieces(p.weights) && kernel_for(p) &&
            (!p.more.data || (is_in_pieces(p.more) && decodes_alike(p.weights, p.more)));
 }
 

@@ -114,8 +114,8 @@ MK_DEVICE void add_chunk(const uint32_t (&landed)[2], const char *row, int input
             float weights[2][MK_SHARE];
 #pragma unroll
             for (int which = 0; which < 2; which++)
-                mk_decode_strip(FORMAT, strip_at(which, step, quarter), scales[step][which],
-                                weights[which]);
+                mk_decode_for_product<FORMAT>(strip_at(which, step, quarter), scales[step][which],
+                                              weights[which]);
             const auto pair = [&](int which, int j) {
                 return mk_round_pair<TYPE>(weights[which][j], weights[which][j + 1]);
             };

@@ -14,7 +14,7 @@
  * are warps enough to keep it busy. That leaves no registers for epilogue warps, and little to
  * finish.
  */
-enum { SHORT = MK_RUN_STEP, MIDDLING = 64 };
+enum { SHORT = MK_RUN_STEP, MIDDLING = MK_LONGEST_GATHERED_RUN };
 template <int LIMIT_> struct shape {
     static constexpr int LIMIT = LIMIT_;
     static constexpr bool IS_NARROW = LIMIT <= MIDDLING;
@@ -395,14 +395,17 @@ static __global__ void __launch_bounds__(pipeline<LIMIT>::THREADS,
 
 /* An expert's rows vary by about the root of the usual number, and each further run is decoded
  * again. */
-static int run_limit(const mk_product &p) {
+int mk_sm90_decoding_run_limit(const mk_call *call, const mk_product &p) {
     const int64_t usual = mk_usual_rows(*p.groups);
     if (p.groups->lone_rows) return SHORT;
-    if (!mk_has_boxed_weights(p)) return (int)mk_max(mk_run_limit(p), 2 * MIDDLING);
-    return usual <= 12 ? SHORT : usual <= 22 ? 32 : usual <= 48 ? MIDDLING : mk_run_limit(p);
+    if (!mk_has_boxed_weights(p)) return (int)mk_max(mk_run_limit(call, p), 2 * MIDDLING);
+    const int limit = usual <= 12   ? SHORT
+                      : usual <= 22 ? 32
+                      : usual <= 48 ? MIDDLING
+                                    : mk_run_limit(call, p);
+    return mk_spread_runs(p, limit, SHORT,
+                          mk_device_facts(call).multiprocessors << (limit <= MIDDLING));
 }
-
-bool mk_sm90_decoding_gathers(const mk_product &p) { return run_limit(p) <= MIDDLING; }
 
 /* From one output's scales to the next's must be a fixed step of 32 bits. */
 static bool has_plain_scales(const mk_weights &w) {
@@ -470,7 +473,7 @@ template <int TYPE> static auto launch_for(int limit) {
 }
 
 void mk_sm90_decoding_product(mk_call *call, const mk_product &p) {
-    const int limit = run_limit(p);
+    const int limit = mk_sm90_decoding_run_limit(call, p);
     (p.source.matrix.type == MK_BF16 ? launch_for<MK_BF16> : launch_for<MK_F16>)(limit)(call, p,
                                                                                         limit);
 }

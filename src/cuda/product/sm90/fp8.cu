@@ -31,7 +31,7 @@ using pipeline = mk_pipeline<shape>;
 
 struct launch_args : mk_tiled_product {
     mk_fp8_rows source, target; /* the latter is optional */
-    bool shares_weights;
+    bool shares_weights, straddles;
     bool scales_outputs; /* each has one scale, which goes on its sum */
 };
 
@@ -87,6 +87,14 @@ MK_DEVICE uint32_t row_scales_at(pipeline at, int stage, int half, int pair) {
     return at.scales() + 4 * (stage * ROWS + half * MK_PANEL + 2 * pair);
 }
 
+/* Ups that do not begin with a tile have two scales in a panel. So each quarter of one has its own.
+ */
+enum { QUARTERS = 4, SCALE_BYTES = STAGES * (ROWS + 2 * QUARTERS) * 4 };
+
+MK_DEVICE uint32_t panel_scales_at(pipeline at, int stage, int quarter) {
+    return row_scales_at(at, STAGES, 0, stage * QUARTERS + quarter);
+}
+
 /* A warp brings the scales of one consumer's rows, and of one panel of weights. */
 MK_DEVICE void bring_scales(const launch_args &a, pipeline at, int half) {
     const int lane = threadIdx.x % 32, line = lane / 8 * 16 + lane % 8;
@@ -95,7 +103,8 @@ MK_DEVICE void bring_scales(const launch_args &a, pipeline at, int half) {
         const mk_tile part = part_of(a, tile, at, half);
         const auto [w, output] = mk_source_of_panel<OUTPUTS>(a, part.block, half);
         const mk_scales of_panel =
-            mk_scales_of_line(w->format, w, tile.expert, min(output, w->outputs - 1));
+            mk_scales_of_line(w->format, w, tile.expert,
+                              min(output + lane % QUARTERS * OUTPUTS / QUARTERS, w->outputs - 1));
         const int low = part.first + min(line, part.count - 1),
                   high = part.first + min(line + 8, part.count - 1);
         const mk_scales &of_rows = a.source.scales;
@@ -122,8 +131,8 @@ MK_DEVICE void bring_scales(const launch_args &a, pipeline at, int half) {
             if (step + 1 < a.steps) next = load(step + 1);
             mk_await_phase(at.empty(c.stage), c.parity ^ 1);
             mk_shared<float2>(row_scales_at(at, c.stage, half, lane)) = {scales.x, scales.y};
-            if (lane == 0)
-                mk_shared<float>(at.panel_scales(c.stage) + 4 * half) =
+            if (lane < QUARTERS)
+                mk_shared<float>(panel_scales_at(at, c.stage, lane) + 4 * half) =
                     a.scales_outputs ? 1 : scales.z;
             mk_arrive(at.full(c.stage));
         }
@@ -131,6 +140,7 @@ MK_DEVICE void bring_scales(const launch_args &a, pipeline at, int half) {
 }
 
 /* While one consumer scales its sums, the other keeps the tensor cores busy. */
+template <bool STRADDLES>
 MK_DEVICE void multiply_stages(const launch_args &a, pipeline at, mk_cursor &c, int half,
                                float (&sums)[OUTPUTS]) {
     const uint32_t own_scales = mk_keep(row_scales_at(at, 0, half, threadIdx.x % 128 / 4));
@@ -153,13 +163,21 @@ MK_DEVICE void multiply_stages(const launch_args &a, pipeline at, mk_cursor &c, 
             mk_commit_products();
             if (panel == 0) {
                 of_rows = mk_shared<float2>(own_scales + 4 * ROWS * stage);
-                of_panels = mk_shared<float2>(at.panel_scales(stage));
+                of_panels = mk_shared<float2>(panel_scales_at(at, stage, 0));
                 mk_advance(c, a.ring);
             } else {
                 is_full = mk_is_full(at, c);
             }
-            const float of_panel = panel ? of_panels.y : of_panels.x,
-                        scales[] = {of_rows.x * of_panel, of_rows.y * of_panel};
+            float scales[QUARTERS][2];
+#pragma unroll
+            for (int i = 0; i < QUARTERS; i++) {
+                const float of_panel = STRADDLES && panel && i
+                                           ? mk_shared<float>(panel_scales_at(at, stage, i) + 4)
+                                       : panel ? of_panels.y
+                                               : of_panels.x;
+                scales[i][0] = of_rows.x * of_panel;
+                scales[i][1] = of_rows.y * of_panel;
+            }
             mk_await_products();
             mk_pin(parts);
             if (panel == 1) {
@@ -169,7 +187,7 @@ MK_DEVICE void multiply_stages(const launch_args &a, pipeline at, mk_cursor &c, 
 #pragma unroll
             for (int i = 0; i < OUTPUTS / 2; i++) {
                 float &sum = sums[panel * OUTPUTS / 2 + i];
-                sum = fmaf(parts[i], scales[i / 2 % 2], sum);
+                sum = fmaf(parts[i], scales[i / (OUTPUTS / 2 / QUARTERS)][i / 2 % 2], sum);
             }
         }
     } while (++step < a.steps);
@@ -195,7 +213,8 @@ template <int TYPE> MK_DEVICE void multiply_tiles(const launch_args &a, pipeline
             continue;
         }
         float sums[OUTPUTS] = {};
-        multiply_stages(a, at, c, half, sums);
+        a.straddles ? multiply_stages<true>(a, at, c, half, sums)
+                    : multiply_stages<false>(a, at, c, half, sums);
         if (a.scales_outputs || a.p.bias.data)
             mk_adjust_sums(a, part, a.scales_outputs, staging, sums);
         const int skipped = warp % 4 * 16;
@@ -238,7 +257,7 @@ bool mk_sm90_fp8_takes(const mk_product &p, const mk_fp8_rows &source) {
     const mk_weights &w = p.weights;
     const bool panels_are_tiles =
         w.format == MK_FORMAT_FP8 &&
-        (!mk_ups_lie_apart(p) || p.more.data || p.target.cols % MK_BLOCK == 0);
+        (!mk_ups_lie_apart(p) || p.more.data || p.target.cols % (OUTPUTS / QUARTERS) == 0);
     return mk_has_one_format(&p) && (panels_are_tiles || scales_outputs(w)) && !w.by_outputs &&
            !w.scales_by_outputs && w.inputs % MK_LANE_CODES == 0 && mk_has_boxed_weights(p) &&
            mk_has_whole_octets(p) && mk_can_load_rows(source.codes);
@@ -249,6 +268,8 @@ void mk_sm90_fp8_product(mk_call *call, const mk_product &p) {
     mk_map_weights(call, a, OUTPUTS, MK_LINE);
     if (p.coded_target) a.target = *p.coded_target;
     a.scales_outputs = scales_outputs(p.weights);
+    a.straddles =
+        !a.scales_outputs && mk_ups_lie_apart(p) && !p.more.data && p.target.cols % OUTPUTS;
     a.shares_weights = mk_usual_rows(*p.groups) >= 768;
     a.schedule = mk_schedule_runs(call, p.groups, ROWS << a.shares_weights, MK_PANEL);
     a.ring.paired = a.shares_weights || (mk_pairs_pay(a.blocks) && !mk_has_one_run_each(p));
@@ -257,7 +278,7 @@ void mk_sm90_fp8_product(mk_call *call, const mk_product &p) {
     a.ring.stage_bytes = STAGE_BYTES;
     a.rows = mk_map_rows(call, a.source.codes, p.groups->rows, MK_PANEL);
     const mk_launch_shape shape =
-        mk_fit_ring<pipeline>(a.ring, mk_count_persistent_blocks(call, a, 1), STAGES * ROWS * 4);
+        mk_fit_ring<pipeline>(a.ring, mk_count_persistent_blocks(call, a, 1), SCALE_BYTES);
     mk_plan_prefetch(a, OUTPUTS, shape.blocks);
     mk_launch(call,
               p.source.matrix.type == MK_BF16 ? sm90_fp8_product<MK_BF16>

@@ -74,6 +74,15 @@ MK_DEVICE void mk_sync_warpgroup(int warpgroup) {
     asm volatile("bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
 }
 
+MK_DEVICE bool mk_all_in_warpgroup(bool holds) {
+    uint32_t all;
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; bar.red.and.pred p, %1, 128, p; selp.b32 "
+                 "%0, 1, 0, p; }"
+                 : "=r"(all)
+                 : "r"(1 + threadIdx.x / 128), "r"((int)holds));
+    return __all_sync(MK_WARP, all); /* or the compiler would expect lanes to differ */
+}
+
 MK_DEVICE void mk_sync_cluster() {
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }

@@ -66,8 +66,8 @@ template <int LIMIT_> struct mk_float_shape {
 };
 
 /* Roles and shared memory: barriers and tiles, the results, the stages, and any scales. */
-template <typename Shape> struct mk_pipeline : Shape {
-    static constexpr int FIRST_SCALER = MK_CONSUMERS + 32,
+template <typename Shape, int CONSUMERS_ = MK_CONSUMERS> struct mk_pipeline : Shape {
+    static constexpr int CONSUMERS = CONSUMERS_, FIRST_SCALER = CONSUMERS + 32,
                          FIRST_GATHERER = FIRST_SCALER + Shape::SCALERS, CONTROL_BYTES = 1024;
 
     const mk_ring &ring;
@@ -92,8 +92,6 @@ template <typename Shape> struct mk_pipeline : Shape {
     __device__ uint32_t tile(int index) const { return base + 512 + 16 * index; }
     /* A float for each consumer warp: what its results are to be multiplied by. */
     __device__ uint32_t result_factor(int warp) const { return tile(MK_TILE_RING) + 4 * warp; }
-    /* Two floats for each stage, if a scale covers a whole panel. */
-    __device__ uint32_t panel_scales(int index) const { return result_factor(8) + 8 * index; }
     /* With nothing to gather, the gatherers are epilogue warps too. With no threads left, the
      * consumers are. */
     static constexpr bool SELF_FINISHING = FIRST_GATHERER + Shape::GATHERERS == Shape::THREADS;
@@ -134,7 +132,7 @@ static mk_launch_shape mk_fit_ring(mk_ring &ring, int64_t persistent_blocks, int
 template <typename P> MK_DEVICE P mk_open_pipeline(const mk_ring &ring) {
     extern __shared__ __align__(1024) char memory[];
     const P at = {{}, ring, mk_uniform((uint32_t)__cvta_generic_to_shared(memory))};
-    constexpr int WARPS = MK_CONSUMERS / 32;
+    constexpr int WARPS = P::CONSUMERS / 32;
     if (threadIdx.x < MK_TILE_RING) {
         mk_init_barrier(at.tile_ready(threadIdx.x), 1);
         mk_init_barrier(at.tile_read(threadIdx.x), at.THREADS / 32 << ring.paired);

@@ -125,7 +125,7 @@ bool mk_sm90_takes(const mk_product &p) {
 template <int TYPE, mk_form FORM> static void launch(mk_call *call, const mk_product &p) {
     /* Narrow blocks start sooner. */
     const bool narrow = p.groups->lone_rows || p.groups->rows <= 64;
-    const int limit = narrow ? MK_NARROW : mk_run_limit(p);
+    const int limit = narrow ? MK_NARROW : mk_run_limit(call, p);
     mk_tiled_product a =
         mk_tile_product(call, p, limit, MK_DEPTH, narrow || p.source.gathered, narrow);
     mk_map_weights(call, a, MK_PANEL, MK_LINE);

@@ -13,9 +13,27 @@ bool mk_has_whole_octets(const mk_product &p) {
            fits_octets(p.preactivation) && fits_octets(p.activated);
 }
 
-int mk_run_limit(const mk_product &p) {
+static int64_t count_blocks(const mk_product &p, int panel) {
+    return mk_ups_lie_apart(p) ? mk_ceil_div(p.target.cols, panel)
+                               : mk_ceil_div(p.weights.outputs, 2 * panel);
+}
+
+int mk_spread_runs(const mk_product &p, int limit, int least, int64_t places) {
+    const mk_groups &groups = *p.groups;
+    const auto runs = [&](int each) {
+        return groups.experts == 1 ? mk_ceil_div(groups.rows, each)
+                                   : mk_most_runs(groups.rows, groups.experts, each);
+    };
+    while (limit > least && runs(limit / 2) * count_blocks(p, MK_PANEL) <= places) limit /= 2;
+    return limit;
+}
+
+int mk_run_limit(const mk_call *call, const mk_product &p) {
     /* Shorter stages make a longer ring, which has more weights on their way from memory. */
-    return mk_usual_rows(*p.groups) <= 32 ? 64 : mk_has_one_run_each(p) ? 128 : (int)MK_WIDE;
+    const int limit = mk_usual_rows(*p.groups) <= 32 ? 64
+                      : mk_has_one_run_each(p)       ? 128
+                                                     : (int)MK_WIDE;
+    return mk_spread_runs(p, limit, MK_BOX_ROWS, mk_device_facts(call).multiprocessors);
 }
 
 static CUtensorMap map_of(mk_call *call, const mk_weights &w, int panel, int line_bytes) {
@@ -38,14 +56,13 @@ mk_tiled_product mk_cut_product(const mk_product &p, int panel, int depth) {
     mk_tiled_product a = {};
     a.p = p;
     a.panels = 2;
-    a.blocks = (int)(mk_ups_lie_apart(p) ? mk_ceil_div(p.target.cols, panel)
-                                         : mk_ceil_div(p.weights.outputs, 2 * panel));
+    a.blocks = (int)count_blocks(p, panel);
     a.steps_of_part = (int)mk_ceil_div(p.weights.inputs, depth);
     a.steps = a.steps_of_part * (p.more.data && p.epilogue == MK_STORE ? 2 : 1);
     /* If lines do not begin on L2's, two stages share some of those. The FP8 kernel was measured
-     * to lose by evicting early, unless its runs are short. */
-    const bool streams = mk_has_one_run_each(p) && mk_line_stride(&p.weights) % 128 == 0 &&
-                         (!p.coded_source || mk_usual_rows(*p.groups) <= 16);
+     * to lose up to 12% by evicting early. */
+    const bool streams =
+        mk_has_one_run_each(p) && mk_line_stride(&p.weights) % 128 == 0 && !p.coded_source;
     a.weight_policy = streams ? MK_EVICT_FIRST : MK_EVICT_NORMALLY;
     return a;
 }

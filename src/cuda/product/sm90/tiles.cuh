@@ -29,8 +29,11 @@ bool mk_has_whole_octets(const mk_product &p);
 static inline bool mk_has_one_run_each(const mk_product &p) {
     return mk_usual_rows(*p.groups) <= 96;
 }
+/* Halves a limit on runs, down to `least`, while their tiles would still be no more than `places`.
+ */
+int mk_spread_runs(const mk_product &p, int limit, int least, int64_t places);
 /* For a wide block, by the rows that an expert usually has. */
-int mk_run_limit(const mk_product &p);
+int mk_run_limit(const mk_call *call, const mk_product &p);
 /* Cuts it into blocks of two panels of outputs, and steps of `depth` inputs. */
 mk_tiled_product mk_cut_product(const mk_product &p, int panel, int depth);
 /* The same with runs and rows, for kernels whose left operand is the weights. */

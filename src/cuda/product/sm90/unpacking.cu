@@ -58,7 +58,7 @@ MK_DEVICE void unpack_chunks(const launch_args &a, pipeline at, const mk_chunk_s
                   BY_INPUTS ? MK_LONGEST_BLOCK : max(mk_traits(FORMAT).block_weights, MK_DEPTH),
               bytes = (int)mk_code_bytes(FORMAT, length);
     const uint32_t own_panel = mk_keep(at.stage(0) + warp / 2 * MK_PANEL_BYTES +
-                                       mk_swizzled(own_line + lane % 16, lane / 16)),
+                                       mk_swizzled(own_line + lane, 0)),
                    slots = mk_keep(at.scales() + warp * 2 * CHUNKS * slot_bytes);
     const bool vanishes =
         mk_traits(FORMAT).global_range && mk_global_scale(from.w, from.expert) == 0;
@@ -79,20 +79,15 @@ MK_DEVICE void unpack_chunks(const launch_args &a, pipeline at, const mk_chunk_s
                 __syncwarp();
             }
             mk_await_phase(at.empty(c.stage), c.parity ^ 1);
-#pragma unroll 1
-            for (int set = 0; set < 2; set++) {
-                uint4 fragments[MK_WARP_STRIPS];
-                from.decode<TYPE, FORMAT>(slot_of(step, set), a.pitch, line_of(step, set),
-                                          chunk_of(step) * bytes, chunk_of(step) * length,
-                                          BY_INPUTS ? (unsigned)step % STEPS
-                                                    : (unsigned)first % length / MK_DEPTH,
-                                          fragments);
-#pragma unroll
-                for (int i = 0; i < MK_WARP_STRIPS; i++)
-                    mk_store_matrices<false>((own_panel ^ 32 * i) + c.stage * a.ring.stage_bytes +
-                                                 set * MK_WARP_LINES * MK_LINE,
-                                             vanishes ? uint4{} : fragments[i]);
-            }
+            const uint32_t target = own_panel + c.stage * a.ring.stage_bytes;
+            from.decode_line<TYPE, FORMAT>(
+                slot_of(step, 0) + lane * a.pitch, line_of(step, 0) + lane, chunk_of(step) * bytes,
+                chunk_of(step) * length,
+                BY_INPUTS ? (unsigned)step % STEPS : (unsigned)first % length / MK_DEPTH,
+                [&](int i, mk_octet<TYPE> octet) {
+                    mk_shared<mk_octet<TYPE>>(target ^ 16 * i) =
+                        vanishes ? mk_octet<TYPE>{} : octet;
+                });
             hand_over(at, c);
             if ((step + 1) % STEPS) continue;
             __syncwarp();
@@ -223,20 +218,22 @@ MK_DEVICE void unpack_pairs(const launch_args &a, pipeline at, const mk_weights 
                                : MK_INT4_ZERO;
         }
     };
-    const auto prefetch = [&](uint32_t line) {
-        if (line <= last)
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(
-                thread % 2 ? scales + (line >> band_shift) * scale_stride
-                           : codes + line * line_stride));
+    const auto prefetch = [&](int own_line) {
+        const uint32_t line = min(own_line, last);
+        asm volatile(
+            "prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(codes + line * line_stride),
+            "l"(scales + (line >> band_shift) * scale_stride));
     };
     stored_weights<D> now[2], next[2];
-    load(thread / 2, now);
+    int line = thread / 2;
+    load(line, now);
 #pragma unroll 1
-    for (int i = 1; i < PREFETCHED_STEPS; i++) prefetch(i * MK_DEPTH + thread / 2);
+    for (int i = 1; i < PREFETCHED_STEPS; i++) prefetch(line + i * MK_DEPTH);
 #pragma unroll 1
-    for (int first = 0; first <= last; first += MK_DEPTH) {
-        load(first + MK_DEPTH + thread / 2, next);
-        prefetch(first + PREFETCHED_STEPS * MK_DEPTH + thread / 2);
+    for (int step = 0; step < a.steps_of_part; step++) {
+        /* Behind the loads, it would wait for them. */
+        prefetch(line + PREFETCHED_STEPS * MK_DEPTH);
+        load(line = mk_keep(line + MK_DEPTH), next);
         mk_await_phase(at.empty(c.stage), c.parity ^ 1);
         store_panels(now, own_panel + c.stage * a.ring.stage_bytes, type, has_zero_points,
                      vanishes);
@@ -329,11 +326,11 @@ void mk_sm90_unpacking_product(mk_call *call, const mk_product &p) {
     const int weights = p.weights.by_outputs ? (int)MK_DEPTH : MK_LONGEST_BLOCK;
     const mk_chunking chunking[] = {mk_make_chunking(p.weights, weights),
                                     mk_make_chunking(p.more.data ? p.more : p.weights, weights)};
-    const int pitch = mk_chunk_pitch(chunking),
+    const int pitch = mk_chunk_pitch(chunking, 4),
               chunk_bytes = decoder == MK_NO_DECODER ? 2 * CHUNKS * MK_PANEL * pitch : 0,
               room = (mk_room_for_stages<pipeline>({}) - chunk_bytes) / LEAST_STAGES -
                      2 * MK_PANEL_BYTES,
-              limit = (int)mk_min(mk_run_limit(p), room / MK_LINE & -MK_BOX_ROWS);
+              limit = (int)mk_min(mk_run_limit(call, p), room / MK_LINE & -MK_BOX_ROWS);
     launch_args a = {mk_tile_product(call, p, limit, MK_DEPTH, false, false),
                      decoder,
                      {chunking[0], chunking[1]},

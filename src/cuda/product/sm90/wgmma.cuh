@@ -12,7 +12,10 @@ MK_DEVICE uint64_t mk_describe(uint32_t address, int panel_bytes = 1024) {
 
 /* The same in two steps, so that a loop can move through an operand with 32-bit additions. */
 MK_DEVICE uint32_t mk_sixteenths(uint32_t address) { return (uint32_t)mk_describe(address); }
-MK_DEVICE uint64_t mk_describe_sixteenths(uint32_t low) { return mk_describe(0) >> 32 << 32 | low; }
+/* Eight lines may be several times as far apart. */
+MK_DEVICE uint64_t mk_describe_sixteenths(uint32_t low, int apart = 1) {
+    return ((mk_describe(0) >> 32) + (apart - 1) * (1024 >> 4)) << 32 | low;
+}
 
 MK_DEVICE void mk_begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 MK_DEVICE void mk_commit_products() {
@@ -86,10 +89,12 @@ enum mk_form {
     if constexpr (FORM == MK_BY_OUTPUTS) MK_ASM(n, MK_STAGE(MK_STEP(n, type, "a", "1, 0"), MK_NEXT("128", "2"))) \
     if constexpr (FORM == MK_BY_ROWS) MK_ASM(n, MK_STEP(n, type, "a", "1, 1")) \
     if constexpr (FORM == MK_DECODED) MK_ASM(n, MK_STEP(n, type, "{%3, %4, %5, %6}", "0")) }
+#define MK_DECODED_FP8(n) "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" MK_SUMS_##n "}, {%3, %4, %5, %6}, b, p, 1, 1;"
 #define MK_WIDTH(n) \
     template <int TYPE, mk_form FORM> \
     MK_DEVICE void mk_instruction(mk_width<n>, float *d, uint64_t a, uint4 &decoded, uint64_t b, int adds) { \
-        if constexpr (TYPE == MK_BF16) MK_FORMS(n, "bf16") else MK_FORMS(n, "f16") \
+        if constexpr (TYPE == MK_E4M3) MK_ASM(n, MK_DECODED_FP8(n)) \
+        else if constexpr (TYPE == MK_BF16) MK_FORMS(n, "bf16") else MK_FORMS(n, "f16") \
     }
 #define MK_FP8_STEP "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" MK_SUMS_128 "}, a, b, p, 1, 1;"
 // clang-format on
@@ -109,7 +114,8 @@ MK_WIDTHS(MK_WIDTH)
 enum { MK_WIDEST = 192 };
 
 /* d = a b, or if `adds`, d += a b: 64 lines by N, into the first N / 2 of d. The first two forms
- * take a stage's 64 terms, and the others 16. MK_DECODED has `decoded` in place of `a`. */
+ * take a stage's 64 terms, and the others 16. MK_DECODED has `decoded` in place of `a`, and
+ * alone may be of 32 e4m3 terms. */
 template <int TYPE, mk_form FORM, int N>
 MK_DEVICE void mk_wgmma(float *d, uint64_t a, uint4 &decoded, uint64_t b, int adds) {
     if constexpr (N <= MK_WIDEST) {

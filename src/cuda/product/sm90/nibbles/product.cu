@@ -1,0 +1,370 @@
+/* The grouped product of 4-bit weights on Hopper, with the producer of pipeline.cuh. From 32 rows
+ * on, a run's rows are more bytes than 128 outputs' codes, so a block has 256. A stage is
+ *
+ *                 256 inputs
+ *     codes     | 128 outputs |  one side: gates, if they lie apart from the ups
+ *               | 128 outputs |  the other
+ *     rows      | the run     |  gathered, in four slices or as FP8 in two
+ *
+ * Four consumers have 64 lines each, as with fewer warps decoding waits for its own instructions.
+ * They load their own scales and run their own epilogues. Finding a tile takes as long as two
+ * stages, so with short lines a tile has several blocks. */
+#include "cuda/product/loops.cuh"
+#include "cuda/product/sm90/nibbles/exact.cuh"
+#include "cuda/product/sm90/nibbles/finish.cuh"
+#include "cuda/product/sm90/nibbles/rounded.cuh"
+
+struct shape {
+    static constexpr bool IS_NARROW = true;
+    static constexpr int THREADS = 640, GATHERERS = 96, SCALERS = 0;
+    static constexpr int CONSUMER_REGISTERS = 112, OTHER_REGISTERS = 32;
+    static constexpr int RESULT_LINES = 0, FREEING_LANES = 1;
+    MK_DEVICE int writers(const mk_ring &) { return 32; }
+};
+
+using pipeline = mk_pipeline<shape, MK_NIBBLE_CONSUMERS>;
+
+enum { TURNS = shape::GATHERERS / 32 };
+
+MK_DEVICE int blocks_in(const mk_nibble_args &a, const mk_tile &tile) {
+    return min(a.tile_blocks, a.all_blocks - tile.block * a.tile_blocks);
+}
+
+/* A consumer's loads take a few bytes from each line, and would wait for memory every time. */
+MK_DEVICE void prefetch_scales(const mk_panel_source &from, int expert, int lines) {
+    constexpr int LONGEST_LINE = 2048;
+    const mk_weights &w = *from.weights;
+    const int64_t stride = w.scales.row_stride;
+    lines = min(lines, w.outputs - from.first);
+    if (lines > 0 && stride > 0 && stride <= LONGEST_LINE)
+        mk_prefetch_range(w.scales.data + expert * w.scales_stride + from.first * stride,
+                          (lines - 1) * (int)stride + (int)(w.scales.blocks * w.scales.col_stride));
+}
+
+struct tiles : mk_tile_list {
+    const mk_nibble_args &all;
+    pipeline at;
+
+    struct copies {
+        int steps, expert, block;
+    };
+    __device__ copies prepare(const mk_tile &tile) const {
+        const int blocks = blocks_in(all, tile), block = tile.block * all.tile_blocks;
+#pragma unroll 1
+        for (int side = 0; side <= all.lie_apart; side++)
+            if (mk_elect())
+                prefetch_scales(mk_source_of_panel<MK_SIDE>(a, block, side), tile.expert,
+                                blocks * all.block_lines);
+        return {blocks * a.steps, tile.expert, block};
+    }
+    __device__ void load(const copies &of, int step, int stage) const {
+        const int later = mk_token_of_slot(all.by_steps, step);
+        mk_arrive_expecting(at.full(stage), MK_NIBBLE_CODES);
+#pragma unroll
+        for (int side = 0; side < 2; side++)
+            mk_copy_box(at.stage(stage) + side * MK_SIDE * MK_LINE,
+                        side && mk_has_ups_in_more(a.p) ? &a.more : &a.weights,
+                        {(step - later * a.steps) * MK_LINE,
+                         mk_source_of_panel<MK_SIDE>(a, of.block + later, side).first, of.expert},
+                        at.full(stage), a.weight_policy);
+    }
+};
+
+/* Consumers have no time for a fence at every stage. So the warps take turns at whole stages, and
+ * each waits for its own copies and fences for them. Eight lanes copy a row. */
+template <int SLICES> MK_DEVICE void gather_rows(const mk_nibble_args &a, pipeline at, int warp) {
+    constexpr int LINES = 4, SLICE_BYTES = 8 * MK_LINE;
+    const int lane = threadIdx.x % 32, piece = lane % 8,
+              row_bytes = (int)a.source.cols * SLICES / 2;
+    mk_cursor c = {warp};
+    int step = warp;
+    MK_FOR_TILES(tile, at) {
+        const int steps = blocks_in(a, tile) * a.steps;
+        uint32_t rows[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            rows[i] = mk_source_row(a.schedule.tokens, a.p.source,
+                                    tile.first + min(32 * i + lane, tile.count - 1));
+#pragma unroll 1
+        for (; step < steps; step += TURNS) {
+            const int byte =
+                (step - mk_token_of_slot(a.by_steps, step) * a.steps) * SLICES * MK_LINE +
+                16 * piece;
+            const char *source = a.source.data + byte;
+            uint32_t target = at.stage(c.stage) + MK_NIBBLE_CODES + mk_swizzled(lane / 8, piece);
+            mk_await_phase(at.empty(c.stage), c.parity ^ 1);
+#pragma unroll 1
+            for (int first = 0; first < tile.count; first += 8, target += SLICES * SLICE_BYTES) {
+                const uint32_t own = first < 64 ? (first < 32 ? rows[0] : rows[1])
+                                                : (first < 96 ? rows[2] : rows[3]);
+#pragma unroll
+                for (int i = 0; i < 8; i += LINES) {
+                    const char *row =
+                        source + (uint64_t)__shfl_sync(MK_WARP, own, first + i + lane / 8) *
+                                     (uint32_t)a.source.stride;
+#pragma unroll
+                    for (int slice = 0; slice < SLICES; slice++)
+                        mk_copy_16((target ^ 16 * i) + i * MK_LINE + slice * SLICE_BYTES,
+                                   row + slice * MK_LINE, byte + slice * MK_LINE < row_bytes);
+                }
+            }
+            asm volatile("cp.async.wait_all;" ::: "memory");
+            mk_fence_for_products();
+            mk_arrive(at.full(c.stage));
+#pragma unroll
+            for (int i = 0; i < TURNS; i++) mk_advance(c, a.ring);
+        }
+        step -= steps;
+    }
+}
+
+template <int TYPE, bool MAY_ADAPT, int COUNT>
+MK_DEVICE void adjust_sums(const mk_nibble_args &a, const mk_tile &tile, float (&sums)[COUNT]) {
+    const mk_matrix &bias = a.p.bias;
+    const int own_line = mk_lane_line(a),
+              output =
+                  mk_first_output<MK_SIDE>(a, tile.block, own_line / MK_SIDE) + own_line % MK_SIDE;
+    const float factor =
+        a.sum_factor *
+        mk_global_scale(mk_source_of_line(a, tile.block, own_line).weights, tile.expert);
+    float biases[] = {-0.0F, -0.0F};
+#pragma unroll
+    for (int i = 0; bias.data && i < 2; i++)
+        biases[i] = mk_get_float(&bias, tile.expert, min(output + i, (int)bias.cols - 1));
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) sums[i] *= factor;
+    if (MAY_ADAPT && a.p.term.rows.data)
+        mk_add_term<TYPE>(a.p.term, tile.expert, {output, output + 1}, tile.first, tile.count,
+                          sums);
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) sums[i] += biases[i / 2 % 2];
+}
+
+/* It keeps the last stage. */
+template <int TYPE, int N, typename Stages>
+MK_DEVICE void multiply_block(const mk_nibble_args &a, const mk_tile &tile, pipeline at,
+                              mk_cursor &c, Stages &stages, uint32_t own_codes,
+                              float (&sums)[N / 2]) {
+#pragma unroll 1
+    for (int left = a.p.weights.inputs;;) {
+        const uint32_t offset = c.stage * a.ring.stage_bytes;
+        const bool is_last = left <= MK_NIBBLE_DEPTH;
+        if (is_last) stages.own.go_to_next_block(a);
+        mk_await_phase(at.full(c.stage), c.parity);
+        stages.template multiply<N>(
+            a, left, is_last ? 0 : a.p.weights.inputs - left + MK_NIBBLE_DEPTH, own_codes + offset,
+            mk_describe_sixteenths(mk_sixteenths(at.stage(0) + MK_NIBBLE_CODES) + offset / 16,
+                                   Stages::SLICES),
+            sums);
+        mk_pin(sums);
+        if (is_last) break;
+        mk_free_stage(at, c.stage);
+        mk_advance(c, a.ring);
+        stages.choose_way();
+        left -= MK_NIBBLE_DEPTH;
+    }
+    stages.end_block(sums);
+    if (a.adjusts_sums) adjust_sums<TYPE, Stages::IS_EXACT>(a, tile, sums);
+}
+
+/* The instruction is as wide as the run is long. */
+template <int LIMIT, typename Work> MK_DEVICE void with_width(int rows, Work work) {
+    switch ((rows + MK_RUN_STEP - 1) / MK_RUN_STEP) {
+#define CASE(n)                                                                                    \
+    case n / MK_RUN_STEP:                                                                          \
+        if constexpr (n <= LIMIT) return work(std::integral_constant<int, n>{});
+        MK_WIDTHS(CASE)
+#undef CASE
+    default: __builtin_unreachable();
+    }
+}
+
+template <int TYPE, typename Stages>
+MK_DEVICE void multiply_tiles(const mk_nibble_args &a, pipeline at, int consumer) {
+    const uint32_t own_codes = mk_keep(
+        at.stage(0) + mk_swizzled(mk_lane_line(a), Stages::FIRST_PIECE * mk_thread() % MK_QUAD));
+    /* The last block may have no outputs for this consumer. */
+    const int own_blocks = mk_uniform(
+        a.all_blocks -
+        ((a.all_blocks - 1) * a.block_lines + mk_first_line(a, consumer, 0) >= a.outputs));
+    Stages stages(at.scales());
+    mk_direct_store results;
+    mk_cursor c;
+    mk_note_lone_rows(a.schedule, threadIdx.x, MK_NIBBLE_CONSUMERS);
+    MK_FOR_TILES(whole, at) {
+        mk_tile tile = {whole.expert, whole.first, whole.count, whole.block * a.tile_blocks};
+        const int end = tile.block + blocks_in(a, whole), own_end = min(end, own_blocks);
+        if (a.p.epilogue == MK_STORE) results.begin_tile(a, tile);
+        if (tile.block < own_end) stages.begin_tile(a, tile);
+        while (tile.block < own_end) {
+            uint32_t words[Stages::LONGEST_RUN / 4];
+            with_width<Stages::LONGEST_RUN>(tile.count, [&](auto width) {
+#pragma unroll 1
+                do {
+                    float sums[width.value / 2] = {};
+                    multiply_block<TYPE, width.value>(a, tile, at, c, stages, own_codes, sums);
+                    if (a.p.epilogue != MK_STORE) {
+#pragma unroll
+                        for (int i = 0; i < Stages::LONGEST_RUN / 4; i++)
+                            words[i] = i < width.value / 4 ? mk_word_of_sums<TYPE>(sums, i) : 0;
+                        return;
+                    }
+                    mk_free_stage(at, c.stage);
+                    mk_advance(c, a.ring);
+                    results.store<TYPE>(a, sums);
+                    stages.choose_way();
+                } while (++tile.block < own_end);
+#pragma unroll
+                for (uint32_t &word : words) word = 0; /* or they would stay in registers */
+            });
+            if (a.p.epilogue == MK_STORE) break;
+            mk_activate_block<TYPE>(a, tile, at.stage(c.stage), words);
+            mk_arrive_as_warp(at.empty(c.stage));
+            mk_advance(c, a.ring);
+            stages.choose_way();
+            tile.block++;
+        }
+#pragma unroll 1
+        for (int step = 0; own_end < end && step < a.steps; step++, mk_advance(c, a.ring)) {
+            mk_await_phase(at.full(c.stage), c.parity);
+            mk_arrive_as_warp(at.empty(c.stage));
+        }
+    }
+}
+
+template <int TYPE, typename Stages>
+static __global__ void __launch_bounds__(pipeline::THREADS, 1)
+    sm90_nibbles_product(MK_PARAMETER mk_nibble_args a) {
+    const int role = mk_uniform(threadIdx.x);
+    mk_prefetch_maps(a);
+    const pipeline at = mk_open_pipeline<pipeline>(a.ring);
+    /* The producer reads only the runs and the weights. */
+    if (!(a.schedule.settled && role == MK_NIBBLE_CONSUMERS)) mk_start_one_ahead();
+    if (role < MK_NIBBLE_CONSUMERS) {
+        mk_take_registers<pipeline::CONSUMER_REGISTERS>();
+        multiply_tiles<TYPE, Stages>(a, at, role / 128);
+    } else {
+        mk_give_registers<pipeline::OTHER_REGISTERS>();
+        if (role >= at.FIRST_GATHERER) {
+            gather_rows<Stages::SLICES>(a, at, (role - at.FIRST_GATHERER) / 32);
+        } else {
+            mk_load_tiles(at, tiles{mk_list_tiles(a), a, at});
+        }
+    }
+}
+
+using kernel = void (*)(mk_nibble_args);
+
+template <int TYPE, typename D, int GROUP> static kernel kernel_of_integers(const mk_weights &w) {
+    return w.zero_points.data ? sm90_nibbles_product<TYPE, mk_exact_stages<TYPE, D, GROUP, true>>
+                              : sm90_nibbles_product<TYPE, mk_exact_stages<TYPE, D, GROUP>>;
+}
+
+/* Null if there is none. */
+template <int TYPE> static kernel exact_kernel(const mk_product &p) {
+    kernel found = nullptr;
+    mk_with_decoder<TYPE>(mk_decoder_for(p, (mk_type)TYPE), [&](auto d) {
+        using D = decltype(d);
+        if constexpr (D::HAS_FIXED_GROUPS) {
+            found = sm90_nibbles_product<TYPE, mk_exact_stages<TYPE, D>>;
+        } else if constexpr (D::BITS == 4 && !D::HAS_OFFSETS) {
+            /* To save compile time, the rarer type has one kernel for all groups. */
+            constexpr int LONG_GROUP = TYPE == MK_BF16 ? 128 : D::LEAST_GROUP;
+            found = 1 << p.weights.group_shift >= LONG_GROUP
+                        ? kernel_of_integers<TYPE, D, LONG_GROUP>(p.weights)
+                        : kernel_of_integers<TYPE, D, D::LEAST_GROUP>(p.weights);
+        }
+    });
+    return found;
+}
+
+static kernel kernel_for(const mk_product &p, bool rounds) {
+    if (p.source.matrix.type == MK_BF16)
+        return rounds ? sm90_nibbles_product<MK_BF16, mk_rounded_stages<MK_BF16>>
+                      : exact_kernel<MK_BF16>(p);
+    return rounds ? sm90_nibbles_product<MK_F16, mk_rounded_stages<MK_F16>>
+                  : exact_kernel<MK_F16>(p);
+}
+
+static bool has_plain_scales(const mk_weights &w) {
+    return !w.by_outputs && !w.scales_by_outputs && w.scales.type != MK_I32 &&
+           w.scales.col_stride == mk_size(w.scales.type) &&
+           (uint64_t)(w.scales.row_stride | w.zero_points.line_stride) <= INT32_MAX;
+}
+
+static bool scales_alike(const mk_weights &gates, const mk_weights &ups) {
+    return has_plain_scales(ups) && gates.scales.row_stride == ups.scales.row_stride &&
+           !gates.zero_points.data == !ups.zero_points.data &&
+           gates.zero_points.line_stride == ups.zero_points.line_stride;
+}
+
+bool mk_sm90_nibbles_rounds(const mk_product &p) {
+    return p.quantize_tokens && !p.batch_invariant && p.weights.format == MK_FORMAT_MXFP4 &&
+           !p.term.rows.data && !p.groups->lone_rows && mk_fits_packs(p.spare, 8) &&
+           p.weights.inputs >= MK_LINE && p.weights.inputs <= MK_LONGEST_ROUNDED_ROW &&
+           (!p.source.gathered || p.source.matrix.rows <= p.spare.rows);
+}
+
+bool mk_sm90_nibbles_takes(const mk_product &p) {
+    if (p.epilogue == MK_DIFFERENTIATE || (p.epilogue == MK_STORE && p.more.data)) return false;
+    return kernel_for(p, false) && mk_has_boxed_weights(p) && mk_has_whole_octets(p) &&
+           has_plain_scales(p.weights) && (!p.more.data || scales_alike(p.weights, p.more));
+}
+
+/* Longer runs leave room for fewer stages, and there must be one for each gathering warp. */
+int mk_sm90_nibbles_run_limit(const mk_product &p) {
+    using exact = mk_exact_stages<MK_BF16, mk_mxfp4_decoder<MK_BF16>>;
+    using rounded = mk_rounded_stages<MK_BF16>;
+    constexpr int ROOM = MK_ALL_SHARED_BYTES - pipeline::CONTROL_BYTES - rounded::TABLE_BYTES;
+    static_assert(TURNS * (MK_NIBBLE_CODES + exact::LONGEST_RUN * exact::SLICES * MK_LINE) <= ROOM);
+    static_assert(rounded::LONGEST_RUN * rounded::SLICES <= exact::LONGEST_RUN * exact::SLICES);
+    const int64_t usual = mk_usual_rows(*p.groups);
+    if (usual <= 32) return usual <= 6 ? 16 : 48;
+    return !mk_sm90_nibbles_rounds(p) ? exact::LONGEST_RUN
+           : usual <= 64              ? 96
+                                      : rounded::LONGEST_RUN;
+}
+
+/* Into tiles of a few stages at least. */
+static void cut_blocks(mk_nibble_args &a) {
+    constexpr int LEAST_STEPS = 4;
+    a.all_blocks = a.blocks;
+    a.tile_blocks = (int)mk_ceil_div(a.all_blocks,
+                                     mk_ceil_div(a.all_blocks, mk_ceil_div(LEAST_STEPS, a.steps)));
+    a.blocks = (int)mk_ceil_div(a.all_blocks, a.tile_blocks);
+    a.by_steps = mk_make_divider(a.steps);
+    a.lie_apart = mk_ups_lie_apart(a.p);
+    a.block_lines = 2 * MK_SIDE >> a.lie_apart;
+    a.outputs = a.lie_apart ? (int)a.p.target.cols : a.p.weights.outputs;
+}
+
+void mk_sm90_nibbles_product(mk_call *call, const mk_product &p) {
+    const mk_weights &w = p.weights;
+    const bool rounds = mk_sm90_nibbles_rounds(p);
+    const int limit = mk_sm90_nibbles_run_limit(p),
+              table_bytes = mk_rounded_stages<MK_BF16>::TABLE_BYTES;
+    mk_nibble_args a = {mk_cut_product(p, MK_SIDE, MK_NIBBLE_DEPTH), p.source.matrix};
+    cut_blocks(a);
+    a.schedule = mk_schedule_runs(call, p.groups, limit, MK_RUN_STEP);
+    a.ring.gathers = true;
+    a.ring.tickets = p.groups->lone_rows ? nullptr : mk_schedule_tickets(call, p.groups);
+    a.ring.stage_bytes = MK_NIBBLE_CODES + limit * MK_NIBBLE_DEPTH * (rounds ? 1 : 2);
+    if (rounds) {
+        mk_matrix rows = p.source.matrix;
+        if (!p.source.gathered) rows.rows = p.groups->rows;
+        a.source = {p.spare.data, rows.rows, mk_round_up(rows.cols, MK_LINE), p.spare.stride,
+                    MK_E4M3};
+        mk_round_rows(call, rows, a.source);
+    }
+    mk_map_weights(call, a, MK_SIDE, MK_LINE);
+    a.weight_policy = MK_EVICT_NORMALLY;            /* 3% faster, from a few waves on */
+    a.group_shift = (int)mk_min(w.group_shift, 24); /* no line is longer */
+    a.groups = ((w.inputs - 1) >> a.group_shift) + 1;
+    a.sum_factor = mk_sum_factor(mk_decoder_for(p, p.source.matrix.type));
+    a.adjusts_sums = p.bias.data || p.term.rows.data || a.sum_factor != 1;
+    mk_launch_shape shape =
+        mk_fit_ring<pipeline>(a.ring, mk_count_persistent_blocks(call, a, 1), table_bytes);
+    shape.shared_bytes = /* the rest is cache for the scales */
+        pipeline::CONTROL_BYTES + a.ring.stages * a.ring.stage_bytes + table_bytes;
+    mk_launch(call, kernel_for(p, rounds), shape, a);
+}
