@@ -27,10 +27,6 @@
 #define MK_ADD_PRODUCT(sum, a, b) ((sum) = vf_fma(a, b, sum))
 #endif
 
-/* Hides how an address came about. GCC would keep each multiple of a stride in a register, and the
- * rest in vectors. */
-#define MK_OPAQUE(address) __asm__("" : "+r"(address))
-
 /* Calls an inline function with its first argument, a float type, made a constant. */
 #define MK_BY_FLOAT_TYPE(function, type, ...)                                                      \
     ((type) == MK_BF16  ? function(MK_BF16, __VA_ARGS__)                                           \

@@ -2,18 +2,20 @@
 #ifndef MK_CPU_PRODUCT_BYTES_AVX2_H
 #define MK_CPU_PRODUCT_BYTES_AVX2_H
 
-#include "cpu/simd.h"
+#include "cpu/product/bytes/lines.h"
 
 #define MK_BYTES(name) name##_avx2
 
-/* Lane i of words[j] is word j of the 16 bytes at the i-th stride. */
-MK_INLINE void vu_load_lines(const char *first, int64_t stride, vu words[4]) {
-    const char *fifth = first + 4 * stride;
-    MK_OPAQUE(first);
-    MK_OPAQUE(fifth);
+/* Half h of lines[i] is 16 bytes of line 4h + i. */
+MK_INLINE void vu_load_halves(const mk_lane_lines *l, int at, vu lines[4]) {
+    MK_UNROLL for (int i = 0; i < 4; i++) lines[i] =
+        (vu)_mm256_loadu2_m128i(mk_in_line(l, 4 + i, at), mk_in_line(l, i, at));
+}
+
+/* Lane i of words[j] is word j of 16 bytes of line i. */
+MK_INLINE void vu_load_lines(const mk_lane_lines *l, int at, vu words[4]) {
     __m256i blocks[4];
-    MK_UNROLL for (int i = 0; i < 4; i++) blocks[i] =
-        _mm256_loadu2_m128i((const void *)(fifth + i * stride), (const void *)(first + i * stride));
+    vu_load_halves(l, at, (vu *)blocks);
     const __m256i early[2] = {_mm256_unpacklo_epi32(blocks[0], blocks[1]),
                               _mm256_unpacklo_epi32(blocks[2], blocks[3])},
                   late[2] = {_mm256_unpackhi_epi32(blocks[0], blocks[1]),
@@ -25,12 +27,18 @@ MK_INLINE void vu_load_lines(const char *first, int64_t stride, vu words[4]) {
 }
 
 /* The same at a stride of 16. */
-MK_INLINE void vu_load_blocks(const char *codes, vu words[4]) { vu_load_lines(codes, 16, words); }
+MK_INLINE void vu_load_blocks(const char *codes, vu words[4]) {
+    const mk_lane_lines blocks = mk_lane_lines_at(codes, 16);
+    vu_load_lines(&blocks, 0, words);
+}
+
+MK_INLINE vu vu_load_twice(const void *source) {
+    return (vu)_mm256_broadcastsi128_si256(_mm_loadu_si128(source));
+}
 
 /* Each byte of `nibbles` is under 16. */
 MK_INLINE vu vu_look_up_bytes(const uint8_t table[16], vu nibbles) {
-    return (vu)_mm256_shuffle_epi8(
-        _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)nibbles);
+    return (vu)_mm256_shuffle_epi8((__m256i)vu_load_twice(table), (__m256i)nibbles);
 }
 
 MK_INLINE vf vf_permute(vf x, vi lanes) { return _mm256_permutevar8x32_ps(x, (__m256i)lanes); }
@@ -54,6 +62,21 @@ MK_INLINE vi vi_add_wide_dots(vi sums, vu weights, vu tokens) {
     const __m256i w = (__m256i)weights;
     return sums + vi_finish_dots((vi)_mm256_maddubs_epi16(_mm256_abs_epi8(w),
                                                           _mm256_sign_epi8((__m256i)tokens, w)));
+}
+
+/* Optional, where it costs less to transpose a single row's dots than its weights: adds each line's
+ * dots, made from vu_load_halves, to the lane that vu_load_lines gives that line. */
+#define MK_FOLDS_DOTS
+MK_INLINE vi vi_fold_dots(bool are_wide, vi sums, const vi dots[4]) {
+#define MK_ADD(a, b) (are_wide ? _mm256_add_epi32(a, b) : _mm256_add_epi16(a, b))
+    const __m256i *d = (const __m256i *)dots,
+                  early =
+                      MK_ADD(_mm256_unpacklo_epi32(d[0], d[1]), _mm256_unpackhi_epi32(d[0], d[1])),
+                  late =
+                      MK_ADD(_mm256_unpacklo_epi32(d[2], d[3]), _mm256_unpackhi_epi32(d[2], d[3])),
+                  all = MK_ADD(_mm256_unpacklo_epi64(early, late),
+                               _mm256_unpackhi_epi64(early, late));
+    return (vi)MK_ADD((__m256i)sums, all);
 }
 
 #endif

@@ -2,13 +2,13 @@
 #ifndef MK_CPU_PRODUCT_BYTES_NEON_H
 #define MK_CPU_PRODUCT_BYTES_NEON_H
 
-#include "cpu/simd.h"
+#include "cpu/product/bytes/lines.h"
 
 #define MK_BYTES(name) name##_neon
 
-MK_INLINE void vu_load_lines(const char *first, int64_t stride, vu words[4]) {
+MK_INLINE void vu_load_lines(const mk_lane_lines *l, int at, vu words[4]) {
     vf lines[4];
-    MK_UNROLL for (int i = 0; i < 4; i++) lines[i] = vf_load(MK_F32, first + i * stride, 0);
+    MK_UNROLL for (int i = 0; i < 4; i++) lines[i] = vf_load(MK_F32, mk_in_line(l, i, at), 0);
     vf_transpose(lines);
     MK_UNROLL for (int j = 0; j < 4; j++) words[j] = vf_bits(lines[j]);
 }

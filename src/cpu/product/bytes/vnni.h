@@ -2,19 +2,14 @@
 #ifndef MK_CPU_PRODUCT_BYTES_VNNI_H
 #define MK_CPU_PRODUCT_BYTES_VNNI_H
 
-#include "cpu/simd.h"
+#include "cpu/product/bytes/lines.h"
 
 #define MK_BYTES(name) name##_vnni
 
-MK_INLINE void vu_load_lines(const char *first, int64_t stride, vu words[4]) {
-    const char *quarters[4];
-    MK_UNROLL for (int q = 0; q < 4; q++) {
-        quarters[q] = q ? quarters[q - 1] + 4 * stride : first;
-        MK_OPAQUE(quarters[q]);
-    }
+MK_INLINE void vu_load_lines(const mk_lane_lines *l, int at, vu words[4]) {
     __m512i lines[4];
     MK_UNROLL for (int i = 0; i < 4; i++) {
-#define MK_QUARTER(q) _mm_loadu_si128((const void *)(quarters[q] + i * stride))
+#define MK_QUARTER(q) _mm_loadu_si128(mk_in_line(l, 4 * (q) + i, at))
         lines[i] = _mm512_inserti32x4(_mm512_castsi128_si512(MK_QUARTER(0)), MK_QUARTER(1), 1);
         lines[i] = _mm512_inserti32x4(lines[i], MK_QUARTER(2), 2);
         lines[i] = _mm512_inserti32x4(lines[i], MK_QUARTER(3), 3);

@@ -9,7 +9,7 @@
 /* 16 bytes with a group's first 16 codes in their low nibbles, looked up in any table. */
 MK_INLINE void mk_load_nibbles(mk_blocks *b, int at, const uint8_t *table, int group) {
     vu words[4];
-    mk_load_words(b, at, words);
+    mk_load_codes(b, at, words);
     MK_UNROLL for (int j = 0; j < MK_BLOCK_WORDS; j++) {
         const vu nibbles = vu_field(words[j % 4], j / 4 * 4, 4, 0);
         mk_put_codes(b, group, j, table ? vu_look_up_bytes(table, nibbles) : nibbles);
@@ -32,7 +32,7 @@ MK_INLINE void mk_decode_q8_0(mk_blocks *b) {
     vu words[4];
     mk_load_head(b, words);
     MK_UNROLL for (int j = 0; j < MK_BLOCK_WORDS; j++) {
-        if (j % 4 == 0) mk_load_words(b, 2 + 4 * j, words);
+        if (j % 4 == 0) mk_load_codes(b, 2 + 4 * j, words);
         mk_put_codes(b, 0, j, words[j % 4] ^ MK_WIDE_ZERO * (uint32_t)MK_EVERY_BYTE);
     }
 }
@@ -43,6 +43,7 @@ enum { MK_FIVE_BIT_ZERO = 16 };
 /* The product has flag i of four at bit 8i + 4, and no two of its terms meet. */
 MK_INLINE void mk_load_five_bits(mk_blocks *b, int at, vu flags) {
     vu words[4];
+    b->folds = false;
     mk_load_words(b, at, words);
     MK_UNROLL for (int j = 0; j < MK_BLOCK_WORDS; j++) {
         const vu fifths = vu_field((flags >> 4 * j & 15) * 0x02040810, 4, 1, 4);
@@ -90,7 +91,7 @@ MK_INLINE void mk_decode_iq4_xs(mk_blocks *b) {
     vu head[4];
     mk_load_words(b, 0, head);
     const vf unit = vf_from_low_f16(head[0]);
-    for (int g = 0; g < 8; g++, head[0] >>= 2, head[1] >>= 4) {
+    MK_UNROLL for (int g = 0; g < 8; g++, head[0] >>= 2, head[1] >>= 4) {
         b->groups[g].scales[0] =
             unit * vf_from_ints((vi)((head[1] & 15) | (head[0] >> 12 & 48)) - 32);
         mk_load_nibbles(b, 8 + 16 * g, MK_RAISED_IQ4, g);
@@ -118,8 +119,8 @@ MK_INLINE void mk_load_pairs_of_groups(bool has_fifths, mk_blocks *b, int at) {
     vu fifths[2][4] = {{{0}}}, words[4];
     MK_UNROLL for (int i = 0; i < 8; i++) {
         const int half = i % 2;
-        if (has_fifths && i < 2) mk_load_words(b, 16 + 16 * half, fifths[half]);
-        mk_load_words(b, at + 16 * i, words);
+        if (has_fifths && i < 2) mk_load_codes(b, 16 + 16 * half, fifths[half]);
+        mk_load_codes(b, at + 16 * i, words);
         MK_UNROLL for (int k = 0; k < 8; k++) {
             const int g = i - half + k % 2;
             mk_put_codes(b, g, 4 * half + k / 2,
@@ -144,8 +145,8 @@ MK_INLINE void mk_decode_q6_k(mk_blocks *b) {
     vu tops[4], words[4];
     MK_UNROLL for (int i = 0; i < 8; i++) {
         const int four = i / 4, half = i / 2 % 2, odd = i % 2;
-        if (!odd) mk_load_words(b, 128 + 8 * i, tops);
-        mk_load_words(b, 64 * four + 32 * odd + 16 * half, words);
+        if (!odd) mk_load_codes(b, 128 + 8 * i, tops);
+        mk_load_codes(b, 64 * four + 32 * odd + 16 * half, words);
         MK_UNROLL for (int k = 0; k < 8; k++) {
             const int g = k % 2 * 2 + odd;
             mk_put_codes(b, 4 * four + g, 4 * half + k / 2,
@@ -164,8 +165,8 @@ MK_INLINE void mk_load_quarters(bool has_thirds, mk_blocks *b, int at) {
     vu thirds[4] = {{0}}, words[4];
     MK_UNROLL for (int i = 0; i < 16; i++) {
         const int half = i / 8, g = i % 8;
-        if (has_thirds && g == 0) mk_load_words(b, 16 * half, thirds);
-        if (g % 4 == 0) mk_load_words(b, at + 8 * g + 16 * half, words);
+        if (has_thirds && g == 0) mk_load_codes(b, 16 * half, thirds);
+        if (g % 4 == 0) mk_load_codes(b, at + 8 * g + 16 * half, words);
         MK_UNROLL for (int j = 0; j < 4; j++) mk_put_codes(
             b, g, 4 * half + j, vu_field(words[j], g % 4 * 2, 2, 0) | vu_field(thirds[j], g, 1, 2));
     }
@@ -231,10 +232,12 @@ MK_INLINE mk_group_kind mk_kind_of(mk_format format) {
 
 /* For a constant format. Moves on to the next block. */
 MK_INLINE void mk_decode_block(mk_format format, mk_blocks *b) {
+    MK_OPAQUE(b->ahead);
 #define MK_DECODE_AS(name, decode, ...)                                                            \
     if (format == (name)) decode(b);
     MK_GGUF_DECODERS(MK_DECODE_AS)
-    b->bytes += mk_traits(format).block_bytes;
+    mk_move_along(&b->lines, mk_traits(format).block_bytes);
+    b->ahead -= mk_traits(format).block_bytes;
 }
 
 #endif

@@ -77,7 +77,7 @@ MK_INLINE void add_part(int count, mk_group_kind kind, const mk_code_patch *patc
         MK_UNROLL for (int v = 0; v < MK_BAND_VECTORS; v++) weights[v] =
             patch->groups[v][g].codes[j];
         MK_UNROLL for (int r = 0; r < count; r++) {
-            const int32_t tokens = x[r].codes[j];
+            const vu tokens = (vu)vi_set(x[r].codes[j]);
             MK_UNROLL for (int v = 0; v < MK_BAND_VECTORS; v++) {
                 dots[r][v] = vi_add_codes(kind, dots[r][v], weights[v], tokens);
                 MK_IN_REGISTER(dots[r][v]);

@@ -37,9 +37,8 @@ typedef struct {
     float negated_sums[3]; /* of the rounded inputs, for minima: all, and each half */
 } mk_token_group;
 
-MK_INLINE vi vi_add_codes(mk_group_kind kind, vi dots, vu codes, int32_t tokens) {
-    return kind.is_wide ? vi_add_wide_dots(dots, codes, (vu)vi_set(tokens))
-                        : vi_add_dots(dots, codes, (vu)vi_set(tokens));
+MK_INLINE vi vi_add_codes(mk_group_kind kind, vi dots, vu codes, vu tokens) {
+    return kind.is_wide ? vi_add_wide_dots(dots, codes, tokens) : vi_add_dots(dots, codes, tokens);
 }
 
 MK_INLINE vf vf_add_part(mk_group_kind kind, vf sum, vi dots, const mk_code_group *w,
@@ -53,42 +52,62 @@ MK_INLINE vf vf_add_part(mk_group_kind kind, vf sum, vi dots, const mk_code_grou
 /* A block of each lane's line, and where it is decoded to. For a single row, codes are not stored,
  * but go straight into its dots. */
 typedef struct {
-    const char *bytes; /* the first lane's */
-    int64_t stride;
-    uintptr_t fetched, pace;
+    mk_lane_lines lines;
+    int64_t ahead, pace; /* bytes from the block to what is fetched next, and for each load */
     mk_code_group *groups;
     mk_group_kind kind;
-    bool multiplies;
+    bool multiplies, folds; /* the latter: codes are as vu_load_halves leaves them */
     const mk_token_group *tokens;
-    vi (*dots)[2];
+    vi (*dots)[2], (*unfolded)[4];
 } mk_blocks;
 
-/* Lines are fetched in streams of this many, side by side, for mk_fetch_some's reason. */
-enum { MK_STREAM_LINES = 4 };
-MK_INLINE void mk_fetch_lines(int lines, uintptr_t *fetched, uintptr_t pace, int64_t stride) {
-    uintptr_t address = *fetched;
-    MK_UNROLL for (int i = 0; i < lines; i += 2 * MK_STREAM_LINES) {
-        MK_OPAQUE(address);
-        mk_prefetch((const char *)address, 0);
-        if (lines > MK_STREAM_LINES) mk_prefetch((const char *)address, MK_STREAM_LINES * stride);
-        address += (uintptr_t)(2 * MK_STREAM_LINES * stride);
-    }
-    *fetched += pace;
+/* Each four lines are fetched as one stream, and those side by side, for mk_fetch_some's reason. */
+enum { MK_STREAM_LINES = MK_LANES / MK_FOURS };
+MK_INLINE void mk_fetch_for_load(mk_blocks *b) {
+    MK_UNROLL for (int q = 0; q < MK_FOURS; q++) mk_prefetch(b->lines.fours[q], b->ahead);
+    b->ahead += b->pace;
+    if (!b->multiplies) MK_OPAQUE(b->ahead);
 }
 
 /* 16 bytes of each block. */
 MK_INLINE void mk_load_words(mk_blocks *b, int at, vu words[4]) {
-    vu_load_lines(b->bytes + at, b->stride, words);
-    mk_fetch_lines(MK_LANES, &b->fetched, b->pace, b->stride);
+    vu_load_lines(&b->lines, at, words);
+    mk_fetch_for_load(b);
 }
 
+/* The same for bytes that all get one treatment, on their way from words[j] to a word j or j + 4 of
+ * mk_put_codes. They may then be in another order. */
+MK_INLINE void mk_load_codes(mk_blocks *b, int at, vu words[4]) {
+#ifdef MK_FOLDS_DOTS
+    if (b->folds) {
+        vu_load_halves(&b->lines, at, words);
+        mk_fetch_for_load(b);
+        return;
+    }
+#endif
+    mk_load_words(b, at, words);
+}
+
+/* Each group's words must come in order. */
 MK_INLINE void mk_put_codes(mk_blocks *b, int group, int word, vu codes) {
     if (!b->multiplies) {
         b->groups[group].codes[word] = codes;
         return;
     }
-    vi *dots = &b->dots[group][word * b->kind.parts / MK_BLOCK_WORDS];
-    vi sums = vi_add_codes(b->kind, *dots, codes, b->tokens[group].codes[word]);
+    const int words = MK_BLOCK_WORDS / b->kind.parts;
+    const int32_t *tokens = b->tokens[group].codes;
+    vi *dots = &b->dots[group][word / words];
+#ifdef MK_FOLDS_DOTS
+    if (b->folds) {
+        vi *unfolded = b->unfolded[group];
+        unfolded[word % 4] =
+            vi_add_codes(b->kind, word % words < 4 ? vi_set(0) : unfolded[word % 4], codes,
+                         vu_load_twice(tokens + word / 4 * 4));
+        if (word % words == words - 1) *dots = vi_fold_dots(b->kind.is_wide, *dots, unfolded);
+        return;
+    }
+#endif
+    vi sums = vi_add_codes(b->kind, *dots, codes, (vu)vi_set(tokens[word]));
     MK_IN_REGISTER(sums);
     *dots = sums;
 }

@@ -4,17 +4,17 @@ MK_INLINE void decode_patch(mk_format format, mk_walk *walk, mk_code_patch *patc
     const int64_t stride = walk->stride, groups = walk->groups,
                   block_groups = mk_traits(format).block_weights / MK_TOKEN_BLOCK;
     const char *first = walk->lines + mk_code_bytes(format, walk->first_group * MK_TOKEN_BLOCK);
-    mk_blocks b = {.stride = stride, .pace = walk->load_pace};
+    mk_blocks b = {.pace = (int64_t)walk->load_pace};
     for (int v = MK_BAND_VECTORS - 1; v >= 0; v--) {
         MK_OPAQUE(v); /* or the loop would be unrolled */
-        b.bytes = first + v * MK_LANES * stride;
-        b.fetched = walk->fetched + (uintptr_t)(v * MK_LANES * stride);
+        b.lines = mk_lane_lines_at(first + v * MK_LANES * stride, stride);
+        b.ahead = (int64_t)(walk->fetched - (uintptr_t)first);
         for (int64_t g = 0; g < groups; g += block_groups) {
             b.groups = &patch->groups[v][g];
             mk_decode_block(format, &b);
         }
     }
-    walk->fetched = b.fetched;
+    walk->fetched = (uintptr_t)b.lines.fours[0] + (uintptr_t)b.ahead;
 }
 
 #define FUNCTION(name, decode, ...)                                                                \

@@ -62,7 +62,13 @@ void MK_BYTES(mk_multiply_row)(const mk_panel *p);
 MK_INLINE int mk_matrix_of(const mk_panel *p) { return p->weights == &p->product->more; }
 
 MK_INLINE void mk_fetch_band(uintptr_t *fetched, uintptr_t pace, int64_t stride) {
-    mk_fetch_lines(MK_BAND, fetched, pace, stride);
+    uintptr_t address = *fetched;
+    for (int i = 0; i < MK_BAND; i += MK_STREAM_LINES) {
+        MK_OPAQUE(address);
+        mk_prefetch((const char *)address, 0);
+        address += (uintptr_t)(MK_STREAM_LINES * stride);
+    }
+    *fetched += pace;
 }
 
 #endif

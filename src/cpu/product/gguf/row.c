@@ -6,31 +6,31 @@ MK_INLINE vf multiply_lines(mk_format format, const mk_panel *p, const char *lin
     const mk_format_traits traits = mk_traits(format);
     const int count = traits.block_weights / MK_TOKEN_BLOCK, matrix = mk_matrix_of(p);
     mk_code_group groups[MK_PATCH_GROUPS];
-    vi dots[MK_PATCH_GROUPS][2];
-    mk_blocks b = {.bytes = lines,
-                   .stride = stride,
-                   .fetched = (uintptr_t)lines + (uintptr_t)(MK_BAND * stride),
+    vi dots[MK_PATCH_GROUPS][2], unfolded[MK_PATCH_GROUPS][4];
+    mk_blocks b = {.lines = mk_lane_lines_at(lines, stride),
+                   .ahead = MK_BAND * stride,
                    .groups = groups,
                    .kind = mk_kind_of(format),
                    .multiplies = true,
+                   .folds = true,
                    .tokens = (const mk_token_group *)p->packed,
-                   .dots = dots};
-    const uintptr_t block_pace = MK_STREAM_LINES * (uintptr_t)traits.block_bytes;
-    b.pace = block_pace / (uintptr_t)MK_GGUF[format].loads;
+                   .dots = dots,
+                   .unfolded = unfolded};
+    const int block_pace = MK_STREAM_LINES * traits.block_bytes;
+    b.pace = block_pace / MK_GGUF[format].loads;
     vf sum = vf_set(0);
     for (int64_t left = p->weights->inputs; left > 0; left -= traits.block_weights) {
-        const uintptr_t fetched = b.fetched;
         MK_UNROLL for (int i = 0; i < count * b.kind.parts; i++) {
             const int g = i / b.kind.parts, part = i % b.kind.parts;
             dots[g][part] = vi_set(MK_GGUF[format].zero ? b.tokens[g].starts[matrix][part] : 0);
         }
         mk_decode_block(format, &b);
+        b.ahead += block_pace % MK_GGUF[format].loads;
         MK_UNROLL for (int i = 0; i < count * b.kind.parts; i++) {
             const int g = i / b.kind.parts, part = i % b.kind.parts;
             sum = vf_add_part(b.kind, sum, dots[g][part], &groups[g], &b.tokens[g], part);
         }
         b.tokens += count;
-        b.fetched = fetched + block_pace;
     }
     return sum;
 }
