@@ -103,27 +103,24 @@ static void finish_patch(band *b) {
     }
 }
 
-/* The decoding of the next patch that is done between this one's steps, MK_STREAMS lines at a time.
+/* The decoding of the next patch that is done between this one's half steps, a line at a time.
  * It is copied out of the band so as to stay in registers. */
 typedef struct {
     const char *codes;
     const mk_line_scales *scales;
     vu *target;
     int64_t stride, group, shift;
-    int64_t lines, period, wait; /* the last two in steps */
+    int64_t lines, passes, owed; /* a line is due when the last is positive */
     uintptr_t fetched;
 } early_lines;
 
 MK_INLINE void decode_early(code_kind kind, early_lines *e, band *b) {
     const int steps = LINE / parts_of_kind(kind),
               bytes = (int)mk_bytes_of_codes(kind.format, steps * MK_STEP);
-    if (!e->lines || --e->wait) return;
-    e->wait = e->period;
-    e->lines -= MK_STREAMS;
-    mk_fetch_next(&b->of_scales);
-    for (int i = 0; i < MK_STREAMS; i++, e->codes += e->stride, e->scales++, e->target += LINE) {
+    for (e->owed += BAND / (2 * LINE); e->lines && e->owed > 0; e->owed -= e->passes) {
+        const int64_t stream = --e->lines & (MK_STREAMS - 1);
         MK_UNROLL for (int at = 0; at < bytes; at += 64)
-            mk_prefetch((const char *)e->fetched, i * (BAND / MK_STREAMS) * e->stride + at);
+            mk_prefetch((const char *)e->fetched, stream * (BAND / MK_STREAMS) * e->stride + at);
         MK_UNROLL for (int step = 0; step < steps; step++) {
             const char *codes = e->codes + mk_bytes_of_codes(kind.format, step * MK_STEP);
             if (MK_DECODER[kind.format].nibbles) {
@@ -133,8 +130,11 @@ MK_INLINE void decode_early(code_kind kind, early_lines *e, band *b) {
                 vu_from_e4m3_in_order(vu_load_bytes(codes), e->target + step);
             }
         }
+        e->codes += e->stride, e->scales++, e->target += LINE;
+        if (stream) continue;
+        mk_fetch_next(&b->of_scales);
+        e->fetched += (uintptr_t)bytes;
     }
-    e->fetched += (uintptr_t)bytes;
 }
 
 MK_INLINE early_lines early_lines_of(code_kind kind, band *b, int32_t rows) {
@@ -142,7 +142,7 @@ MK_INLINE early_lines early_lines_of(code_kind kind, band *b, int32_t rows) {
     const int64_t first = b->next.first, shift = mk_group_shift(kind.format, l);
     const bool is_whole = first + DEPTH / parts_of_kind(kind) <= l->length;
     if (kind.format == MK_FORMAT_BF16 || !is_whole) return (early_lines){0};
-    _Static_assert(LINE * MK_STREAMS == BAND, "one block's steps are enough for all the lines");
+    _Static_assert(BAND % (2 * LINE) == 0, "one block's half steps share the lines evenly");
     return (early_lines){.codes = mk_codes_at(kind.format, l, b->next.first_line, first),
                          .scales = b->scales,
                          .target = b->patches[b->turn],
@@ -150,8 +150,7 @@ MK_INLINE early_lines early_lines_of(code_kind kind, band *b, int32_t rows) {
                          .group = (first >> shift) - (b->scales_first >> shift),
                          .shift = shift,
                          .lines = b->next.lines & -MK_STREAMS,
-                         .period = mk_ceil_div(rows, BAND),
-                         .wait = 1,
+                         .passes = mk_ceil_div(rows, BAND),
                          .fetched = b->of_codes.next};
 }
 
@@ -213,8 +212,10 @@ MK_INLINE void add_patch(code_kind kind, const mk_panel *p, band *b, int64_t out
             for (int64_t step = 0; step < block.steps; step++) {
                 MK_UNROLL for (int part = 0; part < 2; part++) {
                     if (part == parts) break;
-                    mk_add_step(&block, step, part, &b->of_codes);
-                    if (kind.format != MK_FORMAT_BF16) decode_early(kind, &early, b);
+                    MK_UNROLL for (int half = 0; half < 2; half++) {
+                        mk_add_half_step(&block, step, part, half);
+                        if (kind.format != MK_FORMAT_BF16) decode_early(kind, &early, b);
+                    }
                 }
             }
             if (scales_sums) scale_sums(b);

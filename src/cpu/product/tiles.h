@@ -53,10 +53,11 @@ typedef struct {
 } mk_tile_setting;
 
 /* These define what follows, for use between mk_begin_tiles and mk_end_tiles. Where
- * MK_TILES_BEAT_VECTORS, the vector units are free for other work after each mk_add_step.
+ * MK_TILES_BEAT_VECTORS, the vector units are free for other work after each half of a step.
  *
  *     mk_begin_block(block, fetcher)
  *     mk_add_step(block, step, part, fetcher)    for each step in order, and each of its parts
+ *     mk_add_half_step(block, step, part, half)  or this for both halves, where tiles fetch nothing
  *     mk_end_block(block)
  */
 #ifdef MK_BUILD_AMX

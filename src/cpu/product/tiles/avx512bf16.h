@@ -77,6 +77,10 @@ MK_INLINE void mk_begin_block(const mk_block *b, mk_fetcher *fetcher) {
     mk_add_strips(&second, fetcher);
 }
 
+MK_INLINE void mk_add_half_step(const mk_block *b, int64_t step, int part, int half) {
+    (void)b, (void)step, (void)part, (void)half;
+}
+
 MK_INLINE void mk_add_step(const mk_block *b, int64_t step, int part, mk_fetcher *fetcher) {
     (void)b, (void)step, (void)part, (void)fetcher;
 }
