@@ -135,7 +135,7 @@ def _draw_sizes(results: Results) -> Figure:
     axes.set_yticks(places, labels, fontsize=8)
     axes.set_ylim(places[-1] + 1, -1)
     least, most = (extreme(1, *(bar[2] for bar in bars)) for extreme in (min, max))
-    axes.set_xlim(least - 0.02, most + 0.25 * (most - least) + 0.02)
+    axes.set_xlim(least - 0.02, most + 0.4 * (most - least) + 0.02)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel(f"{results[0]['operation']}: the fastest peer's time over moekit's")
