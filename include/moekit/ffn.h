@@ -34,7 +34,9 @@ typedef struct moekit_ffn_options {
     const moekit_tensor *gate_up_scales, *down_scales;
     const moekit_tensor *shared; /* [T, H], of x's type: what each token's sum starts from */
     /* [T * k, N] of x's type: the activation's input, which a forward pass writes and a backward
-     * pass reads. Its rows are those of moekit_plan without options, and zeros past the last. */
+     * pass reads. Its rows are those of moekit_plan without options, and zeros past the last.
+     * With tokens and outside a group, it may have a further column for each of the adapters'
+     * ranks, which spares the backward pass two readings of all rows. */
     const moekit_tensor *preactivation;
     int64_t transposed; /* non-zero: gate_up is [E, H, N] and down is [E, I, H] */
     /* The ups as a tensor of their own, with their scales if FP8. Then gate_up holds the gates

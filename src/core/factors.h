@@ -12,13 +12,20 @@ struct mk_staging {
 };
 
 /* target[r] = the source's row r times its expert's factor, which is rounded as by staging. The
- * target becomes a term's rows. Its bits do not depend on the other rows, if that is asked. */
+ * target becomes a term's rows, whose bits do not depend on the other rows. */
 struct mk_projection {
     mk_groups *groups;
     mk_rows source;
     mk_factor factor;
     mk_matrix target;
+    /* Optional: a gradient of this factor over the same source, to be summed in the same pass. That
+     * has float32 `parts` to work in: for each row, whole steps of ranks for each MK_SLAB inputs.
+     */
+    const mk_weight_gradient *alongside;
+    mk_matrix parts;
 };
+
+enum { MK_SLAB = 512 };
 
 MK_INLINE char *mk_factor_at(const mk_factor *f, int64_t expert, int64_t rank, int64_t index) {
     return f->data + expert * f->expert_stride + rank * f->rank_stride + index * f->stride;

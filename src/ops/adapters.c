@@ -76,16 +76,25 @@ static int64_t projected_line(int64_t rank, mk_type type) {
     return mk_round_up(rank, MK_RANK_STEP) * mk_size(type);
 }
 
+static int64_t count_parts(const mk_factor *factor) {
+    return mk_ceil_div(factor->length, MK_SLAB) * mk_round_up(factor->rank, MK_RANK_STEP);
+}
+
 void mk_add_adapter_needs(mk_needs *needs, const mk_adapter *adapter, mk_type type) {
     const int64_t rank = adapter->a.rank,
                   line = mk_max(staged_line(&adapter->a, type), staged_line(&adapter->b, type));
     needs->staged_bytes = mk_max(needs->staged_bytes, needs->experts * rank * line);
-    needs->row_bytes[MK_PROJECTED] =
-        mk_max(needs->row_bytes[MK_PROJECTED], projected_line(rank, type));
+    int64_t *bytes = needs->row_bytes;
+    bytes[MK_OF_INPUTS] = mk_max(bytes[MK_OF_INPUTS], projected_line(rank, type));
+    if (!needs->backward) return;
+    bytes[MK_OF_GRADIENTS] = bytes[MK_OF_INPUTS];
+    if (needs->device.type != MOEKIT_CPU && type != MK_F32)
+        bytes[MK_SLAB_SUMS] =
+            mk_max(bytes[MK_SLAB_SUMS], count_parts(&adapter->b) * mk_size(MK_F32));
 }
 
-static mk_factor stage(const mk_adapter_steps *steps, const mk_factor *factor, mk_type type,
-                       bool is_projected) {
+static mk_factor stage(const mk_adapter_steps *steps, const mk_factor *factor, bool is_projected) {
+    const mk_type type = steps->type;
     const int64_t line = staged_line(factor, type);
     const mk_staging staging = {steps->piece,
                                 *factor,
@@ -108,27 +117,78 @@ static mk_weights as_weights(const mk_factor *staged, int32_t experts) {
                         .input_stride = staged->stride};
 }
 
-mk_matrix mk_project(const mk_adapter_steps *steps, mk_rows source, const mk_factor *factor) {
-    const mk_type type = source.matrix.type;
-    const mk_matrix target = {steps->workspace->buffers[MK_PROJECTED], steps->piece->rows,
-                              factor->rank, projected_line(factor->rank, type), type};
-    if (!target.rows) return target;
-    const mk_projection p = {steps->piece, source, stage(steps, factor, type, true), target};
-    if (!steps->kernels->project || !steps->kernels->project(steps->call, &p))
-        steps->kernels->product(steps->call,
-                                &(mk_product){.groups = p.groups,
-                                              .source = source,
-                                              .weights = as_weights(&p.factor, p.groups->experts),
-                                              .target = target,
-                                              .batch_invariant = steps->batch_invariant});
+static mk_matrix projection_in(const mk_adapter_steps *steps, int buffer, int64_t rank) {
+    return (mk_matrix){steps->workspace->buffers[buffer], steps->piece->rows, rank,
+                       projected_line(rank, steps->type), steps->type};
+}
+
+static mk_matrix project(const mk_adapter_steps *steps, mk_rows source, const mk_factor *factor,
+                         int buffer, const mk_weight_gradient *alongside) {
+    const mk_kernels *kernels = steps->kernels;
+    const mk_matrix target = projection_in(steps, buffer, factor->rank);
+    if (target.rows) {
+        const mk_projection p = {
+            steps->piece,
+            source,
+            stage(steps, factor, true),
+            target,
+            alongside,
+            mk_buffer(steps->workspace, MK_SLAB_SUMS, target.rows, count_parts(factor), MK_F32)};
+        if (kernels->project && kernels->project(steps->call, &p)) return target;
+        kernels->product(steps->call,
+                         &(mk_product){.groups = p.groups,
+                                       .source = source,
+                                       .weights = as_weights(&p.factor, p.groups->experts),
+                                       .target = target,
+                                       .batch_invariant = steps->batch_invariant});
+    }
+    if (alongside) kernels->weight_gradient(steps->call, alongside);
     return target;
+}
+
+mk_matrix mk_project_inputs(const mk_adapter_steps *steps, const mk_adapter *adapter,
+                            mk_rows inputs) {
+    return project(steps, inputs, &adapter->a, MK_OF_INPUTS, NULL);
+}
+
+mk_matrix mk_project_gradient(const mk_adapter_steps *steps, const mk_adapter *adapter,
+                              mk_rows incoming, const mk_matrix *u, const mk_weights *of_b) {
+    const mk_weight_gradient sum = {steps->piece, mk_dense(u ? *u : (mk_matrix){0}), incoming,
+                                    *of_b};
+    return project(steps, incoming, &adapter->b, MK_OF_GRADIENTS, u ? &sum : NULL);
+}
+
+/* To move projections, each slot counts as a token with one slot. */
+static mk_matrix one_to_a_row(mk_matrix slots) {
+    return (mk_matrix){slots.data, slots.rows * slots.cols, 1, mk_size(slots.type), slots.type};
+}
+
+void mk_keep_projection(const mk_adapter_steps *steps, mk_matrix u, mk_places places,
+                        mk_matrix kept) {
+    places.rows = one_to_a_row(places.rows);
+    steps->kernels->combine(steps->call,
+                            &(mk_combine_args){.rows = u, .y = kept, .places = places});
+}
+
+bool mk_can_recall(const mk_adapter *adapter, mk_matrix weights) {
+    return adapter->kept.data && (!weights.data || weights.stride == mk_row_bytes(&weights));
+}
+
+mk_matrix mk_recall_projection(const mk_adapter_steps *steps, const mk_adapter *adapter,
+                               mk_matrix plan_rows, mk_matrix weights) {
+    const mk_matrix u = projection_in(steps, MK_OF_INPUTS, adapter->a.rank);
+    mk_groups piece = *steps->piece;
+    piece.top_k = 1;
+    steps->kernels->gather(steps->call, &(mk_gather_args){&piece, one_to_a_row(plan_rows),
+                                                          adapter->kept, one_to_a_row(weights), u});
+    return u;
 }
 
 mk_term mk_term_of(const mk_adapter_steps *steps, mk_matrix projection, const mk_factor *other) {
     if (!other->rank || !projection.rows) return (mk_term){0};
     mk_factor unscaled = *other;
     unscaled.scale = 1;
-    return (mk_term){projection, stage(steps, &unscaled, projection.type, false)};
+    return (mk_term){projection, stage(steps, &unscaled, false)};
 }
 
 void mk_sum_factor_gradient(const mk_adapter_steps *steps, mk_matrix projection, mk_rows rows,

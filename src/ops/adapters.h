@@ -13,6 +13,7 @@
 /* Both have the scale. Without an adapter, their rank is 0. */
 typedef struct {
     mk_factor a, b;
+    mk_matrix kept; /* optional: each slot's u, in the last columns of the preactivation */
 } mk_adapter;
 
 /* Each is optional, and has the rank as its outputs. */
@@ -33,16 +34,28 @@ mk_adapter_gradients mk_check_adapter_gradients(mk_call *call, const mk_adapter_
                                                 const moekit_tensor *a, const moekit_tensor *b);
 void mk_add_adapter_needs(mk_needs *needs, const mk_adapter *adapter, mk_type type);
 
-/* Factors take turns in one buffer, and so do projections. */
+/* Factors take turns in one buffer. So do the u, and the v. */
 typedef struct {
     mk_call *call;
     const mk_kernels *kernels;
     const mk_workspace *workspace;
     mk_groups *piece;
+    mk_type type;
     bool batch_invariant;
 } mk_adapter_steps;
 
-mk_matrix mk_project(const mk_adapter_steps *steps, mk_rows source, const mk_factor *factor);
+/* These give u. The second takes it from `kept`, times the slots' weights if there are any. */
+mk_matrix mk_project_inputs(const mk_adapter_steps *steps, const mk_adapter *adapter,
+                            mk_rows inputs);
+mk_matrix mk_recall_projection(const mk_adapter_steps *steps, const mk_adapter *adapter,
+                               mk_matrix plan_rows, mk_matrix weights);
+bool mk_can_recall(const mk_adapter *adapter, mk_matrix weights);
+/* `kept` has a row for each slot of the places. */
+void mk_keep_projection(const mk_adapter_steps *steps, mk_matrix u, mk_places places,
+                        mk_matrix kept);
+/* Gives v. With u, it sums the gradient of b too. */
+mk_matrix mk_project_gradient(const mk_adapter_steps *steps, const mk_adapter *adapter,
+                              mk_rows incoming, const mk_matrix *u, const mk_weights *of_b);
 /* The term that multiplies a projection by the other factor. */
 mk_term mk_term_of(const mk_adapter_steps *steps, mk_matrix projection, const mk_factor *other);
 /* Sums a projection's outer products with the rows that the other factor has its length from. */

@@ -9,6 +9,7 @@ typedef struct {
     mk_layer layer;
     mk_workspace workspace;
     mk_matrix shared, y;
+    int64_t first_slot; /* of the piece under way, with tokens */
 } forward;
 
 /* An adapter reads the rows too, so they cannot be handed over as codes. */
@@ -34,11 +35,18 @@ static mk_product first_product(const forward *f, mk_groups *piece, mk_matrix pr
                         .quantize_tokens = may_quantize(f, &layer->gate_up_lora)};
 }
 
-static void run_product(const forward *f, mk_product *p, const mk_adapter *adapter) {
-    const mk_adapter_steps steps = {f->call, f->kernels, &f->workspace, p->groups,
-                                    p->batch_invariant};
-    if (adapter->a.rank)
-        p->term = mk_term_of(&steps, mk_project(&steps, p->source, &adapter->a), &adapter->b);
+/* With tokens, the piece's combine says where its slots lie. */
+static void run_product(const forward *f, mk_product *p, const mk_adapter *adapter,
+                        const mk_combine_args *combine) {
+    if (adapter->a.rank) {
+        const mk_adapter_steps steps = {f->call,   f->kernels,      &f->workspace,
+                                        p->groups, f->layer.x.type, p->batch_invariant};
+        const mk_matrix u = mk_project_inputs(&steps, adapter, p->source);
+        if (combine && adapter->kept.data)
+            mk_keep_projection(&steps, u, combine->places,
+                               mk_some_rows(adapter->kept, f->first_slot, p->groups->rows));
+        p->term = mk_term_of(&steps, u, &adapter->b);
+    }
     f->kernels->product(f->call, p);
 }
 
@@ -57,8 +65,8 @@ static void run_experts(const forward *f, mk_product first, mk_matrix target,
     const mk_fp8_rows activated = mk_fp8_in(first.target);
     if (first.coded_source && mk_offer_codes(f->call, f->kernels, &second, &activated))
         first.coded_target = &activated;
-    run_product(f, &first, &f->layer.gate_up_lora);
-    run_product(f, &second, &f->layer.down_lora);
+    run_product(f, &first, &f->layer.gate_up_lora, combine);
+    run_product(f, &second, &f->layer.down_lora, combine);
     if (combine && !second.combine) f->kernels->combine(f->call, combine);
 }
 
@@ -146,8 +154,10 @@ moekit_status moekit_expert_ffn(const moekit_tensor *x, const moekit_tensor *ids
         clear_unused(&f, mk_plan_offsets(&whole), layer->preactivation);
         kept_rows = whole.rows;
     }
-    for (int64_t first = 0; first < tokens && !call.status; first += piece_tokens)
-        run_tokens(&f, local_ids, first, kept_rows ? kept_rows + first * layer->top_k : NULL);
+    for (int64_t first = 0; first < tokens && !call.status; first += piece_tokens) {
+        f.first_slot = first * layer->top_k;
+        run_tokens(&f, local_ids, first, kept_rows ? kept_rows + f.first_slot : NULL);
+    }
     mk_leave_cache(&visit, &call);
     return call.status;
 }

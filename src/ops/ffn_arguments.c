@@ -76,9 +76,18 @@ static void check_experts(mk_call *call, mk_layer *layer, const moekit_tensor *g
 
 static void check_preactivation(mk_call *call, mk_layer *layer, moekit_direction direction) {
     const unsigned use = direction == MOEKIT_FORWARD ? MK_OUTPUT | MK_OPTIONAL : 0;
-    layer->preactivation =
-        mk_check_matrix(call, "preactivation", layer->options.preactivation,
-                        MK_TYPE(layer->x.type) | use, layer->rows, layer->outputs);
+    const moekit_tensor *given = layer->options.preactivation;
+    const int64_t outputs = layer->outputs, first = layer->gate_up_lora.a.rank,
+                  second = layer->down_lora.a.rank;
+    const bool keeps_more = layer->top_k && given && given->ndim == 2 && given->shape &&
+                            given->shape[1] == outputs + first + second;
+    const mk_matrix whole =
+        mk_check_matrix(call, "preactivation", given, MK_TYPE(layer->x.type) | use, layer->rows,
+                        outputs + (keeps_more ? first + second : 0));
+    layer->preactivation = mk_some_columns(whole, 0, outputs);
+    if (keeps_more && first) layer->gate_up_lora.kept = mk_some_columns(whole, outputs, first);
+    if (keeps_more && second)
+        layer->down_lora.kept = mk_some_columns(whole, outputs + first, second);
 }
 
 static void check_map(mk_call *call, mk_layer *layer) {

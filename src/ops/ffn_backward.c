@@ -66,15 +66,8 @@ static bool goes_through_gate_up(const backward *b) {
 }
 
 static mk_adapter_steps adapter_steps(const backward *b, mk_groups *piece) {
-    return (mk_adapter_steps){b->call, b->kernels, &b->workspace, piece,
-                              b->layer.options.batch_invariant};
-}
-
-/* The gradient of b, from the product's inputs and the gradient of its outputs. */
-static void to_second_factor(const mk_adapter_steps *steps, const mk_adapter *adapter,
-                             mk_rows inputs, mk_rows incoming, const mk_adapter_gradients *g) {
-    if (g->b.data)
-        mk_sum_factor_gradient(steps, mk_project(steps, inputs, &adapter->a), incoming, &g->b);
+    return (mk_adapter_steps){b->call, b->kernels,      &b->workspace,
+                              piece,   b->layer.x.type, b->layer.options.batch_invariant};
 }
 
 static mk_matrix transient(const backward *b, const mk_groups *piece) {
@@ -137,12 +130,19 @@ static void through_down(const backward *b, mk_groups *piece) {
     const mk_adapter *adapter = &layer->down_lora;
     /* An adapter's steps are bound by memory, and tokens are fewer than the copies of them. */
     const mk_rows incoming = adapter->a.rank && layer->top_k ? (mk_rows){b->grad_y, true} : grad_y;
-    const mk_matrix projection =
-        needed && adapter->a.rank ? mk_project(&steps, incoming, &adapter->b) : (mk_matrix){0};
-    product.term = mk_term_of(&steps, projection, &adapter->a);
+    const mk_weights *of_b = &g->down_lora.b;
+    const bool recalls = of_b->data && mk_can_recall(adapter, b->result_weights);
+    mk_matrix u = {0}, v = {0};
+    if (recalls)
+        u = mk_recall_projection(&steps, adapter, mk_plan_rows(&b->plan), b->result_weights);
+    if (needed && adapter->a.rank)
+        v = mk_project_gradient(&steps, adapter, incoming, recalls ? &u : NULL, of_b);
+    product.term = mk_term_of(&steps, v, &adapter->a);
     if (needed && piece->rows) b->kernels->product(b->call, &product);
-    mk_sum_factor_gradient(&steps, projection, mk_dense(activated), &g->down_lora.a);
-    to_second_factor(&steps, adapter, mk_dense(activated), incoming, &g->down_lora);
+    mk_sum_factor_gradient(&steps, v, mk_dense(activated), &g->down_lora.a);
+    if (of_b->data && !recalls)
+        mk_sum_factor_gradient(&steps, mk_project_inputs(&steps, adapter, mk_dense(activated)),
+                               incoming, of_b);
     if (g->down.data)
         b->kernels->weight_gradient(
             b->call, &(mk_weight_gradient){piece, grad_y, mk_dense(activated), g->down});
@@ -151,7 +151,23 @@ static void through_down(const backward *b, mk_groups *piece) {
             b->call, &(mk_bias_gradient_args){piece, grad_y, b->result_weights, g->down_bias});
 }
 
-/* Returns the projection that the gradient of x needs, if there is an adapter. */
+/* This and the next return the projection that the gradient of x needs, if there is an adapter. */
+static mk_matrix to_first_adapter(const backward *b, mk_groups *piece, mk_rows inputs) {
+    const mk_adapter_steps steps = adapter_steps(b, piece);
+    const mk_adapter *adapter = &b->layer.gate_up_lora;
+    const mk_adapter_gradients *g = &b->grad.gate_up_lora;
+    const mk_matrix none = {0};
+    if (!adapter->a.rank || !(wants_either(g) || goes_through_gate_up(b))) return none;
+    const mk_matrix u = !g->b.data ? none
+                        : mk_can_recall(adapter, none)
+                            ? mk_recall_projection(&steps, adapter, mk_plan_rows(&b->plan), none)
+                            : mk_project_inputs(&steps, adapter, inputs);
+    const mk_matrix v = mk_project_gradient(&steps, adapter, mk_dense(grad_preactivation(b, piece)),
+                                            g->b.data ? &u : NULL, &g->b);
+    mk_sum_factor_gradient(&steps, v, inputs, &g->a);
+    return v;
+}
+
 static mk_matrix to_gate_up(const backward *b, mk_groups *piece) {
     const mk_layer *layer = &b->layer;
     const layer_gradients *g = &b->grad;
@@ -173,14 +189,7 @@ static mk_matrix to_gate_up(const backward *b, mk_groups *piece) {
         b->kernels->bias_gradient(b->call, &(mk_bias_gradient_args){.groups = piece,
                                                                     .source = mk_dense(incoming),
                                                                     .gradient = g->gate_up_bias});
-    const mk_adapter_steps steps = adapter_steps(b, piece);
-    const mk_adapter *adapter = &layer->gate_up_lora;
-    to_second_factor(&steps, adapter, inputs, mk_dense(incoming), &g->gate_up_lora);
-    if (!adapter->a.rank || !(g->gate_up_lora.a.data || goes_through_gate_up(b)))
-        return (mk_matrix){0};
-    const mk_matrix projection = mk_project(&steps, mk_dense(incoming), &adapter->b);
-    mk_sum_factor_gradient(&steps, projection, inputs, &g->gate_up_lora.a);
-    return projection;
+    return to_first_adapter(b, piece, inputs);
 }
 
 static void through_gate_up(const backward *b, mk_groups *piece, mk_matrix projection,

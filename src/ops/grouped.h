@@ -87,8 +87,8 @@ mk_matrix mk_check_offsets(mk_call *call, const moekit_tensor *offsets, int64_t 
 
 /* workspace.c */
 
-/* The last buffer is for adapters. */
-enum { MK_PROJECTED = 4, MK_BUFFERS };
+/* The last buffers are for adapters. */
+enum { MK_OF_INPUTS = 4, MK_OF_GRADIENTS, MK_SLAB_SUMS, MK_BUFFERS };
 
 /* Every piece reads its experts' weights again, so a batch is cut no finer than it takes to bring
  * pieces down to this many rows. */

@@ -89,20 +89,23 @@ void add_term(const adapter_walk *w, bool backward, estimates out, estimates in)
     add_product(out, first->projection, second->expanding);
 }
 
-static void add_to_gradient(estimates sum, estimates projection, estimates row) {
+static void add_to_gradient(estimates sum, estimates projection, estimates row, int repeats) {
     add_outer(sum, projection, row, 0);
     FOR(rank, projection.count)
         FOR(i, row.count)
             sum.variances[rank * row.count + i] +=
-                projection.variances[rank] * squared(row.values[i]);
+                repeats * projection.variances[rank] * squared(row.values[i]) +
+                (repeats - 1) * row.variances[i] * squared(projection.values[rank]);
 }
 
-void add_factor_gradients(const adapter_walk *w, estimates inputs, estimates incoming) {
+void add_factor_gradients(const adapter_walk *w, estimates inputs, estimates incoming,
+                          int repeats) {
     if (!w->adapter->rank) return;
     project(w, &w->a, inputs);
+    add_rounding(w->element, w->a.projection); /* if it was kept, with its slot's weight */
     project(w, &w->b, incoming);
-    add_to_gradient(w->a.gradient, w->b.projection, inputs);
-    add_to_gradient(w->b.gradient, w->a.projection, incoming);
+    add_to_gradient(w->a.gradient, w->b.projection, inputs, repeats);
+    add_to_gradient(w->b.gradient, w->a.projection, incoming, repeats);
 }
 
 matrices factor_gradient(const adapter *l, bool of_second, layout arrangement) {

@@ -212,7 +212,7 @@ matrices factor_gradient(const adapter *l, bool of_second, layout arrangement);
 adapter_walk begin_adapter(const adapter *l, type element);
 void enter_adapter(const adapter_walk *w, int64_t expert);
 void add_term(const adapter_walk *w, bool backward, estimates out, estimates in);
-void add_factor_gradients(const adapter_walk *w, estimates inputs, estimates incoming);
+void add_factor_gradients(const adapter_walk *w, estimates inputs, estimates incoming, int repeats);
 void expect_factor_gradients(const adapter_walk *w, int64_t expert, const matrices gradients[2]);
 
 /* layers.c: a random layer, and calls of it. */
@@ -228,6 +228,7 @@ typedef struct {
     array *ids, *weights, *shared, *expert_map;
     bool weights_on_input;
     int64_t rows, outputs;
+    int64_t kept_ranks;  /* the preactivation's further columns */
     int64_t sick_expert; /* whose rows are not finite, or -1 */
 } layer;
 

@@ -26,7 +26,7 @@ static walk begin_walk(const layer *l, bool backward) {
     w.down_by_output = scratch(w.width * w.hidden, sizeof(double));
     w.down_by_input = scratch(w.width * w.hidden, sizeof(double));
     w.x = zeros(w.hidden);
-    w.preactivation = zeros(l->outputs);
+    w.preactivation = part_of(zeros(l->outputs + l->kept_ranks), 0, l->outputs);
     w.activated = zeros(w.width);
     w.result = zeros(w.hidden);
     w.first_lora = begin_adapter(&l->gate_up_lora, l->x->type);
@@ -147,13 +147,18 @@ static void expect_unused_rows(const layer *l, const array *preactivation, int64
         if (row < first_row || row >= end_row) EXPECT_ROW(preactivation, row, nothing);
 }
 
-/* A grouped row is its own token, and is rounded only once. A token's slots with one expert stray
- * alike, so their errors add and not their variances. */
+/* A token's slots with one expert stray alike, so their errors add and not their variances. */
+static int count_repeats(const walk *w, const member *m) {
+    int repeats = 0;
+    FOR(i, w->count) repeats += w->members[i].token == m->token;
+    return repeats;
+}
+
+/* A grouped row is its own token, and is rounded only once. */
 static void add_to_token(const walk *w, estimates sums, const member *m, double weight,
                          double rounding) {
     if (w->l->ids) add_rounding(w->l->x->type, w->result);
-    int repeats = 0;
-    FOR(i, w->count) repeats += w->members[i].token == m->token;
+    const int repeats = count_repeats(w, m);
     FOR(i, w->hidden) w->result.variances[i] *= repeats;
     add_scaled(part_of(sums, m->token * w->hidden, w->hidden), weight, w->result, rounding);
 }
@@ -277,8 +282,8 @@ static void add_member(const walk *w, const sums *s, int64_t expert, const membe
     if (!is_packed(&l->down)) add_outer(s->down, s->grad_y, w->activated, s->expert_rounding);
     if (!is_packed(&l->gate_up))
         add_outer(s->gate_up, w->x, s->grad_preactivation, s->expert_rounding);
-    add_factor_gradients(&w->down_lora, w->activated, s->grad_y);
-    add_factor_gradients(&w->first_lora, w->x, s->grad_preactivation);
+    add_factor_gradients(&w->down_lora, w->activated, s->grad_y, count_repeats(w, m));
+    add_factor_gradients(&w->first_lora, w->x, s->grad_preactivation, count_repeats(w, m));
     add_scaled(s->down_bias, weight, s->grad_y, 0);
     add_scaled(s->gate_up_bias, 1, s->grad_preactivation, 0);
 }

@@ -101,6 +101,7 @@ static void draw_experts(layer *l, int variation) {
     const int64_t adapted = adapts_layers ? PICK(1, 2, 3, 3, 3) : 0;
     if (adapted & 1) l->gate_up_lora = random_adapter(p, &s, l->outputs, p->inputs);
     if (adapted & 2) l->down_lora = random_adapter(p, &s, p->inputs, p->outputs);
+    if (adapted && p->top_k && !chance(4)) l->kept_ranks = l->gate_up_lora.rank + l->down_lora.rank;
 }
 
 /* A token that would bring an expert a row that is not finite brings nothing to the others. */
@@ -225,7 +226,8 @@ layer_outputs run_forward(const layer *l, unsigned how) {
     const style *s = &l->style;
     const array *x = given_x(l);
     layer_outputs out = {0};
-    if (how & KEEPING) out.preactivation = output(s->element, l->rows, l->outputs, s->arrangement);
+    if (how & KEEPING)
+        out.preactivation = output(s->element, l->rows, l->outputs + l->kept_ranks, s->arrangement);
     moekit_ffn_options options = options_of(l, out.preactivation);
     if (!(how & IN_PLACE) || l->coded_x.codes) {
         out.y = output(s->element, x->rows, x->cols, s->arrangement);

@@ -41,7 +41,8 @@ void check_layer(problem p, int variation) {
     int64_t used = l.ids ? 0 : first_row_of(l.offsets, p.experts, l.rows);
     FOR(token, l.x->rows)
         FOR(slot, p.top_k) used += expert_of_slot(&l, token, slot) >= 0;
-    for (int64_t row = used; row < l.rows; row++) poison_row(kept, row);
+    for (int64_t row = used; row < l.rows; row++)
+        FOR(col, l.outputs) set(kept, row, col, row % 3 ? NAN : INFINITY);
     layer_gradients gradients[3];
     gradients[0] = run_backward(&l, kept, pieces);
     gradients[1] = run_backward(&l, kept, pieces | SOME_GRADIENTS);

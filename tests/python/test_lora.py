@@ -99,7 +99,7 @@ def test_a_small_adapter_is_not_rounded_away(device):
     got = adapted(moekit.expert_ffn)(**small).double() - adapted(moekit.expert_ffn)(**nothing)
     exact = [merged(reference.expert_ffn)(**widened(each)) for each in (small, nothing)]
     wanted = exact[0] - exact[1]
-    assert (got * wanted).sum() / wanted.square().sum() == pytest.approx(1, abs=0.06)
+    assert float((got * wanted).sum() / wanted.square().sum()) == pytest.approx(1, abs=0.06)
 
 
 @pytest.mark.parametrize("format", [None, "nvfp4"])

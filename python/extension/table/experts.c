@@ -156,14 +156,28 @@ static size preactivation_rows(call *c, arguments *a) {
                  each);
 }
 
+/* The adapters' columns of the preactivation, if its rows stay aligned with them. */
+static size kept_ranks(call *c, const arguments *a) {
+    const moekit_tensor *factors[] = {a->gate_up_lora.a, a->down_lora.a};
+    size ranks = exactly(0);
+    for (int i = 0; i < 2 && a->ids && !c->operation->collective; i++) {
+        if (factors[i] && factors[i]->ndim == 3)
+            ranks = plus(c, ranks, dimension(c, factors[i], 1));
+    }
+    /* Arithmetic, as the ranks may be symbols: all of them if 8 divides them, and else none. */
+    const size eight = exactly(8),
+               rest = plus(c, ranks, times(c, divided(c, ranks, eight), exactly(-8)));
+    return times(c, ranks, plus(c, exactly(1), times(c, least(c, rest, exactly(1)), exactly(-1))));
+}
+
 static void ffn_outputs(call *c, arguments *a) {
     const element type = result_type(c, a, a->x, a->gate_up);
     add_output(c, &a->y, like(a->x), type);
     if (!a->keeps_preactivation) return;
     const size rows = preactivation_rows(c, a),
                outputs = outputs_of(c, a, a->gate_up, a->ffn.transposed);
-    add_output(c, &a->ffn.preactivation,
-               matrix(rows, a->ffn.up ? plus(c, outputs, outputs) : outputs), type);
+    const size width = a->ffn.up ? plus(c, outputs, outputs) : outputs;
+    add_output(c, &a->ffn.preactivation, matrix(rows, plus(c, width, kept_ranks(c, a))), type);
 }
 
 static void ffn_backward_outputs(call *c, arguments *a) {

@@ -20,29 +20,55 @@ MK_DEVICE const char *mk_term_value_at(const mk_factor &f, int expert, int2 outp
 
 /* All loads go out before any is used. */
 template <int COUNT, typename Address>
-MK_DEVICE void mk_load_factor_values(mk_type type, Address address, float (&values)[COUNT]) {
-    uint32_t bits[COUNT];
+MK_DEVICE void mk_load_factor_bits(mk_type type, Address address, uint32_t (&bits)[COUNT]) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
         const char *at = address(i);
         __builtin_assume(__isGlobal(at));
         bits[i] = type == MK_F32 ? *(const uint32_t *)at : *(const uint16_t *)at;
     }
+}
+
+MK_DEVICE float mk_factor_value(mk_type type, uint32_t bits) {
+    return type == MK_F16 ? mk_from_f16((uint16_t)bits)
+                          : mk_from_bits(bits << (type == MK_F32 ? 0 : 16));
+}
+
+template <int COUNT, typename Address>
+MK_DEVICE void mk_load_factor_values(mk_type type, Address address, float (&values)[COUNT]) {
+    uint32_t bits[COUNT];
+    mk_load_factor_bits(type, address, bits);
 #pragma unroll
-    for (int i = 0; i < COUNT; i++)
-        values[i] = type == MK_F16 ? mk_from_f16((uint16_t)bits[i])
-                                   : mk_from_bits(bits[i] << (type == MK_F32 ? 0 : 16));
+    for (int i = 0; i < COUNT; i++) values[i] = mk_factor_value(type, bits[i]);
+}
+
+/* A lane's share of a step's left operand, as it is stored. */
+struct mk_term_bits {
+    uint32_t of[8];
+};
+
+MK_DEVICE mk_term_bits mk_load_term_bits(const mk_factor &f, int expert, int2 outputs,
+                                         int first_rank) {
+    mk_term_bits bits;
+    mk_load_factor_bits(
+        f.type, [&](int i) { return mk_term_value_at(f, expert, outputs, first_rank, i); },
+        bits.of);
+    return bits;
+}
+
+template <int TYPE>
+MK_DEVICE uint4 mk_term_weights(const mk_factor &f, const mk_term_bits &bits, int first_rank) {
+    float v[8];
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        v[i] = mk_own_rank(first_rank) + i % 4 < f.rank ? mk_factor_value(f.type, bits.of[i]) : 0;
+    return {mk_round_pair<TYPE>(v[0], v[1]), mk_round_pair<TYPE>(v[4], v[5]),
+            mk_round_pair<TYPE>(v[2], v[3]), mk_round_pair<TYPE>(v[6], v[7])};
 }
 
 template <int TYPE>
 MK_DEVICE uint4 mk_term_weights(const mk_factor &f, int expert, int2 outputs, int first_rank) {
-    float v[8];
-    mk_load_factor_values(
-        f.type, [&](int i) { return mk_term_value_at(f, expert, outputs, first_rank, i); }, v);
-#pragma unroll
-    for (int i = 0; i < 8; i++) v[i] = mk_own_rank(first_rank) + i % 4 < f.rank ? v[i] : 0;
-    return {mk_round_pair<TYPE>(v[0], v[1]), mk_round_pair<TYPE>(v[4], v[5]),
-            mk_round_pair<TYPE>(v[2], v[3]), mk_round_pair<TYPE>(v[6], v[7])};
+    return mk_term_weights<TYPE>(f, mk_load_term_bits(f, expert, outputs, first_rank), first_rank);
 }
 
 MK_DEVICE uint2 mk_term_rows(const mk_term &t, int row, int first_rank) {

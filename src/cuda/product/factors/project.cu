@@ -3,6 +3,7 @@
  * warps take turns at 32 inputs. Their sums are then added in order, whatever the run. */
 #include "cuda/kernels.cuh"
 #include "cuda/product/epilogue.cuh"
+#include "cuda/product/factors/gradient.cuh"
 #include "cuda/product/schedule.cuh"
 #include "cuda/product/term.cuh"
 
@@ -50,8 +51,9 @@ static __global__ void __launch_bounds__(THREADS, 2) project(MK_PARAMETER launch
     const mk_factor &f = a.p.factor;
     const int lane = threadIdx.x % 32, first_rank = blockIdx.x % a.rank_steps * MK_RANK_STEP,
               rank = first_rank + lane / 4 * 2;
-    /* The product after this one may fill its stages while the one before this still runs. */
-    if (a.schedule.settled) {
+    /* A second product may fill its stages while the first still runs. A first one, whose rows are
+     * gathered, knows from its own start that the tokens are there. */
+    if (a.schedule.settled && !a.p.source.gathered) {
         mk_let_next_start();
     } else {
         mk_start_one_ahead();
@@ -60,8 +62,21 @@ static __global__ void __launch_bounds__(THREADS, 2) project(MK_PARAMETER launch
     const mk_tile run = find_run<ROWS>(a, blockIdx.x / a.rank_steps);
     if (!run.count) return mk_wait_for_inputs();
     const mk_matrix factor = {mk_factor_at(&f, run.expert, 0, 0), f.rank, f.length, f.rank_stride};
-    if (ROWS == SHORT && first_rank + threadIdx.x / 16 < f.rank) {
-        for (int at = threadIdx.x % 16 * 128; at < f.length * f.stride; at += 16 * 128)
+    mk_octet<FACTOR> stored[AT_ONCE][2];
+    const auto load_factor = [&](int first) {
+#pragma unroll
+        for (int i = 0; i < 2 * AT_ONCE; i++) {
+            const int col = first + i / 2 * WARPS * TURN + lane % 4 * 8;
+            stored[i / 2][i % 2] = mk_load_octet<FACTOR, WHOLE>(
+                factor, rank + i % 2, col, col < f.length && rank + i % 2 < f.rank);
+        }
+    };
+    /* A short run has few blocks, so all of its factor must be on its way at once. */
+    const int start = threadIdx.x / 32 * TURN;
+    if (ROWS == SHORT) {
+        load_factor(start);
+        for (int at = AT_ONCE * WARPS * TURN * (int)f.stride + threadIdx.x % 16 * 64;
+             at < f.length * f.stride && first_rank + threadIdx.x / 16 < f.rank; at += 16 * 64)
             mk_prefetch(mk_row(&factor, first_rank + threadIdx.x / 16) + at);
     }
     mk_wait_for_inputs();
@@ -72,8 +87,7 @@ static __global__ void __launch_bounds__(THREADS, 2) project(MK_PARAMETER launch
                                 run.first + min(8 * i + lane / 4, run.count - 1));
     float4 sums[OCTETS] = {};
 #pragma unroll 1
-    for (int first = threadIdx.x / 32 * TURN; first < f.length; first += AT_ONCE * WARPS * TURN) {
-        mk_octet<FACTOR> stored[AT_ONCE][2];
+    for (int first = start; first < f.length; first += AT_ONCE * WARPS * TURN) {
         mk_octet<TYPE> x[AT_ONCE][OCTETS];
 #pragma unroll
         for (int turn = 0; turn < AT_ONCE; turn++) {
@@ -82,11 +96,8 @@ static __global__ void __launch_bounds__(THREADS, 2) project(MK_PARAMETER launch
             for (int i = 0; i < OCTETS; i++)
                 x[turn][i] = mk_load_octet<TYPE, WHOLE>(a.p.source.matrix, rows[i], col,
                                                         col < f.length && 8 * i < run.count);
-#pragma unroll
-            for (int i = 0; i < 2; i++)
-                stored[turn][i] = mk_load_octet<FACTOR, WHOLE>(factor, rank + i, col,
-                                                               col < f.length && rank + i < f.rank);
         }
+        if (ROWS != SHORT || first > start) load_factor(first);
 #pragma unroll
         for (int turn = 0; turn < AT_ONCE; turn++) {
             const mk_octet<TYPE> low = scaled<TYPE>(stored[turn][0], f.scale),
@@ -134,6 +145,10 @@ template <int TYPE> static auto kernel_for(mk_type factor, int rows, bool whole)
 bool mk_cuda_project(mk_call *call, const mk_projection *p) {
     const mk_type type = p->target.type;
     if (type == MK_F32) return false;
+    if (p->alongside) {
+        mk_project_with_gradient(call, *p);
+        return true;
+    }
     mk_groups &groups = *p->groups;
     launch_args a = {*p, groups, {}, (int)mk_ceil_div(p->factor.rank, MK_RANK_STEP)};
     a.schedule.tokens = mk_make_token_finder(&groups);

@@ -84,13 +84,15 @@ MK_DEVICE float2 multiply_stages(const mk_lone_args &a, const mk_code_copier &co
 /* The term's first weights are loaded early, as the factor may lie anywhere in memory. */
 template <int TYPE, typename D>
 MK_DEVICE float2 complete_sums(const mk_lone_args &a, int expert, int slot, int col, float2 sums,
-                               const uint4 &term_weights) {
+                               const mk_term_bits &term_bits) {
     if (D::SUM_FACTOR != 1)
         sums = {sums.x * (D::SUM_FACTOR * mk_global_scale(&a.sides[0].weights, expert)),
                 sums.y * (D::SUM_FACTOR * mk_global_scale(&a.sides[1].weights, expert))};
     if (!MK_UNLIKELY(a.p.term.rows.data)) return sums;
     float4 first = {sums.x, 0, sums.y, 0};
-    mk_mma<TYPE>(first, term_weights, mk_term_rows(a.p.term, slot, 0));
+    mk_wait_for_inputs();
+    mk_mma<TYPE>(first, mk_term_weights<TYPE>(a.p.term.factor, term_bits, 0),
+                 mk_term_rows(a.p.term, slot, 0));
     float all[] = {first.x, 0, first.z, 0};
     mk_add_term<TYPE>(a.p.term, expert, mk_outputs_of(a, col), slot, 1, all, MK_RANK_STEP);
     return {all[0], all[2]};
@@ -113,20 +115,21 @@ static __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     mk_code_copier codes(a, first_col);
     mk_scale_copier scales(a, col);
     const auto wait = [&] {
-        mk_wait_for_inputs();
+        if (!a.runs_beside) mk_wait_for_inputs();
         if (!a.stage_of_next) mk_let_next_start();
     };
     /* The second product fills its rings while the first one runs. */
-    if (!s.settled) wait();
+    const bool is_early = s.settled && !a.runs_beside;
+    if (!is_early) wait();
     const int expert = expert_of(s, token, slot);
     if (s.lone_rows && block == 0 && threadIdx.x == 0)
         s.lone_rows[slot] = mk_lone_row(expert, slot);
-    uint4 term_weights = {};
+    mk_term_bits term_bits = {};
     if (expert >= 0) {
         codes.turn_to(a, expert);
         codes.start(a, ring, 0);
         if (D::BITS < 16) scales.start<D>(a, ring + a.ring_stages * MK_LONE_STAGE, expert);
-        if (!s.settled) mk_copy_token(a, token_at, row);
+        if (!is_early) mk_copy_token(a, token_at, row);
         mk_commit_copies();
 #pragma unroll 1
         for (int stage = 1; stage < a.ring_stages; stage++) {
@@ -137,10 +140,10 @@ static __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
             mk_prefetch(mk_row(&a.p.bias, expert) +
                         mk_output_of(a, j, col) * mk_size(a.p.bias.type));
         if (MK_UNLIKELY(a.p.term.rows.data))
-            term_weights = mk_term_weights<TYPE>(a.p.term.factor, expert, mk_outputs_of(a, col), 0);
+            term_bits = mk_load_term_bits(a.p.term.factor, expert, mk_outputs_of(a, col), 0);
     }
-    if (s.settled) wait();
-    if (s.settled && expert >= 0) mk_copy_token(a, token_at, row);
+    if (is_early) wait();
+    if (is_early && expert >= 0) mk_copy_token(a, token_at, row);
     term<TYPE> own;
     float starts[2] = {};
     for (int j = 0; j < 2 && a.start.data && warp == 0; j++)
@@ -148,15 +151,16 @@ static __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     if (expert == MK_INVALID_EXPERT) own.weight = NAN;
     if (expert >= 0) {
         own.weight = mk_get_weight(&a.slot_weights, token, warp);
-        if (s.settled) asm volatile("cp.async.wait_all;" ::: "memory");
+        if (is_early) asm volatile("cp.async.wait_all;" ::: "memory");
         mk_await_all_but<MOST_STAGES - 1>(a.ring_stages - 1);
         if (!combines) __syncthreads();
         const float2 sums = multiply_stages<TYPE, D>(a, codes, scales, ring, token_at);
         own.results = mk_results_of<TYPE>(
-            a, expert, col, complete_sums<TYPE, D>(a, expert, slot, col, sums, term_weights));
+            a, expert, col, complete_sums<TYPE, D>(a, expert, slot, col, sums, term_bits));
         if (!combines && threadIdx.x % MK_QUAD == 0)
             mk_store_results(a.p, slot, col, own.results.words[0]);
     }
+    if (expert < 0) mk_wait_for_inputs();
     if (combines) combine(a, token, col, own, starts);
 }
 
@@ -299,6 +303,7 @@ void mk_lone_token_product(mk_call *call, const mk_product &p) {
     mk_lone_args a = describe(p);
     a.schedule.tokens = mk_make_token_finder(p.groups);
     if (p.groups->lone_rows) a.schedule = mk_schedule_runs(call, p.groups, MK_WARP_LINES, 1);
+    a.runs_beside = p.term.rows.data && p.source.gathered && a.schedule.settled;
     const mk_launch_shape shape = fit_blocks(call, a);
     mk_launch(call, kernel_for(p), shape, a);
 }

@@ -19,6 +19,8 @@ struct mk_lone_args : mk_warp_lines {
     int token_bytes, rings_at, warp_bytes, ring_stages, scale_pitch; /* in shared memory */
     mk_matrix slot_weights, start; /* of a combine; the target is then its y */
     int stage_of_next;             /* at which the next kernel may start */
+    /* The kernel before it projects the same tokens, and is awaited only for the term. */
+    bool runs_beside;
 };
 
 /* Keeps the work on an address here, before the wait. */
