@@ -41,7 +41,7 @@ build = $(CMAKE) -S . -B build/$(1) --log-level=NOTICE $(CMAKE_ARGS) $(3) && \
 
 .PHONY: run test test-c test-ep test-python test-oldest test-protocol test-threads test-node test-sanitizers \
 	test-neon test-cuda-sanitizer test-abi test-install test-frameworks fuzz wheel docs bench bench-ep \
-	bench-vllm train lint clean llama test-ggml test-llama
+	bench-vllm train finetune lint clean llama test-ggml test-llama
 .NOTPARALLEL:
 
 ifeq ($(MODEL),)
@@ -108,7 +108,8 @@ test-oldest: $(VENV)/with-$(EXTRA)
 		$(patsubst %,tests/python/test_%.py,gate transforms interface ffn families stacks replay)
 
 # Each framework pins its own PyTorch, so each gets an environment of its own.
-FRAMEWORKS ?= vllm vllm-newest torchtitan torchtitan-newest megatron megatron-newest
+FRAMEWORKS ?= vllm vllm-newest torchtitan torchtitan-newest megatron megatron-newest trl
+packages.trl := trl peft gguf
 packages.vllm := vllm==0.26.0 'transformers==5.17.*' matplotlib
 packages.vllm-newest := vllm matplotlib
 packages.torchtitan := torch 'torchtitan==0.4.*' 'tokenizers<1' torchao
@@ -202,6 +203,9 @@ bench: $(VENV)/with-bench
 
 train: $(VENV)/with-bench
 	$(VENV)/bin/python examples/train.py
+
+finetune: $(VENV)/with-lora
+	$(VENV)/bin/python examples/finetune.py
 
 # Needs clang-format and clang-tidy.
 lint: $(VENV)/with-$(EXTRA) $(LLAMA_PINNED) $(NEEDS_CMAKE)

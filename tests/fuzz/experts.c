@@ -67,6 +67,13 @@ static const moekit_tensor *gradient(form f, int64_t outputs, int64_t inputs) {
                                                                      : NULL;
 }
 
+static const moekit_lora *adapter(moekit_lora *lora, int64_t rank, int64_t outputs,
+                                  int64_t inputs) {
+    if (below(2)) return NULL;
+    *lora = *OPTIONS(moekit_lora, stack(F32, E, rank, inputs), stack(F, E, outputs, rank), 2);
+    return lora;
+}
+
 static size_t budget(void) { return below(2) ? SIZE_MAX : (size_t)number(below(256) << 8); }
 
 /* Now and then a batch has enough rows for pieces, and then short ones. */
@@ -88,15 +95,19 @@ moekit_status layer(void) {
     const bool coded_rows = !below(routed ? 64 : 3);
     const form of_up = f.format >= 0 && !below(3) ? any_packed(f.transposed) : f;
     moekit_quantization q[3];
+    moekit_lora adapters[2];
+    const int64_t rank = 1 + below(20);
     const moekit_ffn_options o = *OPTIONS(
         moekit_ffn_options, &a, MAYBE(matrix(F, E, outputs)), MAYBE(matrix(F32, E, H)),
         scales_of(f, first, H), scales_of(f, H, width), of_tokens ? MAYBE(matrix(F, T, H)) : NULL,
-        backward || below(2) ? matrix(F, rows, outputs) : NULL, f.transposed,
-        apart ? matrices(of_up, width, H) : NULL, apart ? scales_of(of_up, width, H) : NULL,
+        backward || below(2) ? matrix(F, rows, outputs + (below(4) ? 0 : 2 * rank)) : NULL,
+        f.transposed, apart ? matrices(of_up, width, H) : NULL,
+        apart ? scales_of(of_up, width, H) : NULL,
         of_tokens ? MAYBE(indices(1, E + below(3), E, true)) : NULL, of_tokens ? CHOICE(2) : 0,
         CHOICE(2), quantization(&q[0], f, first, H),
         apart ? quantization(&q[1], of_up, width, H) : NULL, quantization(&q[2], f, H, width),
-        coded_rows ? scales(T, H) : NULL, CHOICE(2));
+        coded_rows ? scales(T, H) : NULL, CHOICE(2), adapter(&adapters[0], rank, outputs, H),
+        adapter(&adapters[1], rank, H, width));
     const moekit_tensor *x = matrix(coded_rows ? E4M3 : F, T, H),
                         *ids = routed ? indices(T, K, E, true) : NULL,
                         *bounds = routed ? NULL : offsets(E, T),
@@ -115,7 +126,9 @@ moekit_status layer(void) {
     const moekit_ffn_gradients g = *OPTIONS(
         moekit_ffn_gradients, MAYBE(matrix(F, T, H)), of_tokens ? MAYBE(matrix(F32, T, K)) : NULL,
         gradient(f, first, H), apart ? gradient(f, width, H) : NULL, gradient(f, H, width),
-        MAYBE(matrix(F32, E, outputs)), MAYBE(matrix(F32, E, H)));
+        MAYBE(matrix(F32, E, outputs)), MAYBE(matrix(F32, E, H)),
+        .gate_up_b = o.gate_up_lora ? MAYBE(stack(F32, E, outputs, rank)) : NULL,
+        .down_a = o.down_lora ? MAYBE(stack(F32, E, rank, width)) : NULL);
     return routed
                ? moekit_expert_ffn_backward(y, x, ids, weights, gate_up, down, &o, &g,
                                             context_with(bytes))

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from ffn_reference import adapted
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
@@ -80,6 +81,15 @@ def gradients_of(function, tensors, grad_y, **options):
     return dict(zip(leaves, found, strict=True))
 
 
+def factors_for(whole, seed):
+    shapes = {"gate_up_a": (8, HIDDEN), "gate_up_b": (2 * WIDTH, 8)}
+    shapes |= {"down_a": (3, WIDTH), "down_b": (HIDDEN, 3)}
+    random, device = torch.Generator().manual_seed(seed), whole["x"].device
+    return {
+        n: torch.randn(EXPERTS, *s, generator=random).to(device) / 32 for n, s in shapes.items()
+    }
+
+
 def expert_gradients_are_one_ranks(make, device):
     def checkpointed(**arguments):
         return checkpoint(lambda: ep.expert_ffn(**arguments), use_reentrant=False)
@@ -92,9 +102,14 @@ def expert_gradients_are_one_ranks(make, device):
             scale_format = "float32" if seed in (2, 9) else None
             if scale_format:
                 whole["x"] = moekit.dequantize(*moekit.quantize(whole["x"]), torch.float32)
-            expected = gradients_of(moekit.expert_ffn, whole, grad_y, **options)
+            adapt = adapted if seed in (1, 3, 4) else lambda function: function
+            if adapt is adapted:
+                whole |= factors_for(whole, seed)
+                cuts = dict.fromkeys(whole, ep.experts) | cuts
+                mine = shard(whole, cuts)
+            expected = gradients_of(adapt(moekit.expert_ffn), whole, grad_y, **options)
             options |= {"pieces": pieces, "scale_format": scale_format}
-            function = checkpointed if seed == 5 else ep.expert_ffn
+            function = checkpointed if seed == 5 else adapt(ep.expert_ffn)
             for name, ours in gradients_of(function, mine, grad_y[cuts["x"]], **options).items():
                 # With weights on the input, each slot's term of x's gradient is rounded once more.
                 is_exact = name in OF_TOKENS and not (name == "x" and options["weights_on_input"])

@@ -125,3 +125,21 @@ def assert_like_float64(ours, reference, arguments, dtype, names=None):
         assert got[name].dtype == (dtype if name == "y" else arguments[name].dtype), name
         assert_near(name, got[name], exact, min(dtype, got[name].dtype, key=lambda t: t.itemsize))
     return got
+
+
+SCALES = {"gate_up": 2.0, "down": 0.75}
+
+
+def adapted(function):
+    """It takes each factor as an argument of its own, so that it can be differentiated."""
+
+    def call(**arguments):
+        for name, scale in SCALES.items():
+            arguments[f"{name}_lora"] = (
+                arguments.pop(f"{name}_a"),
+                arguments.pop(f"{name}_b"),
+                scale,
+            )
+        return function(**arguments)
+
+    return call

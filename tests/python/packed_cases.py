@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from deadline import HUNG
+from peft import LoraConfig, get_peft_model
 from small_models import random_tokens
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -34,7 +35,7 @@ def step(model, tokens):
 def sharded(model, **options):
     if not SHARDS_INTEGERS:
         options["ignored_params"] = {p for p in model.parameters() if not p.is_floating_point()}
-    for part in *model.model.layers, model:
+    for part in *model.get_decoder().layers, model:
         fully_shard(part, mesh=dist.init_device_mesh("cpu", (2,)), **options)
     return model
 
@@ -73,6 +74,17 @@ def main(folder, rank):
     for part in halved.parameters():  # the policy leaves buffers as they are
         part.data = part.data.bfloat16() if part.requires_grad else part.data
     assert torch.equal(step(model, tokens)[0], step(halved, tokens)[0])
+
+    def adapted():
+        torch.manual_seed(1)
+        settings = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+        return get_peft_model(load(), settings)
+
+    own = [random_tokens() for _ in range(2)]
+    results = [step(adapted(), each) for each in own]
+    mean = [(a + b) / 2 for a, b in zip(results[0][1], results[1][1], strict=True)]
+    for wrap in DistributedDataParallel, sharded:
+        assert_close(step(wrap(adapted()), own[rank]), (results[rank][0], mean))
     dist.destroy_process_group()
 
 

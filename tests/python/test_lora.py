@@ -4,11 +4,9 @@ import ffn_reference as reference
 import numpy as np
 import pytest
 import torch
-from ffn_reference import assert_near, differentiate, problem, widened
+from ffn_reference import SCALES, adapted, assert_near, differentiate, problem, widened
 
 import moekit
-
-SCALES = {"gate_up": 2.0, "down": 0.75}
 
 
 def with_factors(arguments, rank=4, dtype=torch.float32):
@@ -20,19 +18,6 @@ def with_factors(arguments, rank=4, dtype=torch.float32):
         factors[f"{name}_b"] = torch.randn(outputs, rank, count, device=device).permute(2, 0, 1)
         factors[f"{name}_b"] /= 2 * rank**0.5
     return arguments | {name: factor.to(dtype) for name, factor in factors.items()}
-
-
-def adapted(function):
-    def call(**arguments):
-        for name, scale in SCALES.items():
-            arguments[f"{name}_lora"] = (
-                arguments.pop(f"{name}_a"),
-                arguments.pop(f"{name}_b"),
-                scale,
-            )
-        return function(**arguments)
-
-    return call
 
 
 def merged(function):

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from small_models import (
     FAMILIES,
     UNKNOWN_ROUTERS,
@@ -52,6 +53,14 @@ def test_fp8_experts(device, own_products, scale_format):
             setattr(twin.mlp.experts, f"{name}_scale_inv", nn.Parameter(scales))
     tokens = random_tokens(device)
     assert_close(moekit.patch(quantized)(tokens).logits, model(tokens).logits, rtol=1e-3, atol=1e-4)
+    settings = dict(
+        target_modules=[], target_parameters=["gate_up_proj", "down_proj"], init_lora_weights=False
+    )
+    pair = [get_peft_model(each, LoraConfig(**settings)) for each in (quantized, model)]
+    set_peft_model_state_dict(pair[0], get_peft_model_state_dict(pair[1]))
+    assert_close(*(logits_and_gradients(each, tokens) for each in pair), rtol=1e-3, atol=1e-4)
+    with pytest.raises(ValueError, match=r"moekit\.load"):
+        pair[0].merge_and_unload()
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gpt_oss", "olmoe"])

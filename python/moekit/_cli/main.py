@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         "operations",
         nargs="*",
         metavar="OPERATION",
-        help=f"default: all of {', '.join(OPERATIONS)}; or else cache, alone",
+        help=f"default: all of {', '.join(OPERATIONS)}; or else cache or lora, alone",
     )
     bench.add_argument(
         "--preset", nargs="+", choices=PRESETS, default=["qwen3"], help="default: qwen3"
@@ -101,6 +101,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--routes", type=Path, metavar="FILE", help="for cache: an .npz of ids [step, layer, k]"
     )
+    bench.add_argument("--rank", type=_positive, default=16, help="of lora's adapters")
     bench.add_argument("--logits", choices=floats, default="float32", help="their dtype")
     bench.add_argument("--skew", action="store_true", help="send all tokens to the same experts")
     bench.add_argument("--threads", type=_positive, help="CPU threads, for every contender")
@@ -131,6 +132,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     module, extra = _COMMANDS[options.command]
     extra = "models" if options.model else extra
+    extra = "lora" if getattr(options, "operations", None) == ["lora"] else extra
     try:
         _check_outputs(options)
         if getattr(

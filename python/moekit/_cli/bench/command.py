@@ -92,6 +92,8 @@ def _operations(options: Namespace) -> tuple[str, ...]:
 
 
 def _check_options(options: Namespace) -> None:
+    if options.operations == ["lora"]:
+        return None  # it makes its own checks
     if options.operations == ["cache"]:
         return cache.check_options(options)
     if options.routes:
@@ -179,6 +181,10 @@ def main(options: Namespace) -> int:
     setup += f", {options.ranks} ranks" if options.ranks else ""
     if options.operations == ["cache"] and not options.vllm:
         return cache.main(options, setup, _presets(options))
+    if options.operations == ["lora"]:
+        from moekit._cli.bench import lora  # which needs PEFT
+
+        return lora.main(options, setup, _presets(options))
     if options.model:
         from moekit._cli.bench import model  # which needs transformers
 
