@@ -21,13 +21,14 @@ from moekit._cli.bench import timing
 from moekit._cli.bench.cases import agree
 from moekit._cli.bench.shapes import Preset
 from moekit._core.formats import QUANTIZABLE
+from moekit._transformers.cached import keep_in_host_memory
 from moekit._transformers.layers import is_experts
 from moekit._transformers.packed import Packed
 
 _MATRICES = "gate_up_proj", "down_proj"
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 _FEW_TOKENS = 16
-_MOST_MEMORY = 24 << 30
+_MOST_MEMORY, _CACHE = 24 << 30, 4 << 30
 _AS_PUBLISHED = {"qwen3_moe": {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True}}
 
 
@@ -36,15 +37,29 @@ def _noise(like: Tensor, device: str) -> Tensor:
     return torch.empty(like.shape, dtype=dtype, device=device).normal_(0, 0.02)
 
 
+def _packed_like(floats: Tensor, form: str, device: str) -> Packed:
+    return Packed(moekit.quantize_weights(_noise(floats, device), form), transposed=False)
+
+
 def _filled(model: Any, form: str, device: str) -> Any:
-    """From meta tensors. The experts are left as `load` would leave them."""
-    for experts in list(filter(is_experts, model.modules())) if form != "bfloat16" else ():
-        for name in _MATRICES:
-            floats = getattr(experts, name)
-            floats = _noise(floats.mT if experts.is_transposed else floats, device)
+    """From meta tensors. Packed experts are left as `load` would leave them: in host
+    memory if they are more than a step may take. Every layer gets a copy of the same ones."""
+    layers = list(filter(is_experts, model.modules())) if form != "bfloat16" else []
+    shapes = {name: getattr(each, name) for each in layers[:1] for name in _MATRICES}
+    first = {
+        n: _packed_like(m.mT if layers[0].is_transposed else m, form, device)
+        for n, m in shapes.items()
+    }
+    size = len(layers) * sum(part.nbytes for each in first.values() for part in each.parameters())
+    for name, packed in first.items():
+        packed.to("cpu" if size > _MOST_MEMORY else device)
+        for experts in layers:
             delattr(experts, name)
-            setattr(experts, name, Packed(moekit.quantize_weights(floats, form), False))
-    return model._apply(lambda t: _noise(t, device) if t.is_meta else t).requires_grad_(False)
+            setattr(experts, name, deepcopy(packed))
+    model._apply(lambda t: _noise(t, device) if t.is_meta else t).requires_grad_(False)
+    if size > _MOST_MEMORY:
+        keep_in_host_memory(model, torch.device(device, 0), _CACHE)
+    return model
 
 
 def _adapted(model: Any, rank: int, modules: list[str]) -> Any:
@@ -126,7 +141,9 @@ def _of_blocks(preset: Preset, form: str, options: Namespace) -> Iterator[dict[s
 
 def _of_steps(form: str, options: Namespace) -> Iterator[dict[str, Any]]:
     """With checkpointing, adapters on attention and experts, and AdamW."""
-    torch.cuda.set_per_process_memory_fraction(min(_MOST_MEMORY / torch.cuda.mem_get_info()[1], 1))
+    torch.cuda.set_per_process_memory_fraction(
+        min(_MOST_MEMORY / torch.cuda.mem_get_info()[1], 1.0)
+    )
     sizes = _AS_PUBLISHED.get(options.model, {}) | (
         {"num_hidden_layers": options.layers} if options.layers else {}
     )
