@@ -101,7 +101,8 @@ static void draw_experts(layer *l, int variation) {
     const int64_t adapted = adapts_layers ? PICK(1, 2, 3, 3, 3) : 0;
     if (adapted & 1) l->gate_up_lora = random_adapter(p, &s, l->outputs, p->inputs);
     if (adapted & 2) l->down_lora = random_adapter(p, &s, p->inputs, p->outputs);
-    if (adapted && p->top_k && !chance(4)) l->kept_ranks = l->gate_up_lora.rank + l->down_lora.rank;
+    const int64_t ranks = l->gate_up_lora.rank + l->down_lora.rank;
+    if (ranks && p->top_k && !(p->tidy && ranks % 8) && !chance(6)) l->kept_ranks = ranks;
 }
 
 /* A token that would bring an expert a row that is not finite brings nothing to the others. */

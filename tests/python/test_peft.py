@@ -6,6 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora.layer import ParamWrapper
+from safetensors.torch import load_file
 from small_models import logits_and_gradients, operations_run, random_tokens, small_model
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
@@ -102,6 +103,13 @@ def test_adapter_files_go_both_ways(pair, folders, tmp_path):
     loaded[-1].load_adapter(str(tmp_path / "theirs"))
     for each in loaded:
         assert_close(each(tokens).logits, expected, **CLOSE)
+    second = [p for name, p in loaded[1].named_parameters() if "experts.lora_B" in name]
+    assert second and all(p.mT.is_contiguous() for p in second)
+    loaded[1].save_pretrained(tmp_path / "again")
+    files = (
+        load_file(tmp_path / name / "adapter_model.safetensors") for name in ("again", "theirs")
+    )
+    assert_close(*files, rtol=0, atol=0)
 
 
 def test_several_adapters_and_none(pair):

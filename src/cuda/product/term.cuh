@@ -11,11 +11,20 @@
 
 MK_DEVICE int mk_own_rank(int first_rank) { return first_rank + threadIdx.x % 4 * 4; }
 
-/* Values 0 to 3 are of the first output. Outputs past the last repeat it. */
-MK_DEVICE const char *mk_term_value_at(const mk_factor &f, int expert, int2 outputs, int first_rank,
-                                       int i) {
-    return mk_factor_at(&f, expert, min(mk_own_rank(first_rank) + i % 4, f.rank - 1),
-                        min(i < 4 ? outputs.x : outputs.y, f.length - 1));
+/* Keeps the work on an address here: before a wait, or out of each of its uses. */
+MK_DEVICE const char *mk_settle(const void *address) {
+    asm volatile("" : "+l"(address));
+    return (const char *)address;
+}
+
+/* Outputs and ranks past the last repeat it. A term's strides within an expert have 32 bits. */
+MK_DEVICE const char *mk_term_output_at(const mk_factor &f, int expert, int output) {
+    return mk_settle(f.data + expert * f.expert_stride +
+                     (int64_t)min(output, f.length - 1) * (int)f.stride);
+}
+
+MK_DEVICE const char *mk_term_rank_at(const mk_factor &f, const char *output, int rank) {
+    return output + (int64_t)min(rank, f.rank - 1) * (int)f.rank_stride;
 }
 
 /* All loads go out before any is used. */
@@ -42,33 +51,37 @@ MK_DEVICE void mk_load_factor_values(mk_type type, Address address, float (&valu
     for (int i = 0; i < COUNT; i++) values[i] = mk_factor_value(type, bits[i]);
 }
 
-/* A lane's share of a step's left operand, as it is stored. */
-struct mk_term_bits {
-    uint32_t of[8];
-};
-
-MK_DEVICE mk_term_bits mk_load_term_bits(const mk_factor &f, int expert, int2 outputs,
-                                         int first_rank) {
-    mk_term_bits bits;
+/* A lane's share of a step's left operand, as it is stored: four ranks of each output. */
+MK_DEVICE void mk_load_term_bits(const mk_factor &f, int expert, int2 outputs, int first_rank,
+                                 uint32_t (&bits)[8]) {
+    const char *first = mk_term_output_at(f, expert, outputs.x),
+               *second = mk_term_output_at(f, expert, outputs.y);
     mk_load_factor_bits(
-        f.type, [&](int i) { return mk_term_value_at(f, expert, outputs, first_rank, i); },
-        bits.of);
-    return bits;
+        f.type,
+        [&](int i) {
+            return mk_term_rank_at(f, i < 4 ? first : second, mk_own_rank(first_rank) + i % 4);
+        },
+        bits);
 }
 
 template <int TYPE>
-MK_DEVICE uint4 mk_term_weights(const mk_factor &f, const mk_term_bits &bits, int first_rank) {
+MK_DEVICE uint4 mk_term_weights(const mk_factor &f, const uint32_t (&bits)[8], int first_rank) {
     float v[8];
 #pragma unroll
-    for (int i = 0; i < 8; i++)
-        v[i] = mk_own_rank(first_rank) + i % 4 < f.rank ? mk_factor_value(f.type, bits.of[i]) : 0;
+    for (int i = 0; i < 8; i++) {
+        /* Converted in any case: under a branch, the rows' loads would wait for it. */
+        const float value = mk_factor_value(f.type, bits[i]);
+        v[i] = mk_own_rank(first_rank) + i % 4 < f.rank ? value : 0;
+    }
     return {mk_round_pair<TYPE>(v[0], v[1]), mk_round_pair<TYPE>(v[4], v[5]),
             mk_round_pair<TYPE>(v[2], v[3]), mk_round_pair<TYPE>(v[6], v[7])};
 }
 
 template <int TYPE>
 MK_DEVICE uint4 mk_term_weights(const mk_factor &f, int expert, int2 outputs, int first_rank) {
-    return mk_term_weights<TYPE>(f, mk_load_term_bits(f, expert, outputs, first_rank), first_rank);
+    uint32_t bits[8];
+    mk_load_term_bits(f, expert, outputs, first_rank, bits);
+    return mk_term_weights<TYPE>(f, bits, first_rank);
 }
 
 MK_DEVICE uint2 mk_term_rows(const mk_term &t, int row, int first_rank) {
@@ -85,8 +98,8 @@ MK_DEVICE void mk_prefetch_term(const mk_term &t, int expert, int output, int fi
     };
 #pragma unroll 1
     for (int rank = 0; rank < t.factor.rank; rank += MK_RANK_STEP) {
-        prefetch(
-            mk_term_value_at(t.factor, expert, {output, output + 8}, rank, threadIdx.x / 4 % 8));
+        prefetch(mk_term_rank_at(t.factor, mk_term_output_at(t.factor, expert, output),
+                                 rank + threadIdx.x % 16));
         prefetch(mk_row(&t.rows, first_row + min((int)threadIdx.x, rows - 1)) + 2 * rank);
     }
 }
@@ -95,7 +108,7 @@ MK_DEVICE void mk_prefetch_term(const mk_term &t, int expert, int output, int fi
 template <int TYPE, int COUNT>
 MK_DEVICE void mk_add_term(const mk_term &t, int expert, int2 outputs, int first_row, int rows,
                            float (&sums)[COUNT], int first_rank = 0) {
-    const char *first = mk_row(&t.rows, first_row);
+    const char *first = mk_settle(mk_row(&t.rows, first_row));
     const uint32_t stride = (uint32_t)t.rows.stride;
 #pragma unroll 1
     for (int rank = first_rank; rank < t.factor.rank; rank += MK_RANK_STEP) {

@@ -62,9 +62,11 @@ def _filled(model: Any, form: str, device: str) -> Any:
     return model
 
 
-def _adapted(model: Any, rank: int, modules: list[str]) -> Any:
+def _adapted(model: Any, rank: int, modules: list[str], is_frozen: bool = False) -> Any:
     targets = [f"experts.{name}" for name in _MATRICES]
-    config = LoraConfig(r=rank, target_modules=modules, target_parameters=targets)
+    config = LoraConfig(
+        r=rank, target_modules=modules, target_parameters=targets, inference_mode=is_frozen
+    )
     model = get_peft_model(model, config)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
@@ -83,10 +85,18 @@ def blocks(preset: Preset, form: str, rank: int, device: str) -> dict[str, Any]:
     with torch.device("meta"):
         block = Qwen3MoeSparseMoeBlock(config)
     block = _filled(block, form, device)
-    adapted = _adapted(deepcopy(block, {id(p): p for p in block.parameters()}), rank, [])
-    twin = deepcopy(adapted, {id(p): p for p in adapted.parameters()})
-    found = {"frozen": moekit.patch(block), "moekit": moekit.patch(adapted.get_base_model())}
-    return found | ({"stock PEFT": twin.get_base_model()} if form == "bfloat16" else {})
+
+    def copy_of(model: Any) -> Any:
+        return deepcopy(model, {id(p): p for p in model.parameters()})
+
+    adapted = _adapted(copy_of(block), rank, []).get_base_model()
+    found = {"stock PEFT": copy_of(adapted)} if form == "bfloat16" else {}
+    served = _adapted(moekit.patch(copy_of(block)), rank, [], is_frozen=True).get_base_model()
+    return found | {
+        "frozen": moekit.patch(block),
+        "moekit": moekit.patch(adapted),
+        "inference_mode": served,
+    }
 
 
 @torch.enable_grad()
@@ -126,7 +136,9 @@ def _of_blocks(preset: Preset, form: str, options: Namespace) -> Iterator[dict[s
         row: dict[str, Any] = {"weights": form, "tokens": tokens}
         if tokens <= _FEW_TOKENS:
             calls = {
-                name: [partial(found[name], x) for x in inputs] for name in ("frozen", "moekit")
+                name: [partial(found[name], x) for x in inputs]
+                for name in found
+                if name != "stock PEFT"
             }
             yield row | {
                 "work": "decode",
@@ -134,9 +146,10 @@ def _of_blocks(preset: Preset, form: str, options: Namespace) -> Iterator[dict[s
             }
             continue
         x = inputs[0].requires_grad_()
-        calls = {name: [partial(both_ways, block, x)] * 3 for name, block in found.items()}
+        trained = {name: block for name, block in found.items() if name != "inference_mode"}
+        calls = {name: [partial(both_ways, block, x)] * 3 for name, block in trained.items()}
         row |= {"work": "train", "microseconds": timing.microseconds(device, calls, eager=True)}
-        yield row | {"kept MiB": {name: _mebibytes_kept(each, x) for name, each in found.items()}}
+        yield row | {"kept MiB": {name: _mebibytes_kept(each, x) for name, each in trained.items()}}
 
 
 def _of_steps(form: str, options: Namespace) -> Iterator[dict[str, Any]]:

@@ -9,9 +9,15 @@ from functools import wraps
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from peft.tuners.tuners_utils import BaseTuner
 
-from moekit._transformers.adapters.factors import is_over_packed, move_to_tokens
+from moekit._transformers.adapters.factors import (
+    OPTIONS,
+    is_over_packed,
+    move_to_tokens,
+    take_factors,
+)
 from moekit._transformers.layers import is_experts
 from moekit._transformers.packed import Packed, is_packed
 
@@ -47,16 +53,34 @@ def _as_parameters(model: Any, dtype: torch.dtype) -> Iterator[None]:
                 experts._modules[name] = packed
 
 
+def _lay_out_for_decoding(wrapper: Any, name: str) -> None:
+    """In PEFT's B, all experts' values alternate, so a token that reads a few reads most of it.
+    Transposed strides keep each expert's together. Only a frozen adapter outside a distributed job
+    gets them, as FSDP2 and some optimisers want contiguous parameters."""
+    if (
+        wrapper.parameter_name in OPTIONS
+        and name in wrapper.lora_B
+        and take_factors(wrapper.get_base_layer())
+    ):
+        weight = wrapper.lora_B[name].weight
+        weight.data = weight.data.mT.contiguous().mT
+
+
 @wraps(_stock)
-def _inject_adapter(tuner: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _inject_adapter(tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
     floats = (p.dtype for p in model.parameters() if p.is_floating_point() and p.element_size() > 1)
     dtype = next(floats, torch.float32)
     with _as_parameters(model, dtype):
-        result = _stock(tuner, model, *args, **kwargs)
+        result = _stock(tuner, model, adapter_name, *args, **kwargs)
+    is_served = tuner.peft_config[adapter_name].inference_mode and not (
+        dist.is_available() and dist.is_initialized()
+    )
     for path, wrapper in model.named_modules():
         if "parameter_name" not in vars(wrapper):
             continue
         move_to_tokens(wrapper)
+        if is_served:
+            _lay_out_for_decoding(wrapper, adapter_name)
         if is_over_packed(wrapper):
             if not hasattr(type(wrapper).forward, "lends_factors"):
                 raise ValueError(

@@ -94,8 +94,9 @@ bool mk_cuda_skips_staging(const mk_staging *s) {
     const mk_factor &f = s->from;
     const int64_t size = mk_size(f.type);
     if (!s->is_projected)
-        return f.stride == size || f.rank_stride == size || s->groups->lone_rows ||
-               4 * (int64_t)s->groups->rows <= s->groups->experts;
+        return f.stride == (int32_t)f.stride && f.rank_stride == (int32_t)f.rank_stride &&
+               (f.stride == size || f.rank_stride == size || s->groups->lone_rows ||
+                4 * (int64_t)s->groups->rows <= s->groups->experts);
     return s->to.type != MK_F32 && (f.type == MK_F32 || f.type == s->to.type) && f.stride == size &&
            (uint64_t)f.rank_stride <= UINT32_MAX &&
            ((int64_t)f.data | f.rank_stride | f.expert_stride) % 16 == 0;

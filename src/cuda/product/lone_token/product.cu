@@ -84,7 +84,7 @@ MK_DEVICE float2 multiply_stages(const mk_lone_args &a, const mk_code_copier &co
 /* The term's first weights are loaded early, as the factor may lie anywhere in memory. */
 template <int TYPE, typename D>
 MK_DEVICE float2 complete_sums(const mk_lone_args &a, int expert, int slot, int col, float2 sums,
-                               const mk_term_bits &term_bits) {
+                               const uint32_t (&term_bits)[8]) {
     if (D::SUM_FACTOR != 1)
         sums = {sums.x * (D::SUM_FACTOR * mk_global_scale(&a.sides[0].weights, expert)),
                 sums.y * (D::SUM_FACTOR * mk_global_scale(&a.sides[1].weights, expert))};
@@ -124,7 +124,7 @@ static __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     const int expert = expert_of(s, token, slot);
     if (s.lone_rows && block == 0 && threadIdx.x == 0)
         s.lone_rows[slot] = mk_lone_row(expert, slot);
-    mk_term_bits term_bits = {};
+    uint32_t term_bits[8] = {};
     if (expert >= 0) {
         codes.turn_to(a, expert);
         codes.start(a, ring, 0);
@@ -140,7 +140,7 @@ static __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
             mk_prefetch(mk_row(&a.p.bias, expert) +
                         mk_output_of(a, j, col) * mk_size(a.p.bias.type));
         if (MK_UNLIKELY(a.p.term.rows.data))
-            term_bits = mk_load_term_bits(a.p.term.factor, expert, mk_outputs_of(a, col), 0);
+            mk_load_term_bits(a.p.term.factor, expert, mk_outputs_of(a, col), 0, term_bits);
     }
     if (is_early) wait();
     if (is_early && expert >= 0) mk_copy_token(a, token_at, row);

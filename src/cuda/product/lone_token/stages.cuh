@@ -23,12 +23,6 @@ struct mk_lone_args : mk_warp_lines {
     bool runs_beside;
 };
 
-/* Keeps the work on an address here, before the wait. */
-MK_DEVICE const char *mk_settle(const void *address) {
-    asm volatile("" : "+l"(address));
-    return (const char *)address;
-}
-
 MK_DEVICE void mk_copy_token(const mk_lone_args &a, uint32_t target, const char *token) {
     const int own = a.p.combine ? threadIdx.x % 32 : threadIdx.x,
               threads = a.p.combine ? 32 : blockDim.x;
