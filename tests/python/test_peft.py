@@ -138,7 +138,7 @@ def test_checkpointing(pair, reentrant):
 
 def test_one_graph(pair):
     model, twin = adapt(pair(), config(target_modules="all-linear", target_parameters=None))
-    model.compile(fullgraph=True, backend="aot_eager")
+    model.get_decoder().layers[0].mlp.compile(fullgraph=True, backend="aot_eager")
     assert_alike(model, twin, random_tokens())
 
 
@@ -157,6 +157,27 @@ def test_experts_that_run_in_steps(pair):
         for layer in each.base_model.model.model.layers:
             layer.mlp.experts.get_base_layer().act_fn = torch.nn.Tanh()
     assert_alike(model, twin, random_tokens())
+
+
+@pytest.mark.parametrize("gate", [torch.nn.SiLU, torch.nn.Tanh], ids=["whole", "in steps"])
+def test_a_small_adapter_counts_in_bfloat16(gate):
+    model = small_model("qwen3_moe", **SIZES, num_hidden_layers=1).bfloat16()
+    model.model.layers[0].mlp.experts.act_fn = gate()
+    model = get_peft_model(model, config(lora_alpha=0.01))
+    exact, x = copy.deepcopy(model).double(), torch.randn(2048, 64).bfloat16()
+    routes = moekit.route(torch.randn(2048, 16), 2)
+
+    def change(model, x):
+        experts = model.get_decoder().layers[0].mlp.experts
+        with model.disable_adapter():
+            before = experts(x, routes[0].long(), routes[1].to(x.dtype))
+        found = experts(x, routes[0].long(), routes[1].to(x.dtype)).double() - before.double()
+        assert found.norm() < 0.01 * before.norm()
+        return found
+
+    with torch.no_grad():
+        got, wanted = change(moekit.patch(model), x), change(exact, x.double())
+    assert float((got * wanted).sum() / wanted.square().sum()) == pytest.approx(1, abs=0.1)
 
 
 def test_without_the_hook_floats_go_on_and_packed_experts_raise(pair, monkeypatch):

@@ -115,13 +115,15 @@ def _project_by_torch(experts: Any, form: Form, name: str, rows: Tensor, plan: P
     return result.add_(bias[plan.row_experts()])
 
 
-def _low_rank_term(form: Form, rows: Tensor, plan: Plan, lora: Lora) -> Any:
-    a, b, scale = lora
-    for factor in a * scale, b:
-        rows = grouped_mm(
-            rows, factor.to(rows.dtype), plan.offsets, batch_invariant=form.batch_invariant
-        )
-    return rows
+def _project_with_adapter(
+    experts: Any, form: Form, name: str, rows: Tensor, plan: Plan, lora: Lora
+) -> Any:
+    """In float32, as a small term would vanish beside a product that has been rounded."""
+    (a, b, scale), dtype, wide = lora, for_product(rows, getattr(experts, name)).dtype, rows.float()
+    product = partial(grouped_mm, offsets=plan.offsets, batch_invariant=form.batch_invariant)
+    with torch.autocast(rows.device.type, enabled=False):
+        term = product(product(wide, a) * scale, b)
+        return (_project(experts, form, name, wide, plan) + term).to(dtype)
 
 
 def _in_steps(
@@ -132,10 +134,9 @@ def _in_steps(
     lora: dict[str, Lora],
 ) -> Any:
     def project(name: str, option: str, rows: Tensor) -> Any:
-        result = (_project if own_products else _project_by_torch)(experts, form, name, rows, plan)
-        if option not in lora:
-            return result
-        return result + _low_rank_term(form, rows.to(result.dtype), plan, lora[option])
+        if option in lora:
+            return _project_with_adapter(experts, form, name, rows, plan, lora[option])
+        return (_project if own_products else _project_by_torch)(experts, form, name, rows, plan)
 
     x, ids, weights = slots
     plan = make_plan(ids, experts.num_experts)
