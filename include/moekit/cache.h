@@ -11,7 +11,8 @@
  * gives the bits of resident experts. Otherwise the bits follow from the cache's arguments and the
  * calls since it was made or cleared, and never from timing. Cached matrices have no gradients.
  *
- * Calls may come from any threads and streams, and take turns on the device. If one waits longer
+ * Calls may come from any threads and streams, and run in the order in which they, or their graphs,
+ * were launched. Launch no such graph while another thread is in a call. If a call waits longer
  * than the timeout, the tokens that it concerns are NaN, and the cache's next call on the host
  * fails with MOEKIT_ERROR_TIMEOUT. The one after that may succeed. */
 #ifndef MOEKIT_CACHE_H

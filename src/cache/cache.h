@@ -2,7 +2,8 @@
  *
  * The pool is rows of slots, each with one expert of every layer, so a layer's slots are a stack
  * that the kernels read like any other. A batch with more experts than its layer has slots goes in
- * waves through the stage, which borrows the pool's end. Decoding thus has the whole pool.
+ * waves through the stage, which borrows the pool's end. Decoding thus has all of the pool but
+ * the landing, which is its very end.
  *
  *     | layer 0 | layer 1 | ... |    slot 0
  *     | layer 0 | layer 1 | ... |    slot 1
@@ -60,12 +61,15 @@ struct moekit_cache {
 
     mk_control *control; /* at the start of the tables */
     int64_t table_bytes; /* with the control, without the biases */
-    char *slot_biases, *stage;
+    char *slot_biases, *stage, *landing, *landed_rows;
     int64_t buffer_bytes;
+    int32_t landing_room; /* experts */
+    float link_rate;      /* bytes a nanosecond */
 
     int32_t threads;
     mk_workers *workers; /* null without threads */
-    mk_mailbox *mailbox; /* at the start of the pinned memory; a job's arrays follow */
+    mk_mailbox *mailbox; /* at the start of the pinned memory */
+    char *job_arrays;    /* the rest of that */
     int64_t job_bytes;   /* of those, and as many for the workers' own */
     char *job_memory;    /* the latter, and then their scratch */
 
@@ -83,6 +87,9 @@ mk_host_layer mk_describe_layer(mk_call *call, const moekit_tensor *gate_up,
                                 int64_t experts);
 /* From expert to expert, in a stack of their own. */
 int64_t mk_dense_stride(const mk_host_layer *layer, int part);
+/* Such stacks, of these parts, from `start` on. */
+mk_shelf mk_dense_shelf(const mk_host_layer *layer, int first_part, int end_part, int64_t experts,
+                        char *start);
 /* The same weights on another shelf. */
 mk_weights mk_reshelved(mk_weights w, int matrix, const mk_host_layer *from, const mk_shelf *to,
                         int32_t experts);

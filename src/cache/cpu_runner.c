@@ -81,6 +81,7 @@ static char *pin(mk_call *call, char *memory, size_t bytes) {
 }
 
 static void unpin(mk_call *call, char *memory, size_t bytes) { pin(call, memory, bytes); }
+static float link_rate(const mk_call *call) { return (void)call, MK_FASTEST_LINK; }
 static void settle(mk_call *call) { (void)call; }
 
 static void copy(mk_call *call, void *target, const void *source, size_t bytes) {
@@ -119,5 +120,6 @@ static void fill(mk_call *call, mk_holdings *h, const mk_wave *wave, int buffer,
 
 static void vacate(mk_call *call, mk_holdings *h, int buffer) { (void)call, (void)h, (void)buffer; }
 
-const mk_cache_runner mk_cpu_cache_runner = {
-    open_holdings, close_holdings, pin, unpin, settle, copy, begin, end, run, upload, fill, vacate};
+const mk_cache_runner mk_cpu_cache_runner = {open_holdings, close_holdings, pin,   unpin, link_rate,
+                                             settle,        copy,           begin, end,   run,
+                                             upload,        fill,           vacate};

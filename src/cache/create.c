@@ -58,7 +58,8 @@ static int64_t padded_bytes(const mk_cached_layer *layer, int first_part, int en
 
 /* Sums and maxima over the layers. */
 typedef struct {
-    int64_t all, row, padded_row, largest_layer, largest_expert, largest_matrix, most_experts;
+    int64_t all, row, padded_row, largest_layer, largest_expert, largest_matrix, largest_down,
+        most_experts;
 } extent;
 
 static extent measure(const moekit_cache *cache) {
@@ -72,6 +73,7 @@ static extent measure(const moekit_cache *cache) {
         e.largest_layer = mk_max(e.largest_layer, l->expert_bytes * l->given.experts);
         e.largest_expert = mk_max(e.largest_expert, first + second);
         e.largest_matrix = mk_max(e.largest_matrix, mk_max(first, second));
+        e.largest_down = mk_max(e.largest_down, second);
         e.most_experts = mk_max(e.most_experts, l->given.experts);
     }
     return e;
@@ -92,6 +94,13 @@ static int64_t lay_out_stacks(moekit_cache *cache) {
     return end;
 }
 
+/* For one token's misses it is worth a 32nd of the pool, and for a small batch's a 64th. */
+static int64_t room_to_land(const extent *e, int64_t memory) {
+    enum { ONE_TOKEN = 8 };
+    const int64_t downs = memory / e->largest_down;
+    return mk_max(mk_min(downs / 32, ONE_TOKEN), mk_min(downs / 64, MK_MOST_LANDED));
+}
+
 /* A tenth of the pool, up to a layer, gives waves that hide their launches, and a wave ahead that
  * outlasts a layer of attention. */
 static int64_t lay_out_slots(moekit_cache *cache, const extent *e, int64_t memory) {
@@ -99,7 +108,11 @@ static int64_t lay_out_slots(moekit_cache *cache, const extent *e, int64_t memor
     const int64_t few = mk_min(FEW_EXPERTS * e->largest_expert, memory / 2),
                   stage = mk_min(mk_max(memory / STAGE_SHARE, few), e->largest_layer);
     cache->buffer_bytes = mk_max(aligned(stage / MK_STAGE_BUFFERS), e->largest_matrix);
-    int64_t offset = 0, left = memory % e->row, end = MK_STAGE_BUFFERS * cache->buffer_bytes;
+    cache->landing_room = cache->threads ? (int32_t)room_to_land(e, memory) : 0;
+    const int64_t landing = cache->landing_room * e->largest_down;
+    memory -= landing;
+    int64_t offset = 0, left = memory % e->row,
+            end = MK_STAGE_BUFFERS * cache->buffer_bytes - landing;
     for (mk_cached_layer *l = cache->layers; l < cache->layers + cache->layer_count; l++) {
         left -= l->expert_bytes;
         l->tables.capacity = (int32_t)mk_min(memory / e->row + (left >= 0), l->given.experts);
@@ -110,6 +123,8 @@ static int64_t lay_out_slots(moekit_cache *cache, const extent *e, int64_t memor
         }
         end = mk_max(end, offset + (l->tables.capacity - 1) * e->padded_row);
     }
+    cache->landing = past(cache->holdings.pool, end);
+    end += landing;
     const int64_t start = end - MK_STAGE_BUFFERS * cache->buffer_bytes;
     cache->stage = past(cache->holdings.pool, start);
     offset = 0;
@@ -132,8 +147,11 @@ static int64_t lay_out_tables(moekit_cache *cache) {
         most_slots = mk_max(most_slots, l->tables.capacity);
     }
     cache->table_bytes = arena.used;
-    cache->slot_biases =
-        mk_take_matrix(&arena, most_slots + 1, cache->longest_row + MK_PART_ALIGNMENT, MK_F32).data;
+    cache->slot_biases = mk_take_matrix(&arena, most_slots + cache->landing_room + 1,
+                                        cache->longest_row + MK_PART_ALIGNMENT, MK_F32)
+                             .data;
+    const int64_t landed_rows = cache->landing_room ? MK_MOST_SPLIT_SLOTS : 0;
+    cache->landed_rows = mk_take_matrix(&arena, landed_rows, cache->longest_row + 4, MK_F32).data;
     return arena.used;
 }
 
@@ -239,7 +257,9 @@ static void build(mk_call *call, moekit_cache *cache, int64_t memory) {
                         (size_t)(aligned(sizeof(mk_mailbox)) + cache->job_bytes));
     if (call->status) return;
     lay_out_tables(cache);
+    cache->link_rate = cache->runner->link_rate(call);
     cache->mailbox = memset(cache->holdings.pinned, 0, sizeof(mk_mailbox));
+    cache->job_arrays = cache->holdings.pinned + aligned(sizeof(mk_mailbox));
     if (cache->holds_all) {
         lay_out_stacks(cache);
     } else {

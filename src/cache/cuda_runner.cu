@@ -1,10 +1,9 @@
 /* The cache on a GPU. Only single blocks ever wait, and all counters are in device memory, so that
  * a graph can replay a turn. Kernels copy from pinned memory, as only the device knows what to. */
 #include <cuda/atomic>
-#include <initializer_list>
 
+#include "cache/order.cuh"
 #include "cache/pinning.cuh"
-#include "cache/runner.h"
 
 enum { SQUAD = 128, SMALL_CREW = 256, LARGE_CREW = 1024 };
 
@@ -110,6 +109,13 @@ static __global__ void __launch_bounds__(LARGE_CREW) run_steps(MK_PARAMETER mk_t
         __syncthreads();
         mk_let_next_start();
         mk_decide(&turn, (char *)memory, &tally);
+    } else if constexpr (STEPS == (MK_AWAIT | MK_RECEIVE)) {
+        /* Split misses' rows come beside the products. This needs only the decision, which the
+         * upload waited for before it let anything start. The fence empties L1. */
+        mk_let_next_start();
+        __threadfence();
+        mk_hand_off(&turn, STEPS);
+        return mk_wait_for_inputs();
     } else {
         mk_start_by_grid_size();
     }
@@ -155,6 +161,8 @@ static void run(mk_call *call, mk_holdings *, const mk_turn *t, unsigned steps) 
         launch<MK_DECIDE | MK_SEND | MK_POST>(call, t, deciders);
     } else if (steps == (MK_AWAIT | MK_RECEIVE | MK_RELEASE) && is_small) {
         launch<MK_AWAIT | MK_RECEIVE | MK_RELEASE>(call, t, {1, LARGE_CREW});
+    } else if (steps == (MK_AWAIT | MK_RECEIVE)) {
+        launch<MK_AWAIT | MK_RECEIVE>(call, t, {1, LARGE_CREW / 2});
     } else {
         if (steps & MK_DECIDE) launch<MK_DECIDE>(call, t, deciders);
         if (steps & MK_SEND) launch<MK_SEND>(call, t, copiers);
@@ -169,60 +177,24 @@ static void upload(mk_call *call, const mk_upload *u) {
     mk_launch(call, upload_experts, {LINK_BLOCKS, MOVERS}, *u);
 }
 
-/* A side stream stays in a graph's capture until that ends, so eager calls have another. Neither
- * side may wait for the other's events, so a turn waits only for those that it has recorded. */
-struct ordering {
-    cudaStream_t sides[2], last_stream;
-    cudaEvent_t last_turn, mark, vacated[MK_STAGE_BUFFERS];
-    bool is_capturing, was_vacated[MK_STAGE_BUFFERS];
-};
-
-/* Eager turns on different streams come in the host's order, which is the side stream's. */
-static bool begin(mk_call *call, mk_holdings *h) {
-    ordering *o = (ordering *)h->own;
-    const cudaStream_t stream = (cudaStream_t)call->context.stream;
-    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    MK_CUDA(call, "inspecting the stream", cudaStreamIsCapturing(stream, &capture));
-    o->is_capturing = capture != cudaStreamCaptureStatusNone;
-    for (bool &each : o->was_vacated) each = false;
-    if (!o->is_capturing && (stream != o->last_stream || stream == cudaStreamPerThread))
-        MK_CUDA(call, "ordering streams", cudaStreamWaitEvent(stream, o->last_turn));
-    return !o->is_capturing;
-}
-
-static void end(mk_call *call, mk_holdings *h) {
-    ordering *o = (ordering *)h->own;
-    if (o->is_capturing) return;
-    o->last_stream = (cudaStream_t)call->context.stream;
-    MK_CUDA(call, "ordering streams", cudaEventRecord(o->last_turn, o->last_stream));
-}
-
-static void follow(mk_call *call, cudaStream_t later, cudaStream_t earlier, cudaEvent_t event) {
-    MK_CUDA(call, "ordering streams", cudaEventRecord(event, earlier));
-    MK_CUDA(call, "ordering streams", cudaStreamWaitEvent(later, event));
+/* A product that started first would hold every multiprocessor, and keep the next wave waiting. */
+static __global__ void give_way(int nanoseconds) {
+    mk_wait_for_inputs();
+    for (int64_t since = 0; !mk_is_late(&since, nanoseconds);) {
+    }
 }
 
 static void fill(mk_call *call, mk_holdings *h, const mk_wave *wave, int buffer, bool catches_up) {
-    ordering *o = (ordering *)h->own;
-    const cudaStream_t stream = (cudaStream_t)call->context.stream,
-                       side = o->sides[o->is_capturing];
-    if (catches_up) {
-        follow(call, side, stream, o->mark);
-    } else if (o->was_vacated[buffer]) {
-        MK_CUDA(call, "ordering streams", cudaStreamWaitEvent(side, o->vacated[buffer]));
-    }
-    call->context.stream = side;
+    enum { LONG_PRODUCT_ROWS = 16, HEAD_START_NS = 10000 };
+    void *stream = call->context.stream;
+    call->context.stream = mk_branch_off(call, h, buffer, catches_up);
     mk_launch(call, fill_stage, {LINK_BLOCKS + (wave->ahead ? 0 : HIT_BLOCKS), MOVERS}, *wave);
     if (wave->ahead) mk_launch(call, note_arrival, {1, 1}, wave->control, wave->ahead);
     call->context.stream = stream;
-    if (!wave->ahead) follow(call, stream, side, o->mark);
-}
-
-static void vacate(mk_call *call, mk_holdings *h, int buffer) {
-    ordering *o = (ordering *)h->own;
-    o->was_vacated[buffer] = true;
-    MK_CUDA(call, "ordering streams",
-            cudaEventRecord(o->vacated[buffer], (cudaStream_t)call->context.stream));
+    if (wave->ahead) return;
+    mk_join_branch(call, h);
+    if (wave->groups.rows > LONG_PRODUCT_ROWS * wave->groups.experts)
+        mk_launch(call, give_way, {1, 1}, (int)HEAD_START_NS);
 }
 
 static char *allocate(mk_call *call, size_t bytes) {
@@ -239,40 +211,24 @@ static char *allocate(mk_call *call, size_t bytes) {
 
 static void open_holdings(mk_call *call, mk_holdings *h, size_t pool, size_t tables,
                           size_t pinned) {
-    ordering *o = (ordering *)(h->own = calloc(1, sizeof(ordering)));
-    if (!o) return mk_fail(call, MOEKIT_ERROR_ENGINE, "out of host memory");
     const int previous = mk_enter_device(call);
     h->pool = allocate(call, pool);
     h->tables = allocate(call, tables);
     if (!call->status && cudaHostAlloc(&h->pinned, pinned, cudaHostAllocMapped))
         mk_refuse_pinning(call, pinned);
-    int least = 0, greatest = 0;
-    cudaDeviceGetStreamPriorityRange(&least, &greatest);
-    for (cudaStream_t &side : o->sides)
-        MK_CUDA(call, "making a stream",
-                cudaStreamCreateWithPriority(&side, cudaStreamNonBlocking, greatest));
-    for (cudaEvent_t *event : {&o->last_turn, &o->mark, &o->vacated[0], &o->vacated[1]})
-        MK_CUDA(call, "making an event", cudaEventCreateWithFlags(event, cudaEventDisableTiming));
+    mk_open_order(call, h);
     mk_leave_device(call, previous);
 }
 
 /* The driver may be gone already, as the process ends. */
 static void close_holdings(mk_call *call, mk_holdings *h) {
-    ordering *o = (ordering *)h->own;
-    if (!o) return;
     const int previous = mk_enter_device(call);
-    for (cudaStream_t side : o->sides) {
-        if (side) cudaStreamDestroy(side);
-    }
-    for (cudaEvent_t event : {o->last_turn, o->mark, o->vacated[0], o->vacated[1]}) {
-        if (event) cudaEventDestroy(event);
-    }
+    mk_close_order(h);
     cudaFree(h->pool);
     cudaFree(h->tables);
     cudaFreeHost(h->pinned);
     cudaGetLastError();
     mk_leave_device(call, previous);
-    free(o);
 }
 
 static void settle(mk_call *call) {
@@ -287,5 +243,6 @@ static void copy(mk_call *call, void *target, const void *source, size_t bytes) 
 }
 
 const mk_cache_runner mk_cuda_cache_runner = {
-    open_holdings, close_holdings, mk_cuda_pin, mk_cuda_unpin, settle, copy, begin, end,
-    run,           upload,         fill,        vacate};
+    open_holdings, close_holdings, mk_cuda_pin,       mk_cuda_unpin,   mk_cuda_link_rate,
+    settle,        copy,           mk_begin_in_order, mk_end_in_order, run,
+    upload,        fill,           mk_vacate};

@@ -5,7 +5,7 @@
  *     post      the job, which a worker is polling for
  *     ...       uploads and products, while the workers run
  *     await     the job's end, up to the deadline
- *     receive   its rows, among the device's own
+ *     receive   its rows, among the device's own; those of split misses have a product to go
  *     release   the lock; the combine that follows reads only the workspace
  *
  * A crew is a CPU thread, or one block of the GPU. A squad is a few threads that copy one row. The
@@ -22,8 +22,8 @@ MK_STEP bool mk_fault(const mk_turn *t, mk_cache_fault fault) {
     return false;
 }
 
-/* Graphs may be replayed on any streams, unseen by the host. A holder may itself wait for a whole
- * timeout. */
+/* Turns come in the host's order, but one thread may replay a graph while another is in a call. A
+ * holder may itself wait for a whole timeout. */
 MK_STEP bool mk_take_turn(const mk_turn *t) {
     mk_control *control = t->control;
     int64_t since = 0;
@@ -94,7 +94,7 @@ MK_STEP void mk_send(const mk_turn *t) {
     MK_EACH_ROW(i, t->biases[0].data || t->biases[1].data ? 2 * control->host_count : 0) {
         const mk_matrix *bias = &t->biases[i % 2];
         const int32_t e = control->order[control->miss_count - 1 - i / 2];
-        if (bias->data)
+        if (t->job.biases[i % 2].data)
             mk_copy_row(mk_row(&t->job.biases[i % 2], e), mk_row(bias, e), mk_row_bytes(bias));
     }
     MK_EACH_ITEM(i, sizeof t->job / sizeof(int64_t))
@@ -124,24 +124,35 @@ MK_STEP void mk_await(const mk_turn *t) {
 }
 
 /* A plan leaves the last rows unused, as many as there are slots without an expert. */
-MK_STEP void mk_receive(const mk_turn *t) {
-    if (t->control->is_behind) {
-        MK_EACH_ITEM(slot, mk_slots_of(t)) {
-            if (mk_ints(&t->local_ids, 0)[slot] == MK_NO_EXPERT && mk_expert_of_turn(t, slot) >= 0)
-                mk_ints(&t->rows, 0)[slot] = MOEKIT_LOST_ROW;
-        }
-        return;
+MK_STEP int32_t mk_row_of_result(const mk_turn *t, int64_t result, int32_t slot) {
+    if (t->has_lone_rows) return slot;
+    return (int32_t)(mk_slots_of(t) - t->control->host_rows + result);
+}
+
+/* Tells the combine of the workers' rows, or that they are lost. */
+MK_STEP void mk_place(const mk_turn *t, const int32_t *slots) {
+    const bool are_lost = t->control->is_behind;
+    int32_t *rows = mk_ints(&t->rows, 0);
+    MK_EACH_ITEM(i, are_lost ? 0 : t->control->host_rows) {
+        const int32_t slot = slots[i];
+        rows[slot] = mk_row_of_result(t, i, slot);
     }
-    const int32_t count = t->control->host_rows, last = (int32_t)t->results.rows - 1;
+    MK_EACH_ITEM(slot, are_lost ? mk_slots_of(t) : 0) {
+        if (mk_ints(&t->local_ids, 0)[slot] == MK_NO_EXPERT && mk_expert_of_turn(t, slot) >= 0)
+            rows[slot] = MOEKIT_LOST_ROW;
+    }
+}
+
+/* Of split misses it writes only to the cache's own memory, and leaves placing to the release. */
+MK_STEP void mk_receive(const mk_turn *t) {
+    const int32_t count = t->control->is_behind ? 0 : t->control->host_rows;
     MK_EACH_ROW(i, count) {
-        const int32_t row = t->has_lone_rows ? t->job.slots[i] : last - (int32_t)i;
-        mk_copy_row(mk_row(&t->results, row), mk_row(&t->job.results, i),
+        const int32_t slot = t->job.slots[i];
+        if (t->landing) t->control->landed.slots[i] = slot; /* the same from a whole squad */
+        mk_copy_row(mk_row(&t->results, mk_row_of_result(t, i, slot)), mk_row(&t->job.results, i),
                     mk_row_bytes(&t->results));
     }
-    MK_EACH_ITEM(i, count) {
-        const int32_t slot = t->job.slots[i];
-        mk_ints(&t->rows, 0)[slot] = t->has_lone_rows ? slot : last - (int32_t)i;
-    }
+    if (!t->landing) mk_place(t, t->job.slots);
 }
 
 /* For a pool that holds every expert, and needs no turns. */
@@ -161,6 +172,7 @@ MK_STEP void mk_hand_off(const mk_turn *t, unsigned steps) {
         if (steps & MK_RECEIVE) mk_receive(t);
     }
     if (!(steps & MK_RELEASE)) return;
+    if (t->landing && t->control->host_rows) mk_place(t, t->control->landed.slots);
     mk_crew_barrier();
     if (mk_is_leader()) mk_unlock(&t->control->lock);
 }

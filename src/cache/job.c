@@ -1,4 +1,4 @@
-/* The workers' part of a layer: both products, without the combine. */
+/* The workers' part of a layer: one product or both, without the combine. */
 #include "cache/workers.h"
 #include "cpu/cpu.h"
 #include "ops/ffn.h"
@@ -10,7 +10,7 @@ void mk_run_job(const mk_job *job, char *scratch, moekit_parallel_for parallel_f
     call.context.pool = pool;
     call.device = (moekit_device){MOEKIT_CPU, 0};
     const mk_kernels *kernels = mk_cpu_backend(&call);
-    const mk_plan_args plan = mk_plan_in_workspace(job->plan, job->ids, job->down.experts);
+    const mk_plan_args plan = mk_plan_in_workspace(job->plan, job->ids, job->gate_up.experts);
     kernels->plan(&call, &plan);
     const int32_t rows = plan.offsets[plan.experts];
     mk_groups groups = {.offsets = mk_plan_offsets(&plan),
@@ -32,6 +32,7 @@ void mk_run_job(const mk_job *job, char *scratch, moekit_parallel_for parallel_f
                               .target = mk_some_rows(job->activated, 0, rows),
                               .quantize_tokens = job->quantize_tokens};
     kernels->product(&call, &first);
+    if (!job->down.data) return;
     kernels->product(&call, &(mk_product){.groups = &groups,
                                           .source = mk_dense(first.target),
                                           .weights = job->down,

@@ -78,6 +78,17 @@ int64_t mk_dense_stride(const mk_host_layer *layer, int part) {
     return layer->shelf.strides[part] == bytes ? bytes : mk_round_up(bytes, 16);
 }
 
+mk_shelf mk_dense_shelf(const mk_host_layer *layer, int first_part, int end_part, int64_t experts,
+                        char *start) {
+    mk_shelf shelf = {0};
+    for (int part = first_part; part < end_part; part++) {
+        shelf.data[part] = start;
+        shelf.strides[part] = mk_dense_stride(layer, part);
+        start += mk_round_up(experts * shelf.strides[part], MK_PART_ALIGNMENT);
+    }
+    return shelf;
+}
+
 static char *moved(const void *address, int part, const mk_host_layer *from, const mk_shelf *to) {
     return address ? to->data[part] + ((const char *)address - from->shelf.data[part]) : NULL;
 }

@@ -26,6 +26,16 @@ MK_STEP void mk_upload_experts(mk_team team, const mk_upload *u) {
         const mk_spot to = {&u->homes.slots, u->tables.slots[e] - 1}, from = {&u->homes.host, e};
         mk_move(team, &u->homes, 0, MK_PARTS, to, from);
     }
+    const int32_t landed = u->splits ? u->control->host_count : 0;
+    for (int32_t i = 0; i < landed; i++) {
+        const mk_spot to = {&u->landing, i}, from = {&u->homes.host, u->control->landed.experts[i]};
+        mk_move(team, &u->homes, MK_FIRST_OF_DOWN, MK_PARTS, to, from);
+    }
+    MK_EACH_ROW(i, u->landed_bias.data ? landed : 0) {
+        mk_copy_row(mk_row(&u->landed_bias, i),
+                    mk_row(&u->biases[1], u->control->landed.experts[i]),
+                    mk_row_bytes(&u->landed_bias));
+    }
     const bool has_biases = u->slot_biases[0].data || u->slot_biases[1].data;
     MK_EACH_ROW(i, has_biases ? 2 * u->ids.rows * u->ids.cols : 0) {
         const mk_matrix *bias = &u->biases[i % 2];

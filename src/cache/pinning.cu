@@ -1,7 +1,10 @@
 #include "cache/pinning.cuh"
 
+#include <ctype.h>
 #include <pthread.h>
 #include <stdio.h>
+
+#include "cache/runner.h"
 
 /* Several caches may have the same matrices, which CUDA lets us register only once. */
 struct pinned_range {
@@ -92,4 +95,27 @@ void mk_cuda_unpin(mk_call *call, char *memory, size_t bytes) {
         free(range);
     }
     pthread_mutex_unlock(&ranges_lock);
+}
+
+static float read_number(const char *bus_id, const char *name) {
+    char path[96];
+    float number = 0;
+    snprintf(path, sizeof path, "/sys/bus/pci/devices/%s/%s", bus_id, name);
+    FILE *file = fopen(path, "re");
+    if (file && fscanf(file, "%f", &number) != 1) number = 0;
+    if (file) fclose(file);
+    return number;
+}
+
+/* The slower of the card and its slot. The present speed would not do, as an idle link slows down.
+ * A virtual machine may show no slot, or one that is slower than any real one. */
+float mk_cuda_link_rate(const mk_call *call) {
+    constexpr float FASTEST = 32 * 16, SLOWEST = 8 * 4; /* GT/s of all lanes */
+    char id[32] = "";
+    if (cudaDeviceGetPCIBusId(id, sizeof id, call->device.index)) cudaGetLastError();
+    for (char &each : id) each = (char)tolower(each);
+    const float card = read_number(id, "max_link_speed") * read_number(id, "max_link_width"),
+                slot = read_number(id, "../max_link_speed") * read_number(id, "../max_link_width");
+    return MK_FASTEST_LINK / FASTEST *
+           fminf(card < SLOWEST ? FASTEST : card, slot < SLOWEST ? FASTEST : slot);
 }

@@ -14,5 +14,6 @@
 
 char *mk_cuda_pin(mk_call *call, char *memory, size_t bytes);
 void mk_cuda_unpin(mk_call *call, char *memory, size_t bytes);
+float mk_cuda_link_rate(const mk_call *call);
 /* Fails the call with CUDA's last error. */
 void mk_refuse_pinning(mk_call *call, size_t bytes);

@@ -8,7 +8,8 @@
 #include "cache/turn.h"
 
 /* A miss replaces an expert if it is hotter by as much as one token's choice makes it. On recorded
- * routes that hits as often as LRU does, with a fifth to a tenth of its uploads. */
+ * routes that hits as often as LRU does, with a fifth to a tenth of its uploads. Beside split
+ * misses an upload costs more, and twice the margin was faster on all six records. */
 #define MK_MARGIN 0.0285F
 /* What is left to fetch of an expert whose first matrix came ahead. */
 #define MK_STAGED_SHARE 0.4F
@@ -122,11 +123,12 @@ MK_STEP void mk_admit(const mk_turn *t, const mk_decision *d) {
     mk_tally *tally = d->tally;
     const int32_t count = tally->misses;
     const int64_t most = mk_min(tally->has_workers ? (count + 1) / 2 : count, tally->evictable);
+    const float margin = t->landing ? 2 * MK_MARGIN : MK_MARGIN;
     MK_EACH(i, t->gain > 0 ? count : 0) {
         const int32_t e = d->misses[i];
         int32_t rank = 0;
         for (int32_t j = 0; j < count; j++) rank += mk_is_hotter(d, d->misses[j], e);
-        if (rank >= most || d->heat[e] <= d->worth[d->coldest[rank]] + MK_MARGIN) continue;
+        if (rank >= most || d->heat[e] <= d->worth[d->coldest[rank]] + margin) continue;
         d->places[e] = d->coldest[rank];
         t->control->order[rank] = e;
         mk_add(&tally->admitted, 1);
@@ -167,12 +169,15 @@ MK_STEP void mk_share_out(const mk_turn *t, const mk_decision *d) {
             staged += is_before && mk_is_staged(t, d, other);
             host_rows += is_before ? 0 : d->rows[other];
         }
+        const int32_t left = tally->misses - rank;
         const float fetches = (float)(rank + 1 - staged) + MK_STAGED_SHARE * (float)staged,
-                    by_link = costs->after_fetch + costs->fetch * fetches,
-                    by_workers = costs->hand_off + costs->expert * (float)(tally->misses - rank) +
+                    by_link = costs->after_fetch + costs->fetch * fetches +
+                              costs->land * (float)(left - 1),
+                    by_workers = costs->hand_off + costs->expert * (float)left +
                                  costs->per_row * (float)host_rows;
         const bool has_room = t->in_waves || rank < tally->evictable,
-                   fits_job = tally->has_workers && host_rows <= t->job.results.rows;
+                   fits_job = tally->has_workers && host_rows <= t->job.results.rows &&
+                              (!t->landing || left <= t->landing);
         t->control->order[rank] = e;
         if (fits_job && (!has_room || by_workers < by_link)) {
             d->places[e] = MK_WITH_WORKERS;
@@ -193,6 +198,33 @@ MK_STEP void mk_share_out(const mk_turn *t, const mk_decision *d) {
     mk_crew_barrier();
 }
 
+/* The workers' rows will be the last. An expert's place at the landing goes where the slots'
+ * owners were. */
+MK_STEP void mk_land(const mk_turn *t, const mk_decision *d) {
+    const mk_tally *tally = d->tally;
+    mk_landed *landed = &t->control->landed;
+    const int32_t slots = (int32_t)mk_slots_of(t);
+    MK_EACH(i, t->landing + 1) {
+        if (i >= tally->host_count) landed->offsets[i] = slots;
+    }
+    if (!tally->host_count) return;
+    MK_EACH(i, tally->misses) {
+        const int32_t e = d->misses[i];
+        if (e < 0 || d->places[e] != MK_WITH_WORKERS) continue;
+        int32_t place = 0, row = slots - tally->host_rows;
+        for (int32_t j = 0; j < tally->misses; j++) {
+            const int32_t other = d->misses[j];
+            if (other < 0 || other >= e || d->places[other] != MK_WITH_WORKERS) continue;
+            place++;
+            row += d->rows[other];
+        }
+        d->owners[e] = (int16_t)place;
+        landed->experts[place] = e;
+        landed->offsets[place] = row;
+    }
+    mk_crew_barrier();
+}
+
 /* Fills the tally, the order of the misses, the layer's tables and the ids of both sides. */
 MK_STEP void mk_choose(const mk_turn *t, const mk_decision *d) {
     mk_survey(t, d);
@@ -201,6 +233,7 @@ MK_STEP void mk_choose(const mk_turn *t, const mk_decision *d) {
         mk_admit(t, d);
         mk_share_out(t, d);
     }
+    if (t->landing) mk_land(t, d);
     MK_EACH(e, t->tables.experts) t->tables.slots[e] = d->places[e] < 0 ? 0 : d->places[e] + 1;
     MK_EACH(slot, mk_slots_of(t)) {
         const int32_t e = mk_expert_of_turn(t, slot), place = e < 0 ? 0 : d->places[e];
@@ -208,6 +241,8 @@ MK_STEP void mk_choose(const mk_turn *t, const mk_decision *d) {
         if (place < MK_IN_HOST_MEMORY)
             local = place == MK_WITH_WORKERS ? MK_NO_EXPERT : MK_INVALID_EXPERT;
         mk_ints(&t->local_ids, 0)[slot] = local;
+        if (t->landing)
+            t->control->landed.ids[slot] = place == MK_WITH_WORKERS ? d->owners[e] : MK_NO_EXPERT;
         if (d->tally->host_rows)
             mk_ints(&t->job.ids, 0)[slot] = place == MK_WITH_WORKERS ? e : MK_NO_EXPERT;
     }

@@ -6,6 +6,8 @@
 #include "cache/turn.h"
 
 enum { MK_STAGE_BUFFERS = 2 };
+/* Bytes a nanosecond that 16 lanes of PCIe 5 carried. */
+enum { MK_FASTEST_LINK = 45 };
 
 /* A cache's memory, and what orders the work on it. */
 typedef struct {
@@ -21,6 +23,8 @@ typedef struct {
     /* Returns where the device finds the memory. Each pin that succeeded needs its unpin. */
     char *(*pin)(mk_call *, char *memory, size_t bytes);
     void (*unpin)(mk_call *, char *memory, size_t bytes);
+    /* Bytes a nanosecond, by the kind of link. */
+    float (*link_rate)(const mk_call *);
     /* These wait for all work on the device. A copy goes either way, and from null gives zeros. */
     void (*settle)(mk_call *);
     void (*copy)(mk_call *, void *target, const void *source, size_t bytes);

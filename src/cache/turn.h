@@ -30,6 +30,18 @@ typedef struct {
     int32_t safe; /* the slots from here on lie under the stage */
 } mk_tables;
 
+/* A few misses are split: the workers run their first product, while their second matrices, which
+ * are a third of the bytes, cross the link to the landing. That keeps both sides busy with even one
+ * miss, and evicts nothing. */
+enum { MK_MOST_LANDED = 64, MK_MOST_SPLIT_SLOTS = MK_MOST_LANDED * 4 / 3 };
+
+/* The product over the landing, whose experts are in their own order. */
+typedef struct {
+    int32_t experts[MK_MOST_LANDED];
+    int32_t ids[MK_MOST_SPLIT_SLOTS], offsets[MK_MOST_LANDED + 1]; /* without a plan, and with */
+    int32_t slots[MK_MOST_SPLIT_SLOTS];                            /* of the job's rows */
+} mk_landed;
+
 /* On the device, and all zeros at first. Only the holder of the lock writes to it, but for
  * `streamed`. */
 typedef struct {
@@ -43,12 +55,14 @@ typedef struct {
     /* Of this turn. `order` has the misses: first the uploads, and last those of the workers. */
     int32_t miss_count, upload_count, host_count, host_rows;
     uint32_t finds_staged;
+    mk_landed landed;
     int32_t order[MOEKIT_MAX_EXPERTS];
     /* The slots that a wave ahead goes by. One is written while the other may still be read. */
     int32_t ahead[2][MOEKIT_MAX_EXPERTS];
 } mk_control;
 
-/* The misses that the workers compute. The results' rows are those of a plan of the ids. */
+/* The misses that the workers compute. The results' rows are those of a plan of the ids. Without
+ * `down`, they are the activation's. */
 typedef struct {
     mk_weights gate_up, up, down;
     mk_activation recipe;
@@ -75,7 +89,8 @@ typedef struct {
 
 /* Nanoseconds, by a fixed model: measuring would make the bits depend on timing. */
 typedef struct {
-    float fetch, after_fetch;        /* an expert over the link; the products that then follow */
+    float fetch, land;               /* over the link: an expert, and the part of a split one */
+    float after_fetch;               /* the products that then follow */
     float hand_off, expert, per_row; /* on the workers */
 } mk_costs;
 
@@ -88,6 +103,7 @@ typedef struct {
     /* What the kernels get: slots or, in waves, experts. A miss of the workers has none. */
     mk_matrix local_ids;
     bool in_waves;
+    int32_t landing;  /* its room, if the workers' misses are split */
     float keep, gain; /* heat = keep * heat + gain * rows; the gain is 0 backward */
     mk_costs costs;
     /* The wave that the host believes to have been fetched for this turn, and its experts. */
@@ -98,16 +114,19 @@ typedef struct {
     mk_tables next_tables;
     mk_job job; /* without results if the workers take no part */
     mk_matrix x, weights, biases[2];
-    mk_matrix results, rows; /* the combine's */
+    mk_matrix results, rows; /* for the job's results, and the combine's places */
     bool has_lone_rows;
 } mk_turn;
 
-/* The misses that come to stay, and the biases in the order of the slots. */
+/* The misses that come to stay or to land, and their biases in the order that they then have. */
 typedef struct {
     const mk_control *control;
     mk_tables tables;
     mk_homes homes;
     mk_matrix ids, map, local_ids, biases[2], slot_biases[2];
+    bool splits;
+    mk_shelf landing;
+    mk_matrix landed_bias;
 } mk_upload;
 
 /* One product's matrices of a range of experts, on their way into a buffer of the stage. */

@@ -16,25 +16,47 @@ static void release(mk_visit *v, mk_call *call, unsigned steps) {
     v->holds_turn = call->status != MOEKIT_OK;
 }
 
-static void combine(mk_call *call, const mk_combine_args *args) {
-    mk_visit *v = current;
-    v->turn.results = args->rows;
-    v->turn.rows = args->places.rows;
-    release(v, call, MK_AWAIT | MK_RECEIVE);
-    v->own->combine(call, args);
+static void second_product_of_landed(const mk_visit *v, mk_call *call, const mk_product *p) {
+    mk_landed *landed = &v->turn.control->landed;
+    mk_groups groups = *p->groups;
+    groups.experts = v->turn.landing;
+    if (groups.lone_rows) {
+        groups.lone_ids.data = (char *)landed->ids;
+    } else {
+        groups.offsets = (mk_matrix){(char *)landed->offsets, 1, groups.experts + 1, 0, MK_I32};
+        groups.scratch_state = 0;
+    }
+    v->own->product(call, &(mk_product){.groups = &groups,
+                                        .source = mk_dense(v->turn.results),
+                                        .weights = v->landed_down,
+                                        .bias = v->landed_bias,
+                                        .target = p->target});
+}
+
+/* Follows the second product. */
+static void take_in_rows(mk_visit *v, mk_call *call, const mk_product *p) {
+    mk_turn *t = &v->turn;
+    t->has_lone_rows = p->groups->lone_rows != NULL;
+    t->results = t->landing ? p->source.matrix : p->target;
+    if (t->landing) {
+        t->results.data = v->cache->landed_rows;
+        v->cache->runner->run(call, &v->cache->holdings, t, MK_AWAIT | MK_RECEIVE);
+        second_product_of_landed(v, call, p);
+    }
+    release(v, call, t->landing ? 0 : MK_AWAIT | MK_RECEIVE);
 }
 
 static void product(mk_call *call, const mk_product *p) {
     mk_visit *v = current;
-    if (v->turn.in_waves) {
-        mk_product_in_waves(v, call, p);
-        return;
-    }
     mk_product alone = *p;
     alone.combine = NULL;
-    v->turn.has_lone_rows = p->groups->lone_rows != NULL;
-    v->own->product(call, &alone);
-    if (p->combine) combine(call, p->combine);
+    if (v->turn.in_waves) {
+        mk_product_in_waves(v, call, &alone);
+    } else {
+        v->own->product(call, &alone);
+    }
+    if (v->turn.job.results.data && p->epilogue == MK_STORE) take_in_rows(v, call, p);
+    if (p->combine) v->own->combine(call, p->combine);
 }
 
 static mk_matrix take_like(mk_arena *arena, mk_matrix m, int64_t rows) {
@@ -42,34 +64,37 @@ static mk_matrix take_like(mk_arena *arena, mk_matrix m, int64_t rows) {
 }
 
 /* It has no results unless the batch fits, with room for at least one row. */
-static mk_job lay_out_job(const moekit_cache *cache, const mk_layer *layer, mk_matrix weights) {
-    const int64_t tokens = layer->x.rows, experts = layer->down.experts,
-                  row_bytes = mk_row_bytes(&layer->x),
-                  own_bytes = row_bytes + layer->down.inputs * mk_size(layer->x.type);
-    mk_arena pinned = {(char *)cache->mailbox + mk_round_up(sizeof(mk_mailbox), MK_PART_ALIGNMENT),
-                       0},
-             own = {cache->job_memory, 0};
-    const int64_t plan_bytes = (int64_t)mk_whole_plan_size(tokens, layer->top_k, experts),
-                  fixed = plan_bytes + tokens * row_bytes + 2 * layer->rows * mk_size(MK_I32) +
-                          experts * cache->longest_row * mk_size(MK_F32) + 8L * MK_PART_ALIGNMENT,
-                  rows = mk_min(mk_min((cache->job_bytes - fixed) / row_bytes, layer->rows),
-                                (cache->job_bytes - 2L * MK_PART_ALIGNMENT) / own_bytes);
+static mk_job lay_out_job(const moekit_cache *cache, const mk_layer *layer, mk_matrix weights,
+                          bool splits) {
+    const int64_t tokens = layer->x.rows, experts = layer->down.experts, width = layer->down.inputs,
+                  plan_bytes = (int64_t)mk_whole_plan_size(tokens, layer->top_k, experts),
+                  token_bytes = mk_row_bytes(&layer->x),
+                  activated_bytes = width * mk_size(layer->x.type),
+                  room = cache->job_bytes - 8L * MK_PART_ALIGNMENT,
+                  fixed = plan_bytes + tokens * token_bytes + 2 * layer->rows * mk_size(MK_I32) +
+                          experts * cache->longest_row * mk_size(MK_F32),
+                  rows = mk_min(mk_min((room - fixed) / (splits ? activated_bytes : token_bytes),
+                                       room / (token_bytes + activated_bytes)),
+                                layer->rows);
     if (rows < 1) return (mk_job){0};
+    mk_arena pinned = {cache->job_arrays, 0}, own = {cache->job_memory, 0};
     mk_job job = {.gate_up = layer->gate_up,
                   .up = layer->up,
-                  .down = layer->down,
                   .recipe = layer->recipe,
                   .quantize_tokens = layer->options.quantize_tokens};
     job.ids = mk_take_matrix(&pinned, tokens, layer->top_k, MK_I32);
     job.x = take_like(&pinned, layer->x, tokens);
     job.weights = take_like(&pinned, weights, tokens);
     job.biases[0] = take_like(&pinned, layer->gate_up_bias, experts);
-    job.biases[1] = take_like(&pinned, layer->down_bias, experts);
     job.plan = (int32_t *)mk_take_matrix(&pinned, 1, plan_bytes, MK_U8).data;
     job.slots = mk_plan_in_workspace(job.plan, job.ids, (int32_t)experts).slots;
-    job.results = take_like(&pinned, layer->x, rows);
     job.gathered = take_like(&own, layer->x, rows);
-    job.activated = mk_take_matrix(&own, rows, layer->down.inputs, layer->x.type);
+    job.results = job.activated =
+        mk_take_matrix(splits ? &pinned : &own, rows, width, layer->x.type);
+    if (splits) return job;
+    job.down = layer->down;
+    job.biases[1] = take_like(&pinned, layer->down_bias, experts);
+    job.results = take_like(&pinned, layer->x, rows);
     return job;
 }
 
@@ -96,6 +121,33 @@ static bool fits_slots(const mk_turn *t, int64_t slots) {
            (8 * (experts - capacity) <= experts && slots <= 16 * experts);
 }
 
+/* The landing should hold the misses of uniform routes. Any more must find slots. */
+static int32_t room_to_split(const moekit_cache *cache, const mk_layer *layer) {
+    const mk_tables *tables = &layer->cached->tables;
+    const int64_t room = mk_min(cache->landing_room, tables->experts),
+                  touched = mk_min(layer->rows, tables->experts);
+    const bool fits = layer->rows <= MK_MOST_SPLIT_SLOTS && 3 * touched <= 4 * room &&
+                      touched <= tables->capacity + room;
+    return fits && may_renumber(layer) && mk_splitting_pays(cache, layer->cached) ? (int32_t)room
+                                                                                  : 0;
+}
+
+static void choose_way(mk_turn *t, const moekit_cache *cache, const mk_layer *layer,
+                       const mk_workspace *workspace) {
+    if (cache->workers && only_infers(layer) && !layer->options.batch_invariant &&
+        workspace->piece_rows >= layer->rows &&
+        layer->rows <= MOST_HOST_ROWS * (int64_t)t->tables.experts) {
+        t->landing = room_to_split(cache, layer);
+        t->job = lay_out_job(cache, layer, t->weights, t->landing);
+        if (t->landing && t->job.results.rows < layer->rows) {
+            t->landing = 0;
+            t->job = lay_out_job(cache, layer, t->weights, false);
+        }
+    }
+    t->in_waves = !t->landing && (!may_renumber(layer) || !fits_slots(t, layer->rows));
+    t->costs = mk_costs_of(cache, layer, t);
+}
+
 /* One token's choice counts half after 24 more. A batch weighs less than its tokens would, as they
  * come from a few sequences or from many. */
 static void set_rates(mk_turn *t, moekit_direction direction) {
@@ -112,7 +164,7 @@ static void reshelve(mk_layer *layer, int32_t experts) {
     layer->down = mk_reshelved(layer->down, MK_OF_DOWN, from, to, experts);
 }
 
-static void upload(const mk_visit *v, mk_call *call, mk_layer *layer) {
+static void upload(mk_visit *v, mk_call *call, mk_layer *layer) {
     const mk_turn *t = &v->turn;
     mk_upload u = {.control = t->control,
                    .tables = t->tables,
@@ -127,6 +179,14 @@ static void upload(const mk_visit *v, mk_call *call, mk_layer *layer) {
         memcpy(u.biases, t->biases, sizeof u.biases);
         layer->gate_up_bias = u.slot_biases[0] = take_like(&arena, t->biases[0], slots);
         layer->down_bias = u.slot_biases[1] = take_like(&arena, t->biases[1], slots);
+        if (t->landing) {
+            const mk_host_layer *from = &v->cached->given;
+            u.splits = true;
+            u.landing =
+                mk_dense_shelf(from, MK_FIRST_OF_DOWN, MK_PARTS, t->landing, v->cache->landing);
+            v->landed_down = mk_reshelved(layer->down, MK_OF_DOWN, from, &u.landing, t->landing);
+            v->landed_bias = u.landed_bias = take_like(&arena, t->biases[1], t->landing);
+        }
         reshelve(layer, slots);
     }
     if (v->direction == MOEKIT_FORWARD) v->cache->runner->upload(call, &u);
@@ -160,12 +220,7 @@ const mk_kernels *mk_enter_cache(mk_visit *v, mk_call *call, const mk_kernels *k
     t->local_ids = (mk_matrix){(char *)workspace->local_ids, layer->ids.rows, layer->top_k,
                                layer->top_k * mk_size(MK_I32), MK_I32};
     if (layer->options.weights_on_input) t->weights = layer->weights;
-    if (cache->workers && only_infers(layer) && !layer->options.batch_invariant &&
-        workspace->piece_rows >= layer->rows &&
-        layer->rows <= MOST_HOST_ROWS * (int64_t)t->tables.experts)
-        t->job = lay_out_job(cache, layer, t->weights);
-    t->in_waves = !may_renumber(layer) || !fits_slots(t, layer->rows);
-    t->costs = mk_costs_of(cache, layer, t->in_waves);
+    choose_way(t, cache, layer, workspace);
     set_rates(t, direction);
 
     const bool has_job = t->job.results.data != NULL;
@@ -179,7 +234,11 @@ const mk_kernels *mk_enter_cache(mk_visit *v, mk_call *call, const mk_kernels *k
     layer->expert_map = (mk_matrix){0};
     if (t->in_waves) v->lent.skips_plan = NULL;
     if (t->in_waves || has_job) v->lent.product = product;
-    if (has_job) v->lent.combine = combine;
+    if (has_job) {
+        const mk_plan_args plan =
+            mk_plan_in_workspace(workspace->piece_plan, layer->ids, layer->down.experts);
+        t->rows = mk_plan_rows(&plan);
+    }
     current = v;
     return &v->lent;
 }

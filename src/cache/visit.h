@@ -1,5 +1,5 @@
 /* How a layer's sequence in src/ops meets the cache. It runs as ever, on kernels that the cache
- * lends it: these find the experts for each product, and the workers' rows for the combine. */
+ * lends it: their products find the experts, and take in the workers' rows. */
 #ifndef MK_CACHE_VISIT_H
 #define MK_CACHE_VISIT_H
 
@@ -15,6 +15,8 @@ typedef struct {
     const char *gate_up, *down; /* by which products are known */
     int64_t waves;              /* so far */
     int buffer;                 /* of the next one */
+    mk_weights landed_down;
+    mk_matrix landed_bias;
     bool has_decided, holds_turn;
     mk_turn turn;
 } mk_visit;
@@ -39,6 +41,8 @@ void mk_end_waves(mk_visit *visit, mk_call *call);
 
 /* costs.c */
 
-mk_costs mk_costs_of(const moekit_cache *cache, const mk_layer *layer, bool in_waves);
+/* Whether the link brings an expert's second matrix sooner than the workers would run all of it. */
+bool mk_splitting_pays(const moekit_cache *cache, const struct mk_cached_layer *layer);
+mk_costs mk_costs_of(const moekit_cache *cache, const mk_layer *layer, const mk_turn *turn);
 
 #endif

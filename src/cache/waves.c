@@ -22,12 +22,8 @@ static mk_wave wave_of(const moekit_cache *cache, const mk_cached_layer *layer, 
         bytes += mk_round_up(layer->given.bytes[part], MK_PART_ALIGNMENT);
     const int64_t experts = layer->given.experts;
     wave.experts = (int32_t)mk_ceil_div(experts, mk_ceil_div(experts, cache->buffer_bytes / bytes));
-    char *next = cache->stage + buffer * cache->buffer_bytes;
-    for (int part = wave.first_part; part < wave.end_part; part++) {
-        wave.target.data[part] = next;
-        wave.target.strides[part] = mk_dense_stride(&layer->given, part);
-        next += mk_round_up(wave.experts * wave.target.strides[part], MK_PART_ALIGNMENT);
-    }
+    wave.target = mk_dense_shelf(&layer->given, wave.first_part, wave.end_part, wave.experts,
+                                 cache->stage + buffer * cache->buffer_bytes);
     return wave;
 }
 

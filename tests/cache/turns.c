@@ -22,7 +22,7 @@
 #define REQUIRE(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
 
 /* Experts this large are worth the workers' time even for one token. */
-enum { LAYERS = 3, EXPERTS = 12, HIDDEN = 256, WIDTH = 128, TOP_K = 3, MOST_TOKENS = 256 };
+enum { LAYERS = 4, EXPERTS = 24, HIDDEN = 256, WIDTH = 128, TOP_K = 3, MOST_TOKENS = 256 };
 enum { CALLERS = 2, WORKSPACE = 16 << 20 };
 enum { EXPERT_BYTES = 3 * HIDDEN * WIDTH * 2, ALL_BYTES = LAYERS * EXPERTS * EXPERT_BYTES };
 static const moekit_dtype BF16 = {MOEKIT_BFLOAT, 16, 1}, I32 = {MOEKIT_INT, 32, 1};
@@ -31,7 +31,6 @@ static moekit_device device = {MOEKIT_CPU, 0};
 
 static _Noreturn void fail(int line, const char *condition) {
     printf("FAILED at line %d: %s (%s)\n", line, condition, moekit_last_error());
-    fflush(stdout);
     _Exit(1);
 }
 
@@ -102,6 +101,8 @@ static void compare(const array *got, const array *expected, bool exactly, void 
     }
 }
 
+/* A replay is not to be launched during another thread's call. */
+static pthread_rwlock_t launching = PTHREAD_RWLOCK_INITIALIZER;
 static array gate_ups[LAYERS], downs[LAYERS], gate_up_bias, down_bias;
 
 typedef struct {
@@ -147,7 +148,8 @@ static void run_from_graph(caller *c, bool is_invariant, bool trains) {
 #endif
     ON_GPU(cudaStreamEndCapture(c->context.stream, &graph));
     ON_GPU(cudaGraphInstantiate(&replay, graph, 0));
-    ON_GPU(cudaGraphLaunch(replay, c->context.stream));
+    ON_GPU(pthread_rwlock_wrlock(&launching) || cudaGraphLaunch(replay, c->context.stream) ||
+           pthread_rwlock_unlock(&launching));
     ON_GPU(cudaStreamSynchronize(c->context.stream));
     ON_GPU(cudaGraphExecDestroy(replay));
     ON_GPU(cudaGraphDestroy(graph));
@@ -170,7 +172,9 @@ static void run_round(caller *c) {
     if (below(&c->state, 2)) {
         run_from_graph(c, is_invariant, trains);
     } else {
+        pthread_rwlock_rdlock(&launching);
         run_layers(c, false, is_invariant, trains);
+        pthread_rwlock_unlock(&launching);
     }
     run_layers(c, true, is_invariant, trains);
     FOR(l, LAYERS) compare(&c->results[l][0], &c->results[l][1], is_invariant, c->context.stream);
@@ -203,7 +207,8 @@ static void end_caller(caller *c) {
 static void try_pool(size_t memory, int64_t threads, int64_t rounds) {
     moekit_cache_layer layers[LAYERS];
     FOR(l, LAYERS) layers[l] = (moekit_cache_layer){&gate_ups[l].host, &downs[l].host, NULL};
-    const moekit_cache_options options = {sizeof options, threads, .timeout = 600};
+    const moekit_cache_options options = {sizeof options, threads,
+                                          .timeout = device.type == MOEKIT_CPU ? 600 : 0};
     moekit_cache *cache = NULL;
     REQUIRE(!moekit_cache_create(layers, LAYERS, memory, device, &options, &cache));
     caller callers[CALLERS];
@@ -225,6 +230,7 @@ static void try_pool(size_t memory, int64_t threads, int64_t rounds) {
 }
 
 int main(int argc, char **argv) {
+    setvbuf(stdout, NULL, _IOLBF, BUFSIZ);
     if (argc > 1 && !strcmp(argv[1], "cuda")) device.type = MOEKIT_CUDA;
     const int64_t rounds = argc > 2 ? strtol(argv[2], NULL, 10) : 12;
     REQUIRE(!moekit_synchronize(device, NULL));
@@ -241,7 +247,7 @@ int main(int argc, char **argv) {
     }
     try_pool(2L * EXPERT_BYTES, 3, rounds);
     try_pool(ALL_BYTES / 4, 3, rounds);
-    try_pool(ALL_BYTES / 2, 2, rounds);
+    try_pool(ALL_BYTES / 2, 8, rounds);
     try_pool(ALL_BYTES / 3, MOEKIT_NO_THREADS, rounds);
     try_pool(ALL_BYTES, 0, rounds);
     FOR(l, LAYERS) drop(&gate_ups[l]), drop(&downs[l]);

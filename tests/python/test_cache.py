@@ -88,6 +88,15 @@ def test_biases_a_map_and_other_options(device, on_input, share):
     compare(device, make_layers(2), share, interleaved=True, limit=2.0, alpha=1.7, **options)
 
 
+@pytest.mark.parametrize("format", [None, "nvfp4"])
+def test_misses_that_are_split_between_the_threads_and_the_link(device, format):
+    layers = make_layers(2, 128, 256, 256, format) * 4  # a landing is a small share of the pool
+    sizes = {"gate_up_bias": 512, "down_bias": 256}
+    biases = {name: torch.randn(128, size, device=device) for name, size in sizes.items()}
+    _, misses, uploads = compare(device, layers, 0.2, (1, 2, 1, 4), threads=8, **biases)
+    assert uploads < misses
+
+
 def test_shared_and_out(device):
     (layer,) = layers = make_layers(1)
     with moekit.ExpertCache(layers, size_of(layers) // 4, device, 1) as cache:
