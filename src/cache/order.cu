@@ -8,9 +8,9 @@
 
 /* From CUDA 13 on, calls about edges also take the edges' kinds. */
 #if CUDART_VERSION >= 13000
-#define OF_ANY_KIND(kinds) kinds,
+#define NO_KINDS nullptr,
 #else
-#define OF_ANY_KIND(kinds)
+#define NO_KINDS
 #endif
 
 /* A side stream stays in a graph's capture until that ends, so eager calls have another. Neither
@@ -78,17 +78,15 @@ static cudaError_t move_record(order *o, cudaStream_t stream) {
     cudaStreamCaptureStatus status;
     cudaGraph_t graph = nullptr;
     const cudaGraphNode_t *ends = nullptr;
-    [[maybe_unused]] const cudaGraphEdgeData *kinds = nullptr;
     size_t count = 0;
-    cudaError_t error = cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph, &ends,
-                                                 OF_ANY_KIND(&kinds) & count);
+    cudaError_t error =
+        cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph, &ends, NO_KINDS(&count));
     if (error || !count) return error;
     const cudaGraphNode_t end = ends[count - 1], earlier = o->last;
     o->last = end;
     if (!o->record) return cudaGraphAddEventRecordNode(&o->record, graph, &end, 1, o->last_turn);
-    error = cudaGraphRemoveDependencies(graph, &earlier, &o->record, OF_ANY_KIND(nullptr) 1);
-    return error ? error
-                 : cudaGraphAddDependencies(graph, &end, &o->record, OF_ANY_KIND(nullptr) 1);
+    error = cudaGraphRemoveDependencies(graph, &earlier, &o->record, NO_KINDS 1);
+    return error ? error : cudaGraphAddDependencies(graph, &end, &o->record, NO_KINDS 1);
 }
 
 void mk_end_in_order(mk_call *call, mk_holdings *h) {

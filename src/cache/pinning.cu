@@ -6,7 +6,7 @@
 
 #include "cache/runner.h"
 
-/* Several caches may have the same matrices, which CUDA lets us register only once. */
+/* Caches may share matrices, which CUDA lets us register only once. The list goes by address. */
 struct pinned_range {
     char *begin, *end;
     int64_t users;
@@ -15,13 +15,6 @@ struct pinned_range {
 static pinned_range *ranges;
 static size_t pinned_bytes;
 static pthread_mutex_t ranges_lock = PTHREAD_MUTEX_INITIALIZER;
-
-static pinned_range **find(const char *memory, size_t bytes) {
-    pinned_range **link = &ranges;
-    while (*link && !((*link)->begin <= memory && memory + bytes <= (*link)->end))
-        link = &(*link)->next;
-    return link;
-}
 
 void mk_refuse_pinning(mk_call *call, size_t bytes) {
     mk_fail(
@@ -47,54 +40,69 @@ static bool is_shared_and_read_only(const char *memory) {
     return begin <= (uintptr_t)memory && access[1] == '-' && access[3] == 's';
 }
 
-static void add_range(mk_call *call, pinned_range **link, char *memory, size_t bytes) {
+/* Memory that is pinned already, by its owner, gets no range. */
+static void add_range(mk_call *call, pinned_range **link, char *begin, char *end) {
+    if (is_pinned(begin) && is_pinned(end - 1)) return;
     const unsigned flags = cudaHostRegisterMapped | cudaHostRegisterPortable;
+    const size_t bytes = end - begin;
     pinned_range *range = (pinned_range *)malloc(sizeof *range);
-    if (!range || (cudaHostRegister(memory, bytes, flags) &&
-                   (!is_shared_and_read_only(memory) ||
-                    cudaHostRegister(memory, bytes, flags | cudaHostRegisterReadOnly)))) {
+    if (!range || (cudaHostRegister(begin, bytes, flags) &&
+                   (!is_shared_and_read_only(begin) ||
+                    cudaHostRegister(begin, bytes, flags | cudaHostRegisterReadOnly)))) {
         free(range);
         return mk_refuse_pinning(call, bytes);
     }
     cudaGetLastError();
-    *range = {memory, memory + bytes, 1, nullptr};
+    *range = {begin, end, 0, *link};
     *link = range;
     pinned_bytes += bytes;
+}
+
+static void count_users(const char *begin, const char *end, int change) {
+    for (pinned_range **link = &ranges; *link;) {
+        pinned_range *range = *link;
+        if (range->begin < end && begin < range->end) range->users += change;
+        if (range->users) {
+            link = &range->next;
+            continue;
+        }
+        if (cudaHostUnregister(range->begin)) cudaGetLastError();
+        pinned_bytes -= range->end - range->begin;
+        *link = range->next;
+        free(range);
+    }
 }
 
 char *mk_cuda_pin(mk_call *call, char *memory, size_t bytes) {
     if (call->status) return nullptr;
     const int previous = mk_enter_device(call);
     pthread_mutex_lock(&ranges_lock);
-    pinned_range **link = find(memory, bytes);
-    if (*link) {
-        (*link)->users++;
-    } else if (*find(memory, 1) || *find(memory + bytes - 1, 1) || !is_pinned(memory) ||
-               !is_pinned(memory + bytes - 1)) {
-        add_range(call, link, memory, bytes);
+    char *covered = memory, *end = memory + bytes, *first = nullptr, *last = nullptr;
+    for (pinned_range **link = &ranges; covered < end && !call->status;) {
+        if (*link && (*link)->begin <= covered) {
+            if (covered < (*link)->end) covered = (*link)->end;
+            link = &(*link)->next;
+            continue;
+        }
+        char *gap_end = *link && (*link)->begin < end ? (*link)->begin : end;
+        add_range(call, link, covered, gap_end);
+        covered = gap_end;
     }
-    pthread_mutex_unlock(&ranges_lock);
-    char *mapped = nullptr;
-    if (!call->status && cudaHostGetDevicePointer(&mapped, memory, 0)) {
+    if (!call->status && (cudaHostGetDevicePointer(&first, memory, 0) ||
+                          cudaHostGetDevicePointer(&last, end - 1, 0) || last + 1 != first + bytes))
         mk_refuse_pinning(call, bytes);
-        mk_cuda_unpin(call, memory, bytes);
-    }
+    count_users(memory, end, !call->status);
+    pthread_mutex_unlock(&ranges_lock);
     mk_leave_device(call, previous);
-    return mapped;
+    return first;
 }
 
 void mk_cuda_unpin(mk_call *call, char *memory, size_t bytes) {
+    const int previous = mk_enter_device(call);
     pthread_mutex_lock(&ranges_lock);
-    pinned_range **link = find(memory, bytes), *range = *link;
-    if (range && !--range->users) {
-        const int previous = mk_enter_device(call);
-        if (cudaHostUnregister(range->begin)) cudaGetLastError();
-        mk_leave_device(call, previous);
-        pinned_bytes -= range->end - range->begin;
-        *link = range->next;
-        free(range);
-    }
+    count_users(memory, memory + bytes, -1);
     pthread_mutex_unlock(&ranges_lock);
+    mk_leave_device(call, previous);
 }
 
 static float read_number(const char *bus_id, const char *name) {

@@ -147,15 +147,17 @@ def test_threads_sleep_when_idle_and_end_with_the_cache(device):
     assert comes_to([])
 
 
-def test_a_cache_keeps_its_matrices_and_unpins_them(gpu):
-    (layer,) = layers = make_layers(1)
-    first, second = (moekit.ExpertCache(layers, "64KiB", gpu, 0) for _ in "12")
+def test_caches_share_their_pins_and_the_last_one_unpins(gpu):
+    whole = [torch.stack(matrices) for matrices in zip(*make_layers(3), strict=True)]
+    layers = list(zip(*whole, strict=True))
+    first, second = (moekit.ExpertCache(each, "64KiB", gpu, 0) for each in (layers[1:2], layers))
     first.close()
-    inputs = batch(gpu, 40, layer)
-    assert_near(run(inputs, layer, cache=second), resident(inputs, layer))
-    assert layer[0].is_pinned()
+    for layer in layers:
+        inputs = batch(gpu, 40, layer)
+        assert_near(run(inputs, layer, cache=second), resident(inputs, layer))
+    assert whole[0].is_pinned()
     second.close()
-    assert not layer[0].is_pinned()
+    assert not whole[0].is_pinned()
 
 
 @pytest.mark.parametrize("kind", ["pinned", "r", "c", "unaligned"])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import mmap
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from moekit._transformers.packed import Packed
 
 _ATTRIBUTE = "_moekit_cached"
 _MATRICES = "gate_up_proj", "up_proj", "down_proj"
+_HUGE_PAGE = 2 << 20
 
 
 class Cached(NamedTuple):
@@ -60,12 +62,22 @@ def _apply_to_the_rest(
     return torch.nn.Module._apply(experts, lambda t: t if id(t) in kept else change(t), recurse)
 
 
+def in_huge_pages(part: Tensor) -> Tensor:
+    """A copy. Those are pinned ten times as fast, and pinning would copy a file's pages anyway."""
+    if part.nbytes < _HUGE_PAGE or not part.is_contiguous():
+        return part
+    memory = mmap.mmap(-1, part.nbytes, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # Linux was built without them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=part.dtype).view(part.shape).copy_(part)
+
+
 def keep_in_host_memory(model: Any, device: torch.device, memory: int) -> ExpertCache:
     """Moves all else of a model on the CPU to `device`. `Module.to` then passes the matrices over,
     as trainers call it whatever the model."""
     all_experts = list(filter(is_experts, model.modules()))
     for part in expert_parameters(model):
-        part.requires_grad_(False)
+        part.requires_grad_(False).data = in_huge_pages(part.data)
     for experts in all_experts:
         experts._apply = partial(_apply_to_the_rest, weakref.ref(experts))
     model.to(device)
