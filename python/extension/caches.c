@@ -114,7 +114,7 @@ static PyObject *cache_create(PyObject *module, PyObject *values) {
     layer_views *views = calloc((size_t)count + 1, sizeof *views);
     moekit_cache_layer *layers = calloc((size_t)count + 1, sizeof *layers);
     PyObject *kept = views && layers ? PyList_New(0) : PyErr_NoMemory();
-    bool is_read = kept && open_gate(&e);
+    bool is_read = views && layers && kept && open_gate(&e);
     for (Py_ssize_t i = 0; is_read && i < count; i++)
         is_read = read_layer(&e, PyList_GetItem(given, i), kept, &views[i], &layers[i]);
     if (e.detour) PyErr_SetString(PyExc_TypeError, "layers: expected plain arrays with data");

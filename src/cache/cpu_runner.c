@@ -81,7 +81,11 @@ static char *pin(mk_call *call, char *memory, size_t bytes) {
 }
 
 static void unpin(mk_call *call, char *memory, size_t bytes) { pin(call, memory, bytes); }
-static float link_rate(const mk_call *call) { return (void)call, MK_FASTEST_LINK; }
+static float link_rate(const mk_call *call) {
+    (void)call;
+    return MK_FASTEST_LINK;
+}
+
 static void settle(mk_call *call) { (void)call; }
 
 static void copy(mk_call *call, void *target, const void *source, size_t bytes) {

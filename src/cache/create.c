@@ -237,7 +237,8 @@ static void start_workers(mk_call *call, moekit_cache *cache) {
 
 static void build(mk_call *call, moekit_cache *cache, int64_t memory) {
     enum { JOB_ROWS = 16384, MOST_JOB_BYTES = 48 << 20 };
-    const extent e = measure(cache);
+    const extent e = call->status ? (extent){0} : measure(cache);
+    if (!e.row || !e.largest_down) return;
     cache->holds_all = memory >= e.all;
     if (!cache->holds_all && memory < MK_STAGE_BUFFERS * e.largest_matrix) {
         mk_fail(call, MOEKIT_ERROR_VALUE,
@@ -330,7 +331,7 @@ moekit_status moekit_cache_create(const moekit_cache_layer *layers, int64_t coun
     pthread_mutex_init(&cache->lock, NULL);
     for (int64_t i = 0; i < count && !call.status; i++)
         read_layer(&call, cache, &layers[i], &cache->layers[i]);
-    if (!call.status) build(&call, cache, memory > INT64_MAX ? INT64_MAX : (int64_t)memory);
+    build(&call, cache, memory > INT64_MAX ? INT64_MAX : (int64_t)memory);
     if (call.status) {
         destroy(cache, call.status);
     } else {

@@ -124,8 +124,8 @@ MK_STEP void mk_await(const mk_turn *t) {
 }
 
 /* A plan leaves the last rows unused, as many as there are slots without an expert. */
-MK_STEP int32_t mk_row_of_result(const mk_turn *t, int64_t result, int32_t slot) {
-    if (t->has_lone_rows) return slot;
+MK_STEP int32_t mk_row_of_result(const mk_turn *t, int64_t result, const int32_t *slots) {
+    if (t->has_lone_rows) return slots[result];
     return (int32_t)(mk_slots_of(t) - t->control->host_rows + result);
 }
 
@@ -134,8 +134,7 @@ MK_STEP void mk_place(const mk_turn *t, const int32_t *slots) {
     const bool are_lost = t->control->is_behind;
     int32_t *rows = mk_ints(&t->rows, 0);
     MK_EACH_ITEM(i, are_lost ? 0 : t->control->host_rows) {
-        const int32_t slot = slots[i];
-        rows[slot] = mk_row_of_result(t, i, slot);
+        rows[slots[i]] = mk_row_of_result(t, i, slots);
     }
     MK_EACH_ITEM(slot, are_lost ? mk_slots_of(t) : 0) {
         if (mk_ints(&t->local_ids, 0)[slot] == MK_NO_EXPERT && mk_expert_of_turn(t, slot) >= 0)
@@ -145,14 +144,12 @@ MK_STEP void mk_place(const mk_turn *t, const int32_t *slots) {
 
 /* Of split misses it writes only to the cache's own memory, and leaves placing to the release. */
 MK_STEP void mk_receive(const mk_turn *t) {
-    const int32_t count = t->control->is_behind ? 0 : t->control->host_rows;
-    MK_EACH_ROW(i, count) {
-        const int32_t slot = t->job.slots[i];
-        if (t->landing) t->control->landed.slots[i] = slot; /* the same from a whole squad */
-        mk_copy_row(mk_row(&t->results, mk_row_of_result(t, i, slot)), mk_row(&t->job.results, i),
+    const int32_t *slots = t->landing ? t->control->landed.slots : t->job.slots;
+    MK_EACH_ROW(i, t->control->is_behind ? 0 : t->control->host_rows) {
+        mk_copy_row(mk_row(&t->results, mk_row_of_result(t, i, slots)), mk_row(&t->job.results, i),
                     mk_row_bytes(&t->results));
     }
-    if (!t->landing) mk_place(t, t->job.slots);
+    if (!t->landing) mk_place(t, slots);
 }
 
 /* For a pool that holds every expert, and needs no turns. */

@@ -24,7 +24,7 @@ static void describe_part(mk_call *call, mk_host_layer *layer, int part, const m
         mk_fail(call, MOEKIT_ERROR_VALUE,
                 "%s: expected a tensor whose first dimension runs through %d experts", name,
                 layer->experts);
-    if (call->status) return;
+    if (call->status || !t->shape) return;
     /* In floating point, as they are not checked yet. */
     const double size = t->dtype.bits / 8.0;
     double dense = size, reach = size, stride = 0;

@@ -198,8 +198,8 @@ MK_STEP void mk_share_out(const mk_turn *t, const mk_decision *d) {
     mk_crew_barrier();
 }
 
-/* The workers' rows will be the last. An expert's place at the landing goes where the slots'
- * owners were. */
+/* The workers' rows will be the last. An expert's place at the landing, and its first row among
+ * the job's results, go where the slots' owners and ranks were. */
 MK_STEP void mk_land(const mk_turn *t, const mk_decision *d) {
     const mk_tally *tally = d->tally;
     mk_landed *landed = &t->control->landed;
@@ -211,18 +211,30 @@ MK_STEP void mk_land(const mk_turn *t, const mk_decision *d) {
     MK_EACH(i, tally->misses) {
         const int32_t e = d->misses[i];
         if (e < 0 || d->places[e] != MK_WITH_WORKERS) continue;
-        int32_t place = 0, row = slots - tally->host_rows;
+        int32_t place = 0, result = 0;
         for (int32_t j = 0; j < tally->misses; j++) {
             const int32_t other = d->misses[j];
             if (other < 0 || other >= e || d->places[other] != MK_WITH_WORKERS) continue;
             place++;
-            row += d->rows[other];
+            result += d->rows[other];
         }
         d->owners[e] = (int16_t)place;
         landed->experts[place] = e;
-        landed->offsets[place] = row;
+        d->coldest[e] = (int16_t)result;
+        landed->offsets[place] = slots - tally->host_rows + result;
     }
     mk_crew_barrier();
+}
+
+/* The workers' plan has an expert's rows in the order of their slots. */
+MK_STEP void mk_note_landed_slot(const mk_turn *t, const mk_decision *d, int32_t slot, int32_t e) {
+    mk_landed *landed = &t->control->landed;
+    landed->ids[slot] = e < 0 ? MK_NO_EXPERT : d->owners[e];
+    if (e < 0) return;
+    int32_t result = d->coldest[e];
+    for (int32_t earlier = 0; d->rows[e] > 1 && earlier < slot; earlier++)
+        result += mk_expert_of_turn(t, earlier) == e;
+    landed->slots[result] = slot;
 }
 
 /* Fills the tally, the order of the misses, the layer's tables and the ids of both sides. */
@@ -241,8 +253,7 @@ MK_STEP void mk_choose(const mk_turn *t, const mk_decision *d) {
         if (place < MK_IN_HOST_MEMORY)
             local = place == MK_WITH_WORKERS ? MK_NO_EXPERT : MK_INVALID_EXPERT;
         mk_ints(&t->local_ids, 0)[slot] = local;
-        if (t->landing)
-            t->control->landed.ids[slot] = place == MK_WITH_WORKERS ? d->owners[e] : MK_NO_EXPERT;
+        if (t->landing) mk_note_landed_slot(t, d, slot, place == MK_WITH_WORKERS ? e : -1);
         if (d->tally->host_rows)
             mk_ints(&t->job.ids, 0)[slot] = place == MK_WITH_WORKERS ? e : MK_NO_EXPERT;
     }

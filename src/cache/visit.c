@@ -259,7 +259,7 @@ void mk_leave_cache(mk_visit *v, mk_call *call) {
     ending.device = call->device;
     if (v->has_decided) mk_end_waves(v, &ending);
     if (v->holds_turn) release(v, &ending, 0);
-    runner->end(&ending, &cache->holdings);
+    if (v->has_decided) runner->end(&ending, &cache->holdings);
     MK_NESTED(call, ending.status);
     /* The CPU has been waited for, so this call can tell of its own timeout. */
     if (cache->device.type == MOEKIT_CPU) mk_check_health(call, cache);

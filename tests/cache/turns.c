@@ -248,6 +248,7 @@ int main(int argc, char **argv) {
     try_pool(2L * EXPERT_BYTES, 3, rounds);
     try_pool(ALL_BYTES / 4, 3, rounds);
     try_pool(ALL_BYTES / 2, 8, rounds);
+    try_pool(ALL_BYTES * 7 / 8, 16, rounds);
     try_pool(ALL_BYTES / 3, MOEKIT_NO_THREADS, rounds);
     try_pool(ALL_BYTES, 0, rounds);
     FOR(l, LAYERS) drop(&gate_ups[l]), drop(&downs[l]);

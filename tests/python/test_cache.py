@@ -93,7 +93,13 @@ def test_misses_that_are_split_between_the_threads_and_the_link(device, format):
     layers = make_layers(2, 128, 256, 256, format) * 4  # a landing is a small share of the pool
     sizes = {"gate_up_bias": 512, "down_bias": 256}
     biases = {name: torch.randn(128, size, device=device) for name, size in sizes.items()}
-    _, misses, uploads = compare(device, layers, 0.2, (1, 2, 1, 4), threads=8, **biases)
+
+    def with_repeats(*given):
+        x, ids, weights = batch(*given, top_k=3)
+        ids[-1, -1] = ids[0, 0]
+        return x, ids, weights
+
+    _, misses, uploads = compare(device, layers, 0.2, (1, 2, 1, 3), with_repeats, 8, **biases)
     assert uploads < misses
 
 

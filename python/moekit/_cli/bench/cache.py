@@ -19,6 +19,7 @@ import moekit
 from moekit._cli.bench.cases import agree
 from moekit._cli.bench.shapes import Preset
 from moekit._ops.weights import QuantizedWeights
+from moekit._transformers.cached import in_huge_pages
 
 Layers = list[tuple[QuantizedWeights, QuantizedWeights]]
 _LAYERS = 12
@@ -42,7 +43,9 @@ def random_layers(preset: Preset, count: int, device: str) -> Layers:
 
 def in_host_memory(layers: Layers) -> Layers:
     def moved(m: QuantizedWeights) -> QuantizedWeights:
-        return QuantizedWeights(m.format, m.codes.cpu(), m.scales.cpu())
+        return QuantizedWeights(
+            m.format, *(in_huge_pages(part.cpu()) for part in (m.codes, m.scales))
+        )
 
     return [(moved(gate_up), moved(down)) for gate_up, down in layers]
 
