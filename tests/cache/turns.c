@@ -1,7 +1,7 @@
 /* Several callers share a cache, with random batches, forward and backward. On a GPU each has its
  * own stream, and replays some calls from graphs. Every result is held against resident experts'.
  *
- * Usage: cache_turns [cpu|cuda] [ROUNDS] */
+ * Usage: cache_turns [cpu|cuda] [ROUNDS] [eager] */
 #include <math.h>
 #include <pthread.h>
 #include <stdbool.h>
@@ -28,6 +28,7 @@ enum { EXPERT_BYTES = 3 * HIDDEN * WIDTH * 2, ALL_BYTES = LAYERS * EXPERTS * EXP
 static const moekit_dtype BF16 = {MOEKIT_BFLOAT, 16, 1}, I32 = {MOEKIT_INT, 32, 1};
 
 static moekit_device device = {MOEKIT_CPU, 0};
+static bool uses_graphs;
 
 static _Noreturn void fail(int line, const char *condition) {
     printf("FAILED at line %d: %s (%s)\n", line, condition, moekit_last_error());
@@ -169,7 +170,7 @@ static void run_round(caller *c) {
         c->slots += id < 0 ? 0 : LAYERS;
     }
     copy(&c->ids, true, c->context.stream);
-    if (below(&c->state, 2)) {
+    if (below(&c->state, 2) && uses_graphs) {
         run_from_graph(c, is_invariant, trains);
     } else {
         pthread_rwlock_rdlock(&launching);
@@ -233,6 +234,7 @@ int main(int argc, char **argv) {
     setvbuf(stdout, NULL, _IOLBF, BUFSIZ);
     if (argc > 1 && !strcmp(argv[1], "cuda")) device.type = MOEKIT_CUDA;
     const int64_t rounds = argc > 2 ? strtol(argv[2], NULL, 10) : 12;
+    uses_graphs = argc <= 3;
     REQUIRE(!moekit_synchronize(device, NULL));
     uint64_t state = 0;
     make(&gate_up_bias, BF16, 1, EXPERTS, 2L * WIDTH);
