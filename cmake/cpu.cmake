@@ -1,7 +1,7 @@
 # The CPU's kernels, once for each instruction set. An extension of one adds only its microkernel.
 set(product ${PROJECT_SOURCE_DIR}/src/cpu/product)
 set(integer_sources ${product}/integer.c ${product}/gguf/dots.c ${product}/gguf/patch.c
-  ${product}/gguf/row.c)
+  ${product}/gguf/row.c ${product}/gguf/floats.c)
 set(bf16_sources ${product}/bf16.c ${product}/bf16_bands.c ${product}/bf16_windows.c
   ${product}/bf16_gradient.c)
 set(amx_sources ${bf16_sources} ${product}/gguf/tiles.c)

@@ -11,7 +11,7 @@ typedef struct {
     const char *name;
     const mk_kernels *kernels;
     bool (*runs_here)(void);
-    const mk_microkernel *microkernels[9];
+    const mk_microkernel *microkernels[10];
 } variant;
 
 extern const mk_kernels mk_cpu_kernels_portable, mk_cpu_kernels_avx2, mk_cpu_kernels_avx512,
@@ -20,11 +20,12 @@ extern const mk_microkernel mk_fma_dots_portable, mk_fma_outer_portable, mk_fma_
     mk_fma_outer_avx2, mk_fma_dots_avx512, mk_fma_outer_avx512, mk_fma_dots_neon, mk_fma_outer_neon,
     mk_integer_avx2, mk_integer_vnni, mk_integer_neon, mk_bf16_avx512bf16, mk_bf16_amx,
     mk_bf16_dots, mk_bf16_dots_by_pages, mk_fma_fp8_portable, mk_fma_fp8_avx2, mk_fma_fp8_avx512,
-    mk_fma_fp8_neon, mk_gguf_dots_avx2, mk_gguf_dots_vnni, mk_gguf_dots_neon, mk_gguf_tiles_amx;
+    mk_fma_fp8_neon, mk_gguf_dots_avx2, mk_gguf_dots_vnni, mk_gguf_dots_neon, mk_gguf_tiles_amx,
+    mk_gguf_floats_avx2, mk_gguf_floats_vnni, mk_gguf_floats_neon;
 
 static bool always(void) { return true; }
 
-#define INTEGER(set) &mk_gguf_dots_##set, &mk_integer_##set
+#define GGUF(set) &mk_gguf_dots_##set, &mk_gguf_floats_##set
 #define FMA(set) &mk_fma_fp8_##set, &mk_fma_dots_##set, &mk_fma_outer_##set
 
 /* A variant that only adds microkernels shares all other kernels with the one that it builds on. */
@@ -34,18 +35,21 @@ static const variant BEST_FIRST[] = {
     {"amx",
      &mk_cpu_kernels_avx512,
      mk_has_amx,
-     {&mk_gguf_tiles_amx, &mk_gguf_dots_vnni, &mk_bf16_amx, &mk_integer_vnni,
-      &mk_bf16_dots_by_pages, FMA(avx512)}},
+     {&mk_gguf_tiles_amx, GGUF(vnni), &mk_bf16_amx, &mk_integer_vnni, &mk_bf16_dots_by_pages,
+      FMA(avx512)}},
     {"avx512bf16",
      &mk_cpu_kernels_avx512,
      mk_has_avx512bf16,
-     {&mk_gguf_dots_vnni, &mk_bf16_avx512bf16, &mk_integer_vnni, &mk_bf16_dots, FMA(avx512)}},
+     {GGUF(vnni), &mk_bf16_avx512bf16, &mk_integer_vnni, &mk_bf16_dots, FMA(avx512)}},
 #endif
-    {"avx512vnni", &mk_cpu_kernels_avx512, mk_has_avx512vnni, {INTEGER(vnni), FMA(avx512)}},
-    {"avx512", &mk_cpu_kernels_avx512, mk_has_avx512, {INTEGER(avx2), FMA(avx512)}},
-    {"avx2", &mk_cpu_kernels_avx2, mk_has_avx2, {INTEGER(avx2), FMA(avx2)}},
+    {"avx512vnni",
+     &mk_cpu_kernels_avx512,
+     mk_has_avx512vnni,
+     {GGUF(vnni), &mk_integer_vnni, FMA(avx512)}},
+    {"avx512", &mk_cpu_kernels_avx512, mk_has_avx512, {GGUF(avx2), &mk_integer_avx2, FMA(avx512)}},
+    {"avx2", &mk_cpu_kernels_avx2, mk_has_avx2, {GGUF(avx2), &mk_integer_avx2, FMA(avx2)}},
 #elif defined(__aarch64__)
-    {"neondot", &mk_cpu_kernels_neon, mk_has_neon_dot, {INTEGER(neon), FMA(neon)}},
+    {"neondot", &mk_cpu_kernels_neon, mk_has_neon_dot, {GGUF(neon), &mk_integer_neon, FMA(neon)}},
     {"neon", &mk_cpu_kernels_neon, always, {FMA(neon)}},
 #endif
     {"portable", &mk_cpu_kernels_portable, always, {FMA(portable)}},

@@ -66,6 +66,7 @@
     X(grouped_long_lines, 28) \
     X(grouped_rounded_tokens, 40) \
     X(grouped_gguf_rounded_tokens, 60) \
+    X(large_products_stream, 2) \
     X(grouped_every_code, 18) \
     X(grouped_batch_invariant, 18) \
     X(grouped_router_invariant, 12) \

@@ -1,4 +1,6 @@
 /* Where products' kernels differ: rounded tokens, and special codes in products. */
+#include <string.h>
+
 #include "experts.h"
 
 static array *multiply(const array *rows, const coded *c, bool quantize_tokens, bool invariant) {
@@ -182,5 +184,33 @@ void grouped_every_code(int variation) {
             const bool may_vanish =
                 (has_tiles || on_gpu) && element == BF16 && fabs(weight) < 0x1p-126;
             EXPECT(out, row, line, weight, may_vanish ? 0x1p-126 : 0);
+        }
+}
+
+/* From 12 MiB on, a CPU writes aligned results past its cache. Rows end inside a cache line. */
+void large_products_stream(int variation) {
+    if (on_gpu) skip("only the CPU has a way of its own for large results");
+    const type element = variation ? BF16 : F32;
+    const int64_t count = 700, size = variation ? 2 : 4, stride = 18432 / size,
+                  outputs = stride - 3;
+    array *rows = input(element, count, 2, TIGHT), *matrix = input(element, outputs, 2, TIGHT);
+    FOR(row, count) set(rows, row, 0, (double)(row % 13)), set(rows, row, 1, 1);
+    FOR(col, outputs) set(matrix, col, 0, 1), set(matrix, col, 1, (double)(col % 239));
+    char *memory = scratch(count * stride * size + 64, 1);
+    memory += -(uintptr_t)memory % 64;
+    moekit_tensor out = *tensor(rows);
+    out.data = memory;
+    out.shape = (int64_t[]){count, outputs};
+    out.strides = (int64_t[]){stride, 1};
+    const moekit_tensor *weights = tensor(as_stack(matrix, 1));
+    give_awkward_workspace(
+        moekit_grouped_mm_workspace_size(tensor(rows), weights, NULL, MOEKIT_FORWARD, SIZE_MAX));
+    RUN(moekit_grouped_mm(tensor(rows), weights, NULL, NULL, &out, &context));
+    FOR(row, count)
+        FOR(col, stride) {
+            /* Bfloat16 is the upper half of a float32. */
+            const float expected = col < outputs ? (float)(row % 13 + col % 239) : 0;
+            REQUIRE(!memcmp(memory + (row * stride + col) * size,
+                            (const char *)&expected + 4 - size, (size_t)size));
         }
 }

@@ -11,26 +11,28 @@ bool has_tiles, has_amx, rounds_tokens;
 #ifdef WITH_EMULATION
 extern const mk_microkernel emulated_fma_dots, emulated_fma_outer, emulated_integer,
     emulated_avx512bf16, emulated_amx, emulated_bf16_dots, emulated_bf16_dots_by_pages,
-    emulated_gguf_dots, emulated_gguf_tiles;
+    emulated_gguf_dots, emulated_gguf_floats, emulated_gguf_tiles;
 
 /* Tiles leave the rest to AVX2, which is quicker than its emulated like. */
 static bool emulate(const char *name) {
-    static const mk_microkernel *list[10];
+    static const mk_microkernel *list[12];
     int count = 0;
     if (!mk_cpu_use("avx2")) return false;
     if (strcmp(name, "avx512") == 0) {
         list[count++] = &emulated_gguf_dots;
+        list[count++] = &emulated_gguf_floats;
         list[count++] = &emulated_integer;
         list[count++] = &emulated_fma_dots;
         list[count++] = &emulated_fma_outer;
     } else {
         if (strcmp(name, "amx") == 0) list[count++] = &emulated_gguf_tiles;
-        list[count++] = mk_cpu_microkernels()[0]; /* for GGUF's types */
+        list[count++] = mk_cpu_microkernels()[0]; /* the two for GGUF's types */
+        list[count++] = mk_cpu_microkernels()[1];
         list[count++] = strcmp(name, "amx") == 0 ? &emulated_amx : &emulated_avx512bf16;
-        list[count++] = mk_cpu_microkernels()[1]; /* the integer one */
+        list[count++] = mk_cpu_microkernels()[2]; /* the integer one */
         list[count++] =
             strcmp(name, "amx") == 0 ? &emulated_bf16_dots_by_pages : &emulated_bf16_dots;
-        for (const mk_microkernel *const *m = mk_cpu_microkernels() + 2; *m; m++)
+        for (const mk_microkernel *const *m = mk_cpu_microkernels() + 3; *m; m++)
             list[count++] = *m;
     }
     list[count] = NULL;

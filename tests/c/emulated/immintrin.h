@@ -15,6 +15,8 @@
 #define mk_integer_vnni emulated_integer
 #define mk_decode_next_vnni emulated_decode_next
 #define mk_multiply_row_vnni emulated_multiply_row
+#define mk_multiply_by_patches_vnni emulated_multiply_by_patches
+#define mk_gguf_floats_vnni emulated_gguf_floats
 #define mk_gguf_dots_vnni emulated_gguf_dots
 #define mk_gguf_tiles_amx emulated_gguf_tiles
 #define mk_bf16_avx512bf16 emulated_avx512bf16

@@ -2,7 +2,7 @@
  * bytes once, and then meets all the rows, four inputs of a token at a time. */
 #include "cpu/product/gguf/patch.h"
 
-enum { TILE_ROWS = MK_LANES == 16 ? 8 : 4, LONGEST_RUN = 64 };
+enum { TILE_ROWS = MK_LANES == 16 ? 8 : 4 };
 
 /* A run is packed group by group, each with all the rows. */
 enum { WORDS = sizeof(mk_token_group) / sizeof(int32_t) };
@@ -11,7 +11,7 @@ _Static_assert(sizeof(mk_token_group) <= MK_TOKEN_BLOCK * sizeof(float), "a pack
 
 static bool takes(const mk_product *product, int32_t rows) {
     (void)rows;
-    return mk_takes_gguf(product);
+    return product->quantize_tokens && mk_has_gguf_decoders(product);
 }
 
 /* The words of a mk_token_group, with a block in each lane. */
@@ -56,16 +56,8 @@ static void pack(const mk_product *product, const char *const *rows, int32_t cou
     }
 }
 
-typedef vf row_sums[MK_BAND_VECTORS];
-
-typedef struct {
-    mk_code_patch patch;
-    row_sums sums[LONGEST_RUN + 1]; /* the last is read where lines were skipped */
-} band;
-MK_FITS_STATE(band);
-
 MK_INLINE void add_part(int count, mk_group_kind kind, const mk_code_patch *patch, int64_t g,
-                        int part, const mk_token_group *x, int matrix, row_sums *restrict sums) {
+                        int part, const mk_token_group *x, int matrix, mk_row_sums *restrict sums) {
     const int words = MK_BLOCK_WORDS / kind.parts;
     vi dots[TILE_ROWS][MK_BAND_VECTORS];
     MK_UNROLL for (int r = 0; r < count; r++) {
@@ -91,7 +83,7 @@ MK_INLINE void add_part(int count, mk_group_kind kind, const mk_code_patch *patc
 }
 
 MK_INLINE void add_tile(int count, mk_group_kind kind, mk_walk *walk, const mk_code_patch *patch,
-                        int row, row_sums *restrict sums) {
+                        int row, mk_row_sums *restrict sums) {
     const mk_panel *p = walk->panel;
     const int64_t rows = p->rows, groups = walk->groups, stride = walk->stride;
     const int matrix = mk_matrix_of(p);
@@ -105,11 +97,16 @@ MK_INLINE void add_tile(int count, mk_group_kind kind, mk_walk *walk, const mk_c
     walk->fetched = fetched;
 }
 
-MK_INLINE void add_patch(mk_group_kind kind, mk_walk *walk, band *b) {
+MK_INLINE void add_tiles(mk_group_kind kind, mk_walk *walk, mk_band *b) {
     for (int row = 0, rows = walk->panel->rows, count; row < rows; row += count) {
         count = mk_next_tile(rows - row, TILE_ROWS);
         MK_BY_COUNT(add_tile, count, TILE_ROWS, kind, walk, &b->patch, row, b->sums + row);
     }
+}
+
+static void add_patch(mk_walk *walk, mk_band *b) {
+    const mk_group_kind kind = mk_kind_of(walk->panel->weights->format);
+    MK_BY_KIND(add_tiles, kind, walk, b);
 }
 
 static void multiply(const mk_panel *p) {
@@ -118,18 +115,11 @@ static void multiply(const mk_panel *p) {
         MK_BYTES(mk_multiply_row)(p);
         return;
     }
-    const mk_group_kind kind = mk_kind_of(p->weights->format);
-    band *b = p->state;
     int tiles = 0;
     for (int left = p->rows; left; left -= mk_next_tile(left, TILE_ROWS)) tiles++;
-    mk_walk walk = mk_begin_walk(p, tiles, 16 * p->rows / (p->rows + DECODING_IN_ROWS));
-    while (MK_BYTES(mk_decode_next)(&walk, &b->patch)) {
-        if (!walk.first_group) memset(b->sums, 0, (size_t)p->rows * sizeof *b->sums);
-        MK_BY_KIND(add_patch, kind, &walk, b);
-        for (int row = 0; mk_ends_band(&walk) && row < p->rows; row++)
-            memcpy(mk_sums_row(p, row) + walk.output, (float *)b->sums[row] + walk.skipped,
-                   sizeof *b->sums);
-    }
+    const int64_t share = 16 * p->rows / (p->rows + DECODING_IN_ROWS);
+    MK_BYTES(mk_multiply_by_patches)(mk_begin_walk(p, tiles, share), add_patch);
 }
 
-const mk_microkernel MK_BYTES(mk_gguf_dots) = {TILE_ROWS, LONGEST_RUN, takes, pack, multiply, NULL};
+const mk_microkernel MK_BYTES(mk_gguf_dots) = {TILE_ROWS, MK_BAND_ROWS, takes,
+                                               pack,      multiply,     NULL};

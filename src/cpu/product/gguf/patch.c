@@ -43,3 +43,15 @@ bool MK_BYTES(mk_decode_next)(mk_walk *walk, mk_code_patch *patch) {
     DECODE_PATCH[p->weights->format](walk, patch);
     return true;
 }
+
+void MK_BYTES(mk_multiply_by_patches)(mk_walk walk, void (*add_patch)(mk_walk *, mk_band *)) {
+    const mk_panel *p = walk.panel;
+    mk_band *b = p->state;
+    while (MK_BYTES(mk_decode_next)(&walk, &b->patch)) {
+        if (!walk.first_group) memset(b->sums, 0, (size_t)p->rows * sizeof *b->sums);
+        add_patch(&walk, b);
+        for (int row = 0; mk_ends_band(&walk) && row < p->rows; row++)
+            memcpy(mk_sums_row(p, row) + walk.output,
+                   (float *)b->sums + row * MK_BAND + walk.skipped, sizeof *b->sums);
+    }
+}

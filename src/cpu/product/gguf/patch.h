@@ -23,8 +23,8 @@ typedef struct {
     uintptr_t patch_pace, load_pace, step_pace; /* bytes of each stream */
 } mk_walk;
 
-MK_INLINE bool mk_takes_gguf(const mk_product *p) {
-    return p->quantize_tokens && MK_GGUF[p->weights.format].loads && !p->weights.by_outputs &&
+MK_INLINE bool mk_has_gguf_decoders(const mk_product *p) {
+    return MK_GGUF[p->weights.format].loads && !p->weights.by_outputs &&
            (!p->more.data || MK_GGUF[p->more.format].loads) && p->weights.outputs >= MK_BAND &&
            p->weights.inputs;
 }
@@ -55,6 +55,18 @@ MK_INLINE bool mk_ends_band(const mk_walk *walk) {
 
 /* Moves on to the next patch and decodes it. After the last it gives false, and no groups. */
 bool MK_BYTES(mk_decode_next)(mk_walk *walk, mk_code_patch *patch);
+
+/* For products on vectors. The last row of sums is only read, where lines were skipped. */
+enum { MK_BAND_ROWS = 64 };
+typedef vf mk_row_sums[MK_BAND_VECTORS];
+typedef struct {
+    mk_code_patch patch;
+    mk_row_sums sums[MK_BAND_ROWS + 1];
+} mk_band;
+MK_FITS_STATE(mk_band);
+
+/* A whole panel, by a function that adds the walk's patch to the band's sums. */
+void MK_BYTES(mk_multiply_by_patches)(mk_walk walk, void (*add_patch)(mk_walk *, mk_band *));
 
 void MK_BYTES(mk_multiply_row)(const mk_panel *p);
 

@@ -13,7 +13,8 @@ _Static_assert((int)MK_BAND == MK_TWO_TILES && (int)MK_TOKEN_BLOCK == MK_TILE_DE
 enum { LEAST_ROWS = 14 };
 
 static bool takes(const mk_product *product, int32_t rows) {
-    return mk_takes_gguf(product) && !product->batch_invariant && rows >= LEAST_ROWS;
+    return product->quantize_tokens && mk_has_gguf_decoders(product) && !product->batch_invariant &&
+           rows >= LEAST_ROWS;
 }
 
 /* Group by group, each with all the rows. A tile's spare rows hold what follows. */
