@@ -11,6 +11,7 @@ from test_load_layouts import LAYOUTS, fp8, written
 from torch.testing import assert_close
 
 import moekit
+from moekit._checkpoints import fitting
 from moekit._transformers.linear import Weight
 
 
@@ -53,6 +54,25 @@ def test_they_round_tokens_when_the_model_may(tmp_path):
     assert torch.equal(layer(x), moekit.grouped_mm(x, weights, None, quantize_tokens=True))
     moekit.patch(model)
     assert torch.equal(layer(x), exact)
+
+
+def test_a_gpu_with_room_gets_floats_where_they_are_faster(tmp_path, device, monkeypatch):
+    (folder, twin), size = written(tmp_path, fp8, FP8), 1 << 30
+    if device == "cpu":  # which stands in for a GPU
+        assert packed_layers(moekit.load(folder))
+        monkeypatch.setattr(fitting, "_capacity", lambda _: size)
+        monkeypatch.setattr(fitting, "free_memory", lambda _: size)
+    model = moekit.load(folder, device_map=device)
+    assert not packed_layers(model)
+    assert not model.model.layers[0].self_attn.q_proj.weight.requires_grad
+    assert_twins(model, twin, 1e-4)
+    model.save_pretrained(tmp_path / "saved")
+    again = moekit.load(tmp_path / "saved", device_map=device)
+    assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert packed_layers(moekit.load(folder, device_map=device, expand_others=False))
+    assert packed_layers(moekit.load(written(tmp_path, *LAYOUTS["awq"])[0], device_map=device))
+    monkeypatch.setattr(fitting, "_capacity", lambda _: model.get_memory_footprint())
+    assert packed_layers(moekit.load(written(tmp_path, fp8, FP8)[0], device_map=device))
 
 
 def test_an_adapter_trains_and_merges(tmp_path):

@@ -19,17 +19,19 @@ def load(
     zero_points: bool = False,
     quantize_tokens: bool = False,
     batch_invariant: bool = False,
-    expand_others: bool = False,
+    expand_others: bool | None = None,
     expert_memory: int | str | None = None,
     **options: Any,
 ) -> Any:
     """A patched transformers model, whose quantised experts stay as they are stored.
 
     It has the class that the checkpoint names. A GGUF file is given by its path, or as `gguf_file`.
-    Other linear layers stay quantised too, and so frozen, unless `expand_others`. `quantize`,
-    `group` and `zero_points` round the experts as they are read, as `quantize_weights` does. The
-    other two are `patch`'s, and `options` are those of `from_pretrained`. A tensor that is missing
-    raises ValueError.
+    `quantize`, `group` and `zero_points` round the experts as they are read, as `quantize_weights`
+    does. The other two are `patch`'s, and `options` are those of `from_pretrained`. A tensor that
+    is missing raises ValueError.
+
+    Other quantised linear layers are frozen, and stay packed except on a GPU that has room for
+    them and is faster with floats. `expand_others=True` gives floats that train; False keeps all.
 
     With `device_map="auto"`, experts that do not fit the GPU stay in host memory, frozen, behind an
     `ExpertCache` of what is free. `expert_memory` asks for such a cache, of that size.
@@ -46,5 +48,7 @@ def load(
     rounding = packing.Rounding(quantize, group, zero_points) if quantize else None
     read = partial(loading.load, os.fspath(name_or_folder), rounding)
     model, report = fitting.load(read, expert_memory, options)
+    if expand_others is None:
+        fitting.expand_slower_layers(model, options.get("max_memory"))
     patch(model, batch_invariant, quantize_tokens)
     return (model, report) if options.get("output_loading_info") else model

@@ -1,8 +1,10 @@
-"""Whether a model's experts fit the GPU, and how large a cache they get if not."""
+"""Whether a model's experts fit the GPU, and how large a cache they get if not. Also whether
+it has room for other layers as floats."""
 
 from __future__ import annotations
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import wraps
@@ -13,7 +15,7 @@ import torch
 from transformers import modeling_utils
 
 from moekit._ops.cache import count_bytes
-from moekit._transformers import cached
+from moekit._transformers import cached, linear
 from moekit._transformers.layers import is_experts
 from moekit._transformers.settings import Settings
 
@@ -116,6 +118,31 @@ class Placement:
             torch.cuda.empty_cache()  # the pool is not PyTorch's
         cache = cached.keep_in_host_memory(model, self.device, self.memory)
         _LOG.warning("moekit: %s%s", cached.summary(model, cache), self.note)
+
+
+def _capacity(device: torch.device) -> int:
+    """It is 0 except on a GPU."""
+    if device.type != "cuda":
+        return 0
+    total = torch.cuda.mem_get_info(device.index)[1]
+    return int(total * torch.cuda.get_per_process_memory_fraction(device.index))
+
+
+def expand_slower_layers(model: Any, limits: dict[Any, Any] | None = None) -> None:
+    """On each GPU that the model then fills at most half. What is free counts only as a limit, so
+    that the same call gives the same model."""
+    if cached.cache_of(model):  # which has taken what was free
+        return
+    slower = defaultdict(list)
+    for weight in filter(linear.is_slower_on_a_gpu, model.modules()):
+        slower[weight.device].append(weight)
+    for device, weights in slower.items():
+        held = sum(part.nbytes for part in model.parameters() if part.device == device)
+        more = sum(weight.shape.numel() * weight.dtype.itemsize for weight in weights)
+        most = min(_capacity(device), _limit(limits, device.index, 1 << 62))
+        if held + more <= most // 2 and more <= free_memory(device.index) // 2:
+            for weight in weights:
+                weight.unpacked()
 
 
 def _one_device(device_map: Any, limits: dict[Any, Any] | None) -> torch.device:

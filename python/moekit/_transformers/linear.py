@@ -19,6 +19,8 @@ from moekit._transformers.choice import own_products_win
 from moekit._transformers.packed import Packed
 
 _ROWS_WORTH_DECODING_FP8 = 512  # with AVX-512 BF16, where its product nearly keeps up
+# On an H100, only these pass one token sooner than cuBLAS does with floats.
+_FASTER_ON_A_GPU = "int4", "mxfp4", "nvfp4"
 
 
 class Weight(Packed):
@@ -42,18 +44,18 @@ class Weight(Packed):
     def decoded(self, dtype: torch.dtype | None = None) -> Any:
         return self.weights().dequantize(dtype or self.dtype)[0]
 
-    def _unpacked(self) -> Any:
+    def unpacked(self) -> Any:
         if self.layer.weight is self:
             self.layer.weight = torch.nn.Parameter(self.decoded(), requires_grad=False)
         return self.layer.weight
 
     @property
     def data(self) -> Any:
-        return self._unpacked().data
+        return self.unpacked().data
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        self._unpacked().data = value
+        self.unpacked().data = value
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         vars(self)["dtype"] = fn(torch.empty(0, dtype=self.dtype)).dtype
@@ -62,7 +64,7 @@ class Weight(Packed):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             return super().__getattr__(name)
-        return getattr(self._unpacked() if name.endswith("_") else self.decoded(), name)
+        return getattr(self.unpacked() if name.endswith("_") else self.decoded(), name)
 
     def __getitem__(self, index: Any) -> Any:
         return self.decoded()[index]
@@ -72,10 +74,14 @@ class Weight(Packed):
         name = getattr(func, "__name__", "")
         if name.endswith("_") and not name.endswith("__"):  # it writes to its first argument
             first = {"tensor": kwargs["tensor"]} if "tensor" in (kwargs or ()) else {}
-            head, first = tree_map_only(Weight, Weight._unpacked, (args[:1], first))
+            head, first = tree_map_only(Weight, Weight.unpacked, (args[:1], first))
             args, kwargs = (*head, *args[1:]), (kwargs or {}) | first
         args, kwargs = tree_map_only(Weight, Weight.decoded, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+def is_slower_on_a_gpu(module: Any) -> bool:
+    return isinstance(module, Weight) and module.format not in _FASTER_ON_A_GPU
 
 
 def _reads_codes(rows: Tensor, weight: Weight, quantize_tokens: bool) -> bool:
