@@ -101,6 +101,15 @@ def test_what_moekit_saves(tmp_path, family, format):
     assert error(answers, model.to(torch.float32)) < 0.015
 
 
+def test_quantising_while_loading(gpu, tmp_path):
+    """vLLM rounds the attention's weights and tokens too, which it can only on a GPU."""
+    reference = write(tmp_path, "qwen3")
+    answers, log = generate(tmp_path, PROMPTS, 8, quantization="fp8", enforce_eager=True)
+    assert "moekit runs the fp8" in log and "moekit leaves" not in log
+    stock, _ = generate(tmp_path, PROMPTS, 8, switch="0", quantization="fp8", enforce_eager=True)
+    assert error(answers, reference) < 1.5 * error(stock, reference)
+
+
 def test_float16(tmp_path):
     check(tmp_path, "qwen3", dtype="float16")
 
@@ -177,13 +186,16 @@ def test_cuda_graphs_match_stock(gpu, tmp_path, scheme):
         ("qwen3", "modelopt-nvfp4", GRAPHS),
         ("gpt-oss", "mxfp4", {}),
         ("qwen3", "gptq", {"speculative_config": NGRAM}),
+        ("qwen3", "awq", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
     ],
-    ids=["graphs", "biases", "speculation"],
+    ids=["graphs", "biases", "speculation", "two ranks"],
 )
 def test_experts_in_host_memory(tmp_path, family, scheme, settings):
     """The one setting turns the plug-in on too. The pool holds about a quarter."""
     if "speculative_config" in settings and not ON_GPU:
         pytest.skip("vLLM's CPU build has operators of its own for this")
+    if "tensor_parallel_size" in settings and torch.cuda.device_count() == 1:
+        pytest.skip("needs two GPUs, or none")
     reference, variables = write(tmp_path, family, scheme), {"VLLM_MOEKIT_EXPERT_MEMORY": "450KiB"}
     answers, log = generate(tmp_path, PROMPTS, 24, "", variables, **settings)
     assert "2 layers' experts in host memory" in log and "moekit leaves" not in log

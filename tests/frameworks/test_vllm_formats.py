@@ -5,7 +5,9 @@ from importlib.metadata import version
 
 import pytest
 import torch
+from vllm.config.quantization import QuantizationConfigArgs
 from vllm.model_executor.layers import fused_moe
+from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
 from vllm.model_executor.model_loader import reload
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
@@ -25,6 +27,8 @@ from vllm_layers import (
     routes,
 )
 from vllm_schemes import GPTQ, SCHEMES, gptq
+
+import moekit
 
 pytest_plugins = ["vllm_layers"]
 
@@ -122,3 +126,33 @@ def test_vllms_reloading(config, build, run, scheme):
     reload.finalize_layerwise_reload(layer, config.model_config)
     assert_near(run(layer, x, logits), expected(x, *routes(logits), *matrices))
     assert addresses == [parameter.data_ptr() for parameter in layer.parameters()]
+
+
+@pytest.mark.parametrize(
+    ("name", "group"),
+    [("fp8_per_tensor", "row"), ("fp8_per_channel", "row"), ("fp8_per_block", None), ("mxfp8", 32)],
+)
+def test_floats_that_are_quantised_as_they_are_loaded(config, build, monkeypatch, name, group):
+    if name == "fp8_per_channel" and not ON_GPU:
+        pytest.skip("vLLM has it only on a GPU")
+
+    def as_floats(matrix):
+        values = moekit.quantize_weights(matrix[None], "fp8", group).dequantize(torch.float32)
+        return {"weight": matrix}, values[0]
+
+    x, logits = (each[:8] for each in inputs())
+    weights, ids = routes(logits)
+    total = 0
+    for rank in 0, 1:
+        monkeypatch.setattr(fused_moe.config, "get_tensor_model_parallel_rank", lambda r=rank: r)
+        online = OnlineQuantizationConfig(QuantizationConfigArgs(moe=name))
+        layer = build(quant_config=online, width=256, tp_size=2)
+        with torch.device(DEVICE):
+            reload.record_metadata_for_reloading(layer)
+        load(layer, as_floats)
+        reload.initialize_layerwise_reload(layer)  # as when a trainer sends new weights
+        torch.manual_seed(0)
+        matrices, experts = load(layer, as_floats, is_first=False), layer.routed_experts
+        reload.finalize_layerwise_reload(layer, config.model_config)
+        total += experts.quant_method.apply(experts, x, weights, ids)
+    assert_near(total, expected(x, weights, ids, *matrices))

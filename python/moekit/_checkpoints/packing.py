@@ -234,7 +234,6 @@ def pack_experts(
     return state
 
 
-@cache
 def _read_weights(kind: type) -> set[str]:
     """The layers whose weights a class's own code reads, as some attention does with one of its
     projections. Those would be decoded at every pass."""
@@ -255,6 +254,7 @@ def pack_linears(
     """Likewise for the plain linear layers that are quantised."""
     finder = Finder(model, get_model_conversion_mapping(model, key_mapping))
     state: dict[str, Lazy] = {}
+    read_weights: Any = cache(_read_weights)
     tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
     exact = "|".join([r"\.(gate|router)\.", *model._get_dtype_plan(dtype)])
     for name, source in list(sources.items()):
@@ -269,7 +269,7 @@ def pack_linears(
             continue
         stack = _as_stored([source], False)
         fits = tuple(stack.like.shape[1:]) == finder.parameters[place].shape
-        if fits and child not in _read_weights(type(model.get_submodule(owner))):
+        if fits and child not in read_weights(type(model.get_submodule(owner))):
             linear.pack(model.get_submodule(path), stack.like, dtype)
             model.get_submodule(path)._is_hf_initialized = True
             state |= {f"{place}.{p}": Lazy(partial(stack.take, p)) for p in parts_of(stack.like)}

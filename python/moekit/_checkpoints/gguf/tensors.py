@@ -171,7 +171,7 @@ def _places_of(name: str) -> tuple[str, list[str]]:
     layer, kind, ending = match.groups("")
     return kind, [
         f"model.layers.{layer}.{place.replace('*', block)}{end}"
-        for place in _PLACES.get(kind + ending) or _PLACES.get(kind, ())
+        for place in _PLACES.get(kind + ending, _PLACES.get(kind, []))
         for block in _BLOCKS
         for end in (ending, "")
     ]

@@ -32,8 +32,11 @@ class MoekitMethod(FusedMoEMethodBase):
         if self.storage.format == "int4":  # vLLM passes this only to methods that it knows by name
             arguments["intermediate_size_full"] = self.moe.intermediate_size
         self.host = caching.host_for(get_current_vllm_config())
-        self.stock.create_weights(layer=layer, **arguments)
-        parameters.lay_out(layer, self.storage)
+        if self.storage.rounding:
+            parameters.make_rounded(layer, self.storage.rounding, self.storage.multiple == 1)
+        else:
+            self.stock.create_weights(layer=layer, **arguments)
+            parameters.lay_out(layer, self.storage)
         if self.host:
             self.host.add(layer, parameters.names_of(self.storage))
         self._names = {name for name, _ in layer.named_parameters(recurse=False)}

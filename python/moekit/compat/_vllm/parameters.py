@@ -6,7 +6,8 @@ saves parameters finds them as the kernels read them.
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 import moekit
 from moekit._checkpoints.matrices import common_group
 from moekit._ops.weights import Matrices
-from moekit.compat._vllm.storage import Reader, Storage
+from moekit.compat._vllm.storage import Reader, Rounding, Storage
 
 PREFIXES = "w13_", "w2_"
 
@@ -24,10 +25,10 @@ def names_of(storage: Storage) -> set[str]:
     return {prefix + name for prefix in PREFIXES for name in storage.names.values()}
 
 
-def _load_through(read: Reader, parameter: Any, layer: Any) -> None:
+def _load_by(change: Callable[[Tensor, str, int], Tensor], parameter: Any, layer: Any) -> None:
     """vLLM's loader still finds the expert's place and this rank's share."""
 
-    @functools.wraps(layer.weight_loader)
+    @wraps(layer.weight_loader)
     def load(
         param: Any,
         loaded_weight: Tensor,
@@ -37,11 +38,22 @@ def _load_through(read: Reader, parameter: Any, layer: Any) -> None:
         return_success: bool = False,
     ) -> Any:
         if layer._map_global_expert_id_to_local_expert_id(expert_id) != -1:
-            loaded_weight = read(loaded_weight.to(layer.moe_config.device))
+            loaded_weight = change(loaded_weight.to(layer.moe_config.device), shard_id, expert_id)
         place = weight_name, shard_id, expert_id
         return layer.weight_loader(param, loaded_weight, *place, return_success)
 
     parameter.weight_loader = load
+
+
+def _load_through(read: Reader, parameter: Any, layer: Any) -> None:
+    _load_by(lambda tensor, *_: read(tensor), parameter, layer)
+
+
+def _shape(layer: Any, prefix: str) -> tuple[int, int]:
+    """Of this rank's share of an expert."""
+    moe = layer.moe_config
+    hidden, width = moe.hidden_dim, moe.intermediate_size_per_partition
+    return (width * (1 + moe.is_act_and_mul), hidden) if prefix == "w13_" else (hidden, width)
 
 
 def _repeating(read: Reader, times: int, count: int) -> Reader:
@@ -50,10 +62,8 @@ def _repeating(read: Reader, times: int, count: int) -> Reader:
 
 def _lay_out_integers(layer: Any, storage: Storage, prefix: str) -> None:
     """Where a rank's share of a row would cut a group, the groups get smaller."""
-    moe = layer.moe_config
-    rows, length, whole = moe.hidden_dim, moe.intermediate_size_per_partition, moe.intermediate_size
-    if prefix == "w13_":
-        rows, length, whole = length * (1 + moe.is_act_and_mul), rows, rows
+    rows, length = _shape(layer, prefix)
+    whole = length if prefix == "w13_" else layer.moe_config.intermediate_size
     group = common_group((1, storage.group), length) if storage.group else length
     for part, name in storage.names.items():
         parameter, read = getattr(layer, prefix + name), storage.readers[part]
@@ -65,6 +75,31 @@ def _lay_out_integers(layer: Any, storage: Storage, prefix: str) -> None:
         if part != "codes" and storage.group:
             read = _repeating(read, storage.group // group, whole // group)
         _load_through(read, parameter, layer)
+
+
+def _round(layer: Any, rounding: Rounding, prefix: str, matrices: Tensor, *place: Any) -> Any:
+    """Loads the scales, and gives the codes."""
+    weights = rounding(matrices.reshape(-1, *matrices.shape[-2:]))
+    codes, scales = (t if matrices.ndim == 3 else t[0] for t in (weights.codes, weights.scales))
+    layer.weight_loader(getattr(layer, f"{prefix}weight_scale"), scales, "weight_scale", *place)
+    return codes
+
+
+def make_rounded(layer: Any, rounding: Rounding, is_by_row: bool) -> None:
+    """In place of vLLM's method, which would hold a layer's floats until all had come."""
+    count = layer.moe_config.num_local_experts
+    for prefix in PREFIXES:
+        shape = count, *_shape(layer, prefix)
+        like = rounding(torch.empty(shape, dtype=layer.params_dtype, device="meta"))
+        parts = {"weight": like.codes, "weight_scale": like.scales}
+        if layer.moe_config.has_bias:
+            parts["bias"] = torch.empty(shape[:2], dtype=layer.params_dtype, device="meta")
+        for name, part in parts.items():
+            parameter: Any = torch.nn.Parameter(torch.zeros(part.shape, dtype=part.dtype), False)
+            parameter.quant_method = "channel" if is_by_row else "block"
+            parameter.weight_loader = layer.weight_loader
+            layer.register_parameter(prefix + name, parameter)
+        _load_by(partial(_round, layer, rounding, prefix), getattr(layer, f"{prefix}weight"), layer)
 
 
 def lay_out(layer: Any, storage: Storage) -> None:

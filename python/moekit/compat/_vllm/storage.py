@@ -13,10 +13,11 @@ from torch import Tensor
 from moekit._checkpoints import integers
 from moekit._checkpoints.matrices import SMALLEST_GROUP
 from moekit._checkpoints.schemes import TILE, Scheme
-from moekit._ops.weights import Format
+from moekit._ops.weights import Format, QuantizedWeights, quantize_weights
 from moekit.compat._vllm.support import Unsupported
 
 Reader = Callable[[Tensor], Tensor]
+Rounding = Callable[[Tensor], QuantizedWeights]
 
 
 class Storage(NamedTuple):
@@ -29,6 +30,8 @@ class Storage(NamedTuple):
     """From a checkpoint's tensor to the library's layout, by part."""
     group: int | None = None
     """How many integers share a scale in the checkpoint, unless a whole row does."""
+    rounding: Rounding | None = None
+    """Where vLLM is to quantise a checkpoint of floats."""
 
 
 def _floats(format: Format, multiple: int, **names: str) -> Storage:
@@ -41,6 +44,13 @@ def _fp8(stock: Any) -> Storage:
         raise Unsupported(f"its FP8 scales are for blocks of {block[0]} x {block[1]}")
     scales = getattr(stock, "weight_scale_name", "weight_scale")
     return _floats("fp8", TILE[0] if block else 1, scales=scales)
+
+
+def _rounded_to_fp8(stock: Any, multiple: int, group: Any) -> Storage:
+    if getattr(stock, "requantization_source", None) is not None:
+        raise Unsupported("its quantised weights are to be quantised again")
+    rounding = partial(quantize_weights, format="fp8", group=group)
+    return _floats("fp8", multiple)._replace(rounding=rounding)
 
 
 def _nvfp4(stock: Any) -> Storage:
@@ -131,6 +141,12 @@ def _storage(stock: Any) -> Storage:
             return _fp8(stock)
         case "CompressedTensorsW8A8Mxfp8" | "ModelOptMxFp8" | "QuarkW8A8Mxfp8" | "INCMxfp8":
             return _floats("fp8", 32)
+        case "Fp8PerTensorOnline" | "Fp8PtpcOnline":  # a scale for each row costs no more
+            return _rounded_to_fp8(stock, 1, "row")
+        case "Fp8PerBlockOnline":
+            return _rounded_to_fp8(stock, TILE[0], None)
+        case "Mxfp8Online":
+            return _rounded_to_fp8(stock, 32, 32)
         case "Mxfp4" | "GptOssMxfp4":
             return _floats("mxfp4", 32)
         case "QuarkOCP_MX_" if stock.weight_dtype == "mxfp4":
