@@ -103,7 +103,8 @@ def measure(operation: str, experts: Experts, tokens: int, options: Namespace) -
             calls = {
                 name: [partial(_round_trip, *share, **way) for share in shares]
                 for name, way in _WAYS.items()
-            } | {"one rank": [partial(_alone, preset.experts, *whole)]}
+            }
+            calls["one rank"] = [partial(_alone, preset.experts, *whole)]
         runs = {name: timing.side_by_side(device, each) for name, each in calls.items()}
         expected = torch.cat(runs["one rank"]()).view_as(x)
         for name, run in runs.items():  # FP8 rows have no experts to turn them into results
