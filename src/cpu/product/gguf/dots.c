@@ -115,8 +115,8 @@ static void multiply(const mk_panel *p) {
         MK_BYTES(mk_multiply_row)(p);
         return;
     }
-    int tiles = 0;
-    for (int left = p->rows; left; left -= mk_next_tile(left, TILE_ROWS)) tiles++;
+    int tiles = 1;
+    for (int left = p->rows; (left -= mk_next_tile(left, TILE_ROWS));) tiles++;
     const int64_t share = 16 * p->rows / (p->rows + DECODING_IN_ROWS);
     MK_BYTES(mk_multiply_by_patches)(mk_begin_walk(p, tiles, share), add_patch);
 }

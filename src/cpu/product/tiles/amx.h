@@ -20,6 +20,7 @@ MK_INLINE void mk_begin_tiles(mk_tile_setting *callers) {
     static const mk_tile_setting shapes = {.palette = 1,
                                            .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64},
                                            .rows = {16, 16, 16, 16, 16, 16, 16, 16}};
+    callers->palette = 0; /* for the analyser, which does not know the instruction */
     _tile_storeconfig(callers);
     /* GCC 12 believes that the instruction writes only 8 bytes. */
     __asm__ volatile("" : : "r"(callers) : "memory");
