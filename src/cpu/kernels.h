@@ -22,6 +22,7 @@ void MK_SIMD(mk_cpu_product)(mk_call *call, const mk_product *product);
 void MK_SIMD(mk_cpu_weight_gradient)(mk_call *call, const mk_weight_gradient *args);
 void MK_SIMD(mk_cpu_carry)(mk_call *call, const mk_carry_args *args);
 void MK_SIMD(mk_cpu_stage_factor)(mk_call *call, const mk_staging *staging);
+bool MK_SIMD(mk_cpu_skips_staging)(const mk_staging *staging);
 void MK_SIMD(mk_cpu_bias_gradient)(mk_call *call, const mk_bias_gradient_args *args);
 void MK_SIMD(mk_cpu_slot_gradient)(mk_call *call, const mk_slot_gradient_args *args);
 void MK_SIMD(mk_cpu_gather)(mk_call *call, const mk_gather_args *args);

@@ -29,6 +29,7 @@ const mk_kernels MK_SIMD(mk_cpu_kernels) = {
     .bias_gradient = MK_SIMD(mk_cpu_bias_gradient),
     .carry = MK_SIMD(mk_cpu_carry),
     .stage_factor = MK_SIMD(mk_cpu_stage_factor),
+    .skips_staging = MK_SIMD(mk_cpu_skips_staging),
     .slot_gradient = MK_SIMD(mk_cpu_slot_gradient),
     .map_ids = mk_cpu_map_ids,
     .gather = MK_SIMD(mk_cpu_gather),

@@ -2,6 +2,7 @@
 #include "core/factors.h"
 
 #include "cpu/product/epilogue.h"
+#include "cpu/product/fetch.h"
 #include "cpu/product/microkernel.h"
 
 /* A task of squares writes whole cache lines. */
@@ -9,86 +10,141 @@ enum { TASK_COLUMNS = 32 };
 
 typedef struct {
     const mk_staging *staging;
-    bool has_rows[MOEKIT_MAX_EXPERTS];
+    int64_t count;
+    int16_t experts[MOEKIT_MAX_EXPERTS]; /* those that have rows, in order */
 } job;
 
-MK_INLINE void copy_line(mk_type type, const mk_staging *s, int64_t expert, int64_t rank) {
-    const mk_factor from = s->from;
-    const char *source = mk_factor_at(&from, expert, rank, 0);
-    char *target = mk_factor_at(&s->to, expert, rank, 0);
-    for (int64_t i = 0; i < from.length; i += MK_LANES)
-        vf_store(type, target, i, vf_load_some(from.type, source, i, from.length - i) * from.scale);
+/* Lines are short and may lie far apart, so each fetches the next. */
+MK_INLINE void copy_line(mk_type of_source, const job *j, int64_t line, int64_t next) {
+    const mk_factor from = j->staging->from, to = j->staging->to;
+    const char *source = mk_factor_at(&from, j->experts[line / from.rank], line % from.rank, 0),
+               *coming = mk_factor_at(&from, j->experts[next / from.rank], next % from.rank, 0);
+    char *target = mk_factor_at(&to, j->experts[line / from.rank], line % from.rank, 0),
+         *next_target = mk_factor_at(&to, j->experts[next / from.rank], next % from.rank, 0);
+    for (int64_t i = 0; i < from.length; i += MK_LANES) {
+        mk_prefetch(coming, i * mk_size(of_source));
+        mk_prefetch(next_target, i * to.stride);
+        vf_store(to.type, target, i,
+                 vf_load_some(of_source, source, i, from.length - i) * from.scale);
+    }
 }
 
 static void copy_lines(int64_t begin, int64_t end, void *argument) {
     const job *j = argument;
-    const mk_staging *s = j->staging;
-    for (int64_t rank = begin; rank < end; rank++) {
-        for (int64_t expert = 0; expert < s->groups->experts; expert++) {
-            if (j->has_rows[expert]) MK_BY_FLOAT_TYPE(copy_line, s->to.type, s, expert, rank);
-        }
-    }
+    for (int64_t line = begin; line < end; line++)
+        MK_BY_FLOAT_TYPE(copy_line, j->staging->from.type, j, line, mk_min(line + 1, end - 1));
 }
 
-static vf load_apart(mk_type type, const char *first, int64_t stride, int64_t count) {
+MK_INLINE vf load_apart(mk_type type, const char *first, int64_t stride, int64_t count) {
     mk_lanes lanes = {0};
-    for (int64_t i = 0; i < count; i++) lanes.f[i] = mk_load_float(type, first + i * stride, 0);
+    for (int64_t i = 0; i < MK_LANES; i++)
+        lanes.f[i] = mk_load_float(type, first + mk_min(i, count - 1) * stride, 0);
     return lanes.floats;
 }
 
-/* Turns the square with this corner. Its lines are `count` experts, or ranks. */
-MK_INLINE void turn_square(mk_type type, const job *j, int64_t expert, int64_t rank, int64_t col,
-                           int64_t count, bool of_experts) {
-    const mk_factor from = j->staging->from, to = j->staging->to;
-    const int64_t step = of_experts ? from.expert_stride : from.rank_stride;
-    vf square[MK_LANES];
-    MK_UNROLL for (int i = 0; i < MK_LANES; i++) {
-        const char *first = mk_factor_at(&from, expert, rank, mk_min(col + i, from.length - 1));
-        square[i] = step == mk_size(from.type) ? vf_load_some(from.type, first, 0, count)
-                                               : load_apart(from.type, first, step, count);
+/* Some neighbouring experts of one rank, or ranks of one expert. Those `wanted` count from there.
+ */
+typedef struct {
+    const char *source;
+    char *target;
+    int64_t source_step, target_step, lines, count;
+    int16_t wanted[MK_LANES];
+} square;
+
+/* Turning a whole square pays only if several of its lines are wanted. */
+MK_INLINE void move_square(mk_type of_source, const mk_staging *s, const square *q, int64_t cols) {
+    const int64_t stride = s->from.stride;
+    const bool turns = 4 * q->count > MK_LANES && q->source_step == mk_size(of_source);
+    vf turned[MK_LANES];
+    if (turns) {
+        MK_UNROLL for (int i = 0; i < MK_LANES; i++) turned[i] =
+            vf_load_some(of_source, q->source + mk_min(i, cols - 1) * stride, 0, q->lines);
+        vf_transpose(turned);
     }
-    vf_transpose(square);
-    char *target = mk_factor_at(&to, expert, rank, col);
-    for (int64_t i = 0; i < count; i++) {
-        if (j->has_rows[expert + i * of_experts])
-            vf_store(type, target + i * (of_experts ? to.expert_stride : to.rank_stride), 0,
-                     square[i] * from.scale);
+    for (int64_t i = 0; i < q->count; i++) {
+        const int64_t line = q->wanted[i];
+        const vf values =
+            turns ? turned[line]
+                  : load_apart(of_source, q->source + line * q->source_step, stride, cols);
+        vf_store(s->to.type, q->target + line * q->target_step, 0, values * s->from.scale);
     }
 }
 
-static void turn_squares(int64_t begin, int64_t end, void *argument) {
-    const job *j = argument;
+/* One rank's squares. The next rank's lie too far off for the processor to foresee. */
+static void move_experts(const job *j, int64_t rank, int64_t col) {
     const mk_staging *s = j->staging;
-    const bool of_experts = mk_is_staged_across_experts(s);
-    const int64_t across = of_experts ? s->groups->experts : s->from.rank,
-                  others = of_experts ? s->from.rank : s->groups->experts,
-                  last = mk_min(end * TASK_COLUMNS, s->from.length);
-    for (int64_t col = begin * TASK_COLUMNS; col < last; col += MK_LANES) {
-        for (int64_t other = 0; other < others; other++) {
-            for (int64_t first = 0; first < across; first += MK_LANES) {
-                const int64_t count = mk_min(across - first, MK_LANES),
-                              expert = of_experts ? first : other;
-                if (memchr(j->has_rows + expert, true, of_experts ? (size_t)count : 1))
-                    MK_BY_FLOAT_TYPE(turn_square, s->to.type, j, expert, of_experts ? other : first,
-                                     col, count, of_experts);
-            }
+    const int64_t cols = mk_min(s->from.length - col, MK_LANES);
+    for (int64_t next = 0; next < j->count;) {
+        const int64_t first = j->experts[next] / MK_LANES * MK_LANES;
+        square q = {mk_factor_at(&s->from, first, rank, col),
+                    mk_factor_at(&s->to, first, rank, col),
+                    s->from.expert_stride,
+                    s->to.expert_stride,
+                    mk_min(s->groups->experts - first, MK_LANES),
+                    0,
+                    {0}};
+        while (next < j->count && j->experts[next] < first + MK_LANES)
+            q.wanted[q.count++] = (int16_t)(j->experts[next++] - first);
+        for (int64_t i = 0; i < cols; i++)
+            mk_prefetch(q.source, i * s->from.stride + (rank + 1 < s->from.rank
+                                                            ? s->from.rank_stride
+                                                            : MK_LANES * s->from.stride -
+                                                                  rank * s->from.rank_stride));
+        MK_BY_FLOAT_TYPE(move_square, s->from.type, s, &q, cols);
+    }
+}
+
+static void move_ranks(const job *j, int64_t expert, int64_t col) {
+    const mk_staging *s = j->staging;
+    for (int64_t first = 0; first < s->from.rank; first += MK_LANES) {
+        const int64_t lines = mk_min(s->from.rank - first, MK_LANES);
+        square q = {mk_factor_at(&s->from, expert, first, col),
+                    mk_factor_at(&s->to, expert, first, col),
+                    s->from.rank_stride,
+                    s->to.rank_stride,
+                    lines,
+                    lines,
+                    {0}};
+        for (int line = 0; line < MK_LANES; line++) q.wanted[line] = (int16_t)line;
+        MK_BY_FLOAT_TYPE(move_square, s->from.type, s, &q, mk_min(s->from.length - col, MK_LANES));
+    }
+}
+
+static void move_squares(int64_t begin, int64_t end, void *argument) {
+    const job *j = argument;
+    const mk_factor *from = &j->staging->from;
+    const int64_t first = begin * TASK_COLUMNS, last = mk_min(end * TASK_COLUMNS, from->length);
+    if (mk_is_staged_across_experts(j->staging)) {
+        for (int64_t col = first; col < last; col += MK_LANES) {
+            for (int64_t rank = 0; rank < from->rank; rank++) move_experts(j, rank, col);
         }
+        return;
+    }
+    for (int64_t i = 0; i < j->count; i++) {
+        for (int64_t col = first; col < last; col += MK_LANES) move_ranks(j, j->experts[i], col);
     }
 }
 
 void MK_SIMD(mk_cpu_stage_factor)(mk_call *call, const mk_staging *staging) {
     job j; /* not cleared as a whole, for the sake of a single token */
     j.staging = staging;
-    int64_t used = 0;
-    for (int32_t expert = 0; expert < staging->groups->experts; expert++)
-        used += j.has_rows[expert] = mk_group_of(staging->groups, expert).count > 0;
+    j.count = 0;
+    for (int32_t expert = 0; expert < staging->groups->experts; expert++) {
+        if (mk_group_of(staging->groups, expert).count) j.experts[j.count++] = (int16_t)expert;
+    }
     const mk_factor *from = &staging->from;
     if (from->stride == mk_size(from->type)) {
-        mk_parallel(call, from->rank, mk_cost_of_bytes(8 * used * from->length), copy_lines, &j);
+        mk_parallel(call, j.count * from->rank, mk_cost_of_bytes(6 * (int64_t)from->length),
+                    copy_lines, &j);
     } else {
         mk_parallel(call, mk_ceil_div(from->length, TASK_COLUMNS),
-                    4 * used * from->rank * TASK_COLUMNS, turn_squares, &j);
+                    2 * j.count * from->rank * TASK_COLUMNS, move_squares, &j);
     }
+}
+
+bool MK_SIMD(mk_cpu_skips_staging)(const mk_staging *staging) {
+    return !staging->is_projected && staging->from.stride == mk_size(staging->from.type) &&
+           staging->groups->all_rows <= staging->groups->experts;
 }
 
 /* The term is added DEPTH ranks at a time, in register tiles of FEW rows by VECTORS vectors. */
@@ -100,12 +156,32 @@ typedef struct {
 } widened;
 MK_FITS_STATE(widened);
 
-MK_INLINE void widen(mk_type type, const char *source, int64_t stride, int64_t lines, int64_t count,
-                     float *target, int64_t width, int64_t target_stride) {
-    for (int64_t line = 0; line < lines; line++) {
-        for (int64_t i = 0; i < width; i += MK_LANES)
-            vf_store(MK_F32, (char *)(target + line * target_stride), i,
-                     vf_load_some(type, source + line * stride, i, count - i));
+MK_INLINE void widen_rows(mk_type type, const mk_matrix *rows, const mk_tile *tile, int64_t rank,
+                          int64_t depth) {
+    widened *w = tile->state;
+    for (int64_t line = 0; line < tile->rows; line++) {
+        for (int64_t i = 0; i < depth; i += MK_LANES)
+            vf_store(MK_F32, (char *)w->rows, line * DEPTH + i,
+                     vf_load_some(type, mk_row(rows, tile->first_row + line), rank + i, depth - i));
+    }
+}
+
+/* A factor that was not staged is rounded here. The next tile's share is fetched meanwhile. */
+MK_INLINE void widen_strip(mk_type of_factor, const mk_term *term, const char *corner,
+                           int64_t depth, int64_t count, int64_t ahead, widened *w) {
+    const mk_type type = term->rows.type;
+    for (int64_t line = 0; line < depth; line++) {
+        const char *source = corner + line * term->factor.rank_stride;
+        for (int64_t i = 0; i < STRIP; i += MK_LANES) {
+            mk_prefetch(source, (ahead + i) * mk_size(of_factor));
+            vf values = vf_load_some(of_factor, source, i, count - i);
+            if (type != of_factor) {
+                mk_lanes rounded;
+                vf_store(type, (char *)&rounded, 0, values);
+                values = vf_load(type, (const char *)&rounded, 0);
+            }
+            vf_store(MK_F32, (char *)w->factor, line * STRIP + i, values);
+        }
     }
 }
 
@@ -128,16 +204,14 @@ MK_INLINE void add_products(int rows, const widened *w, int64_t first_row, int64
 void MK_SIMD(mk_cpu_add_term)(const mk_term *term, const mk_tile *tile, float *sums,
                               int64_t first_output, int64_t outputs) {
     const mk_factor *factor = &term->factor;
-    const mk_type type = factor->type;
     widened *w = tile->state;
     for (int64_t rank = 0; rank < factor->rank; rank += DEPTH) {
         const int64_t depth = mk_min(factor->rank - rank, DEPTH);
-        MK_BY_FLOAT_TYPE(widen, type, mk_row(&term->rows, tile->first_row) + rank * mk_size(type),
-                         term->rows.stride, tile->rows, depth, w->rows, depth, DEPTH);
+        MK_BY_FLOAT_TYPE(widen_rows, term->rows.type, &term->rows, tile, rank, depth);
         for (int64_t col = 0; col < outputs; col += STRIP) {
-            MK_BY_FLOAT_TYPE(widen, type,
-                             mk_factor_at(factor, tile->expert, rank, first_output + col),
-                             factor->rank_stride, depth, outputs - col, w->factor, STRIP, STRIP);
+            MK_BY_FLOAT_TYPE(widen_strip, factor->type, term,
+                             mk_factor_at(factor, tile->expert, rank, first_output + col), depth,
+                             outputs - col, outputs, w);
             for (int row = 0, count = 0; row < tile->rows; row += count) {
                 count = mk_next_tile(tile->rows - row, FEW);
                 MK_BY_COUNT(add_products, count, FEW, w, row, depth,

@@ -57,11 +57,8 @@ def _lay_out_for_decoding(wrapper: Any, name: str) -> None:
     """In PEFT's B, all experts' values alternate, so a token that reads a few reads most of it.
     Transposed strides keep each expert's together. Only a frozen adapter outside a distributed job
     gets them, as FSDP2 and some optimisers want contiguous parameters."""
-    if (
-        wrapper.parameter_name in OPTIONS
-        and name in wrapper.lora_B
-        and take_factors(wrapper.get_base_layer())
-    ):
+    is_ours = is_over_packed(wrapper) or take_factors(wrapper.get_base_layer())
+    if is_ours and wrapper.parameter_name in OPTIONS and name in wrapper.lora_B:
         weight = wrapper.lora_B[name].weight
         weight.data = weight.data.mT.contiguous().mT
 
