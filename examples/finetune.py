@@ -49,11 +49,11 @@ def train(name: str, batch: dict[str, Any], steps: int, folder: str) -> tuple[li
 
 @torch.no_grad()
 def in_stock_peft(name: str, batch: dict[str, Any], folder: str) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    for path, matrices in model.named_parameters():
-        if ".experts." in path:
-            matrices.copy_(moekit.quantize_weights(matrices, "int4").dequantize(torch.float32))
-    return PeftModel.from_pretrained(model.to(DEVICE), folder)(**batch).logits
+    model = AutoModelForCausalLM.from_pretrained(name)
+    for path, weight in model.named_parameters():
+        if ".experts." in path:  # rounded from the checkpoint's own type, as `load` does
+            weight.data = moekit.quantize_weights(weight, "int4").dequantize(torch.float32)
+    return PeftModel.from_pretrained(model.to(DEVICE, torch.float32), folder)(**batch).logits
 
 
 def main(steps: int, name: str) -> int:
