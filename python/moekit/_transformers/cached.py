@@ -62,14 +62,19 @@ def _apply_to_the_rest(
     return torch.nn.Module._apply(experts, lambda t: t if id(t) in kept else change(t), recurse)
 
 
-def in_huge_pages(part: Tensor) -> Tensor:
-    """A copy. Those are pinned ten times as fast, and pinning would copy a file's pages anyway."""
-    if part.nbytes < _HUGE_PAGE or not part.is_contiguous():
-        return part
-    memory = mmap.mmap(-1, part.nbytes, mmap.MAP_PRIVATE)
+def empty_in_huge_pages(like: Tensor) -> Tensor:
+    """Host memory that is pinned ten times as fast."""
+    memory = mmap.mmap(-1, like.nbytes, mmap.MAP_PRIVATE)
     with suppress(OSError):  # Linux was built without them
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=part.dtype).view(part.shape).copy_(part)
+    return torch.frombuffer(memory, dtype=like.dtype).view(like.shape)
+
+
+def in_huge_pages(part: Tensor) -> Tensor:
+    """A copy, which pinning would make of a file's pages anyway."""
+    if part.nbytes < _HUGE_PAGE or not part.is_contiguous():
+        return part
+    return empty_in_huge_pages(part).copy_(part)
 
 
 def keep_in_host_memory(model: Any, device: torch.device, memory: int) -> ExpertCache:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import mmap
 import os
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from vllm.logger import init_logger
 
 import moekit
+from moekit._transformers.cached import empty_in_huge_pages
 from moekit.compat._vllm import MEMORY
 
 logger = init_logger("vllm.moekit")
@@ -32,14 +32,6 @@ def _then_clear(write: Callable[..., Any], caches: Callable[[], Any]) -> Callabl
     return write_and_clear
 
 
-def _empty_on_host(like: torch.Tensor) -> torch.Tensor:
-    """In huge pages if Linux has them, which are pinned ten times as fast."""
-    memory = mmap.mmap(-1, like.nbytes, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=like.dtype).view(like.shape)
-
-
 class HostExperts:
     """The layers of one model. Their cache is made once the last of them is loaded."""
 
@@ -54,7 +46,7 @@ class HostExperts:
         """Moves the parameters of those names, which are still to be loaded."""
         self.layers.append(layer)
         for parameter in map(layer.get_parameter, matrices):
-            parameter.data = _empty_on_host(parameter)
+            parameter.data = empty_in_huge_pages(parameter)
             # Trainers call a model's `load_weights` themselves.
             parameter.weight_loader = _then_clear(parameter.weight_loader, self._made)
 
