@@ -22,7 +22,7 @@
 #define REQUIRE(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
 
 /* Experts this large are worth the workers' time even for one token. */
-enum { LAYERS = 4, EXPERTS = 24, HIDDEN = 256, WIDTH = 128, TOP_K = 3, MOST_TOKENS = 256 };
+enum { LAYERS = 4, EXPERTS = 24, HIDDEN = 256, WIDTH = 128, TOP_K = 3, MOST_TOKENS = 512 };
 enum { CALLERS = 2, WORKSPACE = 16 << 20 };
 enum { EXPERT_BYTES = 3 * HIDDEN * WIDTH * 2, ALL_BYTES = LAYERS * EXPERTS * EXPERT_BYTES };
 static const moekit_dtype BF16 = {MOEKIT_BFLOAT, 16, 1}, I32 = {MOEKIT_INT, 32, 1};

@@ -74,6 +74,14 @@ def test_tokens_and_matrices_must_be_where_the_cache_expects(gpu):
         moekit.ExpertCache([[m.cuda() for m in layer]], "64KiB", gpu)
 
 
+def test_jax_is_refused():
+    jnp = pytest.importorskip("jax.numpy")
+    layer = [m.numpy() for m in make_layers(1, dtype=torch.float32)[0]]
+    inputs = [jnp.asarray(a.numpy()) for a in batch("cpu", 1, layer, dtype=torch.float32)]
+    with pytest.raises(TypeError, match="cache: expected None with JAX"):
+        run(inputs, layer, cache=moekit.ExpertCache([layer], "1MB", "cpu"))
+
+
 def test_matrices_get_no_gradient(device):
     (layer,) = layers = make_layers(1)
     cache = moekit.ExpertCache(layers, "64KiB", device, 0)

@@ -50,6 +50,8 @@ def _run_elsewhere(operation: Operation, arguments: Arguments, out: Outputs | No
         arguments[operation.first],
     )
     if "jax" in sys.modules and _is_for_jax(first, arguments):
+        if arguments.get("cache") is not None:
+            raise TypeError("cache: expected None with JAX's arrays, which XLA places itself")
         return lazy.run_on_jax(name, without_gradients(operation, arguments), out)  # type: ignore[no-any-return]
     host = kind_of(label, first).host(first)
     if "paddle" in sys.modules:

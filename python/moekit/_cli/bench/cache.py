@@ -44,7 +44,7 @@ def random_layers(preset: Preset, count: int, device: str) -> Layers:
 def in_host_memory(layers: Layers) -> Layers:
     def moved(m: QuantizedWeights) -> QuantizedWeights:
         return QuantizedWeights(
-            m.format, *(in_huge_pages(part.cpu()) for part in (m.codes, m.scales))
+            m.format, in_huge_pages(m.codes.cpu()), in_huge_pages(m.scales.cpu())
         )
 
     return [(moved(gate_up), moved(down)) for gate_up, down in layers]
