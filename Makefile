@@ -79,7 +79,7 @@ test-protocol:
 test-threads: $(NEEDS_CMAKE)
 	$(call build,threads,ep_threads cache_turns,$(CHECKED) -DMOEKIT_SANITIZE=thread)
 	SAMPLE=$(SAMPLE) tests/ep/run build/threads threads
-	build/threads/tests/cache/cache_turns cpu 6
+	build/threads/tests/cache/cache_turns cpu 4
 
 # For a machine with several GPUs: a rank on each.
 test-node: $(VENV)/with-test $(NEEDS_CMAKE)

@@ -1,6 +1,6 @@
 /* What a miss costs on the link and on the workers. The rates are those of an H100 beside a
  * Xeon. */
-#include "cache/cache.h"
+#include "cache/state.h"
 #include "cache/visit.h"
 
 /* Bytes a nanosecond. */

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "cache/cache.h"
+#include "cache/state.h"
 #include "cpu/cpu.h"
 #include "ops/grouped.h"
 #include "ops/nested.h"

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "cache/cache.h"
+#include "cache/state.h"
 #include "cache/visit.h"
 
 static const char *const NAMES[MK_PARTS] = {

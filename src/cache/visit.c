@@ -1,7 +1,7 @@
 /* One call's turn, as the host queues it. */
 #include "cache/visit.h"
 
-#include "cache/cache.h"
+#include "cache/state.h"
 #include "ops/nested.h"
 
 /* Kernels take no argument for it. */

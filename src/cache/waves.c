@@ -1,6 +1,6 @@
 /* Products over more experts than a layer has slots. A wave is as many experts as a buffer of the
  * stage holds, in their own order, and one arrives while the products read the one before. */
-#include "cache/cache.h"
+#include "cache/state.h"
 #include "cache/visit.h"
 
 /* With this many rows an expert nearly all are needed, and the work between two layers is long

@@ -130,7 +130,8 @@ def test_auto_caches_only_what_does_not_fit(floats, device, monkeypatch, caplog)
     ("options", "words"),
     [
         ({"expert_memory": "half"}, "expert_memory: expected bytes"),
-        ({"expert_memory": 10}, r"memory: expected at least \d+ bytes"),
+        ({"expert_memory": 10}, r"expert_memory: expected from [\d.]+ MiB, for two experts"),
+        ({"expert_memory": "1MB", "max_memory": {"cpu": 1000}}, "MiB of host memory, of which"),
         ({"expert_memory": "1MB", "device_map": "balanced"}, "device_map: expected"),
     ],
 )

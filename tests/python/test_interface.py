@@ -149,7 +149,8 @@ def test_every_option_reaches_its_operation_under_its_own_name(name):
     function, parameters = getattr(moekit, name), OPERATIONS[name].parameters
     given = {each: torch.empty(1) for each in inspect.signature(function).parameters}
     special = {"plan": moekit.plan(torch.tensor([[0]]), 1), "out": None, "dtype": None}
-    special |= dict.fromkeys(["cache", "gate_up_lora", "down_lora"])
+    adapters = {f"{m}_lora": (torch.empty(1), torch.empty(1), 2.0) for m in ("gate_up", "down")}
+    special |= adapters | {"cache": None}
     given |= {each: value for each, value in special.items() if each in given}
     given |= {each: torch.empty(()) for each in given.keys() & {"capacity", "fixed"}}
     module = sys.modules[function.__module__]
@@ -157,6 +158,9 @@ def test_every_option_reaches_its_operation_under_its_own_name(name):
         function(**given)
     passed = run.call_args.args[1]
     assert passed.keys() <= parameters.keys()
+    for each in given.keys() & adapters.keys():
+        parts = (each.replace("lora", part) for part in ("a", "b", "lora_scale"))
+        given |= dict(zip(parts, given.pop(each), strict=True))
     assert all(passed[each] is given[each] for each in given.keys() - {"plan", "out"})
 
 

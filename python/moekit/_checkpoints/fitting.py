@@ -9,13 +9,14 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from functools import wraps
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import modeling_utils
 
 from moekit._ops.cache import count_bytes
 from moekit._transformers import cached, linear
+from moekit._transformers.cached import in_gib
 from moekit._transformers.layers import is_experts
 from moekit._transformers.settings import Settings
 
@@ -73,6 +74,29 @@ def _why_not(model: Any) -> str | None:
     return None if found else "it has none"
 
 
+class _Sizes(NamedTuple):
+    experts: int
+    rest: int
+    one_expert: int
+    """The largest."""
+    unread: int
+    """Of the experts."""
+
+
+def _measure(model: Any) -> _Sizes:
+    """Its tensors may be meta ones."""
+    tied, parts = getattr(model, "all_tied_weights_keys", {}), cached.expert_parameters(model)
+    tensors = chain(model.named_parameters(), model.named_buffers())
+    experts = sum(part.nbytes for part in parts)
+    layers = [cached.expert_parameters(each) for each in filter(is_experts, model.modules())]
+    return _Sizes(
+        experts,
+        sum(t.nbytes for name, t in tensors if name not in tied) - experts,
+        max((sum(p.nbytes for p in layer) // len(layer[0]) for layer in layers), default=0),
+        sum(part.nbytes for part in parts if part.is_meta),
+    )
+
+
 class Placement:
     """Where a model goes, if its experts are to be cached."""
 
@@ -81,39 +105,51 @@ class Placement:
         self.limits, self.note = limits, ""
         self.device: torch.device | None = None
 
+    def _fits_host(self, sizes: _Sizes) -> bool:
+        return sizes.unread <= _limit(self.limits, "cpu", _free_host_memory())
+
     def choose(self, model: Any, gpus: dict[torch.device, int] | None = None) -> bool:
-        """Whether a cache of what is free serves the model, whose tensors may be meta ones."""
-        gpus = _free_gpus(self.limits) if gpus is None else gpus
-        tied = getattr(model, "all_tied_weights_keys", {})
-        tensors = chain(model.named_parameters(), model.named_buffers())
-        experts = [part.nbytes for part in cached.expert_parameters(model)]
-        rest = sum(t.nbytes for name, t in tensors if name not in tied) - sum(experts)
-        if not gpus or not experts:
+        """Whether a cache of what is free serves the model."""
+        gpus, sizes = _free_gpus(self.limits) if gpus is None else gpus, _measure(model)
+        if not gpus:
             return False
         device, free = max(gpus.items(), key=lambda pair: pair[1])
-        room = min(_ROOM + free // _ROOM_SHARE, (free - rest) // 2)
-        one_expert = max(p.nbytes // len(p) for p in cached.expert_parameters(model))
-        if (
-            rest + sum(experts) + max(room, 0) <= sum(gpus.values())
-            or free - rest - room < 8 * one_expert
-            or sum(experts) > _limit(self.limits, "cpu", _free_host_memory()) + self._held(model)
-            or _why_not(model)
-        ):
+        room = min(_ROOM + free // _ROOM_SHARE, (free - sizes.rest) // 2)
+        memory = free - sizes.rest - room
+        fits = sizes.rest + sizes.experts + max(room, 0) <= sum(gpus.values())
+        if fits or memory < 2 * sizes.one_expert or not self._fits_host(sizes) or _why_not(model):
             return False
-        self.device, self.memory = device, free - rest - room
-        self.note = f", which leaves {cached.in_gib(room)} for generating; expert_memory= sets that"
+        self.device, self.memory = device, memory
+        self.note = f", which leaves {in_gib(room)} for generating; expert_memory= sets that"
         return True
 
-    @staticmethod
-    def _held(model: Any) -> int:
-        return sum(part.nbytes for part in cached.expert_parameters(model) if not part.is_meta)
+    def check(self, model: Any) -> bool:
+        """Refuses a size that was asked for, before any tensor is read."""
+        assert self.device is not None and self.memory is not None
+        if reason := _why_not(model):
+            raise ValueError(f"expert_memory: this model's experts cannot be cached, as {reason}")
+        sizes = _measure(model)
+        most = 1 << 63
+        if self.device.type == "cuda":
+            index = torch.cuda.current_device() if self.device.index is None else self.device.index
+            most = free_memory(index) - sizes.rest
+        if self.memory < 2 * sizes.one_expert or min(self.memory, sizes.experts) > most:
+            limit = f" to {in_gib(max(most, 0))}, as the rest takes {in_gib(sizes.rest)}"
+            raise ValueError(
+                f"expert_memory: expected from {in_gib(2 * sizes.one_expert)}, for two experts"
+                f"{limit * (self.device.type == 'cuda')}, got {in_gib(self.memory)}"
+            )
+        if not self._fits_host(sizes):
+            raise ValueError(
+                f"expert_memory: the experts take {in_gib(sizes.experts)} of host memory, of which "
+                f"{in_gib(_limit(self.limits, 'cpu', _free_host_memory()))} is free"
+            )
+        return True
 
     def place(self, model: Any) -> None:
         """The model is on the CPU, unless there is nothing to do."""
         if self.device is None or self.memory is None:
             return
-        if reason := _why_not(model):
-            raise ValueError(f"expert_memory: this model's experts cannot be cached, as {reason}")
         if self.device.type == "cuda":
             torch.cuda.empty_cache()  # the pool is not PyTorch's
         cache = cached.keep_in_host_memory(model, self.device, self.memory)
@@ -166,10 +202,11 @@ def load(
 ) -> tuple[Any, Any]:
     """`read` takes `from_pretrained`'s options, and gives a model and its report."""
     placement, device_map = Placement(memory, options.get("max_memory")), options.get("device_map")
+    choose: Callable[[Any], bool] | None = placement.choose if device_map == "auto" else None
     if memory is not None:
-        placement.device = _one_device(device_map, placement.limits)
+        placement.device, choose = _one_device(device_map, placement.limits), placement.check
         options = options | {"device_map": {"": "cpu"}}
-    token = _choose.set(placement.choose if options.get("device_map") == "auto" else None)
+    token = _choose.set(choose)
     try:
         model, report = read(options)
     finally:

@@ -100,6 +100,7 @@ def _open(options: Namespace, quantize: Format | None = None) -> tuple[Any, Any]
     switch_off(model)
     if options.expert_memory:
         placement.device = torch.device(options.device)
+        placement.check(model)
     elif options.device == "cuda":
         placement.choose(model, {torch.device("cuda", 0): fitting.free_memory(0)})
     placement.place(model)

@@ -9,8 +9,8 @@
  *     | layer 0 | layer 1 | ... |    slot 1
  *     | layer 0 | la.  buffer 0 |
  *     |      buffer 1           | */
-#ifndef MK_CACHE_CACHE_H
-#define MK_CACHE_CACHE_H
+#ifndef MK_CACHE_STATE_H
+#define MK_CACHE_STATE_H
 
 #include <pthread.h>
 #include <sys/types.h>
