@@ -21,7 +21,7 @@ from moekit._cli.bench import timing
 from moekit._cli.bench.cases import agree
 from moekit._cli.bench.shapes import Preset
 from moekit._core.formats import QUANTIZABLE
-from moekit._transformers.cached import keep_in_host_memory
+from moekit._transformers.cached import cache_of, keep_in_host_memory
 from moekit._transformers.layers import is_experts
 from moekit._transformers.packed import Packed
 
@@ -145,24 +145,25 @@ def _of_blocks(preset: Preset, form: str, options: Namespace) -> Iterator[dict[s
                 "microseconds": timing.microseconds(device, calls, options.eager),
             }
             continue
-        x = inputs[0].requires_grad_()
+        x, repeats = inputs[0].requires_grad_(), 3 if device == "cuda" else 1
         trained = {name: block for name, block in found.items() if name != "inference_mode"}
-        calls = {name: [partial(both_ways, block, x)] * 3 for name, block in trained.items()}
+        calls = {name: [partial(both_ways, block, x)] * repeats for name, block in trained.items()}
         row |= {"work": "train", "microseconds": timing.microseconds(device, calls, eager=True)}
         yield row | {"kept MiB": {name: _mebibytes_kept(each, x) for name, each in trained.items()}}
 
 
 def _of_steps(form: str, options: Namespace) -> Iterator[dict[str, Any]]:
     """With checkpointing, adapters on attention and experts, and AdamW."""
-    torch.cuda.set_per_process_memory_fraction(
-        min(_MOST_MEMORY / torch.cuda.mem_get_info()[1], 1.0)
-    )
     sizes = _AS_PUBLISHED.get(options.model, {}) | (
         {"num_hidden_layers": options.layers} if options.layers else {}
     )
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(options.model, **sizes))
     model = moekit.patch(_filled(model, form, options.device))
+    pool = cache.memory if (cache := cache_of(model)) else 0  # which is not PyTorch's
+    share = (_MOST_MEMORY - pool) / torch.cuda.mem_get_info()[1]
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(min(share, 1.0))
     model = _adapted(model, options.rank, _ATTENTION).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     optimizer = torch.optim.AdamW(
@@ -185,7 +186,7 @@ def _of_steps(form: str, options: Namespace) -> Iterator[dict[str, Any]]:
             "work": "step",
             "microseconds": {"moekit": 1e6 * seconds},
         }
-        yield row | {"peak MiB": {"moekit": torch.cuda.max_memory_allocated() / 2**20}}
+        yield row | {"peak MiB": {"moekit": (torch.cuda.max_memory_allocated() + pool) / 2**20}}
 
 
 def _check_options(options: Namespace) -> None:
