@@ -4,20 +4,32 @@
 
 #include "backend.h"
 
-/* For each CPU variant, the types in which it was measured to be no slower than ggml at any size.
- */
-static const struct {
-    const char *variant, *types;
-} FASTER[] = {
-    {"avx2", "q4_k,q5_k,q6_k,q8_0,mxfp4"},
+/* For each CPU variant, the types in which it was measured to be no slower than ggml: at any size,
+ * and in batches of LEAST_ROWS an expert. ggml repacks none of the latter with AVX2, so the batches
+ * that we leave to it lose nothing by lying in our buffer. */
+typedef struct {
+    const char *variant, *types, *batch_types;
+} choice;
+
+#define ALL_TYPES "q2_k,q3_k,q4_k,q5_k,q6_k,q4_0,q5_0,q5_1,q8_0,iq4_nl,iq4_xs,mxfp4"
+static const choice FASTER[] = {
+    {"amx", ALL_TYPES, ""},
+    {"avx512bf16", ALL_TYPES, ""},
+    {"avx512vnni", ALL_TYPES, ""},
+    {"avx512", "q3_k,q4_k,q5_k,q4_0,iq4_xs,mxfp4", "q6_k,q5_0,q5_1,q8_0"},
+    {"avx2", "q3_k,q4_k,q5_k,q4_0,iq4_xs,mxfp4", "q2_k,q6_k,q5_0,q5_1,q8_0"},
 };
+enum { LEAST_ROWS = 2 };
 
-static bool is_taken[GGML_TYPE_COUNT];
+typedef enum { NEVER, IN_BATCHES, ALWAYS } occasion;
+static occasion taken[GGML_TYPE_COUNT];
 
-static const char *default_types(const char *variant) {
+static choice choice_for(const char *variant) {
+    const char *names = getenv("MOEKIT_GGML_TYPES");
+    if (names && *names) return (choice){variant, names, ""};
     for (size_t i = 0; i < sizeof FASTER / sizeof *FASTER; i++)
-        if (!strcmp(FASTER[i].variant, variant)) return FASTER[i].types;
-    return "";
+        if (!strcmp(FASTER[i].variant, variant)) return FASTER[i];
+    return (choice){variant, "", ""};
 }
 
 /* The type that ggml gives this name, if moekit reads it, or -1. */
@@ -31,14 +43,10 @@ static int type_named(const char *name, size_t length) {
     return -1;
 }
 
-bool choose_types(void) {
-    const char *variant = moekit_cpu_variant(), *names = getenv("MOEKIT_GGML_TYPES");
-    if (!variant) {
-        GGML_LOG_WARN("moekit: not used: this processor cannot run MOEKIT_CPU's kernels\n");
-        return false;
-    }
-    if (!names || !*names) names = default_types(variant);
-    char list[GGML_TYPE_COUNT * 16] = "";
+enum { LIST_SIZE = 16 * GGML_TYPE_COUNT };
+
+/* Marks the types, and lists them as ggml spells them. */
+static bool take_types(const char *names, occasion when, char *list) {
     for (size_t length; *(names += strspn(names, ", ")); names += length) {
         length = strcspn(names, ", ");
         const int type = type_named(names, length);
@@ -49,21 +57,35 @@ bool choose_types(void) {
             return false;
         }
         const size_t used = strlen(list);
-        if (!is_taken[type])
-            snprintf(list + used, sizeof list - used, "%s%s", used ? ", " : "",
-                     ggml_type_name(type));
-        is_taken[type] = true;
+        if (!taken[type])
+            snprintf(list + used, LIST_SIZE - used, "%s%s", used ? ", " : "", ggml_type_name(type));
+        taken[type] = when;
     }
-    if (*list) {
-        /* llama.cpp's programs hide what ggml logs below warnings. */
-        fprintf(stderr, "moekit %s: takes the CPU's experts in %s, with its %s kernels\n",
-                moekit_version(), list, variant);
-    } else {
+    return true;
+}
+
+bool choose_types(void) {
+    const char *variant = moekit_cpu_variant();
+    if (!variant) {
+        GGML_LOG_WARN("moekit: not used: this processor cannot run MOEKIT_CPU's kernels\n");
+        return false;
+    }
+    const choice chosen = choice_for(variant);
+    char always[LIST_SIZE] = "", in_batches[LIST_SIZE] = "";
+    if (!take_types(chosen.types, ALWAYS, always) ||
+        !take_types(chosen.batch_types, IN_BATCHES, in_batches))
+        return false;
+    if (!*always) {
         GGML_LOG_WARN("moekit: not used: its %s kernels are not known to be faster than ggml's. "
                       "To try them, name types in MOEKIT_GGML_TYPES\n",
                       variant);
+        return false;
     }
-    return *list;
+    /* llama.cpp's programs hide what ggml logs below warnings. */
+    fprintf(stderr, "moekit %s: takes the CPU's experts in %s%s%s, with its %s kernels\n",
+            moekit_version(), always, *in_batches ? ", and for prompts in " : "", in_batches,
+            variant);
+    return true;
 }
 
 /* ggml offers a GPU only what would otherwise run on its own CPU back end. llama.cpp places weights
@@ -78,14 +100,39 @@ static bool is_wanted_elsewhere(const node *n) {
     return false;
 }
 
+static occasion occasion_for(const node *product) {
+    const enum ggml_type type = product->src[0]->type;
+    return type < GGML_TYPE_COUNT ? taken[type] : NEVER;
+}
+
+/* The product that this node is, or adds a bias to; or null. */
+static const node *product_of(const node *n) {
+    if (is_op(n, "ADD_ID")) n = n->src[0];
+    return is_op(n, "MUL_MAT_ID") ? n : NULL;
+}
+
+/* The product before this node, if that is an activation of moekit's; or null. */
+static const node *activated_product(const node *n) {
+    moekit_activate_options options;
+    if (!read_activation(n, &options)) return NULL;
+    const node *input = is_op(n, "SQR") ? n->src[0]->src[0] : n->src[0];
+    return product_of(is_op(input, "VIEW") ? input->src[0] : input);
+}
+
+/* A down in a slower type, as in Q4_K_M, costs less than its layer's first products gain. */
+static bool is_faster(const node *n) {
+    if (occasion_for(n) != IN_BATCHES) return occasion_for(n) == ALWAYS;
+    const node *first = activated_product(n->src[1]);
+    return ggml_nelements(n->src[2]) >= LEAST_ROWS * n->src[0]->ne[2] ||
+           (first && occasion_for(first) == ALWAYS);
+}
+
 static bool claims_product(const node *n) {
-    if (!is_op(n, "MUL_MAT_ID")) return false;
+    if (!n) return false;
     const node *matrices = n->src[0], *x = n->src[1], *ids = n->src[2];
     /* Repacked weights are in memory too, but their buffers do not count as the host's. */
     ggml_backend_buffer_t buffer = (matrices->view_src ? matrices->view_src : matrices)->buffer;
-    if (matrices->type >= GGML_TYPE_COUNT || !is_taken[matrices->type] ||
-        (buffer && !ggml_backend_buffer_is_host(buffer)))
-        return false;
+    if ((buffer && !ggml_backend_buffer_is_host(buffer)) || !is_faster(n)) return false;
     const int64_t top_k = ids->ne[0];
     const bool has_token_rows = x->ne[1] == 1 && x->nb[0] == sizeof(float),
                has_slot_rows = x->ne[1] == top_k && ggml_is_contiguous(x);
@@ -96,19 +143,8 @@ static bool claims_product(const node *n) {
            !is_wanted_elsewhere(n);
 }
 
-static bool claims_projection(const node *n) {
-    return claims_product(is_op(n, "ADD_ID") ? n->src[0] : n);
-}
-
-static bool claims_activation(const node *n) {
-    moekit_activate_options options;
-    if (!read_activation(n, &options)) return false;
-    const node *input = is_op(n, "SQR") ? n->src[0]->src[0] : n->src[0];
-    return claims_projection(is_op(input, "VIEW") ? input->src[0] : input);
-}
-
 static bool claims_weighting(const node *n) {
-    return is_op(n, "MUL") && n->src[1]->ne[0] == 1 && claims_projection(n->src[0]);
+    return is_op(n, "MUL") && n->src[1]->ne[0] == 1 && claims_product(product_of(n->src[0]));
 }
 
 static bool claims_sum(const node *n) {
@@ -116,6 +152,6 @@ static bool claims_sum(const node *n) {
 }
 
 bool claims(const node *n) {
-    return is_leaf_or_view(n) || claims_projection(n) || claims_activation(n) ||
-           claims_weighting(n) || claims_sum(n);
+    return is_leaf_or_view(n) || claims_product(product_of(n)) ||
+           claims_product(activated_product(n)) || claims_weighting(n) || claims_sum(n);
 }

@@ -1,5 +1,6 @@
 /* The back end under ggml's scheduler, against ggml's float32 products on the decoded weights.
- * Usage: layers BACK-END */
+ * Usage: layers BACK-END [avx2], where the latter checks only what is taken by default with AVX2.
+ */
 #include <ggml-backend-impl.h>
 #include <math.h>
 
@@ -188,9 +189,8 @@ static bool wants_prompts(ggml_backend_dev_t gpu, const node *n) {
     return n->op == GGML_OP_MUL_MAT_ID && n->ne[2] >= 32;
 }
 
-static bool takes_layer(int64_t tokens, ggml_backend_buffer_type_t home) {
+static bool takes_layer(layer_shape s, ggml_backend_buffer_type_t home) {
     struct ggml_context *c = new_context();
-    const layer_shape s = shape_of(GGML_TYPE_Q4_K, tokens, SWIGLU, 0);
     const layer_weights w = declare_weights(c, &s);
     ggml_backend_buffer_t buffer = ggml_backend_buft_alloc_buffer(home, 0);
     w.gate->buffer = w.up->buffer = w.down->buffer = buffer;
@@ -208,21 +208,34 @@ static void check_beside_gpu(void) {
         .iface = {.supports_op = wants_prompts, .offload_op = wants_prompts}};
     struct ggml_backend_buffer_type on_gpu = {.device = &gpu};
     ggml_backend_buffer_type_t on_host = ggml_backend_cpu_buffer_type();
-    expect(takes_layer(512, on_host), "no GPU", "prompts to be ours");
+    const layer_shape prompt = shape_of(GGML_TYPE_Q4_K, 512, SWIGLU, 0),
+                      token = shape_of(GGML_TYPE_Q4_K, 1, SWIGLU, 0);
+    expect(takes_layer(prompt, on_host), "no GPU", "prompts to be ours");
     ggml_backend_device_register(&gpu);
-    expect(!takes_layer(512, on_host), "a GPU", "prompts to be left to it");
-    expect(takes_layer(1, on_host), "a GPU", "decoding from host memory to be ours");
-    expect(!takes_layer(1, &on_gpu), "a GPU", "its own weights to be left to it");
+    expect(!takes_layer(prompt, on_host), "a GPU", "prompts to be left to it");
+    expect(takes_layer(token, on_host), "a GPU", "decoding from host memory to be ours");
+    expect(!takes_layer(token, &on_gpu), "a GPU", "its own weights to be left to it");
     struct ggml_backend_dev_props properties;
     ggml_backend_dev_get_props(ggml_backend_get_device(ours), &properties);
     expect(properties.caps.async && properties.caps.events, "GPUs", "events, for pipelining");
 }
 
+static void check_avx2_defaults(void) {
+    ggml_backend_buffer_type_t home = ggml_backend_cpu_buffer_type();
+    layer_shape s = shape_of(GGML_TYPE_Q6_K, 1, SWIGLU, 0);
+    expect(!takes_layer(s, home), "Q6_K", "one token to be ggml's");
+    s.gate = s.up = GGML_TYPE_Q4_K;
+    expect(takes_layer(s, home), "Q4_K_M", "one token to be ours");
+    expect(takes_layer(shape_of(GGML_TYPE_Q6_K, 4, SWIGLU, 0), home), "Q6_K", "a batch to be ours");
+    expect(!takes_layer(shape_of(GGML_TYPE_IQ4_NL, 512, SWIGLU, 0), home), "IQ4_NL", "no claim");
+}
+
 int main(int count, char **arguments) {
     ggml_backend_load_all();
-    if (count != 2 || !ggml_backend_load(arguments[1])) return 2;
+    if (count < 2 || !ggml_backend_load(arguments[1])) return 2;
     ours = ggml_backend_init_by_name("MOEKIT", NULL);
     cpu = ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, NULL);
+    if (count > 2) return check_avx2_defaults(), failures > 0;
     set_threads(ours, 2), set_threads(cpu, 2);
     check_layers(1), check_layers(5), check_layers(70);
     const enum ggml_type types[] = {GGML_TYPE_Q2_K,   GGML_TYPE_Q3_K,  GGML_TYPE_Q4_0,
