@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import moekit
+from moekit._cli.main import main
 from moekit._transformers.packed import packed_in
 
 CLOSE = dict(rtol=2e-4, atol=2e-4)
@@ -237,3 +238,10 @@ def test_merging_back_says_how_much_was_kept(pair, tmp_path, format):
     model.save_pretrained(tmp_path)
     tokens = random_tokens()
     assert_close(moekit.load(tmp_path)(tokens).logits, model(tokens).logits, **CLOSE)
+
+
+def test_the_benchmark_checks_and_times_a_block(capsys):
+    sizes = "--experts 8 --top-k 2 --hidden 64 --expert-width 32 --tokens 1 20 --device cpu"
+    assert main(f"bench lora --weights bfloat16 int4 --rank 4 {sizes}".split()) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 5 and "inference_mode" in lines[1] and "stock PEFT" in lines[2]

@@ -210,7 +210,8 @@ def run(
         y = _in_steps(experts, form, (x, ids, weights), own_products, lora)
     else:
         gate_up, down, options = whole_arguments(experts, form, down)
-        y = expert_ffn(x, ids, weights, gate_up, down, **options, **lora)
+        options = options | lora
+        y = expert_ffn(x, ids, weights, gate_up, down, **options)
     return y if y.dtype == tokens.dtype else y.to(tokens.dtype)
 
 

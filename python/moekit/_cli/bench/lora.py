@@ -81,7 +81,8 @@ def blocks(preset: Preset, form: str, rank: int, device: str) -> dict[str, Any]:
         "moe_intermediate_size": preset.expert_width,
     }
     sizes |= {"num_experts": preset.experts, "num_experts_per_tok": preset.top_k}
-    config = Qwen3MoeConfig(**sizes, norm_topk_prob=True, experts_implementation="grouped_mm")
+    sizes["experts_implementation"] = "grouped_mm"
+    config = Qwen3MoeConfig(**sizes, norm_topk_prob=True)
     with torch.device("meta"):
         block = Qwen3MoeSparseMoeBlock(config)
     block = _filled(block, form, device)
@@ -135,7 +136,7 @@ def _of_blocks(preset: Preset, form: str, options: Namespace) -> Iterator[dict[s
                 raise RuntimeError(f"{tokens} tokens: moekit and stock PEFT give different answers")
         row: dict[str, Any] = {"weights": form, "tokens": tokens}
         if tokens <= _FEW_TOKENS:
-            calls = {
+            calls: timing.Contenders = {
                 name: [partial(found[name], x) for x in inputs]
                 for name in found
                 if name != "stock PEFT"
