@@ -1,4 +1,4 @@
-"""The token path of Mixture-of-Experts layers, on CPUs and NVIDIA GPUs.
+"""Fast Mixture-of-Experts layers, on CPUs and NVIDIA GPUs.
 
 Arrays in are NumPy's, PyTorch's, JAX's or CuPy's, and arrays out are of the same kind. A wrong
 argument raises ValueError, or TypeError for a wrong type, before anything is written.
