@@ -43,6 +43,8 @@ def test_formats(build, run, log, scheme, dtype):
         pytest.skip("this vLLM does not load it")
     if not ON_GPU and scheme == ("compressed-w4a8" if IS_OLDEST else "compressed-int4-row"):
         pytest.skip("this vLLM loads it only on a GPU")
+    if ON_GPU and (scheme, dtype) == ("compressed-w4a8", torch.float16):
+        pytest.skip("vLLM has no kernel for it, and so refuses it")
     layer = build(SCHEMES[scheme].config if scheme else None, dtype, width=256)
     addresses = [parameter.data_ptr() for parameter in layer.parameters()]
     x, logits = inputs(dtype)

@@ -22,7 +22,7 @@ def packed_layers(model):
 def test_they_stay_packed_through_casts_copies_and_compiling(tmp_path, device):
     folder, twin = written(tmp_path, *LAYOUTS["awq"])
     model, expanded = (
-        moekit.load(folder, device_map=device),
+        moekit.load(folder, device_map=device, expand_others=False),
         moekit.load(folder, expand_others=True),
     )
     assert packed_layers(model) == {"q_proj", "k_proj", "v_proj", "o_proj"}
@@ -56,7 +56,7 @@ def test_they_round_tokens_when_the_model_may(tmp_path):
     assert torch.equal(layer(x), exact)
 
 
-def test_a_gpu_with_room_gets_floats_where_they_are_faster(tmp_path, device, monkeypatch):
+def test_a_gpu_with_room_gets_floats(tmp_path, device, monkeypatch):
     (folder, twin), size = written(tmp_path, fp8, FP8), 1 << 30
     if device == "cpu":  # which stands in for a GPU
         assert packed_layers(moekit.load(folder))
@@ -70,9 +70,8 @@ def test_a_gpu_with_room_gets_floats_where_they_are_faster(tmp_path, device, mon
     again = moekit.load(tmp_path / "saved", device_map=device)
     assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert packed_layers(moekit.load(folder, device_map=device, expand_others=False))
-    assert packed_layers(moekit.load(written(tmp_path, *LAYOUTS["awq"])[0], device_map=device))
     monkeypatch.setattr(fitting, "_capacity", lambda _: model.get_memory_footprint())
-    assert packed_layers(moekit.load(written(tmp_path, fp8, FP8)[0], device_map=device))
+    assert packed_layers(moekit.load(folder, device_map=device))
 
 
 def test_an_adapter_trains_and_merges(tmp_path):

@@ -31,7 +31,7 @@ def load(
     is missing raises ValueError.
 
     Other quantised linear layers are frozen, and stay packed except on a GPU that has room for
-    them and is faster with floats. `expand_others=True` gives floats that train; False keeps all.
+    their floats, which are faster there. `expand_others=True` gives floats that train; False, none.
 
     With `device_map="auto"`, experts that do not fit the GPU stay in host memory, frozen, behind an
     `ExpertCache` of what is free. `expert_memory` asks for such a cache, of that size.

@@ -165,13 +165,15 @@ def _capacity(device: torch.device) -> int:
 
 
 def expand_slower_layers(model: Any, limits: dict[Any, Any] | None = None) -> None:
-    """On each GPU that the model then fills at most half. What is free counts only as a limit, so
-    that the same call gives the same model."""
+    """cuBLAS beats a packed linear layer at nearly every size, so those become floats on each GPU
+    that the model then fills at most half. What is free counts only as a limit, so that the same
+    call gives the same model."""
     if cached.cache_of(model):  # which has taken what was free
         return
     slower = defaultdict(list)
-    for weight in filter(linear.is_slower_on_a_gpu, model.modules()):
-        slower[weight.device].append(weight)
+    for weight in model.modules():
+        if isinstance(weight, linear.Weight):
+            slower[weight.device].append(weight)
     for device, weights in slower.items():
         held = sum(part.nbytes for part in model.parameters() if part.device == device)
         more = sum(weight.shape.numel() * weight.dtype.itemsize for weight in weights)

@@ -19,8 +19,6 @@ from moekit._transformers.choice import own_products_win
 from moekit._transformers.packed import Packed
 
 _ROWS_WORTH_DECODING_FP8 = 512  # with AVX-512 BF16, where its product nearly keeps up
-# On an H100, only these pass one token sooner than cuBLAS does with floats.
-_FASTER_ON_A_GPU = "int4", "mxfp4", "nvfp4"
 
 
 class Weight(Packed):
@@ -78,10 +76,6 @@ class Weight(Packed):
             args, kwargs = (*head, *args[1:]), (kwargs or {}) | first
         args, kwargs = tree_map_only(Weight, Weight.decoded, (args, kwargs or {}))
         return func(*args, **kwargs)
-
-
-def is_slower_on_a_gpu(module: Any) -> bool:
-    return isinstance(module, Weight) and module.format not in _FASTER_ON_A_GPU
 
 
 def _reads_codes(rows: Tensor, weight: Weight, quantize_tokens: bool) -> bool:

@@ -84,15 +84,25 @@ def checkpoint(config: Any, expert_sets: int) -> Iterator[tuple[str, torch.Tenso
     yield "lm_head.weight", draw((VOCABULARY, hidden), 0.02)
 
 
-def engine_for(folder: str, fill: Callable[[Any, Any], None], longest: int, **settings: Any) -> Any:
-    """`fill` gives the model its weights, and gets its config too."""
+def engine_for(
+    folder: str, fill: Callable[[Any, Any], None], longest: int, away: int = 0, **settings: Any
+) -> Any:
+    """`fill` gives the model its weights, and gets its config too. vLLM's own offloader then takes
+    `away` bytes of experts. Its option would lose them, as Marlin's repacking renames them."""
     import vllm
     from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
+    from vllm.model_executor.offloader.uva import UVAOffloader
 
     @register_model_loader("dummy")  # the plug-in leaves a loader that it does not know to vLLM
     class Loader(DummyModelLoader):  # type: ignore[misc]
         def load_weights(self, model: Any, model_config: Any) -> None:
             fill(model, model_config.hf_config)
+
+        def load_model(self, *arguments: Any, **options: Any) -> Any:
+            model = super().load_model(*arguments, **options)
+            if away:
+                UVAOffloader(away, {"experts"}).wrap_modules(iter(model.model.layers))
+            return model
 
     usual = {"max_num_seqs": 32, "kv_cache_memory_bytes": 2**30, "enable_prefix_caching": False}
     usual |= {"max_model_len": longest + 1, "max_num_batched_tokens": max(longest, 32 * CONTEXT)}

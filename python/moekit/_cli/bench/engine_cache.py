@@ -2,7 +2,7 @@
 
 The model has Qwen3-30B-A3B's shapes, with random MXFP4 experts. Both engines keep the same share of
 them on the GPU. Token n is always followed by n + 1, and the embeddings drift along that chain, so
-that routes are as local as the real model's: with a quarter of the experts, LRU would hit 83%.
+that routes are nearly as local as the real model's, on which LRU hits 83% with a quarter of them.
 """
 
 from __future__ import annotations
@@ -122,12 +122,11 @@ def measure(engine: Any, prompts: list[int]) -> dict[str, Any]:
 
 
 def contenders(layers: int, share: float) -> dict[str, tuple[dict[str, str], dict[str, Any]]]:
-    """Each one's environment, and its arguments of `vllm.LLM`."""
+    """Each one's environment, and its arguments of `engine_for`."""
     size = layers * LAYER_BYTES
-    away = {"cpu_offload_gb": (1 - share) * size / 2**30, "cpu_offload_params": ["experts"]}
     return {
         "moekit": ({base.SWITCH: "1", "VLLM_MOEKIT_EXPERT_MEMORY": f"{share * size:.0f}B"}, {}),
-        "vLLM": ({base.SWITCH: "0"}, away),
+        "vLLM": ({base.SWITCH: "0"}, {"away": int((1 - share) * size)}),
         "moekit resident": ({base.SWITCH: "1"}, {}),
     }
 
