@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from functools import wraps
 from itertools import chain
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -176,7 +177,7 @@ def expand_slower_layers(model: Any, limits: dict[Any, Any] | None = None) -> No
             slower[weight.device].append(weight)
     for device, weights in slower.items():
         held = sum(part.nbytes for part in model.parameters() if part.device == device)
-        more = sum(weight.shape.numel() * weight.dtype.itemsize for weight in weights)
+        more = sum(prod(weight.shape) * weight.dtype.itemsize for weight in weights)
         most = min(_capacity(device), _limit(limits, device.index, 1 << 62))
         if held + more <= most // 2 and more <= free_memory(device.index) // 2:
             for weight in weights:
