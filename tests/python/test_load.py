@@ -100,16 +100,20 @@ def test_modelopt_needs_no_config(tmp_path):
         if ".experts." not in name:
             return None
         w = moekit.quantize_weights(tensor[None], "nvfp4")
+        decoded[name] = w.dequantize(torch.float32)[0]
         parts = {"": w.codes[0], "_scale": w.scales[0], "_scale_2": w.global_scales[0]}
         unused = {name.replace("weight", "input_scale"): torch.tensor(0.3)}
         return {name + end: part for end, part in parts.items()} | unused
 
-    folder = save(small_model("qwen3_moe"), tmp_path)
-    twin = moekit.load(folder, quantize="nvfp4")
-    rewrite(folder, as_modelopt)
+    floats, decoded = small_model("qwen3_moe"), {}
+    rewrite(save(floats, tmp_path), as_modelopt)
+    plain = rewrite(save(floats, tmp_path / "plain"), lambda name, t: {name: decoded.get(name, t)})
     model, found = moekit.load(tmp_path.parent, subfolder=tmp_path.name, output_loading_info=True)
     assert not any(found.values())
-    assert_twins(model, twin, 0)
+    assert_twins(model, AutoModelForCausalLM.from_pretrained(plain))
+    model.save_pretrained(tmp_path / "saved")  # whose gates and ups have other global scales
+    assert '"quant_method": "moekit"' in (tmp_path / "saved" / "config.json").read_text()
+    assert_twins(moekit.load(tmp_path / "saved"), model, 0)
 
 
 def test_fp8_blocks_of_another_size(tmp_path):
@@ -132,7 +136,10 @@ def test_fp8_blocks_of_another_size(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "format"),
-    [("mixtral", "fp8"), ("granitemoe", "int4"), ("gpt_oss", "mxfp4"), ("nemotron_h", "nvfp4")],
+    [
+        *(("mixtral", "fp8"), ("granitemoe", "int4"), ("gpt_oss", "mxfp4")),
+        *(("nemotron_h", "nvfp4"), ("mixtral", "nvfp4")),
+    ],
 )
 def test_quantising_while_loading(tmp_path, family, format):
     twin = small_model(family, intermediate_size=64)
@@ -143,7 +150,7 @@ def test_quantising_while_loading(tmp_path, family, format):
     for name, stack in twin.state_dict().items():
         if name.endswith(("up_proj", "down_proj")):
             stack = stack.mT if family == "gpt_oss" else stack
-            for part in stack.chunk(2 if family == "mixtral" and "gate" in name else 1, 1):
+            for part in stack.chunk(2 if format == "fp8" and "gate" in name else 1, 1):
                 part.copy_(moekit.quantize_weights(part, format).dequantize(torch.float32))
     assert_twins(model, twin)
 

@@ -292,8 +292,8 @@ def test_an_adapter_on_experts_is_never_dropped(tmp_path):
     twin.save_pretrained(tmp_path / "over fp8")
     expected = twin(tokens).logits
     torch.testing.assert_close(moekit.load(tmp_path / "over floats")(tokens).logits, expected)
-    with pytest.raises(ValueError, match=r"experts\.down_proj: the adapter"):
-        moekit.load(tmp_path / "over fp8")
+    model = moekit.load(tmp_path / "over fp8")
+    torch.testing.assert_close(model(tokens).logits, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_the_order_of_groups(tmp_path):
