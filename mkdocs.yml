@@ -27,7 +27,7 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - Models: [transformers.md, formats.md, lora.md, cache.md, frameworks.md, migration.md]
+  - Models: [transformers.md, formats.md, lora.md, cache.md, frameworks.md, llama-cpp.md, migration.md]
   - Layers: [python.md, expert-parallelism.md, c.md]
   - Background: [performance.md, numerics.md, troubleshooting.md, glossary.md]
   - Development: [architecture.md, contributing.md]
