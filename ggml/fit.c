@@ -11,9 +11,8 @@ static bool is_same_version(void) {
 
 /* ggml gives a short hash, or "unknown". */
 static bool may_be_same_commit(void) {
-    const char *commit = ggml_commit();
     return !BUILT_FOR_COMMIT[0] ||
-           !strncmp(commit, BUILT_FOR_COMMIT, strspn(commit, "0123456789abcdef"));
+           !strncmp(ggml_commit(), BUILT_FOR_COMMIT, strspn(ggml_commit(), "0123456789abcdef"));
 }
 
 enum { WORDS = 256 };
