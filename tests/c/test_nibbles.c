@@ -5,7 +5,8 @@
 static problem nibble_problem(coding how, int64_t least_inputs) {
     if (!on_gpu) skip("these sizes are for the GPU's tiles");
     problem p = {.experts = PICK(1, 3, 9), .tidy = true, .nibbles = true, .coding = how};
-    const int64_t deep = PICK(256, 384, 544, 1152, 1312), other = PICK(least_inputs, 160, 288);
+    const int64_t deep = PICK(256, 384, 544, 1152, 1280, 1312),
+                  other = PICK(least_inputs, 160, 288);
     p.inputs = chance(2) ? deep : other;
     p.outputs = deep + other - p.inputs;
     p.top_k = PICK(0, 1, 2, 4);

@@ -10,6 +10,7 @@ struct mk_exact_stages {
     static constexpr int SLICES = 4, LONGEST_RUN = 80, FIRST_PIECE = 0,
                          OWN = MK_NIBBLE_DEPTH / 2 / GROUP;
     static constexpr bool IS_EXACT = true, HAS_SHORTCUT = D::HAS_SHORTCUT && !HAS_ZERO_POINTS;
+    static constexpr mk_type TYPE_OF_SCALES = (mk_type)D::SCALE_TYPE;
     static_assert(D::BITS == 4 && !D::HAS_OFFSETS, "a scale is one word");
 
     mk_line_scales<HAS_ZERO_POINTS> own;
@@ -20,20 +21,38 @@ struct mk_exact_stages {
 
     __device__ __forceinline__ void load_scales(const mk_nibble_args &a, int input) {
         const unsigned first = input + threadIdx.x % MK_QUAD / 2 * OWN * GROUP;
+        const bool is_joined = OWN >= 4 && a.joined_bytes;
         const auto load = [&](mk_type type, const char *line, int i) {
             return D::HAS_FIXED_GROUPS
                        ? mk_load_group(a, type, line, first / GROUP, i)
                        : mk_load_group(a, type, line, (first + i * GROUP) >> a.group_shift);
         };
-#pragma unroll
-        for (int i = 0; i < OWN; i++) {
-            scales[i] = load((mk_type)D::SCALE_TYPE, own.scales, i);
-            zero_points[i] = HAS_ZERO_POINTS ? load(MK_U8, own.zero_points, i) : MK_INT4_ZERO;
+        if constexpr (OWN >= 4) {
+            if (is_joined)
+                mk_load_groups(a, TYPE_OF_SCALES, own.scales,
+                               D::HAS_FIXED_GROUPS ? first / GROUP : first >> a.group_shift,
+                               scales[0], scales[1]);
         }
+        if (!is_joined) {
+#pragma unroll
+            for (int i = 0; i < OWN; i++) scales[i] = load(TYPE_OF_SCALES, own.scales, i);
+        }
+#pragma unroll
+        for (int i = 0; i < OWN; i++)
+            zero_points[i] = HAS_ZERO_POINTS ? load(MK_U8, own.zero_points, i) : MK_INT4_ZERO;
     }
 
-    /* A warpgroup's products must be the very same instructions. */
-    __device__ __forceinline__ void choose_way() {
+    __device__ __forceinline__ void receive_scales(const mk_nibble_args &a) {
+        if (OWN >= 4 && a.joined_bytes) {
+            const uint64_t joined = (uint64_t)scales[1 % OWN] << 32 | scales[0];
+            const int bits = 8 * (int)mk_size(TYPE_OF_SCALES);
+#pragma unroll
+            for (int i = 0; i < OWN; i++)
+                scales[i] =
+                    joined >> bits * (D::HAS_FIXED_GROUPS ? i : i * GROUP >> a.group_shift) &
+                    ((1 << bits) - 1);
+        }
+        /* A warpgroup's products must be the very same instructions. */
         if constexpr (HAS_SHORTCUT) {
             bool allowed = true;
 #pragma unroll
@@ -45,7 +64,7 @@ struct mk_exact_stages {
     __device__ __forceinline__ void begin_tile(const mk_nibble_args &a, const mk_tile &tile) {
         own.turn_to(a, tile, mk_thread() % 2);
         load_scales(a, 0);
-        choose_way();
+        receive_scales(a);
     }
 
     template <int N, bool IS_SHORTCUT>
@@ -64,9 +83,8 @@ struct mk_exact_stages {
             if constexpr (IS_SHORTCUT) {
                 words[i] = D::prepare_shortcut(scales[i]);
             } else {
-                words[i] = D::prepare(mk_scale_from_bits((mk_type)D::SCALE_TYPE, scales[i]),
-                                      zero_points[i])
-                               .scale;
+                words[i] =
+                    D::prepare(mk_scale_from_bits(TYPE_OF_SCALES, scales[i]), zero_points[i]).scale;
             }
         }
         load_scales(a, next_input);

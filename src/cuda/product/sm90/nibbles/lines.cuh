@@ -18,6 +18,7 @@ struct mk_nibble_args : mk_tiled_product {
     mk_token_finder by_steps; /* divides by a block's steps */
     int block_lines, outputs; /* of gates alone, if they `lie_apart` from the ups */
     int group_shift, groups;
+    int joined_bytes; /* 4 or 8 if a lane can load a stage's scales at once, and else 0 */
     bool lie_apart, adjusts_sums; /* the latter by a factor, a term or a bias */
 };
 
@@ -90,6 +91,17 @@ MK_DEVICE uint32_t mk_load_group(const mk_nibble_args &a, mk_type type, const ch
         MK_LOAD_IF("u16");
 #undef MK_LOAD_IF
     return bits;
+}
+
+/* Likewise `joined_bytes` of them. Every load costs a cycle of the cache for each line. */
+MK_DEVICE void mk_load_groups(const mk_nibble_args &a, mk_type type, const char *line,
+                              unsigned first, uint32_t &low, uint32_t &high) {
+    low = high = 0;
+    asm volatile("{ .reg .pred p, q; setp.lt.s32 p, %2, %3; setp.eq.and.s32 p|q, %4, 8, p; "
+                 "@p ld.global.v2.b32 {%0, %1}, [%5]; @q ld.global.b32 %0, [%5]; }"
+                 : "+r"(low), "+r"(high)
+                 : "r"(first), "r"(a.groups), "r"(a.joined_bytes),
+                   "l"(line + first * mk_size(type)));
 }
 
 /* 32 codes of both of a lane's lines. `own` is the first line's first piece in the stage. */

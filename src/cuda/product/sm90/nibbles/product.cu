@@ -9,6 +9,8 @@
  * Four consumers have 64 lines each, as with fewer warps decoding waits for its own instructions.
  * They load their own scales and run their own epilogues. Finding a tile takes as long as two
  * stages, so with short lines a tile has several blocks. */
+#include <initializer_list>
+
 #include "cuda/product/loops.cuh"
 #include "cuda/product/sm90/nibbles/exact.cuh"
 #include "cuda/product/sm90/nibbles/finish.cuh"
@@ -160,7 +162,7 @@ MK_DEVICE void multiply_block(const mk_nibble_args &a, const mk_tile &tile, pipe
         if (is_last) break;
         mk_free_stage(at, c.stage);
         mk_advance(c, a.ring);
-        stages.choose_way();
+        stages.receive_scales(a);
         left -= MK_NIBBLE_DEPTH;
     }
     stages.end_block(sums);
@@ -212,7 +214,7 @@ MK_DEVICE void multiply_tiles(const mk_nibble_args &a, pipeline at, int consumer
                     mk_free_stage(at, c.stage);
                     mk_advance(c, a.ring);
                     results.store<TYPE>(a, sums);
-                    stages.choose_way();
+                    stages.receive_scales(a);
                 } while (++tile.block < own_end);
 #pragma unroll
                 for (uint32_t &word : words) word = 0; /* or they would stay in registers */
@@ -221,7 +223,7 @@ MK_DEVICE void multiply_tiles(const mk_nibble_args &a, pipeline at, int consumer
             mk_activate_block<TYPE>(a, tile, at.stage(c.stage), words);
             mk_arrive_as_warp(at.empty(c.stage));
             mk_advance(c, a.ring);
-            stages.choose_way();
+            stages.receive_scales(a);
             tile.block++;
         }
 #pragma unroll 1
@@ -325,6 +327,16 @@ int mk_sm90_nibbles_run_limit(const mk_product &p) {
                                       : rounded::LONGEST_RUN;
 }
 
+/* A lane has the scales of half a stage. */
+static int count_joined_bytes(const mk_product &p, int groups) {
+    const int size = (int)mk_size(p.weights.scales.type),
+              bytes = (MK_NIBBLE_DEPTH / 2 >> p.weights.group_shift) * size;
+    int64_t offsets = groups * size;
+    for (const mk_weights *w : {&p.weights, &p.more})
+        if (w->data) offsets |= (int64_t)w->scales.data | w->scales.row_stride | w->scales_stride;
+    return bytes >= 4 && offsets % bytes == 0 ? bytes : 0;
+}
+
 /* Into tiles of a few stages at least. */
 static void cut_blocks(mk_nibble_args &a) {
     constexpr int LEAST_STEPS = 4;
@@ -360,6 +372,7 @@ void mk_sm90_nibbles_product(mk_call *call, const mk_product &p) {
     a.weight_policy = MK_EVICT_NORMALLY;            /* 3% faster, from a few waves on */
     a.group_shift = (int)mk_min(w.group_shift, 24); /* no line is longer */
     a.groups = ((w.inputs - 1) >> a.group_shift) + 1;
+    a.joined_bytes = count_joined_bytes(p, a.groups);
     a.sum_factor = mk_sum_factor(mk_decoder_for(p, p.source.matrix.type));
     a.adjusts_sums = p.bias.data || p.term.rows.data || a.sum_factor != 1;
     mk_launch_shape shape =

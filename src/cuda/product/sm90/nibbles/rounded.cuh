@@ -49,7 +49,7 @@ template <int TYPE> struct mk_rounded_stages {
                               (unsigned)input / 32 + threadIdx.x % MK_QUAD, i / 2 * MK_QUAD);
     }
 
-    __device__ __forceinline__ void choose_way() {}
+    __device__ __forceinline__ void receive_scales(const mk_nibble_args &) {}
 
     __device__ __forceinline__ void begin_tile(const mk_nibble_args &a, const mk_tile &tile) {
         const int thread = mk_thread(), row = thread % 128;
