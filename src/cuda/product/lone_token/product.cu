@@ -98,8 +98,9 @@ MK_DEVICE float2 complete_sums(const mk_lone_args &a, int expert, int slot, int 
     return {all[0], all[2]};
 }
 
+/* The bounds keep it to 80 registers: four tokens need 24 warps on each multiprocessor. */
 template <int TYPE, typename D>
-static __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
+static __global__ void __launch_bounds__(32 * MOST_WARPS, 2)
     lone_token_product(MK_PARAMETER mk_lone_args a) {
     const mk_schedule &s = a.schedule;
     const bool combines = a.p.combine;
