@@ -80,6 +80,7 @@ MK_DEVICE void mk_activate_block(const mk_nibble_args &a, mk_tile rows, uint32_t
                    own = stage + line % 8 * 2 +
                          mk_staged_at(a, thread, thread % MK_QUAD * 2,
                                       thread / 32 % 4 * 2 + line / 8);
+    __syncwarp(); /* all lanes have read their codes */
 #pragma unroll 1
     for (;; rows.first += MK_STAGED_ROWS, rows.count -= MK_STAGED_ROWS) {
 #pragma unroll
