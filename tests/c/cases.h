@@ -104,6 +104,7 @@
     X(ffn_adapted, 150) \
     X(ffn_adapted_batch_invariant, 18) \
     X(ffn_adapted_tiles, 108) \
+    X(ffn_adapted_idle_experts, 36) \
     X(ffn_adapter_refusals, 1) \
     X(ffn_halves_of_one_tensor, 2) \
     X(ffn_workspace_sizes, 1) \

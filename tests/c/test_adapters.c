@@ -37,6 +37,17 @@ void ffn_adapted_tiles(int variation) {
     adapt(CASES, LENGTH(CASES), variation);
 }
 
+/* As in decoding, most experts have no rows. */
+void ffn_adapted_idle_experts(int variation) {
+    adapts_layers = true;
+    problem p = {.experts = PICK(4, 21, 70), .inputs = PICK(16, 37), .outputs = PICK(8, 50)};
+    p.top_k = PICK(0, 1);
+    p.counts = scratch(p.experts, sizeof *p.counts);
+    const int64_t rows = 1 + below(p.experts / 4);
+    FOR(row, rows) p.counts[below(p.experts)]++;
+    check_layer(p, variation);
+}
+
 void ffn_adapter_refusals(int variation) {
     (void)variation;
     const array *x = input(F32, 3, 4, TIGHT), *ids = input(I32, 3, 1, TIGHT),

@@ -94,6 +94,46 @@ static void move_experts(const job *j, int64_t rank, int64_t col) {
     }
 }
 
+/* A few experts' values are picked out in the order of memory, where squares would read it as many
+ * streams. On Zen 5 that keeps pace with a bare loop over the same cache lines. */
+enum { PICKED_LINES = 128, PICK_AHEAD = 32 << 10 };
+
+MK_INLINE void pick_experts(mk_type of_source, const job *j, int64_t first_rank, int64_t ranks,
+                            int64_t col) {
+    const mk_factor from = j->staging->from, to = j->staging->to;
+    const int64_t count = j->count, cols = mk_min(from.length - col, MK_LANES),
+                  bytes = ranks * j->staging->groups->experts * mk_size(of_source),
+                  ahead = mk_ceil_div(PICK_AHEAD, bytes) * from.stride;
+    mk_lanes lines[PICKED_LINES];
+    for (int64_t i = 0; i < MK_LANES; i++) {
+        for (int64_t rank = 0; rank < ranks; rank++) {
+            const char *all = mk_factor_at(&from, 0, first_rank + rank, col + mk_min(i, cols - 1));
+            for (int64_t each = 0; each < count; each++) {
+                mk_prefetch(all, ahead + j->experts[each] * mk_size(of_source));
+                lines[rank * count + each].f[i] = mk_load_float(of_source, all, j->experts[each]);
+            }
+        }
+    }
+    for (int64_t each = 0; each < count; each++) {
+        for (int64_t rank = 0; rank < ranks; rank++) {
+            char *target = mk_factor_at(&to, j->experts[each], first_rank + rank, col);
+            mk_prefetch(target, 64);
+            vf_store(to.type, target, 0, lines[rank * count + each].floats * from.scale);
+        }
+    }
+}
+
+static void pick_columns(int64_t begin, int64_t end, void *argument) {
+    const job *j = argument;
+    const mk_factor *from = &j->staging->from;
+    const int64_t last = mk_min(end * TASK_COLUMNS, from->length), most = PICKED_LINES / j->count;
+    for (int64_t rank = 0; rank < from->rank; rank += most) {
+        for (int64_t col = begin * TASK_COLUMNS; col < last; col += MK_LANES)
+            MK_BY_FLOAT_TYPE(pick_experts, from->type, j, rank, mk_min(from->rank - rank, most),
+                             col);
+    }
+}
+
 static void move_ranks(const job *j, int64_t expert, int64_t col) {
     const mk_staging *s = j->staging;
     for (int64_t first = 0; first < s->from.rank; first += MK_LANES) {
@@ -136,9 +176,12 @@ void MK_SIMD(mk_cpu_stage_factor)(mk_call *call, const mk_staging *staging) {
     if (from->stride == mk_size(from->type)) {
         mk_parallel(call, j.count * from->rank, mk_cost_of_bytes(6 * (int64_t)from->length),
                     copy_lines, &j);
-    } else {
+    } else if (j.count) {
+        const bool picks = mk_is_staged_across_experts(staging) &&
+                           j.count <= mk_min(staging->groups->experts / 4, PICKED_LINES);
         mk_parallel(call, mk_ceil_div(from->length, TASK_COLUMNS),
-                    2 * j.count * from->rank * TASK_COLUMNS, move_squares, &j);
+                    2 * j.count * from->rank * TASK_COLUMNS, picks ? pick_columns : move_squares,
+                    &j);
     }
 }
 
@@ -166,23 +209,42 @@ MK_INLINE void widen_rows(mk_type type, const mk_matrix *rows, const mk_tile *ti
     }
 }
 
-/* A factor that was not staged is rounded here. The next tile's share is fetched meanwhile. */
-MK_INLINE void widen_strip(mk_type of_factor, const mk_term *term, const char *corner,
-                           int64_t depth, int64_t count, int64_t ahead, widened *w) {
-    const mk_type type = term->rows.type;
-    for (int64_t line = 0; line < depth; line++) {
-        const char *source = corner + line * term->factor.rank_stride;
-        for (int64_t i = 0; i < STRIP; i += MK_LANES) {
-            mk_prefetch(source, (ahead + i) * mk_size(of_factor));
-            vf values = vf_load_some(of_factor, source, i, count - i);
-            if (type != of_factor) {
-                mk_lanes rounded;
-                vf_store(type, (char *)&rounded, 0, values);
-                values = vf_load(type, (const char *)&rounded, 0);
-            }
-            vf_store(MK_F32, (char *)w->factor, line * STRIP + i, values);
-        }
+/* A strip of a term's factor. The next tile's lies `ahead` outputs further on. */
+typedef struct {
+    const char *corner;
+    int64_t rank_stride, depth, count, ahead;
+    mk_type of_rows;
+} strip;
+
+/* A factor that was not staged is rounded here. */
+MK_INLINE vf load_factor(mk_type of_factor, const strip *s, int64_t rank, int64_t col) {
+    const char *source = s->corner + rank * s->rank_stride;
+    mk_prefetch(source, (s->ahead + col) * mk_size(of_factor));
+    const vf values = vf_load_some(of_factor, source, col, s->count - col);
+    if (s->of_rows == of_factor || s->of_rows == MK_F32) return values;
+    if (s->of_rows == MK_BF16) return vf_from_bits(vf_round_to_bf16(values) & 0xffff0000);
+    mk_lanes rounded;
+    vf_store(MK_F16, (char *)&rounded, 0, values);
+    return vf_load(MK_F16, (const char *)&rounded, 0);
+}
+
+MK_INLINE void widen_strip(mk_type of_factor, strip s, widened *w) {
+    for (int64_t rank = 0; rank < s.depth; rank++) {
+        for (int64_t i = 0; i < STRIP; i += MK_LANES)
+            vf_store(MK_F32, (char *)w->factor, rank * STRIP + i,
+                     load_factor(of_factor, &s, rank, i));
     }
+}
+
+/* One row has no use for a widened strip. Its sums have the same bits. */
+MK_INLINE void add_to_lone_row(mk_type of_factor, strip s, const widened *w, float *row) {
+    vf sums[VECTORS];
+    memcpy(sums, row, sizeof sums);
+    for (int64_t rank = 0; rank < s.depth; rank++) {
+        MK_UNROLL for (int i = 0; i < VECTORS; i++) sums[i] =
+            vf_fma(vf_set(w->rows[rank]), load_factor(of_factor, &s, rank, i * MK_LANES), sums[i]);
+    }
+    memcpy(row, sums, sizeof sums);
 }
 
 MK_INLINE void add_products(int rows, const widened *w, int64_t first_row, int64_t depth,
@@ -209,9 +271,17 @@ void MK_SIMD(mk_cpu_add_term)(const mk_term *term, const mk_tile *tile, float *s
         const int64_t depth = mk_min(factor->rank - rank, DEPTH);
         MK_BY_FLOAT_TYPE(widen_rows, term->rows.type, &term->rows, tile, rank, depth);
         for (int64_t col = 0; col < outputs; col += STRIP) {
-            MK_BY_FLOAT_TYPE(widen_strip, factor->type, term,
-                             mk_factor_at(factor, tile->expert, rank, first_output + col), depth,
-                             outputs - col, outputs, w);
+            const strip s = {.corner = mk_factor_at(factor, tile->expert, rank, first_output + col),
+                             .rank_stride = factor->rank_stride,
+                             .depth = depth,
+                             .count = outputs - col,
+                             .ahead = outputs,
+                             .of_rows = term->rows.type};
+            if (tile->rows == 1) {
+                MK_BY_FLOAT_TYPE(add_to_lone_row, factor->type, s, w, sums + col);
+                continue;
+            }
+            MK_BY_FLOAT_TYPE(widen_strip, factor->type, s, w);
             for (int row = 0, count = 0; row < tile->rows; row += count) {
                 count = mk_next_tile(tile->rows - row, FEW);
                 MK_BY_COUNT(add_products, count, FEW, w, row, depth,

@@ -47,12 +47,16 @@ def take_factors(experts: Any) -> bool:
 
 
 def factors_of(wrapper: Any, name: str) -> Lora:
-    """Views of one adapter's parameters. PEFT's A goes expert by expert, and its B rank by rank."""
-    count = wrapper.num_experts
-    a: Tensor = wrapper.lora_A[name].weight.unflatten(0, (count, -1))
-    b: Tensor = wrapper.lora_B[name].weight.unflatten(1, (-1, count)).permute(2, 0, 1)
+    """Views of one adapter's parameters. PEFT's A goes expert by expert, and its B rank by rank.
+    This runs for each decoded token, so it goes round `Module.__getattr__`, which is slow."""
+    count, parts, experts = wrapper.num_experts, wrapper._modules, wrapper
+    of_a, of_b = parts["lora_A"]._modules[name].weight, parts["lora_B"]._modules[name].weight
+    a: Tensor = of_a.view(count, -1, of_a.shape[1])
+    b: Tensor = of_b.view(of_b.shape[0], -1, count).permute(2, 0, 1)
+    while "base_layer" in experts._modules:
+        experts = experts._modules["base_layer"]
     # B A has the stored shape if PEFT swapped its sides. It takes Llama 4's for not transposed.
-    is_transposed = getattr(wrapper.get_base_layer(), "is_transposed", True)
+    is_transposed = getattr(experts, "is_transposed", True)
     if getattr(wrapper, "_did_swap_in_out_features", False) == is_transposed:
         a, b = b.mT, a.mT
     return a, b, wrapper.scaling[name]
@@ -60,10 +64,10 @@ def factors_of(wrapper: Any, name: str) -> Lora:
 
 def active_factors(wrapper: Any) -> dict[str, Lora]:
     """As an option of `expert_ffn`. Several adapters are one of their ranks together."""
-    names = [name for name in wrapper.active_adapters if name in wrapper.lora_A]
-    if not names:
+    own = wrapper._modules["lora_A"]._modules
+    parts = [factors_of(wrapper, name) for name in wrapper.active_adapters if name in own]
+    if not parts:
         return {}
-    parts = [factors_of(wrapper, name) for name in names]
     if len(parts) > 1:
         joined = torch.cat([a.float() * scale for a, _, scale in parts], 1)
         parts = [(joined, torch.cat([b.mT for _, b, _ in parts], 1).mT, 1.0)]
