@@ -1,9 +1,11 @@
 """PEFT's LoRA on packed and patched experts, against stock PEFT over the decoded weights."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
+from accelerate import cpu_offload
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora.layer import ParamWrapper
 from safetensors.torch import load_file
@@ -190,6 +192,44 @@ def test_without_the_hook_floats_go_on_and_packed_experts_raise(pair, monkeypatc
     with pytest.raises(ValueError, match=r"layers\.0\.mlp\.experts: these experts are packed"):
         get_peft_model(model, config())
     assert_alike(*adapt((moekit.patch(copy.deepcopy(twin)), twin), config()), random_tokens())
+
+
+def offloading(folder):
+    """Options that leave the second of two layers on disk."""
+    names = [f"model.{name}" for name in ("embed_tokens", "layers.0", "norm", "rotary_emb")]
+    places = dict.fromkeys([*names, "lm_head"], "cpu") | {"model.layers.1": "disk"}
+    return dict(device_map=places, offload_folder=folder)
+
+
+@pytest.mark.parametrize("format", [None, "int4"])
+def test_layers_in_memory_learn_beside_offloaded_ones(pair, folders, tmp_path, format):
+    twin = pair(format=format)[1]
+    model = moekit.load(folders("qwen3_moe"), format, **offloading(tmp_path))
+    first = config(target_modules=[], target_parameters=[f"0.mlp.{name}" for name in MATRICES])
+    assert_alike(*adapt((model, twin), first), random_tokens())
+
+
+@pytest.mark.parametrize("format", [None, "int4"])
+def test_adapted_layers_that_are_fetched_whole(pair, format):
+    (model, twin), tokens = adapt(pair(format=format), config()), random_tokens()
+    cpu_offload(model, torch.device("cpu"), preload_module_classes=["Qwen3MoeDecoderLayer"])
+    with torch.no_grad():
+        for some in tokens, tokens[:1, :1]:
+            assert_close(model(some).logits, twin(some).logits, **CLOSE)
+
+
+@pytest.mark.parametrize("format", [None, "int4"])
+def test_an_adapter_on_an_offloaded_layer_is_refused(pair, folders, tmp_path, format):
+    """Stock PEFT fails in the experts, and gives garbage in linear layers."""
+    folder, tokens = folders("qwen3_moe"), random_tokens()
+    refused = partial(pytest.raises, ValueError, match="accelerate has offloaded")
+    with refused():
+        get_peft_model(moekit.load(folder, format, **offloading(tmp_path)), config())(tokens)
+    with refused():
+        cpu_offload(get_peft_model(pair(format=format)[0], config()), torch.device("cpu"))(tokens)
+    get_peft_model(pair()[1], config(target_parameters=None)).save_pretrained(tmp_path / "adapter")
+    with refused(match=r"layers\.1\.self_attn.*accelerate has offloaded"):
+        moekit.load(tmp_path / "adapter", format, **offloading(tmp_path))
 
 
 def test_a_copy_in_modules_to_save_keeps_its_codes(pair):

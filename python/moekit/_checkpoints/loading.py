@@ -25,6 +25,7 @@ from moekit._checkpoints.matrices import Matrix, Sources
 from moekit._checkpoints.packing import Rounding, pack_experts, pack_linears
 from moekit._checkpoints.places import check_experts, would_convert
 from moekit._checkpoints.schemes import Scheme
+from moekit._transformers.adapters.factors import OFFLOADED
 from moekit._transformers.packed import packed_in
 
 _METHOD = "moekit"
@@ -178,6 +179,11 @@ def _load_with_adapter(
     found = model.load_adapter(name, adapter_name=adapter, adapter_kwargs=hub)
     _require(name, getattr(found, "missing_keys", ()), "missing from the adapter")
     _require(name, getattr(found, "unexpected_keys", ()), "the model has no place for these of")
+    if hasattr(model, "hf_device_map"):  # PEFT drops such values, and `linear` then reads garbage
+        for path, part in model.named_parameters():
+            owner = model.get_submodule(path.rpartition(".")[0])
+            if part.is_meta and adapter in path.split(".") and not hasattr(owner, "_hf_hook"):
+                raise ValueError(f"{path}: {OFFLOADED}")
     return model, report
 
 

@@ -19,6 +19,12 @@ OPTIONS = {"gate_up_proj": "gate_up_lora", "up_proj": "gate_up_lora", "down_proj
 """For each matrix of the experts, the option of `expert_ffn` that adapts it."""
 
 
+OFFLOADED = (
+    "PEFT cannot adapt a layer that accelerate has offloaded. Keep the adapted layers in memory, "
+    "as `moekit.load` does with `expert_memory`, or merge the adapter first"
+)
+
+
 def lends(module: Any) -> bool:
     """Whether it is a wrapper that hands its factors to the experts, if they take them."""
     return hasattr(type(module).forward, "lends_factors") and "forward" not in vars(module)

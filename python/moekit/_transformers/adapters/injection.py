@@ -13,6 +13,7 @@ import torch.distributed as dist
 from peft.tuners.tuners_utils import BaseTuner
 
 from moekit._transformers.adapters.factors import (
+    OFFLOADED,
     OPTIONS,
     is_over_packed,
     move_to_tokens,
@@ -84,8 +85,11 @@ def _inject_adapter(tuner: Any, model: Any, adapter_name: str, *args: Any, **kwa
                     f"{path}: these experts are packed, and this version of PEFT cannot hand them "
                     "an adapter. Target the other layers by name, or load the experts as floats"
                 )
+            device = wrapper.get_param().device
+            if device.type == "meta" and hasattr(model, "hf_device_map"):
+                raise ValueError(f"{path}: {OFFLOADED}")
             # It follows the model's casts, and so knows the type that a merge is to give.
-            like = torch.empty(0, dtype=dtype, device=wrapper.get_param().device)
+            like = torch.empty(0, dtype=dtype, device=device)
             wrapper.register_buffer("like_floats", like, persistent=False)
     return result
 

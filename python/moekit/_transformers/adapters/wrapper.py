@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 from moekit._transformers import overrides
 from moekit._transformers.adapters import merging
 from moekit._transformers.adapters.factors import (
+    OFFLOADED,
     OPTIONS,
     active_factors,
     is_over_packed,
@@ -60,7 +61,10 @@ def _forward(wrapper: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() and base is wrapper.base_layer and overrides.override_of(base):
             return _with_merged_router(wrapper, x, *args, **kwargs)
     elif take_factors(base) and (args or not is_llama4(base)):  # its stock block gives no routes
-        kwargs["lora"] = kwargs.get("lora", {}) | active_factors(wrapper)
+        factors = active_factors(wrapper)
+        if not x.is_meta and any(a.is_meta for a, _, _ in factors.values()):
+            raise ValueError(f"{wrapper.parameter_name}: its adapter has no data. {OFFLOADED}")
+        kwargs["lora"] = kwargs.get("lora", {}) | factors
         return wrapper.base_layer(x, *args, **kwargs)
     elif is_over_packed(wrapper):
         raise ValueError(
