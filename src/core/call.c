@@ -23,7 +23,7 @@ void mk_begin_named(mk_call *call, const moekit_context *context, const char *op
     call->operation = operation;
     call->status = MOEKIT_OK;
     call->device = (moekit_device){0, 0};
-    call->shapes_only = false;
+    call->shapes_only = call->checks_only = false;
     call->span_count = 0;
     mk_read_struct(call, "context", context, &call->context, sizeof call->context);
 }

@@ -28,6 +28,7 @@ typedef struct {
     moekit_device device; /* type 0 until a tensor is seen */
     const char *first_tensor;
     bool shapes_only; /* a query: tensors' addresses and strides are not looked at */
+    bool checks_only; /* a rehearsal: it gets no kernels */
     int span_count;
     mk_span spans[MK_MAX_SPANS];
 } mk_call;

@@ -6,8 +6,6 @@
  */
 #include "ep/ffn.h"
 
-#include "ops/ffn.h"
-
 /* MPI moves large messages only while it is called, so on the CPU a half has several slices. */
 enum { CPU_SLICES = 4 };
 
@@ -109,7 +107,7 @@ static void convert_rows(mk_matrix target, mk_matrix source) {
 
 /* On the CPU. */
 static void multiply_widened(const mk_ep_ffn *f, const mk_ep_piece *piece, int64_t first,
-                             int64_t end, const moekit_context *context) {
+                             int64_t end) {
     mk_call *call = f->call;
     mk_row_tokens t;
     mk_view_as_tokens(f, piece, &t);
@@ -124,9 +122,10 @@ static void multiply_widened(const mk_ep_ffn *f, const mk_ep_piece *piece, int64
                        f->is_rehearsal ? mk_harmless_ids(count, 1)
                                        : mk_some_rows(f->row_experts, first, count));
         if (!f->is_rehearsal) convert_rows(rows, mk_some_rows(piece->rows.values, first, count));
-        MK_NESTED(call, moekit_expert_ffn(&t.x.tensor, &t.ids.tensor,
-                                          f->experts.weights_on_input ? &t.weights.tensor : NULL,
-                                          f->gate_up, f->down, &f->experts, &t.x.tensor, context));
+        MK_NESTED(call,
+                  mk_expert_ffn(&t.x.tensor, &t.ids.tensor,
+                                f->experts.weights_on_input ? &t.weights.tensor : NULL, f->gate_up,
+                                f->down, &f->experts, &t.x.tensor, mk_caller_of_experts(f)));
         if (f->is_rehearsal || call->status) return;
         convert_rows(mk_some_rows(piece->results, first, count), rows);
         first += count;
@@ -136,10 +135,9 @@ static void multiply_widened(const mk_ep_ffn *f, const mk_ep_piece *piece, int64
 void mk_multiply_piece(const mk_ep_ffn *f, const mk_ep_piece *piece, mk_matrix preactivation,
                        int64_t first, int64_t end) {
     mk_call *call = f->call;
-    const moekit_context context = f->is_rehearsal ? mk_rehearsal(f->context) : f->context;
     if (call->status || !f->outputs || (first == end && !f->is_rehearsal)) return;
     if (f->widens) {
-        multiply_widened(f, piece, first, end, &context);
+        multiply_widened(f, piece, first, end);
         return;
     }
     mk_view kept, results, rows, scales, offsets;
@@ -151,8 +149,8 @@ void mk_multiply_piece(const mk_ep_ffn *f, const mk_ep_piece *piece, mk_matrix p
     if (options.weights_on_input) {
         mk_row_tokens t;
         mk_view_as_tokens(f, piece, &t);
-        MK_NESTED(call, moekit_expert_ffn(&t.x.tensor, &t.ids.tensor, &t.weights.tensor, f->gate_up,
-                                          f->down, &options, &results.tensor, &context));
+        MK_NESTED(call, mk_expert_ffn(&t.x.tensor, &t.ids.tensor, &t.weights.tensor, f->gate_up,
+                                      f->down, &options, &results.tensor, mk_caller_of_experts(f)));
         return;
     }
     const mk_scales *s = &piece->rows.scales;
@@ -162,8 +160,9 @@ void mk_multiply_piece(const mk_ep_ffn *f, const mk_ep_piece *piece, mk_matrix p
     mk_view_matrix(&rows, call->device, mk_first_rows(piece->rows.values, end));
     mk_view_matrix(&offsets, call->device,
                    f->is_rehearsal ? mk_harmless_ids(1, piece->offsets.cols) : piece->offsets);
-    call->status = mk_experts_from_row(first, &rows.tensor, &offsets.tensor, f->gate_up, f->down,
-                                       &options, &results.tensor, &context);
+    call->status = mk_experts((mk_experts_part){.first_row = first, .keeps_unused = true},
+                              &rows.tensor, &offsets.tensor, f->gate_up, f->down, &options,
+                              &results.tensor, mk_caller_of_experts(f));
 }
 
 void mk_check_between_rounds(const mk_ep_ffn *f) {

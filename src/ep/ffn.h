@@ -64,6 +64,10 @@ void mk_multiply_piece(const mk_ep_ffn *f, const mk_ep_piece *piece, mk_matrix p
 /* The others cannot know of a failure between rounds, so it must end the group. */
 void mk_check_between_rounds(const mk_ep_ffn *f);
 
+static inline mk_caller mk_caller_of_experts(const mk_ep_ffn *f) {
+    return (mk_caller){.context = &f->context, .checks_only = f->is_rehearsal};
+}
+
 static inline mk_matrix mk_first_rows(mk_matrix m, int64_t count) {
     m.rows = count;
     return m;

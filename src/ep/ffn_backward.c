@@ -38,10 +38,9 @@ static void differentiate(const mk_ep_ffn *f, const mk_ep_piece *piece,
                                         (mk_matrix){(char *)group->dots, count, 1, 4, MK_F32});
     mk_view_matrix(&incoming, call->device,
                    mk_first_rows(mk_window_rows(f, group->at.rows), count));
-    const moekit_context context = f->is_rehearsal ? mk_rehearsal(f->context) : f->context;
-    MK_NESTED(call, moekit_expert_ffn_backward(&incoming.tensor, &t.x.tensor, &t.ids.tensor,
-                                               &t.weights.tensor, f->gate_up, f->down, &options,
-                                               &wanted, &context));
+    MK_NESTED(call, mk_expert_ffn_backward(&incoming.tensor, &t.x.tensor, &t.ids.tensor,
+                                           &t.weights.tensor, f->gate_up, f->down, &options,
+                                           &wanted, mk_caller_of_experts(f)));
     if (!f->is_rehearsal) mk_check_between_rounds(f);
 }
 

@@ -5,12 +5,8 @@
 #include "cuda/backend.h"
 #endif
 
-void mk_only_check(void *pool, int64_t count, int64_t grain, moekit_task task, void *argument) {
-    (void)pool, (void)count, (void)grain, (void)task, (void)argument;
-}
-
 const mk_kernels *mk_backend(mk_call *call) {
-    if (call->status || call->context.parallel_for == mk_only_check) return NULL;
+    if (call->status || call->checks_only) return NULL;
     if (call->device.type == MOEKIT_CPU) return mk_cpu_backend(call);
 #ifdef MOEKIT_WITH_CUDA
     return mk_cuda_backend(call);

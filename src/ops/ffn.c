@@ -2,6 +2,7 @@
 #include "ops/ffn.h"
 
 #include "cache/visit.h"
+#include "ops/steps.h"
 
 typedef struct {
     mk_call *call;
@@ -122,12 +123,12 @@ static void run_tokens(const forward *f, mk_matrix ids, int64_t first, const int
                                    .start = mk_some_rows(f->shared, first, tokens)});
 }
 
-moekit_status moekit_expert_ffn(const moekit_tensor *x, const moekit_tensor *ids,
-                                const moekit_tensor *weights, const moekit_tensor *gate_up,
-                                const moekit_tensor *down, const moekit_ffn_options *options,
-                                const moekit_tensor *y, const moekit_context *context) {
+moekit_status mk_expert_ffn(const moekit_tensor *x, const moekit_tensor *ids,
+                            const moekit_tensor *weights, const moekit_tensor *gate_up,
+                            const moekit_tensor *down, const moekit_ffn_options *options,
+                            const moekit_tensor *y, mk_caller caller) {
     mk_call call;
-    mk_begin(&call, context);
+    mk_begin_for(&call, caller, "moekit_expert_ffn");
     forward f;
     f.call = &call;
     const mk_layer *layer = &f.layer;
@@ -162,12 +163,20 @@ moekit_status moekit_expert_ffn(const moekit_tensor *x, const moekit_tensor *ids
     return call.status;
 }
 
-static moekit_status run_rows(bool clears, int64_t first_row, const moekit_tensor *rows,
-                              const moekit_tensor *offsets, const moekit_tensor *gate_up,
-                              const moekit_tensor *down, const moekit_ffn_options *options,
-                              const moekit_tensor *out, const moekit_context *context) {
+moekit_status moekit_expert_ffn(const moekit_tensor *x, const moekit_tensor *ids,
+                                const moekit_tensor *weights, const moekit_tensor *gate_up,
+                                const moekit_tensor *down, const moekit_ffn_options *options,
+                                const moekit_tensor *y, const moekit_context *context) {
+    return mk_expert_ffn(x, ids, weights, gate_up, down, options, y,
+                         (mk_caller){.context = context});
+}
+
+moekit_status mk_experts(mk_experts_part part, const moekit_tensor *rows,
+                         const moekit_tensor *offsets, const moekit_tensor *gate_up,
+                         const moekit_tensor *down, const moekit_ffn_options *options,
+                         const moekit_tensor *out, mk_caller caller) {
     mk_call call;
-    mk_begin_named(&call, context, "moekit_experts");
+    mk_begin_for(&call, caller, "moekit_experts");
     forward f;
     f.call = &call;
     const mk_layer *layer = &f.layer;
@@ -179,7 +188,7 @@ static moekit_status run_rows(bool clears, int64_t first_row, const moekit_tenso
     f.kernels = mk_backend(&call);
     if (!f.kernels || !layer->rows) return call.status;
 
-    for (int64_t first = first_row; first < layer->rows && !call.status;
+    for (int64_t first = part.first_row; first < layer->rows && !call.status;
          first += f.workspace.piece_rows) {
         mk_groups piece = mk_piece(&f.workspace, layer->offsets, layer->rows, first);
         const mk_matrix buffer =
@@ -190,8 +199,9 @@ static moekit_status run_rows(bool clears, int64_t first_row, const moekit_tenso
         mk_give_grouped_rows(&call, f.kernels, &product, layer->x, &layer->coded, buffer, &fp8);
         run_experts(&f, product, mk_rows_of_piece(f.y, &piece), NULL);
     }
-    if (clears) clear_unused(&f, layer->offsets, layer->preactivation);
-    if (clears) clear_unused(&f, layer->offsets, f.y);
+    if (part.keeps_unused) return call.status;
+    clear_unused(&f, layer->offsets, layer->preactivation);
+    clear_unused(&f, layer->offsets, f.y);
     return call.status;
 }
 
@@ -199,12 +209,6 @@ moekit_status moekit_experts(const moekit_tensor *rows, const moekit_tensor *off
                              const moekit_tensor *gate_up, const moekit_tensor *down,
                              const moekit_ffn_options *options, const moekit_tensor *out,
                              const moekit_context *context) {
-    return run_rows(true, 0, rows, offsets, gate_up, down, options, out, context);
-}
-
-moekit_status mk_experts_from_row(int64_t first, const moekit_tensor *rows,
-                                  const moekit_tensor *offsets, const moekit_tensor *gate_up,
-                                  const moekit_tensor *down, const moekit_ffn_options *options,
-                                  const moekit_tensor *out, const moekit_context *context) {
-    return run_rows(false, first, rows, offsets, gate_up, down, options, out, context);
+    return mk_experts((mk_experts_part){0}, rows, offsets, gate_up, down, options, out,
+                      (mk_caller){.context = context});
 }

@@ -35,12 +35,6 @@ void mk_check_grouped_layer(mk_call *call, mk_layer *layer, const moekit_tensor 
 mk_workspace mk_take_layer_workspace(mk_call *call, const mk_layer *layer,
                                      moekit_direction direction);
 
-/* moekit_experts for the rows from `first` on. Rows of no expert are left alone. */
-moekit_status mk_experts_from_row(int64_t first, const moekit_tensor *rows,
-                                  const moekit_tensor *offsets, const moekit_tensor *gate_up,
-                                  const moekit_tensor *down, const moekit_ffn_options *options,
-                                  const moekit_tensor *out, const moekit_context *context);
-
 /* The ids of this call's experts: the layer's own, unless it has a map. */
 MK_INLINE mk_matrix mk_local_ids(mk_call *call, const mk_kernels *kernels, const mk_layer *layer,
                                  const mk_workspace *workspace) {

@@ -3,6 +3,7 @@
  * of x's gradient. */
 #include "cache/visit.h"
 #include "ops/ffn.h"
+#include "ops/steps.h"
 
 typedef struct {
     mk_matrix x, weights, gate_up_bias, down_bias;
@@ -272,14 +273,13 @@ static bool prepare(backward *b, const char *name, const moekit_tensor *grad_y,
     return b->kernels != NULL;
 }
 
-moekit_status moekit_expert_ffn_backward(const moekit_tensor *grad_y, const moekit_tensor *x,
-                                         const moekit_tensor *ids, const moekit_tensor *weights,
-                                         const moekit_tensor *gate_up, const moekit_tensor *down,
-                                         const moekit_ffn_options *options,
-                                         const moekit_ffn_gradients *gradients,
-                                         const moekit_context *context) {
+moekit_status mk_expert_ffn_backward(const moekit_tensor *grad_y, const moekit_tensor *x,
+                                     const moekit_tensor *ids, const moekit_tensor *weights,
+                                     const moekit_tensor *gate_up, const moekit_tensor *down,
+                                     const moekit_ffn_options *options,
+                                     const moekit_ffn_gradients *gradients, mk_caller caller) {
     mk_call call;
-    mk_begin(&call, context);
+    mk_begin_for(&call, caller, "moekit_expert_ffn_backward");
     backward b = {.call = &call};
     mk_check_routed_layer(&call, &b.layer, x, ids, weights, gate_up, down, options,
                           MOEKIT_BACKWARD);
@@ -297,13 +297,22 @@ moekit_status moekit_expert_ffn_backward(const moekit_tensor *grad_y, const moek
     return call.status;
 }
 
-moekit_status moekit_experts_backward(const moekit_tensor *grad_out, const moekit_tensor *rows,
-                                      const moekit_tensor *offsets, const moekit_tensor *gate_up,
-                                      const moekit_tensor *down, const moekit_ffn_options *options,
-                                      const moekit_ffn_gradients *gradients,
-                                      const moekit_context *context) {
+moekit_status moekit_expert_ffn_backward(const moekit_tensor *grad_y, const moekit_tensor *x,
+                                         const moekit_tensor *ids, const moekit_tensor *weights,
+                                         const moekit_tensor *gate_up, const moekit_tensor *down,
+                                         const moekit_ffn_options *options,
+                                         const moekit_ffn_gradients *gradients,
+                                         const moekit_context *context) {
+    return mk_expert_ffn_backward(grad_y, x, ids, weights, gate_up, down, options, gradients,
+                                  (mk_caller){.context = context});
+}
+
+moekit_status mk_experts_backward(const moekit_tensor *grad_out, const moekit_tensor *rows,
+                                  const moekit_tensor *offsets, const moekit_tensor *gate_up,
+                                  const moekit_tensor *down, const moekit_ffn_options *options,
+                                  const moekit_ffn_gradients *gradients, mk_caller caller) {
     mk_call call;
-    mk_begin(&call, context);
+    mk_begin_for(&call, caller, "moekit_experts_backward");
     backward b = {.call = &call};
     mk_check_grouped_layer(&call, &b.layer, rows, offsets, gate_up, down, options, grad_out,
                            MOEKIT_BACKWARD);
@@ -323,4 +332,13 @@ moekit_status moekit_experts_backward(const moekit_tensor *grad_out, const moeki
                                                             .gradients = {factors->a, factors->b}});
     }
     return call.status;
+}
+
+moekit_status moekit_experts_backward(const moekit_tensor *grad_out, const moekit_tensor *rows,
+                                      const moekit_tensor *offsets, const moekit_tensor *gate_up,
+                                      const moekit_tensor *down, const moekit_ffn_options *options,
+                                      const moekit_ffn_gradients *gradients,
+                                      const moekit_context *context) {
+    return mk_experts_backward(grad_out, rows, offsets, gate_up, down, options, gradients,
+                               (mk_caller){.context = context});
 }

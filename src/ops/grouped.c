@@ -1,6 +1,8 @@
 /* One product over grouped rows, forward and backward. */
 #include "ops/grouped.h"
 
+#include "ops/steps.h"
+
 static const mk_matrix_names NAMES = MK_MATRIX_NAMES("matrices", "");
 
 typedef struct {
@@ -61,12 +63,11 @@ size_t moekit_grouped_mm_workspace_size(const moekit_tensor *rows, const moekit_
     return call.status ? 0 : mk_workspace_size(&needs, budget);
 }
 
-moekit_status moekit_grouped_mm(const moekit_tensor *rows, const moekit_tensor *matrices,
-                                const moekit_tensor *offsets,
-                                const moekit_grouped_mm_options *options, const moekit_tensor *out,
-                                const moekit_context *context) {
+moekit_status mk_grouped_mm(const moekit_tensor *rows, const moekit_tensor *matrices,
+                            const moekit_tensor *offsets, const moekit_grouped_mm_options *options,
+                            const moekit_tensor *out, mk_caller caller) {
     mk_call call;
-    mk_begin(&call, context);
+    mk_begin_for(&call, caller, "moekit_grouped_mm");
     const operands o = check_operands(&call, rows, matrices, options, "out", out);
     const int64_t all_rows = o.rows.rows;
     const mk_matrix bounds = mk_check_offsets(&call, offsets, o.weights.experts),
@@ -102,14 +103,21 @@ moekit_status moekit_grouped_mm(const moekit_tensor *rows, const moekit_tensor *
     return call.status;
 }
 
-moekit_status
-moekit_grouped_mm_backward(const moekit_tensor *grad_out, const moekit_tensor *rows,
-                           const moekit_tensor *matrices, const moekit_tensor *offsets,
-                           const moekit_grouped_mm_options *options, const moekit_tensor *grad_rows,
-                           const moekit_tensor *grad_matrices, const moekit_tensor *grad_bias,
-                           const moekit_context *context) {
+moekit_status moekit_grouped_mm(const moekit_tensor *rows, const moekit_tensor *matrices,
+                                const moekit_tensor *offsets,
+                                const moekit_grouped_mm_options *options, const moekit_tensor *out,
+                                const moekit_context *context) {
+    return mk_grouped_mm(rows, matrices, offsets, options, out, (mk_caller){.context = context});
+}
+
+moekit_status mk_grouped_mm_backward(const moekit_tensor *grad_out, const moekit_tensor *rows,
+                                     const moekit_tensor *matrices, const moekit_tensor *offsets,
+                                     const moekit_grouped_mm_options *options,
+                                     const moekit_tensor *grad_rows,
+                                     const moekit_tensor *grad_matrices,
+                                     const moekit_tensor *grad_bias, mk_caller caller) {
     mk_call call;
-    mk_begin(&call, context);
+    mk_begin_for(&call, caller, "moekit_grouped_mm_backward");
     const operands o = check_operands(&call, rows, matrices, options, "grad_out", grad_out);
     const int64_t all_rows = o.rows.rows;
     const unsigned type = MK_TYPE(o.rows.type);
@@ -158,4 +166,14 @@ moekit_grouped_mm_backward(const moekit_tensor *grad_out, const moekit_tensor *r
     if (bounds.data)
         kernels->clear_unused(&call, &(mk_clear_args){bounds, for_rows, {for_weights}, {for_bias}});
     return call.status;
+}
+
+moekit_status
+moekit_grouped_mm_backward(const moekit_tensor *grad_out, const moekit_tensor *rows,
+                           const moekit_tensor *matrices, const moekit_tensor *offsets,
+                           const moekit_grouped_mm_options *options, const moekit_tensor *grad_rows,
+                           const moekit_tensor *grad_matrices, const moekit_tensor *grad_bias,
+                           const moekit_context *context) {
+    return mk_grouped_mm_backward(grad_out, rows, matrices, offsets, options, grad_rows,
+                                  grad_matrices, grad_bias, (mk_caller){.context = context});
 }

@@ -22,10 +22,10 @@ const moekit_tensor *mk_route_branch(const mk_moe *moe, const mk_branch *branch,
                                                .bias = branch->bias,
                                                .batch_invariant = branch->options.batch_invariant};
     const moekit_tensor *input = mk_router_input(moe, branch, view);
-    MK_NESTED(moe->call, moekit_grouped_mm(input, branch->router, NULL, &product, branch->logits,
-                                           &moe->context));
-    MK_NESTED(moe->call, moekit_route(branch->logits, branch->top_k, &branch->route, branch->ids,
-                                      branch->weights, &moe->context));
+    MK_NESTED(moe->call,
+              mk_grouped_mm(input, branch->router, NULL, &product, branch->logits, moe->caller));
+    MK_NESTED(moe->call, mk_route(branch->logits, branch->top_k, &branch->route, branch->ids,
+                                  branch->weights, moe->caller));
     if (moe->kernels) return branch->ids;
     return mk_view_matrix(view, moe->call->device,
                           mk_harmless_ids(moe->tokens.rows, branch->top_k));
@@ -33,14 +33,14 @@ const moekit_tensor *mk_route_branch(const mk_moe *moe, const mk_branch *branch,
 
 static void run_branch(const mk_moe *moe, const mk_branch *b, const moekit_tensor *y) {
     if (!b->router) {
-        MK_NESTED(moe->call,
-                  moekit_experts(moe->x, NULL, b->gate_up, b->down, &b->options, y, &moe->context));
+        MK_NESTED(moe->call, mk_experts((mk_experts_part){0}, moe->x, NULL, b->gate_up, b->down,
+                                        &b->options, y, moe->caller));
         return;
     }
     mk_view view;
     const moekit_tensor *ids = mk_route_branch(moe, b, &view);
-    MK_NESTED(moe->call, moekit_expert_ffn(moe->x, ids, b->weights, b->gate_up, b->down,
-                                           &b->options, y, &moe->context));
+    MK_NESTED(moe->call, mk_expert_ffn(moe->x, ids, b->weights, b->gate_up, b->down, &b->options, y,
+                                       moe->caller));
 }
 
 static void forward(mk_moe *moe, const void *y) {

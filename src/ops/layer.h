@@ -18,7 +18,8 @@ typedef struct {
 
 typedef struct {
     mk_call *call;
-    moekit_context context;    /* of the steps */
+    moekit_context context; /* of the steps */
+    mk_caller caller;
     const mk_kernels *kernels; /* null in a rehearsal */
     const moekit_tensor *x;
     mk_matrix tokens;

@@ -214,13 +214,12 @@ moekit_status mk_run_moe(mk_moe *moe, moekit_direction direction,
                          void (*steps)(mk_moe *, const void *), const void *argument) {
     mk_call *call = moe->call;
     if (call->status) return call->status;
-    moekit_context context;
     const int64_t own = take_buffers(moe, direction, (mk_arena){0});
-    take_buffers(moe, direction, mk_split_workspace(call, own, &context));
+    take_buffers(moe, direction, mk_split_workspace(call, own, &moe->context));
     if (call->status) return call->status;
-    moe->context = mk_rehearsal(context);
+    moe->caller = (mk_caller){.context = &moe->context, .checks_only = true};
     steps(moe, argument);
-    moe->context = context;
+    moe->caller.checks_only = false;
     moe->kernels = mk_backend(call);
     if (moe->rows.rows) make_plans(moe);
     if (moe->kernels) steps(moe, argument);

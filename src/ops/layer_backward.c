@@ -60,8 +60,8 @@ static void through_router(const mk_moe *moe, const mk_branch *b, const gradient
     mk_matrix grad_logits = {moe->grad_logits.data, tokens, b->experts,
                              b->experts * mk_size(b->logit_type), b->logit_type};
     mk_view_matrix(&logits_view, device, grad_logits);
-    MK_NESTED(moe->call, moekit_route_backward(grad_weights, b->logits, ids, &b->route,
-                                               &logits_view.tensor, &moe->context));
+    MK_NESTED(moe->call, mk_route_backward(grad_weights, b->logits, ids, &b->route,
+                                           &logits_view.tensor, moe->caller));
     if (wanted->from_loss.data) {
         const mk_matrix from_weights = grad_logits;
         grad_logits.data = mk_row(&moe->grad_logits, tokens);
@@ -74,10 +74,10 @@ static void through_router(const mk_moe *moe, const mk_branch *b, const gradient
     const moekit_grouped_mm_options product = {.size = sizeof product,
                                                .batch_invariant = b->options.batch_invariant};
     const moekit_tensor *input = mk_router_input(moe, b, &input_view);
-    MK_NESTED(moe->call, moekit_grouped_mm_backward(
-                             &logits_view.tensor, input, b->router, NULL, &product,
-                             g->needs_x ? mk_view_matrix(&term_view, device, term) : NULL,
-                             wanted->router, wanted->bias, &moe->context));
+    MK_NESTED(moe->call,
+              mk_grouped_mm_backward(&logits_view.tensor, input, b->router, NULL, &product,
+                                     g->needs_x ? mk_view_matrix(&term_view, device, term) : NULL,
+                                     wanted->router, wanted->bias, moe->caller));
     if (g->needs_x && widens) mk_add_rows(moe, (mk_matrix){0}, term, moe->extra);
     mk_add_rows(moe, g->grad_x, moe->extra, g->grad_x);
 }
@@ -97,11 +97,10 @@ static void through_branch(const mk_moe *moe, const mk_branch *b, const gradient
     /* The caller keeps no routes of the shared expert's gate, so they are made again. */
     const moekit_tensor *ids = is_first || !b->router ? b->ids : mk_route_branch(moe, b, &ids_view);
     MK_NESTED(moe->call,
-              b->router
-                  ? moekit_expert_ffn_backward(g->grad_y, moe->x, ids, b->weights, b->gate_up,
-                                               b->down, &b->options, &of_experts, &moe->context)
-                  : moekit_experts_backward(g->grad_y, moe->x, NULL, b->gate_up, b->down,
-                                            &b->options, &of_experts, &moe->context));
+              b->router ? mk_expert_ffn_backward(g->grad_y, moe->x, ids, b->weights, b->gate_up,
+                                                 b->down, &b->options, &of_experts, moe->caller)
+                        : mk_experts_backward(g->grad_y, moe->x, NULL, b->gate_up, b->down,
+                                              &b->options, &of_experts, moe->caller));
     if (!is_first) mk_add_rows(moe, g->grad_x, moe->extra, g->grad_x);
     if (needs_router) through_router(moe, b, g, wanted, ids, of_experts.weights);
 }

@@ -2,7 +2,7 @@
 #ifndef MK_OPS_NESTED_H
 #define MK_OPS_NESTED_H
 
-#include "ops/ops.h"
+#include "ops/steps.h"
 
 /* It points into itself, so it is filled where it stays. */
 typedef struct {
@@ -47,13 +47,6 @@ static inline mk_arena mk_split_workspace(mk_call *call, int64_t own, moekit_con
     rest->workspace = base + own;
     rest->workspace_size -= (size_t)own;
     return (mk_arena){base, 0};
-}
-
-/* With this context an operation makes all its checks and runs nothing. So a sequence of them can
- * be refused before any has written. */
-static inline moekit_context mk_rehearsal(moekit_context context) {
-    context.parallel_for = mk_only_check;
-    return context;
 }
 
 static inline size_t mk_budget_after(size_t budget, int64_t own) {

@@ -5,11 +5,8 @@
 #include "core/product.h"
 #include "moekit/moekit.h"
 
-/* The kernels for the call's device; null if the call has failed, here or before. */
+/* The kernels for the call's device; null if it only checks, or has failed, here or before. */
 const mk_kernels *mk_backend(mk_call *call);
-/* As a context's parallel_for, it makes mk_backend give null, so that a call ends after its checks.
- */
-void mk_only_check(void *pool, int64_t count, int64_t grain, moekit_task task, void *argument);
 /* Needs no device to be present. */
 size_t mk_scratch_size(moekit_device device, const mk_scratch_sizes *sizes);
 

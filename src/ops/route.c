@@ -1,6 +1,6 @@
 #include <inttypes.h>
 
-#include "ops/ops.h"
+#include "ops/steps.h"
 
 mk_matrix mk_check_logits(mk_call *call, const moekit_tensor *logits) {
     mk_matrix m = mk_check_matrix(call, "logits", logits, MK_FLOATS, MK_ANY, MK_ANY);
@@ -73,23 +73,28 @@ mk_route_args mk_check_route(mk_call *call, const moekit_tensor *logits, int64_t
     return args;
 }
 
-moekit_status moekit_route(const moekit_tensor *logits, int64_t top_k,
-                           const moekit_route_options *options, const moekit_tensor *ids,
-                           const moekit_tensor *weights, const moekit_context *context) {
+moekit_status mk_route(const moekit_tensor *logits, int64_t top_k,
+                       const moekit_route_options *options, const moekit_tensor *ids,
+                       const moekit_tensor *weights, mk_caller caller) {
     mk_call call;
-    mk_begin(&call, context);
+    mk_begin_for(&call, caller, "moekit_route");
     mk_route_args args = mk_check_route(&call, logits, top_k, options, ids, weights);
     const mk_kernels *kernels = mk_backend(&call);
     if (kernels && args.ids.data) kernels->route(&call, &args);
     return call.status;
 }
 
-moekit_status moekit_route_backward(const moekit_tensor *grad_weights, const moekit_tensor *logits,
-                                    const moekit_tensor *ids, const moekit_route_options *options,
-                                    const moekit_tensor *grad_logits,
-                                    const moekit_context *context) {
+moekit_status moekit_route(const moekit_tensor *logits, int64_t top_k,
+                           const moekit_route_options *options, const moekit_tensor *ids,
+                           const moekit_tensor *weights, const moekit_context *context) {
+    return mk_route(logits, top_k, options, ids, weights, (mk_caller){.context = context});
+}
+
+moekit_status mk_route_backward(const moekit_tensor *grad_weights, const moekit_tensor *logits,
+                                const moekit_tensor *ids, const moekit_route_options *options,
+                                const moekit_tensor *grad_logits, mk_caller caller) {
     mk_call call;
-    mk_begin(&call, context);
+    mk_begin_for(&call, caller, "moekit_route_backward");
     moekit_route_options known;
     mk_read_struct(&call, "options", options, &known, sizeof known);
     mk_route_backward_args args = {.logits = mk_check_logits(&call, logits)};
@@ -106,4 +111,12 @@ moekit_status moekit_route_backward(const moekit_tensor *grad_weights, const moe
     const mk_kernels *kernels = mk_backend(&call);
     if (kernels && args.grad_logits.data) kernels->route_backward(&call, &args);
     return call.status;
+}
+
+moekit_status moekit_route_backward(const moekit_tensor *grad_weights, const moekit_tensor *logits,
+                                    const moekit_tensor *ids, const moekit_route_options *options,
+                                    const moekit_tensor *grad_logits,
+                                    const moekit_context *context) {
+    return mk_route_backward(grad_weights, logits, ids, options, grad_logits,
+                             (mk_caller){.context = context});
 }
