@@ -145,22 +145,18 @@ def layer(
     layout and with their activation. With `shared_gate` [1, H], its result is multiplied by
     sigmoid(shared_gate x). With `return_routing`, the result is (y, logits, ids, weights).
     """
-
-    def run_experts(x: Array, ids: Array, weights: Array, **rest: Any) -> Array:
-        held = _shape_of(gate_up)
-        if len(held) == 3 and held[0] != router.shape[0] and rest.get("expert_map") is None:
-            raise ValueError(
-                f"router: expected a row for each of {held[0]} experts, got {list(router.shape)}"
-            )
-        return expert_ffn(x, ids, weights, gate_up, down, **rest)
-
     extras = router_bias, float32_logits, shared_expert, shared_gate
     results = None
     if _may_take_one_call(x, router, extras) and "out" not in options:
         results = in_one_call(x, router, gate_up, down, top_k, router_bias, return_routing, options)
     if results is None:
         x, logits, ids, weights, rest = before_experts((x, router, top_k), extras, options)
-        results = run_experts(x, ids, weights, **rest), logits, ids, weights
+        held = _shape_of(gate_up)
+        if len(held) == 3 and held[0] != router.shape[0] and rest.get("expert_map") is None:
+            raise ValueError(
+                f"router: expected a row for each of {held[0]} experts, got {list(router.shape)}"
+            )
+        results = expert_ffn(x, ids, weights, gate_up, down, **rest), logits, ids, weights
     return results if return_routing else results[0]
 
 
