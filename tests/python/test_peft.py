@@ -115,6 +115,31 @@ def test_adapter_files_go_both_ways(pair, folders, tmp_path):
     assert_close(*files, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("way", ["eager", "copied", "compiled"])
+def test_an_adapter_opened_for_inference_resumes_training(pair, tmp_path, way):
+    """Fused AdamW takes for granted that a parameter lies in memory as its state does."""
+    (model, twin), tokens = pair(), random_tokens()
+    twin = get_peft_model(twin, config())
+
+    def step(model, state=None):
+        trained = [p for p in model.parameters() if p.requires_grad]
+        optimizer = torch.optim.AdamW(trained, 0.01, eps=1e-4, fused=True)
+        if state:
+            optimizer.load_state_dict(copy.deepcopy(state))
+        logits_and_gradients(model, tokens)
+        optimizer.step()
+        return trained, optimizer.state_dict()
+
+    state = step(twin)[1]
+    twin.save_pretrained(tmp_path)
+    model = PeftModel.from_pretrained(model, tmp_path)
+    model = copy.deepcopy(model) if way == "copied" else model
+    model.set_requires_grad("default")
+    if way == "compiled":
+        model.get_decoder().layers[0].mlp.compile(backend="aot_eager")
+    assert_close(step(model, state)[0], step(twin, state)[0], **CLOSE)
+
+
 def test_several_adapters_and_none(pair):
     (model, twin), tokens = adapt(pair(), config()), random_tokens()
     for each in model, twin:
@@ -143,6 +168,12 @@ def test_one_graph(pair):
     model, twin = adapt(pair(), config(target_modules="all-linear", target_parameters=None))
     model.get_decoder().layers[0].mlp.compile(fullgraph=True, backend="aot_eager")
     assert_alike(model, twin, random_tokens())
+
+
+def test_one_graph_for_inference(pair):
+    (model, twin), tokens = adapt(pair(), config(inference_mode=True)), random_tokens()
+    model.get_decoder().layers[0].mlp.compile(fullgraph=True, backend="aot_eager")
+    assert_close(model(tokens).logits, twin(tokens).logits, **CLOSE)
 
 
 def test_no_matrix_is_merged_and_decoding_is_one_call(monkeypatch):

@@ -19,6 +19,7 @@ from moekit._transformers.adapters.factors import (
     move_to_tokens,
     take_factors,
 )
+from moekit._transformers.adapters.strides import lay_out_for_decoding
 from moekit._transformers.layers import is_experts
 from moekit._transformers.packed import Packed, is_packed
 
@@ -54,14 +55,9 @@ def _as_parameters(model: Any, dtype: torch.dtype) -> Iterator[None]:
                 experts._modules[name] = packed
 
 
-def _lay_out_for_decoding(wrapper: Any, name: str) -> None:
-    """In PEFT's B, all experts' values alternate, so a token that reads a few reads most of it.
-    Transposed strides keep each expert's together. Only a frozen adapter outside a distributed job
-    gets them, as FSDP2 and some optimisers want contiguous parameters."""
+def _is_a_term(wrapper: Any, name: str) -> bool:
     is_ours = is_over_packed(wrapper) or take_factors(wrapper.get_base_layer())
-    if is_ours and wrapper.parameter_name in OPTIONS and name in wrapper.lora_B:
-        weight = wrapper.lora_B[name].weight
-        weight.data = weight.data.mT.contiguous().mT
+    return is_ours and wrapper.parameter_name in OPTIONS and name in wrapper.lora_B
 
 
 @wraps(_stock)
@@ -77,8 +73,8 @@ def _inject_adapter(tuner: Any, model: Any, adapter_name: str, *args: Any, **kwa
         if "parameter_name" not in vars(wrapper):
             continue
         move_to_tokens(wrapper)
-        if is_served:
-            _lay_out_for_decoding(wrapper, adapter_name)
+        if is_served and _is_a_term(wrapper, adapter_name):
+            lay_out_for_decoding(wrapper, adapter_name)
         if is_over_packed(wrapper):
             if not hasattr(type(wrapper).forward, "lends_factors"):
                 raise ValueError(

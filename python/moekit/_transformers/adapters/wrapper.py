@@ -20,6 +20,7 @@ from moekit._transformers.adapters.factors import (
     move_to_tokens,
     take_factors,
 )
+from moekit._transformers.adapters.strides import lay_out_for_training
 from moekit._transformers.cached import cached_of
 from moekit._transformers.layers import is_llama4
 
@@ -54,6 +55,8 @@ def _with_merged_router(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
 @_replaces("forward")
 def _forward(wrapper: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     base = wrapper.get_base_layer()
+    if torch.is_grad_enabled():
+        lay_out_for_training(wrapper)
     if wrapper.disable_adapters or wrapper.merged or kwargs.get("adapter_names"):
         return _STOCK["forward"](wrapper, x, *args, **kwargs)
     kwargs.pop("adapter_names", None)
