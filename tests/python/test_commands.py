@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from small_models import small_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast
@@ -43,6 +44,27 @@ def test_check_shows_a_caches_hits(tmp_path, capsys, device, rounding):
     options = ["--tokens", "4", "--device", device, "--expert-memory", "64KiB", *rounding]
     assert main(["check", folder, "--prompt", "w5 w6", *options]) == 0
     assert re.search(r"are cached on .*% hits of \d+ slots", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("family", "format", "options"),
+    [
+        ("mixtral", None, []),
+        ("mixtral", "int4", ["--expert-memory", "64KiB"]),
+        ("gpt_oss", None, ["--quantize", "q8_0"]),
+    ],
+)
+def test_check_takes_an_adapter(tmp_path, capsys, family, format, options):
+    floats = save(small_model(family, intermediate_size=64), tmp_path / "floats")
+    model = moekit.load(save(moekit.load(floats, format), tmp_path / "base"))
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    settings = LoraConfig(
+        lora_alpha=80, target_modules=[], target_parameters=targets, init_lora_weights=False
+    )
+    get_peft_model(model, settings).save_pretrained(tmp_path / "adapter")
+    options = ["--prompt", "w5 w6", "--tokens", "4", "--device", "cpu", *options]
+    assert main(["check", str(tmp_path / "adapter"), *options]) == 0
+    assert "at 6 of 6 positions" in capsys.readouterr().out
 
 
 def test_bench_times_a_cache_on_recorded_routes(tmp_path, capsys, device):

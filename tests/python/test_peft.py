@@ -316,3 +316,5 @@ def test_the_benchmark_checks_and_times_a_block(capsys):
     assert main(f"bench lora --weights bfloat16 int4 --rank 4 {sizes}".split()) == 0
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == 5 and "inference_mode" in lines[1] and "stock PEFT" in lines[2]
+    assert main(f"bench lora {sizes} --hidden 36".split()) == 2
+    assert "--hidden: expected a multiple of 8" in capsys.readouterr().err

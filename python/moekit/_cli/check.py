@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import AutoTokenizer
+from transformers.utils.hub import has_file
 
 import moekit
 from moekit._checkpoints import fitting, loading
@@ -20,6 +21,7 @@ from moekit._cli import load
 from moekit._cli.reference import Reference, in_one_line, location
 from moekit._ops.weights import Format
 from moekit._transformers import cached, linear
+from moekit._transformers.adapters.merging import adding_to_expanded
 from moekit._transformers.layers import layers_of
 from moekit._transformers.model import switch_off
 from moekit._transformers.packed import Packed, expanding, is_packed
@@ -73,12 +75,21 @@ def _compare(title: str, logits: Tensor, expected: Tensor) -> _Difference:
     return _Difference(mean, len(logits) - same_best)
 
 
+def _with_tokenizer(name: str, model: Any) -> str:
+    """An adapter often comes without one, and then has its base's."""
+    is_adapter = hasattr(model, "peft_config")
+    return (
+        model.name_or_path if is_adapter and not has_file(name, "tokenizer_config.json") else name
+    )
+
+
 def _read(options: Namespace, quantize: Format | None) -> tuple[Any, Any]:
     name, given = options.model, {"dtype": options.dtype or "auto", "use_kernels": False}
     advice = "give a Hugging Face name, a checkpoint's folder or a GGUF file"
     try:
         model, _ = loading.load(name, Rounding(quantize) if quantize else None, given)
-        name, advice = options.tokenizer or name, "give a tokenizer's name or folder as --tokenizer"
+        name = options.tokenizer or _with_tokenizer(name, model)
+        advice = "give a tokenizer's name or folder as --tokenizer"
         folder, file = location(name)
         return model, AutoTokenizer.from_pretrained(folder, **file)
     except ModuleNotFoundError:
@@ -178,7 +189,12 @@ def main(options: Namespace) -> int:
     with load.counting(model) as loads:
         logits = _logits(model, tokens)
     switch_off(model)
-    with expanding(model), cached.visiting_the_device(model), linear.decoding(model):
+    with (
+        expanding(model),
+        adding_to_expanded(model),
+        cached.visiting_the_device(model),
+        linear.decoding(model),
+    ):
         stock_logits = _logits(model, tokens)
     dtype = model.dtype
     del model

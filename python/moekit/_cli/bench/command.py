@@ -91,15 +91,7 @@ def _operations(options: Namespace) -> tuple[str, ...]:
     return tuple(options.operations) or known
 
 
-def _check_options(options: Namespace) -> None:
-    if options.operations == ["lora"]:
-        return None  # it makes its own checks
-    if options.operations == ["cache"]:
-        return cache.check_options(options)
-    if options.routes:
-        raise ValueError("--routes: expected the operation cache")
-    is_whole = options.model or options.vllm
-    has_experts = "expert_ffn" in _operations(options) and not is_whole
+def _check_sizes(options: Namespace, has_experts: bool) -> None:
     multiple = max(map(WEIGHTS.__getitem__, options.weights))
     for name, preset in _presets(options).items():
         for flag, size in ("hidden", preset.hidden), ("expert-width", preset.expert_width):
@@ -118,6 +110,18 @@ def _check_options(options: Namespace) -> None:
                 f"--top-k: expected at most {eligible}, the experts that a token can choose "
                 f"from, got {preset.top_k} in {name}"
             )
+
+
+def _check_options(options: Namespace) -> None:
+    if options.operations == ["lora"]:
+        return _check_sizes(options, not options.model)  # it makes the other checks itself
+    if options.operations == ["cache"]:
+        return cache.check_options(options)
+    if options.routes:
+        raise ValueError("--routes: expected the operation cache")
+    is_whole = options.model or options.vllm
+    has_experts = "expert_ffn" in _operations(options) and not is_whole
+    _check_sizes(options, has_experts)
     if options.backward and options.operations != ["expert_ffn"]:
         raise ValueError("--backward: expected the operation expert_ffn alone")
     if options.weights != ["bfloat16"] and not (has_experts or is_whole):

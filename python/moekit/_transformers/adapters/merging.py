@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,6 +72,25 @@ def after_unmerge(wrapper: Any) -> None:
 
 def after_unload(experts: Any) -> None:
     vars(experts).pop(_PUT_ASIDE, None)
+
+
+@contextmanager
+def adding_to_expanded(model: Any) -> Iterator[None]:
+    """Inside `expanding`: adapters over packed experts join each call's floats, as PEFT's B A."""
+
+    def add(wrapper: Any, experts: Any, *_: Any) -> None:
+        for name in wrapper.active_adapters:
+            if name in wrapper.lora_A:
+                vars(experts)[wrapper.parameter_name] += wrapper.get_delta_weight(name)
+
+    with ExitStack() as undo:
+        for wrapper in model.modules():
+            if "parameter_name" in vars(wrapper) and is_over_packed(wrapper):
+                experts = wrapper.get_base_layer()
+                undo.enter_context(experts.register_forward_pre_hook(partial(add, wrapper)))
+                vars(wrapper)["forward"] = wrapper.base_layer
+                undo.callback(vars(wrapper).pop, "forward")
+        yield
 
 
 def _group_of(like: QuantizedWeights) -> Any:

@@ -23,6 +23,7 @@ from moekit._transformers.adapters.factors import (
 from moekit._transformers.adapters.strides import lay_out_for_training
 from moekit._transformers.cached import cached_of
 from moekit._transformers.layers import is_llama4
+from moekit._transformers.packed import Packed
 
 _UNLOAD = "unload_and_optionally_merge_module"
 # All are looked up before any is replaced, so a PEFT that lacks one stays as it is.
@@ -84,7 +85,7 @@ _forward.lends_factors = True
 def _get_param(wrapper: Any) -> Any:
     """PEFT reads its shape, type and device."""
     found = _STOCK["get_param"](wrapper)
-    if not is_over_packed(wrapper):
+    if not isinstance(found, Packed):
         return found
     dtype = getattr(wrapper, "like_floats", torch.empty(0)).dtype
     return found.stand_in(dtype, getattr(wrapper.get_base_layer(), "is_transposed", True))
