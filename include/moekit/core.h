@@ -108,9 +108,9 @@ MOEKIT_API const char *moekit_last_error(void);
 MOEKIT_API const char *moekit_version(void);
 
 /* The CPU kernels in use: "avx512", "avx2", "neon" or "portable", or one that adds products for the
- * experts to those: "amx", "avx512bf16", "avx512vnni" or "neondot". The environment variable
- * MOEKIT_CPU, read once, picks one; if this machine cannot run it, CPU operations are refused and
- * this returns null. Choosing "amx" asks Linux to let the process use AMX. */
+ * experts to those: "amx", "avx512bf16", "avx512vnni", "avxvnni" or "neondot". The environment
+ * variable MOEKIT_CPU, read once, picks one; if this machine cannot run it, CPU operations are
+ * refused and this returns null. Choosing "amx" asks Linux to let the process use AMX. */
 MOEKIT_API const char *moekit_cpu_variant(void);
 
 /* Waits until the context's stream on `device` is idle. It also tells whether a GPU is usable,

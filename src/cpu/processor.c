@@ -8,6 +8,12 @@
 /* Every processor with AVX2 has F16C too. */
 bool mk_has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
+bool mk_has_avxvnni(void) {
+    enum { AVX_VNNI = 1 << 4 }; /* in EAX of CPUID leaf 7, subleaf 1 */
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    return mk_has_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & AVX_VNNI;
+}
+
 bool mk_has_avx512(void) {
     return mk_has_avx2() && __builtin_cpu_supports("avx512f") &&
            __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&

@@ -4,9 +4,10 @@
 
 #include <stdbool.h>
 
-/* Each includes those before it. */
 #if defined(__x86_64__)
 bool mk_has_avx2(void);
+bool mk_has_avxvnni(void);
+/* Each of these includes AVX2, and those before it. */
 bool mk_has_avx512(void);
 bool mk_has_avx512vnni(void);
 bool mk_has_avx512bf16(void);

@@ -21,7 +21,8 @@ extern const mk_microkernel mk_fma_dots_portable, mk_fma_outer_portable, mk_fma_
     mk_integer_avx2, mk_integer_vnni, mk_integer_neon, mk_bf16_avx512bf16, mk_bf16_amx,
     mk_bf16_dots, mk_bf16_dots_by_pages, mk_fma_fp8_portable, mk_fma_fp8_avx2, mk_fma_fp8_avx512,
     mk_fma_fp8_neon, mk_gguf_dots_avx2, mk_gguf_dots_vnni, mk_gguf_dots_neon, mk_gguf_tiles_amx,
-    mk_gguf_floats_avx2, mk_gguf_floats_vnni, mk_gguf_floats_neon;
+    mk_gguf_floats_avx2, mk_gguf_floats_vnni, mk_gguf_floats_neon, mk_integer_avxvnni,
+    mk_gguf_dots_avxvnni, mk_gguf_floats_avxvnni;
 
 static bool always(void) { return true; }
 
@@ -47,6 +48,12 @@ static const variant BEST_FIRST[] = {
      mk_has_avx512vnni,
      {GGUF(vnni), &mk_integer_vnni, FMA(avx512)}},
     {"avx512", &mk_cpu_kernels_avx512, mk_has_avx512, {GGUF(avx2), &mk_integer_avx2, FMA(avx512)}},
+#ifdef MK_WITH_TILES
+    {"avxvnni",
+     &mk_cpu_kernels_avx2,
+     mk_has_avxvnni,
+     {GGUF(avxvnni), &mk_integer_avxvnni, FMA(avx2)}},
+#endif
     {"avx2", &mk_cpu_kernels_avx2, mk_has_avx2, {GGUF(avx2), &mk_integer_avx2, FMA(avx2)}},
 #elif defined(__aarch64__)
     {"neondot", &mk_cpu_kernels_neon, mk_has_neon_dot, {GGUF(neon), &mk_integer_neon, FMA(neon)}},
@@ -78,8 +85,8 @@ const char *moekit_cpu_variant(void) { return current() ? current()->name : NULL
 const mk_kernels *mk_cpu_backend(mk_call *call) {
     if (current()) return current()->kernels;
     mk_fail(call, MOEKIT_ERROR_VALUE,
-            "MOEKIT_CPU: expected one of amx, avx512bf16, avx512vnni, avx512, avx2, neondot, neon "
-            "and portable that this processor runs, got \"%s\"",
+            "MOEKIT_CPU: expected one of amx, avx512bf16, avx512vnni, avx512, avxvnni, avx2, "
+            "neondot, neon and portable that this processor runs, got \"%s\"",
             getenv("MOEKIT_CPU"));
     return NULL;
 }

@@ -20,9 +20,9 @@ static const struct {
 /* "split" is the best CPU variant under a parallel_for that cuts work oddly. Those after "cuda"
  * differ only in the experts' microkernels. */
 static const char *const BACK_ENDS[] = {
-    "portable",    "avx2",       "avx512", "neon",    "split",           "cuda",
-    "avx512vnni",  "avx512bf16", "amx",    "neondot", "emulated-avx512", "emulated-avx512bf16",
-    "emulated-amx"};
+    "portable",     "avx2",       "avx512", "neon",    "split",           "cuda",
+    "avx512vnni",   "avx512bf16", "amx",    "neondot", "emulated-avx512", "emulated-avx512bf16",
+    "emulated-amx", "avxvnni"};
 enum { FIRST_OF_MICROKERNELS = 6 };
 
 enum { PASSED, FAILED, SKIPPED };

@@ -1,10 +1,9 @@
-/* Dot products of bytes for AVX2. This lists what an instruction set defines for bytes.h. */
+/* Dot products of bytes for AVX2, with or without AVX-VNNI. This lists what an instruction set
+ * defines for bytes.h. */
 #ifndef MK_CPU_PRODUCT_BYTES_AVX2_H
 #define MK_CPU_PRODUCT_BYTES_AVX2_H
 
 #include "cpu/product/bytes/lines.h"
-
-#define MK_BYTES(name) name##_avx2
 
 /* Half h of lines[i] is 16 bytes of line 4h + i. */
 MK_INLINE void vu_load_halves(const mk_lane_lines *l, int at, vu lines[4]) {
@@ -43,6 +42,10 @@ MK_INLINE vu vu_look_up_bytes(const uint8_t table[16], vu nibbles) {
 
 MK_INLINE vf vf_permute(vf x, vi lanes) { return _mm256_permutevar8x32_ps(x, (__m256i)lanes); }
 
+#ifndef MK_BUILD_AVXVNNI
+#define MK_BYTES(name) name##_avx2
+enum { MK_HAS_SHORT_SUMS = true };
+
 /* Adds the four products of each lane's bytes: the first from 0 to 127, the second signed. Sums
  * start as zero bits, and only vi_finish_dots knows their form. Here a lane is two 16-bit sums,
  * which may wrap on the way if they fit in the end. */
@@ -64,11 +67,27 @@ MK_INLINE vi vi_add_wide_dots(vi sums, vu weights, vu tokens) {
                                                           _mm256_sign_epi8((__m256i)tokens, w)));
 }
 
+#else
+#define MK_BYTES(name) name##_avxvnni
+enum { MK_HAS_SHORT_SUMS = false, MK_WIDE_ZERO = 128 };
+
+MK_INLINE vi vi_add_dots(vi sums, vu small, vu signed_bytes) {
+    return (vi)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)small, (__m256i)signed_bytes);
+}
+
+MK_INLINE vi vi_finish_dots(vi sums) { return sums; }
+
+MK_INLINE vi vi_add_wide_dots(vi sums, vu weights, vu tokens) {
+    return vi_add_dots(sums, weights, tokens);
+}
+#endif
+
 /* Optional, where it costs less to transpose a single row's dots than its weights: adds each line's
  * dots, made from vu_load_halves, to the lane that vu_load_lines gives that line. */
 #define MK_FOLDS_DOTS
 MK_INLINE vi vi_fold_dots(bool are_wide, vi sums, const vi dots[4]) {
-#define MK_ADD(a, b) (are_wide ? _mm256_add_epi32(a, b) : _mm256_add_epi16(a, b))
+#define MK_ADD(a, b)                                                                               \
+    (MK_HAS_SHORT_SUMS && !are_wide ? _mm256_add_epi16(a, b) : _mm256_add_epi32(a, b))
     const __m256i *d = (const __m256i *)dots,
                   early =
                       MK_ADD(_mm256_unpacklo_epi32(d[0], d[1]), _mm256_unpackhi_epi32(d[0], d[1])),
