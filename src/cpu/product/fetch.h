@@ -14,6 +14,16 @@ MK_INLINE void mk_prefetch_near(const char *address, int64_t ahead) {
     __builtin_prefetch((const char *)((uintptr_t)address + (uintptr_t)ahead), 0, 3);
 }
 
+/* Whether even what is far ahead is best fetched so. On Zen 5, a row of Q4_K otherwise takes up to
+ * half as long again. */
+MK_INLINE bool mk_fetches_near(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
 /* How many lines ahead to fetch, in whole groups, when this many bytes of each are read. 4 KiB
  * cover the memory's latency. */
 MK_INLINE int64_t mk_lines_ahead(int64_t bytes, int64_t group) {

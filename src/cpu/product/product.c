@@ -150,7 +150,9 @@ static bool is_cut_by_threads(const batch *b) {
 
 static int64_t widest_tile(const batch *b) {
     const mk_weights *w = &b->product->weights;
-    if (!w->by_outputs) return USUAL_TILE / b->sums_parts;
+    /* A small dense matrix would otherwise leave threads idle. */
+    const bool is_small = (int64_t)b->cols * b->run_count < ENOUGH_TILES * USUAL_TILE;
+    if (!w->by_outputs) return is_small ? MK_PANEL_STEP : USUAL_TILE / b->sums_parts;
     /* The scales of a line of gates and ups are read at once. */
     const int64_t most = mk_is_packed(w->format) ? MK_LONGEST_PATCH / 2 : MK_WIDEST_TILE,
                   room = (MOST_SUMS / b->sums_rows - SUMS_GAP) / b->sums_parts,

@@ -14,6 +14,7 @@
 #define mk_fma_outer_avx512 emulated_fma_outer
 #define mk_integer_vnni emulated_integer
 #define mk_decode_next_vnni emulated_decode_next
+#define mk_fetch_first_band_vnni emulated_fetch_first_band
 #define mk_multiply_row_vnni emulated_multiply_row
 #define mk_multiply_by_patches_vnni emulated_multiply_by_patches
 #define mk_gguf_floats_vnni emulated_gguf_floats

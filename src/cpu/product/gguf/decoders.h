@@ -226,8 +226,8 @@ typedef struct {
 static const mk_gguf_decoder MK_GGUF[MK_FORMAT_COUNT] = {MK_GGUF_DECODERS(MK_GGUF_ROW)};
 
 MK_INLINE mk_group_kind mk_kind_of(mk_format format) {
-    return (mk_group_kind){MK_TOKEN_BLOCK / mk_traits(format).group, mk_has(format, MK_MINIMA),
-                           MK_GGUF[format].is_wide};
+    return (mk_group_kind){mk_traits(format).group < MK_TOKEN_BLOCK ? 2 : 1,
+                           mk_has(format, MK_MINIMA), MK_GGUF[format].is_wide};
 }
 
 /* For a constant format. Moves on to the next block. */

@@ -66,8 +66,10 @@ MK_INLINE void add_part(int count, mk_group_kind kind, const mk_code_patch *patc
     }
     MK_UNROLL for (int j = part * words; j < (part + 1) * words; j++) {
         vu weights[MK_BAND_VECTORS];
-        MK_UNROLL for (int v = 0; v < MK_BAND_VECTORS; v++) weights[v] =
-            patch->groups[v][g].codes[j];
+        MK_UNROLL for (int v = 0; v < MK_BAND_VECTORS; v++) {
+            weights[v] = patch->groups[v][g].codes[j];
+            MK_IN_REGISTER(weights[v]);
+        }
         MK_UNROLL for (int r = 0; r < count; r++) {
             const vu tokens = (vu)vi_set(x[r].codes[j]);
             MK_UNROLL for (int v = 0; v < MK_BAND_VECTORS; v++) {

@@ -64,7 +64,11 @@ typedef struct {
 /* Each four lines are fetched as one stream, and those side by side, for mk_fetch_some's reason. */
 enum { MK_STREAM_LINES = MK_LANES / MK_FOURS };
 MK_INLINE void mk_fetch_for_load(mk_blocks *b) {
-    MK_UNROLL for (int q = 0; q < MK_FOURS; q++) mk_prefetch(b->lines.fours[q], b->ahead);
+    if (mk_fetches_near()) {
+        MK_UNROLL for (int q = 0; q < MK_FOURS; q++) mk_prefetch_near(b->lines.fours[q], b->ahead);
+    } else {
+        MK_UNROLL for (int q = 0; q < MK_FOURS; q++) mk_prefetch(b->lines.fours[q], b->ahead);
+    }
     b->ahead += b->pace;
     if (!b->multiplies) MK_OPAQUE(b->ahead);
 }

@@ -26,6 +26,17 @@ MK_GGUF_DECODERS(FUNCTION)
 #define ENTRY(name, decode, ...) [name] = decode##_patch,
 static void (*const DECODE_PATCH[])(mk_walk *, mk_code_patch *) = {MK_GGUF_DECODERS(ENTRY)};
 
+void MK_BYTES(mk_fetch_first_band)(const mk_panel *p) {
+    static _Thread_local const char *ends[2];
+    const int64_t stride = mk_line_stride(p->weights);
+    const char *first = mk_line_of(p->weights, p->expert, p->first_output);
+    const bool is_fetched = first == ends[0] || first == ends[1];
+    ends[1] = ends[0];
+    ends[0] = first + p->outputs * stride;
+    if (is_fetched) return;
+    for (int64_t at = 0; at < MK_BAND * stride; at += 64) mk_prefetch(first, at);
+}
+
 bool MK_BYTES(mk_decode_next)(mk_walk *walk, mk_code_patch *patch) {
     const mk_panel *p = walk->panel;
     if (mk_ends_band(walk)) {
@@ -38,7 +49,8 @@ bool MK_BYTES(mk_decode_next)(mk_walk *walk, mk_code_patch *patch) {
     }
     walk->first_group += walk->groups;
     walk->groups = mk_min(walk->all_groups - walk->first_group, MK_PATCH_GROUPS);
-    walk->fetched = (uintptr_t)walk->lines + (uintptr_t)(MK_BAND * walk->stride) +
+    walk->fetched = (uintptr_t)walk->lines +
+                    (uintptr_t)mk_bytes_ahead(p->weights, p->first_output + walk->output) +
                     (uintptr_t)walk->first_group / MK_PATCH_GROUPS * walk->patch_pace;
     DECODE_PATCH[p->weights->format](walk, patch);
     return true;
@@ -47,6 +59,7 @@ bool MK_BYTES(mk_decode_next)(mk_walk *walk, mk_code_patch *patch) {
 void MK_BYTES(mk_multiply_by_patches)(mk_walk walk, void (*add_patch)(mk_walk *, mk_band *)) {
     const mk_panel *p = walk.panel;
     mk_band *b = p->state;
+    MK_BYTES(mk_fetch_first_band)(p);
     while (MK_BYTES(mk_decode_next)(&walk, &b->patch)) {
         if (!walk.first_group) memset(b->sums, 0, (size_t)p->rows * sizeof *b->sums);
         add_patch(&walk, b);

@@ -29,6 +29,12 @@ MK_INLINE bool mk_has_gguf_decoders(const mk_product *p) {
            p->weights.inputs;
 }
 
+/* From a line to what is fetched beside it. Past the matrix lies an expert that may have no rows,
+ * so there the fetches go to lines that were read already. */
+MK_INLINE int64_t mk_bytes_ahead(const mk_weights *w, int64_t line) {
+    return (line + MK_BAND < w->outputs ? MK_BAND : -MK_BAND) * mk_line_stride(w);
+}
+
 /* The product calls mk_fetch_band `steps` times for each group, and that takes `share` sixteenths
  * of the time. The decoder fetches the rest. */
 MK_INLINE mk_walk mk_begin_walk(const mk_panel *p, int64_t steps, int64_t share) {
@@ -67,6 +73,10 @@ MK_FITS_STATE(mk_band);
 
 /* A whole panel, by a function that adds the walk's patch to the band's sums. */
 void MK_BYTES(mk_multiply_by_patches)(mk_walk walk, void (*add_patch)(mk_walk *, mk_band *));
+
+/* Unless one of this thread's last two panels, a gate's and an up's, ended where this one begins.
+ * Reading a band that was not fetched takes three times as long. */
+void MK_BYTES(mk_fetch_first_band)(const mk_panel *p);
 
 void MK_BYTES(mk_multiply_row)(const mk_panel *p);
 

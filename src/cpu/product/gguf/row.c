@@ -1,14 +1,14 @@
 /* dots.c's product for a single row, with the same bits. Its codes never leave the registers. */
 #include "cpu/product/gguf/patch.h"
 
-MK_INLINE vf multiply_lines(mk_format format, const mk_panel *p, const char *lines) {
+MK_INLINE vf multiply_lines(mk_format format, const mk_panel *p, const char *lines, int64_t ahead) {
     const int64_t stride = mk_line_stride(p->weights);
     const mk_format_traits traits = mk_traits(format);
     const int count = traits.block_weights / MK_TOKEN_BLOCK, matrix = mk_matrix_of(p);
     mk_code_group groups[MK_PATCH_GROUPS];
     vi dots[MK_PATCH_GROUPS][2], unfolded[MK_PATCH_GROUPS][4];
     mk_blocks b = {.lines = mk_lane_lines_at(lines, stride),
-                   .ahead = MK_BAND * stride,
+                   .ahead = ahead,
                    .groups = groups,
                    .kind = mk_kind_of(format),
                    .multiplies = true,
@@ -36,20 +36,23 @@ MK_INLINE vf multiply_lines(mk_format format, const mk_panel *p, const char *lin
 }
 
 #define FUNCTION(name, decode, ...)                                                                \
-    static vf decode##_row(const mk_panel *p, const char *lines) {                                 \
-        return multiply_lines(name, p, lines);                                                     \
+    static vf decode##_row(const mk_panel *p, const char *lines, int64_t ahead) {                  \
+        return multiply_lines(name, p, lines, ahead);                                              \
     }
 MK_GGUF_DECODERS(FUNCTION)
 
 #define ENTRY(name, decode, ...) [name] = decode##_row,
-static vf (*const MULTIPLY_LINES[])(const mk_panel *, const char *) = {MK_GGUF_DECODERS(ENTRY)};
+static vf (*const MULTIPLY_LINES[])(const mk_panel *, const char *,
+                                    int64_t) = {MK_GGUF_DECODERS(ENTRY)};
 
 void MK_BYTES(mk_multiply_row)(const mk_panel *p) {
     const mk_weights *w = p->weights;
+    MK_BYTES(mk_fetch_first_band)(p);
     for (int64_t output = 0; output < p->outputs; output += MK_LANES) {
         const int64_t line = p->first_output + output,
                       skipped = mk_max(line + MK_LANES - w->outputs, 0);
-        const vf sums[2] = {MULTIPLY_LINES[w->format](p, mk_line_of(w, p->expert, line - skipped))};
+        const vf sums[2] = {MULTIPLY_LINES[w->format](p, mk_line_of(w, p->expert, line - skipped),
+                                                      mk_bytes_ahead(w, line))};
         memcpy(p->sums + output, (const float *)sums + skipped, sizeof *sums);
     }
 }
