@@ -1,4 +1,4 @@
-/* Which nodes we take: the experts' products where we are faster, and the rest of their layers. */
+/* Which nodes we take: products where we are faster, and the rest of the experts' layers. */
 #include <stdio.h>
 #include <strings.h>
 
@@ -12,12 +12,14 @@ typedef struct {
 } choice;
 
 #define ALL_TYPES "q2_k,q3_k,q4_k,q5_k,q6_k,q4_0,q5_0,q5_1,q8_0,iq4_nl,iq4_xs,mxfp4"
+#define AVX2_TYPES "q3_k,q4_k,q5_k,q4_0,q8_0,iq4_xs,mxfp4"
 static const choice FASTER[] = {
     {"amx", ALL_TYPES, ""},
     {"avx512bf16", ALL_TYPES, ""},
     {"avx512vnni", ALL_TYPES, ""},
-    {"avx512", "q3_k,q4_k,q5_k,q4_0,iq4_xs,mxfp4", "q6_k,q5_0,q5_1,q8_0"},
-    {"avx2", "q3_k,q4_k,q5_k,q4_0,iq4_xs,mxfp4", "q2_k,q6_k,q5_0,q5_1,q8_0"},
+    {"avx512", AVX2_TYPES, "q6_k,q5_0,q5_1"},
+    {"avxvnni", AVX2_TYPES ",iq4_nl", "q2_k,q6_k,q5_0,q5_1"},
+    {"avx2", AVX2_TYPES, "q2_k,q6_k,q5_0,q5_1"},
 };
 enum { LEAST_ROWS = 2 };
 
@@ -82,7 +84,7 @@ bool choose_types(void) {
         return false;
     }
     /* llama.cpp's programs hide what ggml logs below warnings. */
-    fprintf(stderr, "moekit %s: takes the CPU's experts in %s%s%s, with its %s kernels\n",
+    fprintf(stderr, "moekit %s: takes the CPU's matrices in %s%s%s, with its %s kernels\n",
             moekit_version(), always, *in_batches ? ", and for prompts in " : "", in_batches,
             variant);
     return true;
@@ -127,20 +129,38 @@ static bool is_faster(const node *n) {
            (first && occasion_for(first) == ALWAYS);
 }
 
-static bool claims_product(const node *n) {
-    if (!n) return false;
-    const node *matrices = n->src[0], *x = n->src[1], *ids = n->src[2];
-    /* Repacked weights are in memory too, but their buffers do not count as the host's. */
+/* Repacked weights are in memory too, but their buffers do not count as the host's. */
+static bool can_run(const node *product) {
+    const node *matrices = product->src[0];
     ggml_backend_buffer_t buffer = (matrices->view_src ? matrices->view_src : matrices)->buffer;
-    if ((buffer && !ggml_backend_buffer_is_host(buffer)) || !is_faster(n)) return false;
+    return (!buffer || ggml_backend_buffer_is_host(buffer)) && !ggml_is_empty(matrices) &&
+           matrices->nb[0] == ggml_type_size(matrices->type) &&
+           product->src[1]->type == GGML_TYPE_F32 && product->src[1]->nb[0] == sizeof(float) &&
+           ggml_nrows(product) <= MOEKIT_MAX_ROWS && !is_wanted_elsewhere(product);
+}
+
+/* The loader asks before a weight has data. Tied embeddings that it put in our buffer would be a
+ * second copy, unless the file is mapped. We take them from where they lie. */
+static bool would_be_copied(const node *matrix) {
+    return !matrix->data && !strcmp(matrix->name, "token_embd.weight");
+}
+
+/* One of the model's matrices, as in a shared expert or attention. The latter's cache is a view. */
+static bool claims_dense(const node *n) {
+    if (!is_op(n, "MUL_MAT")) return false;
+    const node *matrix = n->src[0], *x = n->src[1];
+    return occasion_for(n) >= (ggml_nrows(x) >= LEAST_ROWS ? IN_BATCHES : ALWAYS) &&
+           !matrix->view_src && ggml_is_matrix(matrix) && ggml_is_contiguous(x) &&
+           !would_be_copied(matrix) && can_run(n);
+}
+
+static bool claims_product(const node *n) {
+    if (!n || !is_faster(n)) return false;
+    const node *matrices = n->src[0], *x = n->src[1], *ids = n->src[2];
     const int64_t top_k = ids->ne[0];
-    const bool has_token_rows = x->ne[1] == 1 && x->nb[0] == sizeof(float),
-               has_slot_rows = x->ne[1] == top_k && ggml_is_contiguous(x);
-    return x->type == GGML_TYPE_F32 && (has_token_rows || has_slot_rows) &&
-           matrices->nb[0] == ggml_type_size(matrices->type) && !ggml_is_empty(matrices) &&
+    return (x->ne[1] == 1 || (x->ne[1] == top_k && ggml_is_contiguous(x))) &&
            ids->nb[0] == sizeof(int32_t) && matrices->ne[2] <= MOEKIT_MAX_EXPERTS &&
-           top_k <= MOEKIT_MAX_TOP_K && ggml_nelements(ids) <= MOEKIT_MAX_ROWS &&
-           !is_wanted_elsewhere(n);
+           top_k <= MOEKIT_MAX_TOP_K && can_run(n);
 }
 
 static bool claims_weighting(const node *n) {
@@ -152,6 +172,6 @@ static bool claims_sum(const node *n) {
 }
 
 bool claims(const node *n) {
-    return is_leaf_or_view(n) || claims_product(product_of(n)) ||
+    return is_leaf_or_view(n) || claims_dense(n) || claims_product(product_of(n)) ||
            claims_product(activated_product(n)) || claims_weighting(n) || claims_sum(n);
 }

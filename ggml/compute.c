@@ -167,6 +167,24 @@ static enum ggml_status run_product(stream *s, const node *n) {
     return GGML_STATUS_SUCCESS;
 }
 
+static enum ggml_status run_dense(stream *s, const node *n) {
+    const node *matrix = n->src[0], *x = n->src[1];
+    const moekit_tensor *rows = MATRIX(x->data, F32, ggml_nrows(x), x->ne[0]),
+                        *codes = CODES(matrix);
+    const moekit_grouped_mm_options options = {sizeof options, .quantization = FORMAT(matrix),
+                                               .quantize_tokens = 1};
+    moekit_context context = {sizeof context, .workspace_size = moekit_grouped_mm_workspace_size(
+                                                  rows, codes, &options, MOEKIT_FORWARD, SIZE_MAX)};
+    if (!divide_scratch(s, 1, &context.workspace_size, &context.workspace))
+        return GGML_STATUS_ALLOC_FAILED;
+    return moekit_grouped_mm(rows, codes, NULL, &options,
+                             MATRIX(n->data, F32, ggml_nrows(n), n->ne[0]), &context)
+               ? report_failure(n)
+               : GGML_STATUS_SUCCESS;
+}
+
+static bool is_product(const node *n) { return is_op(n, "MUL_MAT_ID") || is_op(n, "MUL_MAT"); }
+
 static bool has_work(const node *n) {
     return !is_leaf_or_view(n) && !ggml_is_empty(n) && n->flags & GGML_TENSOR_FLAG_COMPUTE;
 }
@@ -176,8 +194,9 @@ static enum ggml_status run_next(stream *s, struct ggml_cgraph *graph, int *next
     const int first = (*next)++;
     const node *n = graph->nodes[first];
     if (!has_work(n)) return GGML_STATUS_SUCCESS;
-    if (!is_op(n, "MUL_MAT_ID")) {
-        while (*next < graph->n_nodes && !is_op(graph->nodes[*next], "MUL_MAT_ID")) ++*next;
+    if (is_op(n, "MUL_MAT")) return run_dense(s, n);
+    if (!is_product(n)) {
+        while (*next < graph->n_nodes && !is_product(graph->nodes[*next])) ++*next;
         struct ggml_cgraph elementwise = *graph;
         elementwise.nodes += first;
         elementwise.n_nodes = *next - first;

@@ -92,7 +92,7 @@ static ggml_backend_t new_backend(ggml_backend_dev_t self, const char *parameter
 }
 
 static const char *name_device(ggml_backend_dev_t self) { return NAME; }
-static const char *describe(ggml_backend_dev_t self) { return "moekit's experts on the CPU"; }
+static const char *describe(ggml_backend_dev_t self) { return "moekit's products on the CPU"; }
 static ggml_backend_buffer_type_t get_buffer_type(ggml_backend_dev_t self) { return &buffer_type; }
 static bool supports_op(ggml_backend_dev_t self, const node *n) { return claims(n); }
 

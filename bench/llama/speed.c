@@ -1,5 +1,5 @@
 /* One layer of experts in ggml, with the back end of GGML_BACKEND_PATH and without. ggml's time is
- * the better of its plain and its repacked weights.
+ * the better of its plain and its repacked weights. A single expert is a dense layer.
  * Usage: speed THREADS HIDDEN,WIDTH,EXPERTS,TOP_K TYPE,... TOKENS,... */
 #include <math.h>
 #include <time.h>
@@ -28,9 +28,10 @@ static ggml_backend_buffer_type_t repacking_type(const layer_shape *s) {
         const layer_weights w = declare_weights(c, s);
         w.down->buffer = ggml_backend_buft_alloc_buffer(*type, 0);
         const layer_graph g = build_layer(c, s, &w);
-        node *ids = ggml_new_tensor_2d(c, GGML_TYPE_I32, s->top_k, s->tokens);
+        node *ids =
+            s->flags & DENSE ? NULL : ggml_new_tensor_2d(c, GGML_TYPE_I32, s->top_k, s->tokens);
         const bool takes =
-            ggml_backend_supports_op(cpu, ggml_mul_mat_id(c, w.down, g.activated, ids));
+            ggml_backend_supports_op(cpu, project(c, w.down, NULL, g.activated, ids));
         ggml_backend_buffer_free(w.down->buffer), ggml_free(c);
         if (takes) break;
     }
@@ -89,7 +90,7 @@ static void time_type(layer_shape s, const char *sizes) {
         if (s.tokens < 1) exit(2);
         double times[RIVALS];
         race(&s, weights, times);
-        printf(" | %d: %.2f ms, %.2fx", (int)s.tokens, times[OURS],
+        printf(" | %d: %.3f ms, %.2fx", (int)s.tokens, times[OURS],
                fmin(times[PLAIN], times[REPACKED]) / times[OURS]);
     }
     printf("\n"), fflush(stdout);
@@ -119,7 +120,8 @@ int main(int count, char **arguments) {
         enum ggml_type type = 0;
         while (type < GGML_TYPE_COUNT && strcmp(ggml_type_name(type), name) != 0) type++;
         if (type == GGML_TYPE_COUNT) return fprintf(stderr, "speed: no type %s\n", name), 2;
-        time_type((layer_shape){hidden, width, experts, top_k, 1, type, type, type, SWIGLU, 0},
+        time_type((layer_shape){hidden, width, experts, top_k, 1, type, type, type, SWIGLU,
+                                experts == 1 ? DENSE : 0},
                   arguments[4]);
     }
     return 0;

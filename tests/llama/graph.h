@@ -18,6 +18,7 @@ enum {
     SCALES = 8,      /* a scale for each expert follows the ups */
     UNWEIGHTED = 16, /* as in Llama 4 */
     LAST_TWICE = 32, /* the sum has the last slot in place of the first */
+    DENSE = 64,      /* one expert that has all tokens, by MUL_MAT, as a shared one is */
 };
 
 typedef struct {
@@ -111,7 +112,7 @@ static inline layer_weights declare_weights(struct ggml_context *c, const layer_
 
 static inline node *project(struct ggml_context *c, node *matrices, node *bias, node *x,
                             node *ids) {
-    node *product = ggml_mul_mat_id(c, matrices, x, ids);
+    node *product = ids ? ggml_mul_mat_id(c, matrices, x, ids) : ggml_mul_mat(c, matrices, x);
     return bias ? ggml_add_id(c, product, bias, ids) : product;
 }
 
@@ -131,13 +132,17 @@ static inline node *activate(struct ggml_context *c, int activation, node *gate,
 
 static inline layer_graph build_layer(struct ggml_context *c, const layer_shape *s,
                                       const layer_weights *w) {
+    const int64_t across = s->flags & DENSE ? s->tokens : 1,
+                  along = s->flags & DENSE ? 1 : s->tokens;
     layer_graph g = {.graph = ggml_new_graph(c),
-                     .x = ggml_new_tensor_3d(c, GGML_TYPE_F32, s->hidden, 1, s->tokens),
+                     .x = ggml_new_tensor_3d(c, GGML_TYPE_F32, s->hidden, across, along),
                      .ranking = ggml_new_tensor_2d(c, GGML_TYPE_I32, s->experts, s->tokens),
                      .weights = ggml_new_tensor_3d(c, GGML_TYPE_F32, 1, s->top_k, s->tokens)};
     ggml_set_input(g.x), ggml_set_input(g.ranking), ggml_set_input(g.weights);
-    ggml_build_forward_expand(g.graph, g.weights);
-    node *ids = ggml_view_2d(c, g.ranking, s->top_k, s->tokens, g.ranking->nb[1], 0);
+    ggml_build_forward_expand(g.graph, g.weights), ggml_build_forward_expand(g.graph, g.ranking);
+    node *ids = s->flags & DENSE
+                    ? NULL
+                    : ggml_view_2d(c, g.ranking, s->top_k, s->tokens, g.ranking->nb[1], 0);
     node *up = project(c, w->up, w->up_bias, g.x, ids);
     node *gate = w->gate ? project(c, w->gate, w->gate_bias, g.x, ids) : NULL;
     if (w->scales) up = ggml_mul(c, up, w->scales);
@@ -148,8 +153,8 @@ static inline layer_graph build_layer(struct ggml_context *c, const layer_shape 
     }
     g.activated = activate(c, s->activation, gate, up);
     node *results = project(c, w->down, w->down_bias, g.activated, ids);
-    if (!(s->flags & UNWEIGHTED)) results = ggml_mul(c, results, g.weights);
-    for (int64_t slot = 0; slot < s->top_k; slot++) {
+    if (!(s->flags & (UNWEIGHTED | DENSE))) results = ggml_mul(c, results, g.weights);
+    for (int64_t slot = 0; s->top_k > 1 && slot < s->top_k; slot++) {
         const int64_t read = s->flags & LAST_TWICE && !slot ? s->top_k - 1 : slot;
         node *view =
             ggml_view_2d(c, results, s->hidden, s->tokens, results->nb[2], read * results->nb[1]);

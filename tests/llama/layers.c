@@ -53,7 +53,7 @@ static void check_places(const char *name, ggml_backend_sched_t scheduler, const
     for (int i = 0; i < ggml_graph_n_nodes(g->graph); i++) {
         node *n = ggml_graph_node(g->graph, i);
         const bool is_ours = ggml_backend_sched_get_tensor_backend(scheduler, n) == ours;
-        if (n->op == GGML_OP_MUL_MAT_ID)
+        if (n->op == GGML_OP_MUL_MAT_ID || n->op == GGML_OP_MUL_MAT)
             expect(is_ours == (n->src[0]->type != GGML_TYPE_Q4_1), name, "products split by type");
     }
     if (kind == WHOLE) expect(ggml_backend_sched_get_n_splits(scheduler) == 1, name, "one split");
@@ -167,6 +167,9 @@ static void check_layers(int64_t tokens) {
     check("three types", (layer_shape){256, 512, 5, 2, tokens, q4, q5, q6, SWIGLU, 0}, WHOLE);
     check("one slot", (layer_shape){256, 256, 4, 1, tokens, q4, q4, q6, SWIGLU, 0}, WHOLE);
     check("Llama 4", (layer_shape){256, 256, 4, 1, tokens, q4, q4, q4, SWIGLU, UNWEIGHTED}, WHOLE);
+    check("dense", (layer_shape){512, 256, 1, 1, tokens, q4, q5, q6, SWIGLU, DENSE}, BY_NODES);
+    check("dense, ggml's down", (layer_shape){256, 96, 1, 1, tokens, q4, q4, lacked, GEGLU, DENSE},
+          SHARED);
     check("ggml's down", (layer_shape){256, 96, 4, 2, tokens, q4, q4, lacked, SWIGLU, 0}, SHARED);
     check("ggml's gate", (layer_shape){256, 256, 4, 2, tokens, lacked, q4, q4, SWIGLU, 0}, SHARED);
 }
@@ -186,7 +189,8 @@ static enum ggml_status status_with(int64_t tokens, int32_t id) {
 
 static bool wants_prompts(ggml_backend_dev_t gpu, const node *n) {
     (void)gpu;
-    return n->op == GGML_OP_MUL_MAT_ID && n->ne[2] >= 32;
+    return n->op == GGML_OP_MUL_MAT ? n->ne[1] >= 32
+                                    : n->op == GGML_OP_MUL_MAT_ID && n->ne[2] >= 32;
 }
 
 static bool takes_layer(layer_shape s, ggml_backend_buffer_type_t home) {
@@ -202,6 +206,36 @@ static bool takes_layer(layer_shape s, ggml_backend_buffer_type_t home) {
     return takes;
 }
 
+static bool takes_dense(enum ggml_type type, int64_t tokens) {
+    struct ggml_context *c = new_context();
+    const bool takes = ggml_backend_supports_op(
+        ours, ggml_mul_mat(c, ggml_new_tensor_2d(c, type, 256, 64),
+                           ggml_new_tensor_2d(c, GGML_TYPE_F32, 256, tokens)));
+    ggml_free(c);
+    return takes;
+}
+
+static void check_dense_claims(void) {
+    struct ggml_context *c = new_context();
+    node *matrix = ggml_new_tensor_2d(c, GGML_TYPE_Q8_0, 256, 64),
+         *x = ggml_new_tensor_3d(c, GGML_TYPE_F32, 256, 3, 2);
+    expect(ggml_backend_supports_op(ours, ggml_mul_mat(c, matrix, x)), "dense",
+           "sequences to be ours");
+    const struct {
+        const char *name;
+        node *matrix, *x;
+    } others[] = {{"a cache", ggml_view_tensor(c, matrix), x},
+                  {"a matrix for each head", ggml_new_tensor_3d(c, GGML_TYPE_Q8_0, 256, 64, 2), x},
+                  {"permuted rows", matrix, ggml_permute(c, x, 0, 2, 1, 3)},
+                  {"float16 rows", matrix, ggml_cast(c, x, GGML_TYPE_F16)},
+                  {"tied embeddings, while loading",
+                   ggml_set_name(ggml_dup_tensor(c, matrix), "token_embd.weight"), x}};
+    for (size_t i = 0; i < sizeof others / sizeof *others; i++)
+        expect(!ggml_backend_supports_op(ours, ggml_mul_mat(c, others[i].matrix, others[i].x)),
+               others[i].name, "no claim");
+    ggml_free(c);
+}
+
 /* The stand-in for a GPU answers as CUDA's does. It stays registered, so this comes last. */
 static void check_beside_gpu(void) {
     static struct ggml_backend_device gpu = {
@@ -210,9 +244,11 @@ static void check_beside_gpu(void) {
     ggml_backend_buffer_type_t on_host = ggml_backend_cpu_buffer_type();
     const layer_shape prompt = shape_of(GGML_TYPE_Q4_K, 512, SWIGLU, 0),
                       token = shape_of(GGML_TYPE_Q4_K, 1, SWIGLU, 0);
-    expect(takes_layer(prompt, on_host), "no GPU", "prompts to be ours");
+    expect(takes_layer(prompt, on_host) && takes_dense(GGML_TYPE_Q4_K, 512), "no GPU",
+           "prompts to be ours");
     ggml_backend_device_register(&gpu);
-    expect(!takes_layer(prompt, on_host), "a GPU", "prompts to be left to it");
+    expect(!takes_layer(prompt, on_host) && !takes_dense(GGML_TYPE_Q4_K, 512), "a GPU",
+           "prompts to be left to it");
     expect(takes_layer(token, on_host), "a GPU", "decoding from host memory to be ours");
     expect(!takes_layer(token, &on_gpu), "a GPU", "its own weights to be left to it");
     struct ggml_backend_dev_props properties;
@@ -228,6 +264,8 @@ static void check_avx2_defaults(void) {
     expect(takes_layer(s, home), "Q4_K_M", "one token to be ours");
     expect(takes_layer(shape_of(GGML_TYPE_Q6_K, 4, SWIGLU, 0), home), "Q6_K", "a batch to be ours");
     expect(!takes_layer(shape_of(GGML_TYPE_IQ4_NL, 512, SWIGLU, 0), home), "IQ4_NL", "no claim");
+    expect(!takes_dense(GGML_TYPE_Q6_K, 1) && takes_dense(GGML_TYPE_Q6_K, 2), "dense Q6_K",
+           "only batches to be ours");
 }
 
 int main(int count, char **arguments) {
@@ -245,6 +283,7 @@ int main(int count, char **arguments) {
         check(ggml_type_name(types[i]), shape_of(types[i], 9, SWIGLU, 0), WHOLE);
     expect(status_with(0, 0) == GGML_STATUS_SUCCESS, "no tokens", "success");
     expect(status_with(2, 1000) == GGML_STATUS_FAILED, "an id out of range", "failure");
+    check_dense_claims();
     check_beside_gpu();
     ggml_backend_free(ours), ggml_backend_free(cpu);
     if (!failures) printf("ok      layers on ggml %s\n", ggml_version());

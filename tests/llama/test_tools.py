@@ -51,7 +51,7 @@ def model(tmp_path_factory):
 
 
 def test_backend_ops():
-    operations = "MUL_MAT_ID,MUL_MAT_ID_FUSION,MUL_MAT_VEC_FUSION,ADD_ID"
+    operations = "MUL_MAT,MUL_MAT_ID,MUL_MAT_ID_FUSION,MUL_MAT_VEC_FUSION,ADD_ID"
     output, _ = run("test-backend-ops", "-b", "MOEKIT", "-o", operations, env=OURS)
     passed, cases = map(int, re.search(r"(\d+)/(\d+) tests passed", output).groups())
     print(f"\n{passed} of {cases} cases")
@@ -84,7 +84,15 @@ def briefly(model):
 
 def test_one_line_says_what_is_taken(model):
     output, _ = run("llama-perplexity", *briefly(model), env=OURS | {"MOEKIT_GGML_TYPES": "q6_k"})
-    assert len(re.findall(r"^moekit .*: takes the CPU's experts in q6_K, with", output, re.M)) == 1
+    assert len(re.findall(r"^moekit .*: takes the CPU's matrices in q6_K, with", output, re.M)) == 1
+
+
+def test_memory_without_mapping(model):
+    """The model's embeddings are tied, and a twentieth of it."""
+    arguments = *briefly(model), "--load-mode", "none", "--no-repack"
+    _, stock = run("llama-perplexity", *arguments)
+    _, ours = run("llama-perplexity", *arguments, env=OURS)
+    assert ours < 1.03 * stock
 
 
 def test_another_ggml_runs_as_stock(model):
