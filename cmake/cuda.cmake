@@ -26,7 +26,8 @@ moekit_part(moekit_cuda ${cuda_sources})
 file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS src/cuda/product/sm90/*.cu)
 moekit_part(moekit_hopper ${hopper_sources})
 set_target_properties(moekit_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
-target_compile_options(moekit_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+# ccache takes the short -gencode for a debug flag, and then shares nothing between folders.
+target_compile_options(moekit_hopper PRIVATE --generate-code=arch=compute_90a,code=sm_90a)
 foreach(part moekit_cuda moekit_hopper)
   # Without exceptions and guarded statics, the library needs no C++ runtime.
   target_compile_options(${part} PRIVATE
