@@ -27,9 +27,9 @@ MK_FITS_STATE(float[2 * MK_WIDEST_TILE]);
 typedef struct {
     int32_t expert, first;
     int16_t count;
-    int16_t rows_before;    /* in the batch */
-    int16_t runs_before;    /* of its expert, in the batch */
-    int16_t runs_of_expert; /* set for the first of them */
+    int16_t rows_before;  /* in the batch */
+    int16_t runs_before;  /* in its turn */
+    int16_t runs_in_turn; /* set for the first of them */
     const mk_microkernel *microkernel;
 } run;
 _Static_assert(MK_BATCH_ROWS <= INT16_MAX, "counts are short, as a batch lies on the stack");
@@ -123,8 +123,8 @@ static void run_tiles(int64_t begin, int64_t end, const void *argument, void *pa
         const run *first = &b->runs[index / b->tiles];
         first -= first->runs_before;
         const int64_t turn = index - (first - b->runs) * b->tiles;
-        const run *r = first + turn % first->runs_of_expert;
-        run_tile(b, r, turn / first->runs_of_expert * b->tile_cols, b->tile_cols, pad);
+        const run *r = first + turn % first->runs_in_turn;
+        run_tile(b, r, turn / first->runs_in_turn * b->tile_cols, b->tile_cols, pad);
     }
 }
 
@@ -195,6 +195,14 @@ static int32_t longest_run(const mk_product *product, const mk_microkernel *micr
                            product->weights.inputs > 4096 ? 2 * MK_RUN_ROWS : MK_LONG_RUN_ROWS);
 }
 
+/* How many of an expert's runs take a tile of its weights in turn. Packed weights are so small that
+ * it is cheaper to read them again than to let the rows leave L2. */
+static int64_t longest_turn(const mk_product *product, int32_t length) {
+    enum { ROW_BYTES_IN_L2 = 768 << 10 };
+    if (!mk_is_packed(product->weights.format)) return INT32_MAX;
+    return mk_max(ROW_BYTES_IN_L2 / (2 * (int64_t)length * mk_max(product->weights.inputs, 1)), 1);
+}
+
 /* As the experts of a single token do. They then share its packed row. */
 static bool repeats_row(const batch *b, const run *r) {
     const mk_product *p = b->product;
@@ -223,13 +231,15 @@ void MK_SIMD(mk_cpu_product)(mk_call *call, const mk_product *product) {
         for (int64_t done = 0; done < group.count; done += length) {
             const int32_t count = (int32_t)mk_min(group.count - done, length);
             if (b.run_count == BATCH_RUNS || b.rows + count > MK_BATCH_ROWS) run_batch(call, &b);
-            const int32_t before = (int32_t)mk_min(done / length, b.run_count);
+            const int32_t before =
+                done ? (int32_t)mk_min(done / length % longest_turn(product, length), b.run_count)
+                     : 0;
             run *r = &b.runs[b.run_count++];
             *r = (run){expert,          group.first + (int32_t)done,
                        (int16_t)count,  (int16_t)b.rows,
                        (int16_t)before, 0,
                        microkernel};
-            r[-before].runs_of_expert++;
+            r[-before].runs_in_turn++;
             if (repeats_row(&b, r)) {
                 r->rows_before = r[-1].rows_before;
             } else {
