@@ -76,6 +76,7 @@
     X(ffn_one_token, 36) \
     X(ffn_long_lines, 24) \
     X(ffn_lone_token, 192) \
+    X(ffn_lone_token_split, 100) \
     X(ffn_few_tokens, 54) \
     X(ffn_gguf_few_rows, 72) \
     X(ffn_gguf_rounded_tokens, 24) \

@@ -14,6 +14,9 @@ struct mk_lone_args : mk_warp_lines {
     mk_schedule schedule;
     /* Divides by the neighbouring blocks with the same outputs: slots, or to combine, tokens. */
     mk_token_finder sharers;
+    /* Divides by the warps that each have `own_stages` of a sum. */
+    mk_token_finder splits;
+    int own_stages, own_groups;
     bool in_tiles;
     int line_bytes, stages, groups;
     int token_bytes, rings_at, warp_bytes, ring_stages, scale_pitch; /* in shared memory */
@@ -75,17 +78,17 @@ struct mk_code_copier {
             sources[i] += expert * a.sides[i / 2].weights.expert_stride;
     }
 
-    __device__ __forceinline__ void start(const mk_lone_args &a, uint32_t target, int stage) const {
+    __device__ __forceinline__ void start(const mk_lone_args &a, uint32_t target, int stage,
+                                          int end) const {
         const unsigned byte = stage * MK_LINE_SHARE, own = threadIdx.x % 8 * MK_PIECE;
 #pragma unroll
         for (int i = 0; i < MK_WARP_LINES / 4; i++)
-            mk_copy_once(stage < a.stages,
-                         target + (4 * i + threadIdx.x % 32 / 8) * MK_LONE_PITCH + own,
+            mk_copy_once(stage < end, target + (4 * i + threadIdx.x % 32 / 8) * MK_LONE_PITCH + own,
                          sources[i] + byte, byte + own < a.line_bytes);
     }
 };
 
-/* Quad g has the scales of line g of both sides. */
+/* Quad g has the scales of line g of both sides, for its warp's stages. */
 struct mk_scale_copier {
     const char *scales[2], *zero_points[2];
     uint32_t scales_at[2], zero_points_at[2];
@@ -101,14 +104,17 @@ struct mk_scale_copier {
     }
 
     template <typename D>
-    __device__ __forceinline__ void start(const mk_lone_args &a, uint32_t table, int expert) {
+    __device__ __forceinline__ void start(const mk_lone_args &a, uint32_t table, int expert,
+                                          int first_group) {
 #pragma unroll
         for (int j = 0; j < 2; j++) {
             const mk_weights &w = a.sides[j].weights;
             const uint32_t own = table + (8 * j + threadIdx.x % 32 / MK_QUAD) * a.scale_pitch;
             const auto copy = [&](uint32_t target, const char *first, int64_t stride, int size) {
-                return mk_copy_bytes(target, first + expert * stride, a.groups * size,
-                                     expert == w.experts - 1 || stride < 4);
+                return mk_copy_bytes(target, first + expert * stride + first_group * size,
+                                     min(a.own_groups, a.groups - first_group) * size,
+                                     expert == w.experts - 1 || stride < 4) -
+                       first_group * size;
             };
             scales_at[j] = copy(own, scales[j], w.scales_stride, (int)w.scales.col_stride);
             if (D::HAS_ZERO_POINTS && w.zero_points.data)
