@@ -45,11 +45,11 @@ static unsigned loop_for_codes(const mk_call *call, const mk_product &p, bool on
     if (on_hopper && mk_sm90_decoding_takes(p) &&
         (!is_gathered || mk_sm90_decoding_run_limit(call, p) <= MK_LONGEST_GATHERED_RUN))
         return MK_RAN_SM90_DECODING;
-    if (mk_sm80_streams_takes(p)) return MK_RAN_SM80_STREAMS;
+    if (mk_sm80_streams_takes(call, p)) return MK_RAN_SM80_STREAMS;
     const bool has_strips = mk_sm80_strips_takes(p), has_decoder = mk_sm80_decoding_takes(p),
                is_short =
                    (!p.weights.by_outputs || mk_code_bits(p.weights.format) == 8) &&
-                   (p.groups->lone_rows || mk_usual_rows(*p.groups) <= (has_decoder ? 16 : 40));
+                   (p.groups->lone_rows || mk_usual_rows(*p.groups) <= (has_decoder ? 16 : 20));
     if (on_hopper && !is_gathered && !(is_short && (has_strips || has_decoder)) &&
         mk_sm90_unpacking_takes(p))
         return MK_RAN_SM90_UNPACKING;

@@ -42,7 +42,7 @@ void mk_sm80_strips_product(mk_call *call, const mk_product &p);
 bool mk_sm80_unpacking_takes(const mk_product &p);
 void mk_sm80_unpacking_product(mk_call *call, const mk_product &p);
 /* Any card, for a few 16-bit rows an expert, and blocks that hold their scales. */
-bool mk_sm80_streams_takes(const mk_product &p);
+bool mk_sm80_streams_takes(const mk_call *call, const mk_product &p);
 void mk_sm80_streams_product(mk_call *call, const mk_product &p);
 
 /* Any card, for 16-bit rows and the formats that it names. */

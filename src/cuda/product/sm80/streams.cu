@@ -1,6 +1,6 @@
 /* The grouped product of a few 16-bit rows an expert, for any format whose blocks hold their
  * scales. Decoding sets the pace, so all else is pared away. Each quad streams two lines of weights
- * through shared memory by itself, 256 inputs at a time, and the rows come from L1. A lane decodes
+ * through shared memory by itself, 256 inputs at a time, and each warp its rows. A lane decodes
  * four whole strips of each line: it loads wide words, and needs no other lane's scales. So terms
  * are added in another order than elsewhere. Where tiles are few, several warps share a sum.
  */
@@ -8,12 +8,16 @@
 #include "cuda/product/sm80/warp_lines.cuh"
 
 enum { WARPS = 4, MOST_SHARERS = 8, DEPTH = MK_LONGEST_BLOCK, STAGES = 2 };
-enum { PASS = 8 /* rows that are multiplied at once */ };
+enum { QUADS = 32 / MK_QUAD };
+/* The gap puts neighbouring rows in other banks. */
+enum { ROW_PITCH = 2 * DEPTH + 64 };
+static_assert(2 * DEPTH == 32 * MK_PIECE, "a warp copies a row's share of a chunk at once");
 
 struct launch_args : mk_warp_lines {
     mk_schedule schedule;
     mk_token_finder blocks, sharers; /* these divide: by a run's blocks, and by a sum's warps */
-    int block_cols, chunks, own_chunks, ring_bytes;
+    int block_cols, chunks, own_chunks, stage_bytes;
+    int pass; /* rows that are multiplied at once */
 };
 
 /* A chunk is DEPTH weights of a line. It is copied in the aligned pieces that cover it. */
@@ -51,7 +55,7 @@ template <mk_format FORMAT> MK_DEVICE void copy_chunk(stream &s, uint32_t stage)
             for (int at = 0; at < shape.covered_bytes; at += MK_QUAD * MK_PIECE)
                 if (at + MK_QUAD * MK_PIECE <= shape.covered_bytes ||
                     at + own < shape.covered_bytes)
-                    piece(mk_shared_address(stage + which * PASS * shape.pitch + own + at),
+                    piece(mk_shared_address(stage + which * QUADS * shape.pitch + own + at),
                           s.lines[which] - skew + own + at, own + at - skew);
             s.lines[which] += shape.bytes;
         }
@@ -78,24 +82,49 @@ template <mk_format FORMAT> MK_DEVICE void copy_chunk(stream &s, uint32_t stage)
     }
     s.chunks--;
     s.inputs -= DEPTH;
-    mk_commit_copies();
 }
 
 /* A lane's strips are neighbours where those share a scale. Else they are every other one, as those
  * share their bytes. */
+template <mk_format FORMAT> MK_DEVICE bool alternates() {
+    return mk_traits(FORMAT).group == MK_STRIP;
+}
+
+/* Lane i has where row i lies. */
+struct pass_rows {
+    int own, count;
+};
+
+/* A row's octets land in the order of the steps, with a quad's side by side. Rows end in zeros. */
+template <mk_format FORMAT>
+MK_DEVICE void copy_rows(const launch_args &a, pass_rows rows, int input, uint32_t target) {
+    const unsigned lane = threadIdx.x % 32, strip = lane / 2,
+                   reader = alternates<FORMAT>() ? (strip >> 2 & 2) | (strip & 1) : strip / 4,
+                   step = (strip >> alternates<FORMAT>()) % 4;
+    const int col = input + 8 * lane;
+    target += ((2 * step + lane % 2) * MK_QUAD + reader) * MK_PIECE;
+#pragma unroll 1
+    for (int row = 0; row < rows.count; row++, target += ROW_PITCH)
+        /* Through L1, or all warps would queue for the same few lines of L2. */
+        asm volatile(
+            "cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(mk_shared_address(target)),
+            "l"(mk_pack_at<MK_BF16, 8>(a.p.source.matrix, __shfl_sync(MK_WARP, rows.own, row),
+                                       col)),
+            "r"(col < a.p.weights.inputs ? MK_PIECE : 0)
+            : "memory");
+}
+
 template <int TYPE, mk_format FORMAT>
-MK_DEVICE void add_chunk(const uint32_t (&landed)[2], const char *row, int inputs, float4 &sums) {
+MK_DEVICE void add_chunk(const uint32_t (&landed)[2], uint32_t row, float4 &sums) {
     const chunk_shape shape = shape_of(FORMAT);
     const unsigned lane = threadIdx.x % MK_QUAD, block = mk_traits(FORMAT).block_weights;
-    const bool alternates = mk_traits(FORMAT).group == MK_STRIP;
-    const unsigned own = alternates ? (lane & 2) << 2 | (lane & 1) : lane << 2,
-                   first = own * MK_STRIP;
-    const uint4 *terms = (const uint4 *)(row + 2 * first);
+    const bool spread = alternates<FORMAT>();
+    const unsigned own = spread ? (lane & 2) << 2 | (lane & 1) : lane << 2, first = own * MK_STRIP;
     const auto strip_at = [&](int which, unsigned step, int quarter) {
         return mk_strip{
             mk_shared_at<uint8_t>(landed[which] + (unsigned)mk_code_bytes(FORMAT, first)) +
-                mk_code_bytes(FORMAT, MK_STRIP * step << alternates),
-            (int)((own | step << alternates) % (block / MK_STRIP)), INT32_MAX, shape.alignment,
+                mk_code_bytes(FORMAT, MK_STRIP * step << spread),
+            (int)((own | step << spread) % (block / MK_STRIP)), INT32_MAX, shape.alignment,
             quarter + 1};
     };
     /* All at once, so that the compiler sees what they have in common. */
@@ -105,10 +134,8 @@ MK_DEVICE void add_chunk(const uint32_t (&landed)[2], const char *row, int input
         scales[i / 2][i % 2] = mk_strip_scale(FORMAT, strip_at(i % 2, i / 2, 0));
 #pragma unroll
     for (unsigned step = 0; step < 4; step++) {
-        const unsigned within = MK_STRIP * step << alternates;
-        const bool is_inside = block == DEPTH || (int)(first + within) < inputs;
-        const uint4 right[] = {is_inside ? __ldca(terms + within / 8) : uint4{},
-                               is_inside ? __ldca(terms + within / 8 + 1) : uint4{}};
+        const uint4 *terms = mk_shared_at<uint4>(row) + 2 * step * MK_QUAD;
+        const uint4 right[] = {terms[0], terms[MK_QUAD]};
 #pragma unroll
         for (int quarter = 0; quarter < 4; quarter++) {
             float weights[2][MK_SHARE];
@@ -126,32 +153,46 @@ MK_DEVICE void add_chunk(const uint32_t (&landed)[2], const char *row, int input
     }
 }
 
-/* The weights go first, as they need not wait for the rows. */
-template <int TYPE, mk_format FORMAT, typename Row>
-MK_DEVICE float4 multiply(stream s, int first_chunk, uint32_t ring, Row await_row) {
+/* The weights go first, as they need not wait for the rows. A stage has its rows after its lines.
+ */
+template <int TYPE, mk_format FORMAT, typename Rows>
+MK_DEVICE float4 multiply(const launch_args &a, stream s, int first_chunk, uint32_t ring,
+                          Rows await_rows) {
     const chunk_shape shape = shape_of(FORMAT);
-    const int stage_bytes = MK_WARP_LINES * shape.pitch;
-    ring = mk_keep(ring + threadIdx.x % 32 / MK_QUAD * shape.pitch);
+    const int quad = threadIdx.x % 32 / MK_QUAD;
+    const uint32_t own_lines = mk_keep(ring + quad * shape.pitch),
+                   first_row = ring + MK_WARP_LINES * shape.pitch;
     int skews[2];
 #pragma unroll
     for (int i = 0; i < 2; i++)
         skews[i] = (int)(uintptr_t)(s.lines[i] += first_chunk * shape.bytes);
 #pragma unroll 1
-    for (int i = 0; i < STAGES; i++) copy_chunk<FORMAT>(s, ring + i * stage_bytes);
-    const char *row = await_row() + 2 * first_chunk * DEPTH;
+    for (int i = 0; i < STAGES; i++) copy_chunk<FORMAT>(s, own_lines + i * a.stage_bytes);
+    const pass_rows rows = await_rows();
+#pragma unroll 1
+    for (int i = 0; i < STAGES; i++) {
+        if (i < s.chunks + STAGES)
+            copy_rows<FORMAT>(a, rows, (first_chunk + i) * DEPTH, first_row + i * a.stage_bytes);
+        mk_commit_copies();
+    }
+    const uint32_t own_row = mk_keep(first_row + min(quad, rows.count - 1) * ROW_PITCH +
+                                     threadIdx.x % MK_QUAD * MK_PIECE);
     float4 sums = {};
     static_assert(STAGES == 2);
 #pragma unroll 1
-    for (int offset = 0; s.chunks + STAGES > 0; offset = stage_bytes - offset, row += 2 * DEPTH) {
+    for (int offset = 0; s.chunks + STAGES > 0; offset = a.stage_bytes - offset) {
         mk_await_all_but<STAGES - 1>();
         __syncwarp();
-        const uint32_t stage = mk_keep(ring + offset); /* after the wait: see mk_quarter_at */
+        const uint32_t stage = mk_keep(own_lines + offset); /* after the wait: see mk_quarter_at */
         add_chunk<TYPE, FORMAT>({stage + skew_of(shape, skews[0]),
-                                 stage + PASS * shape.pitch + skew_of(shape, skews[1])},
-                                row, s.inputs + STAGES * DEPTH, sums);
+                                 stage + QUADS * shape.pitch + skew_of(shape, skews[1])},
+                                own_row + offset, sums);
         for (int &skew : skews) skew += shape.bytes;
         __syncwarp();
+        if (s.chunks > 0)
+            copy_rows<FORMAT>(a, rows, a.p.weights.inputs - s.inputs, first_row + offset);
         copy_chunk<FORMAT>(s, stage);
+        mk_commit_copies();
     }
     return sums;
 }
@@ -159,7 +200,7 @@ MK_DEVICE float4 multiply(stream s, int first_chunk, uint32_t ring, Row await_ro
 /* The first sharer gets the whole sums, through the others' rings. */
 MK_DEVICE void join_sums(const launch_args &a, int warp, bool is_first, float4 &sums) {
     const auto sums_of = [&](int each) -> float4 & {
-        return mk_shared_at<float4>(each * a.ring_bytes)[threadIdx.x % 32];
+        return mk_shared_at<float4>(each * STAGES * a.stage_bytes)[threadIdx.x % 32];
     };
     if (!is_first) sums_of(warp) = sums;
     __syncthreads();
@@ -198,37 +239,49 @@ static __global__ void __launch_bounds__(32 * MOST_SHARERS, 2)
 #pragma unroll
     for (int i = 0; i < 2; i++) own.lines[i] += band.expert * a.sides[i].weights.expert_stride;
 #pragma unroll 1
-    for (int first = band.first + skipped, end = first + count; first < end; first += PASS) {
-        const auto await_row = [&] {
+    for (int first = band.first + skipped, end = first + count; first < end; first += a.pass) {
+        const int rows = min(end - first, a.pass);
+        const auto await_rows = [&] {
             mk_start_one_ahead();
-            return mk_row(&a.p.source.matrix,
-                          mk_source_row(s.tokens, a.p.source, min(first + quad, end - 1)));
+            return pass_rows{
+                mk_source_row(s.tokens, a.p.source, first + min((int)threadIdx.x % 32, rows - 1)),
+                rows};
         };
         float4 sums = {};
-        mk_with_format(a.p.weights.format, [&](auto format) {
-            if (!mk_traits(format.value).scale_types)
-                sums =
-                    multiply<TYPE, format.value>(own, first_chunk, warp * a.ring_bytes, await_row);
-        });
+        mk_with_format(
+            a.p.weights.format, [&](auto format) __attribute__((always_inline)) {
+                if (!mk_traits(format.value).scale_types)
+                    sums = multiply<TYPE, format.value>(a, own, first_chunk,
+                                                        warp * STAGES * a.stage_bytes, await_rows);
+            });
         if (a.sharers.top_k > 1) join_sums(a, warp, !sharer, sums);
         if (MK_UNLIKELY(a.p.term.rows.data) && !sharer) {
             float all[] = {sums.x, sums.y, sums.z, sums.w};
-            mk_add_term<TYPE>(a.p.term, band.expert, mk_outputs_of(a, col), first, end - first,
-                              all);
+            mk_add_term<TYPE>(a.p.term, band.expert, mk_outputs_of(a, col), first, rows, all);
             sums = {all[0], all[1], all[2], all[3]};
         }
         const int row = first + threadIdx.x % MK_QUAD * 2;
 #pragma unroll 1
-        for (int i = 0; !sharer && i < min(end - row, 2); i++) {
+        for (int i = 0; !sharer && i < min(first + rows - row, 2); i++) {
             const float2 both = i ? float2{sums.y, sums.w} : float2{sums.x, sums.z};
             mk_store_results(a.p, row + i, col,
                              mk_results_of<TYPE>(a, band.expert, col, both).words[0]);
         }
-        if (first + PASS < end) __syncthreads();
+        if (first + a.pass < end) __syncthreads();
     }
 }
 
-static int ring_bytes(mk_format format) { return STAGES * MK_WARP_LINES * shape_of(format).pitch; }
+/* With the least shared memory, long passes would leave a multiprocessor only one block. */
+static int count_pass_rows(const mk_call *call, const mk_groups &groups) {
+    if (groups.lone_rows) return 1;
+    const bool has_room = mk_device_facts(call).shared_bytes > MK_MOST_SHARED_BYTES;
+    return has_room && mk_usual_rows(groups) > 1 ? QUADS : QUADS / 2;
+}
+
+static int stage_bytes(const mk_call *call, const mk_product &p) {
+    return MK_WARP_LINES * shape_of(p.weights.format).pitch +
+           count_pass_rows(call, *p.groups) * ROW_PITCH;
+}
 
 static bool is_aligned(const mk_weights &w) {
     return !w.data ||
@@ -242,25 +295,28 @@ static int64_t count_teams(const mk_product &p) {
            mk_ceil_div(p.target.cols, MK_WARP_LINES >> mk_is_gated(p));
 }
 
-/* With more rows, reading them from L1 costs more than this loop saves. Formats of over 6 bits
+/* Nearly all runs should be one pass, as each decodes the weights anew. Formats of 8 bits
  * stream faster through sm80/strips, once that has tiles enough. */
-bool mk_sm80_streams_takes(const mk_product &p) {
-    constexpr int MOST_ROWS = 2, NARROW_BYTES = 6 * DEPTH / 8, FEW_TEAMS = 4096;
+bool mk_sm80_streams_takes(const mk_call *call, const mk_product &p) {
+    constexpr int NARROW_BYTES = 7 * DEPTH / 8, FEW_TEAMS = 4096;
     const mk_weights &w = p.weights;
     if (p.batch_invariant || mk_traits(w.format).scale_types) return false;
-    return (p.groups->lone_rows || mk_usual_rows(*p.groups) <= MOST_ROWS) &&
+    return (p.groups->lone_rows ||
+            2 * mk_usual_rows(*p.groups) <= count_pass_rows(call, *p.groups)) &&
            (shape_of(w.format).bytes <= NARROW_BYTES || count_teams(p) <= FEW_TEAMS) && w.inputs &&
            p.target.cols && mk_has_one_format(&p) && mk_suits_warp_lines(p) && is_aligned(w) &&
-           is_aligned(p.more) && MOST_SHARERS * ring_bytes(w.format) <= MK_MOST_SHARED_BYTES;
+           is_aligned(p.more) && WARPS * STAGES * stage_bytes(call, p) <= MK_MOST_SHARED_BYTES;
 }
 
 /* A warp's share of a sum. A multiprocessor needs 8 warps to be busy. With 48 its last wave costs
  * little, but that is worth only shares of 4 chunks or more, as each has its start and its end. */
 static int count_own_chunks(const mk_call *call, const mk_product &p, int chunks) {
+    const int64_t most =
+        mk_min(MK_MOST_SHARED_BYTES / (STAGES * stage_bytes(call, p)), MOST_SHARERS);
     const auto for_warps = [&](int64_t warps) {
         const int64_t sharers =
             mk_ceil_div(warps * mk_device_facts(call).multiprocessors, count_teams(p));
-        return mk_ceil_div(chunks, mk_min(sharers, MOST_SHARERS));
+        return mk_ceil_div(chunks, mk_min(sharers, most));
     };
     return (int)mk_min(for_warps(8), mk_max(for_warps(48), 4));
 }
@@ -275,12 +331,14 @@ void mk_sm80_streams_product(mk_call *call, const mk_product &p) {
     a.sharers = mk_make_divider(sharers);
     a.block_cols = warps / sharers * a.warp_cols;
     a.blocks = mk_make_divider((int)mk_ceil_div(p.target.cols, a.block_cols));
-    a.ring_bytes = ring_bytes(p.weights.format);
+    a.pass = count_pass_rows(call, *p.groups);
+    a.stage_bytes = stage_bytes(call, p);
     const int64_t blocks = a.schedule.most_runs * a.blocks.top_k;
     mk_check_tiles(call, blocks);
     mk_launch(call,
               p.source.matrix.type == MK_BF16 ? sm80_streams_product<MK_BF16>
                                               : sm80_streams_product<MK_F16>,
-              {blocks, 32 * warps, (size_t)warps * a.ring_bytes, MK_MOST_SHARED_BYTES, false, true},
+              {blocks, 32 * warps, (size_t)warps * STAGES * a.stage_bytes, MK_MOST_SHARED_BYTES,
+               false, true},
               a);
 }

@@ -155,7 +155,8 @@ template <int TYPE> static auto kernel_for(int run_limit) {
 }
 
 void mk_sm80_strips_product(mk_call *call, const mk_product &p) {
-    int limit = mk_has_short_runs(*p.groups) ? SHORT_RUN : LONG_RUN;
+    /* The short loop is so much faster that decoding twice pays. */
+    int limit = p.groups->lone_rows || mk_usual_rows(*p.groups) <= 20 ? SHORT_RUN : LONG_RUN;
     while (MK_TABLE_BYTES + 2 * make_ring(p, limit).stage_bytes > MK_MOST_SHARED_BYTES)
         limit -= MK_FRAGMENT;
     const mk_tiling t = mk_make_tiling(call, p, HALF, DEPTH, limit, MK_FRAGMENT);
