@@ -36,7 +36,9 @@ CUtensorMap mk_make_map(mk_call *call, const mk_boxed_tensor &tensor) {
             &map, bytes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
             (void *)tensor.data, (const cuuint64_t *)tensor.sizes,
             (const cuuint64_t *)tensor.strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
-            swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+            swizzle,
+            tensor.is_frugal ? CU_TENSOR_MAP_L2_PROMOTION_NONE : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     };
     CUresult error = encode();
     if (error == CUDA_ERROR_INVALID_CONTEXT) { /* a new thread has none yet */

@@ -36,7 +36,8 @@ int mk_run_limit(const mk_call *call, const mk_product &p) {
     return mk_spread_runs(p, limit, MK_BOX_ROWS, mk_device_facts(call).multiprocessors);
 }
 
-static CUtensorMap map_of(mk_call *call, const mk_weights &w, int panel, int line_bytes) {
+CUtensorMap mk_map_lines(mk_call *call, const mk_weights &w, int panel, int line_bytes,
+                         bool is_frugal) {
     const int bits = mk_code_bits(w.format), length = w.by_outputs ? w.outputs : w.inputs;
     return mk_make_map(
         call, {w.data,
@@ -44,12 +45,13 @@ static CUtensorMap map_of(mk_call *call, const mk_weights &w, int panel, int lin
                w.by_outputs ? panel * bits / 8 : line_bytes,
                w.by_outputs ? 8 * line_bytes / bits : panel,
                {bits == 4 ? length / 2 : length, w.by_outputs ? w.inputs : w.outputs, w.experts},
-               {mk_line_stride(&w), w.expert_stride}});
+               {mk_line_stride(&w), w.expert_stride},
+               is_frugal});
 }
 
 void mk_map_weights(mk_call *call, mk_tiled_product &a, int panel, int line_bytes) {
-    a.weights = map_of(call, a.p.weights, panel, line_bytes);
-    if (a.p.more.data) a.more = map_of(call, a.p.more, panel, line_bytes);
+    a.weights = mk_map_lines(call, a.p.weights, panel, line_bytes, false);
+    if (a.p.more.data) a.more = mk_map_lines(call, a.p.more, panel, line_bytes, false);
 }
 
 mk_tiled_product mk_cut_product(const mk_product &p, int panel, int depth) {

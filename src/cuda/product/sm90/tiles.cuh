@@ -40,6 +40,8 @@ mk_tiled_product mk_cut_product(const mk_product &p, int panel, int depth);
 mk_tiled_product mk_tile_product(mk_call *call, const mk_product &p, int run_limit, int depth,
                                  bool gathers, bool narrow);
 /* For stages of `line_bytes` for each of a panel's outputs. */
+CUtensorMap mk_map_lines(mk_call *call, const mk_weights &w, int panel, int line_bytes,
+                         bool is_frugal);
 void mk_map_weights(mk_call *call, mk_tiled_product &a, int panel, int line_bytes);
 /* For mk_prefetch_first_tile, once the schedule is made. */
 void mk_plan_prefetch(mk_tiled_product &a, int panel, int64_t blocks);

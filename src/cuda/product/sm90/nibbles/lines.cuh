@@ -20,6 +20,8 @@ struct mk_nibble_args : mk_tiled_product {
     int group_shift, groups;
     int joined_bytes; /* 4 or 8 if a lane can load a stage's scales at once, and else 0 */
     bool lie_apart, adjusts_sums; /* the latter by a factor, a term or a bias */
+    int end_steps; /* at each end of a line, that go by these maps of `weights` and `more` */
+    CUtensorMap ends[2];
 };
 
 /* Consumers have no registers for what the compiler would work out ahead of their loops. */

@@ -60,15 +60,20 @@ struct tiles : mk_tile_list {
         return {blocks * a.steps, tile.expert, block};
     }
     __device__ void load(const copies &of, int step, int stage) const {
-        const int later = mk_token_of_slot(all.by_steps, step);
+        const int later = mk_token_of_slot(all.by_steps, step), within = step - later * a.steps;
+        const bool is_end = within < all.end_steps || within >= a.steps - all.end_steps;
         mk_arrive_expecting(at.full(stage), MK_NIBBLE_CODES);
 #pragma unroll
-        for (int side = 0; side < 2; side++)
+        for (int side = 0; side < 2; side++) {
+            const bool in_more = side && mk_has_ups_in_more(a.p);
             mk_copy_box(at.stage(stage) + side * MK_SIDE * MK_LINE,
-                        side && mk_has_ups_in_more(a.p) ? &a.more : &a.weights,
-                        {(step - later * a.steps) * MK_LINE,
+                        is_end    ? &all.ends[in_more]
+                        : in_more ? &a.more
+                                  : &a.weights,
+                        {within * MK_LINE,
                          mk_source_of_panel<MK_SIDE>(a, of.block + later, side).first, of.expert},
                         at.full(stage), a.weight_policy);
+        }
     }
 };
 
@@ -321,7 +326,7 @@ int mk_sm90_nibbles_run_limit(const mk_product &p) {
     static_assert(TURNS * (MK_NIBBLE_CODES + exact::LONGEST_RUN * exact::SLICES * MK_LINE) <= ROOM);
     static_assert(rounded::LONGEST_RUN * rounded::SLICES <= exact::LONGEST_RUN * exact::SLICES);
     const int64_t usual = mk_usual_rows(*p.groups);
-    if (usual <= 32) return usual <= 6 ? 16 : 48;
+    if (usual <= 32) return usual <= 6 ? 16 : usual <= 12 ? 32 : 48;
     return !mk_sm90_nibbles_rounds(p) ? exact::LONGEST_RUN
            : usual <= 64              ? 96
                                       : rounded::LONGEST_RUN;
@@ -350,6 +355,16 @@ static void cut_blocks(mk_nibble_args &a) {
     a.outputs = a.lie_apart ? (int)a.p.target.cols : a.p.weights.outputs;
 }
 
+/* L2 fetches 256 bytes at a time. Where those hold the ends of two long lines, they would be gone
+ * by the time that the second is read. For lines of 1440 bytes, that is 15% more to read. */
+static void map_ends(mk_call *call, mk_nibble_args &a) {
+    constexpr int FETCHED_BYTES = 256, LONG_STEPS = 8;
+    if (mk_line_stride(&a.p.weights) % FETCHED_BYTES == 0 || a.steps < LONG_STEPS) return;
+    a.end_steps = FETCHED_BYTES / MK_LINE;
+    a.ends[0] = mk_map_lines(call, a.p.weights, MK_SIDE, MK_LINE, true);
+    if (a.p.more.data) a.ends[1] = mk_map_lines(call, a.p.more, MK_SIDE, MK_LINE, true);
+}
+
 void mk_sm90_nibbles_product(mk_call *call, const mk_product &p) {
     const mk_weights &w = p.weights;
     const bool rounds = mk_sm90_nibbles_rounds(p);
@@ -369,6 +384,7 @@ void mk_sm90_nibbles_product(mk_call *call, const mk_product &p) {
         mk_round_rows(call, rows, a.source);
     }
     mk_map_weights(call, a, MK_SIDE, MK_LINE);
+    map_ends(call, a);
     a.weight_policy = MK_EVICT_NORMALLY;            /* 3% faster, from a few waves on */
     a.group_shift = (int)mk_min(w.group_shift, 24); /* no line is longer */
     a.groups = ((w.inputs - 1) >> a.group_shift) + 1;
