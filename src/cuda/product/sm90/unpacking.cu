@@ -124,8 +124,9 @@ template <typename D> struct stored_weights {
     uint32_t codes[WORDS], scales[GROUPS], zero_point;
 };
 
-template <typename D, typename Pair>
-MK_DEVICE void store_pairs(const stored_weights<D> &s, uint32_t target, Pair pair) {
+/* `await_stage` gives where the thread's outputs go. */
+template <typename D, typename Await, typename Pair>
+MK_DEVICE void store_pairs(const stored_weights<D> &s, Await await_stage, Pair pair) {
     uint4 octets[4];
 #pragma unroll
     for (int octet = 0; octet < 4; octet++) {
@@ -137,11 +138,14 @@ MK_DEVICE void store_pairs(const stored_weights<D> &s, uint32_t target, Pair pai
         octets[octet] = {at(0), at(1), at(2), at(3)};
     }
 #pragma unroll
+    for (uint4 &o : octets) o = {mk_keep(o.x), mk_keep(o.y), mk_keep(o.z), mk_keep(o.w)};
+    const uint32_t target = await_stage();
+#pragma unroll
     for (int octet = 0; octet < 4; octet++) mk_shared<uint4>(target ^ 16 * octet) = octets[octet];
 }
 
-template <typename D>
-MK_DEVICE void store_panels(const stored_weights<D> (&s)[2], uint32_t target, mk_type type,
+template <typename D, typename Await>
+MK_DEVICE void store_panels(const stored_weights<D> (&s)[2], Await await_panel, mk_type type,
                             bool has_zero_points, bool vanishes) {
     if constexpr (D::HAS_SHORTCUT) {
         if (__all_sync(MK_WARP,
@@ -150,10 +154,11 @@ MK_DEVICE void store_panels(const stored_weights<D> (&s)[2], uint32_t target, mk
 #pragma unroll
             for (int half = 0; half < 2; half++) {
                 const uint32_t word = D::prepare_shortcut(s[half].scales[0]);
-                store_pairs(s[half], target + half * MK_PANEL_BYTES,
-                            [&](uint32_t stored, int byte, int) {
-                                return D::shortcut(stored, byte, word);
-                            });
+                store_pairs(
+                    s[half], [&] { return await_panel(half); },
+                    [&](uint32_t stored, int byte, int) {
+                        return D::shortcut(stored, byte, word);
+                    });
             }
             return;
         }
@@ -165,10 +170,11 @@ MK_DEVICE void store_panels(const stored_weights<D> (&s)[2], uint32_t target, mk
         };
         const mk_scale_words words[] = {prepare(s[half].scales[0]),
                                         prepare(s[half].scales[s[0].GROUPS - 1])};
-        store_pairs(s[half], target + half * MK_PANEL_BYTES,
-                    [&](uint32_t stored, int byte, int octet) {
-                        return D::pair(stored, byte, words[octet / 2]);
-                    });
+        store_pairs(
+            s[half], [&] { return await_panel(half); },
+            [&](uint32_t stored, int byte, int octet) {
+                return D::pair(stored, byte, words[octet / 2]);
+            });
     }
 }
 
@@ -234,13 +240,17 @@ MK_DEVICE void unpack_pairs(const launch_args &a, pipeline at, const mk_weights 
         /* Behind the loads, it would wait for them. */
         prefetch(line + PREFETCHED_STEPS * MK_DEPTH);
         load(line = mk_keep(line + MK_DEPTH), next);
-        mk_await_phase(at.empty(c.stage), c.parity ^ 1);
-        store_panels(now, own_panel + c.stage * a.ring.stage_bytes, type, has_zero_points,
-                     vanishes);
-        hand_over(at, c);
+        /* Stores queue behind the tensor cores' reads, so a stage's fence comes this late. */
+        const auto await_panel = [&](int half) {
+            if (!half && step) hand_over(at, c);
+            if (!half) mk_await_phase(at.empty(c.stage), c.parity ^ 1);
+            return own_panel + c.stage * a.ring.stage_bytes + half * MK_PANEL_BYTES;
+        };
+        store_panels(now, await_panel, type, has_zero_points, vanishes);
         now[0] = next[0];
         now[1] = next[1];
     }
+    hand_over(at, c);
 }
 
 template <int TYPE, mk_form FORM> MK_DEVICE void unpack_tiles(const launch_args &a, pipeline at) {
