@@ -29,11 +29,11 @@ static __global__ void list_runs(MK_PARAMETER mk_groups groups, cut how) {
     __shared__ int memory[MK_PLANNER_WORDS];
     if (threadIdx.x < MK_PLANNER_WORDS) memory[threadIdx.x] = 0;
     __syncthreads();
-    mk_start_one_ahead();
+    mk_start(); /* a product that is not settled reads nothing before its own wait */
     mk_run_list *list = (mk_run_list *)groups.scratch;
     mk_band *entries = (mk_band *)(list + 1);
     int total = 0;
-    for (int first = 0; first < groups.experts; first += THREADS) {
+    for (int first = 0; first < groups.experts; first += blockDim.x) {
         const int expert = first + threadIdx.x;
         const mk_group group = expert < groups.experts ? mk_group_of(&groups, expert) : mk_group{};
         const int length = mk_run_length(group.count, how.limit, how.step),
@@ -76,7 +76,9 @@ mk_schedule mk_schedule_runs(mk_call *call, mk_groups *groups, int limit, int st
     /* With few experts a product has few tiles, and ends more evenly if the short ones come last.
      */
     const cut how = {limit, step, (int)s.most_runs, groups->experts <= 32};
-    if (!lone && !s.settled) mk_launch(call, list_runs, {1, THREADS}, *groups, how);
+    if (!lone && !s.settled)
+        mk_launch(call, list_runs, {1, groups->experts > THREADS ? 2 * THREADS : THREADS}, *groups,
+                  how);
     groups->scratch_state = state | counter;
     return s;
 }
