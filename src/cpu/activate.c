@@ -7,8 +7,8 @@
 
 /* Calls a function of math/curves.h. The usual curve is spared the tests for the others. */
 #define BY_CURVE(function, curve, ...)                                                             \
-    ((curve) == MK_SWISH ? function(MK_SWISH, false, __VA_ARGS__)                                  \
-                         : function(curve, false, __VA_ARGS__))
+    ((curve) == MK_SWISH ? function(MK_SWISH, NULL, __VA_ARGS__)                                   \
+                         : function(curve, NULL, __VA_ARGS__))
 
 typedef struct {
     vf gate[MK_BLOCK_VECTORS], up[MK_BLOCK_VECTORS];

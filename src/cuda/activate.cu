@@ -81,8 +81,9 @@ static __global__ void activate(mk_activate_args args, MK_PARAMETER mk_items ite
 #pragma unroll
     for (int i = 0; i < N; i++) {
         if (!PLAIN) mk_clamp_halves(&args.recipe, &h.gate[i], &h.up[i]);
-        y[i] = mk_activate(curve_of<CURVE>(args.recipe), false, &args.recipe, h.gate[i], h.up[i]) *
-               weight;
+        y[i] =
+            mk_activate(curve_of<CURVE>(args.recipe), nullptr, &args.recipe, h.gate[i], h.up[i]) *
+            weight;
     }
     if (FP8 && !PLAIN && args.scales.most_multiplier)
         return mk_quantize_and_store<TYPE, true>(args.y, args.scales, row, col, y, live);
@@ -100,8 +101,9 @@ MK_DEVICE float differentiate(const mk_activate_args &args, int64_t row, int64_t
     mk_unpack(grad_pack, grad);
 #pragma unroll
     for (int i = 0; i < N; i++) {
-        mk_activation_grads grads = mk_activate_backward(
-            curve_of<CURVE>(args.recipe), false, &args.recipe, grad[i], h.gate[i], h.up[i], weight);
+        mk_activation_grads grads =
+            mk_activate_backward(curve_of<CURVE>(args.recipe), nullptr, &args.recipe, grad[i],
+                                 h.gate[i], h.up[i], weight);
         h.gate[i] = grads.gate;
         h.up[i] = grads.up;
         grad_weight += grads.weight;

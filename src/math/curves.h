@@ -1,5 +1,6 @@
 /* Activations and their derivatives, over the lane vocabulary. `curve` repeats the recipe's, so
- * that callers can make it a constant. */
+ * that callers can make it a constant. `known` may give sigmoid(alpha * the clamped gate), or be
+ * null. */
 #ifndef MK_MATH_CURVES_H
 #define MK_MATH_CURVES_H
 
@@ -9,22 +10,6 @@
 typedef struct {
     vf value, slope;
 } mk_point;
-
-/* sigmoid(alpha * g). Hopper's few epilogue warps would fall behind with the exact one, and for
- * 16-bit results the GPU's approximations, good to about 1e-6, do as well. */
-MK_INLINE vf mk_gate_sigmoid(bool may_approximate, float alpha, vf g) {
-#ifdef __CUDA_ARCH__
-    if (may_approximate) {
-        const float log2_e = 1.44269504F;
-        float power, sigmoid;
-        asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(g * (alpha * -log2_e)));
-        asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1.0F + power));
-        return sigmoid;
-    }
-#endif
-    (void)may_approximate;
-    return mk_sigmoid(g * alpha);
-}
 
 /* Of g * sigmoid(f(g)), given the sigmoid and f's slope. */
 MK_INLINE mk_point mk_swish(vf g, vf sigmoid, vf inner_slope) {
@@ -44,7 +29,11 @@ MK_INLINE mk_point mk_soft_cap(const mk_cap *cap, vf x) {
     return at;
 }
 
-MK_INLINE mk_point mk_gate_curve(int32_t curve, bool may_approximate, const mk_activation *recipe,
+MK_INLINE bool mk_uses_sigmoid(int32_t curve) {
+    return curve == MK_SWISH || curve == MK_CLAMPED_SWISH || curve == MK_SOFT_CAPPED_SWISH;
+}
+
+MK_INLINE mk_point mk_gate_curve(int32_t curve, const vf *known, const mk_activation *recipe,
                                  vf g) {
     const vf zero = vf_set(0.0F);
     mk_point at;
@@ -66,7 +55,7 @@ MK_INLINE mk_point mk_gate_curve(int32_t curve, bool may_approximate, const mk_a
                       mk_horner(g * g, vf_set(3 * cubic), linear));
     } else {
         const vf alpha = vf_set(recipe->alpha),
-                 sigmoid = mk_gate_sigmoid(may_approximate, recipe->alpha, g);
+                 sigmoid = known ? *known : mk_sigmoid(g * recipe->alpha);
         at = mk_swish(g, sigmoid, alpha);
         if (curve == MK_CLAMPED_SWISH) {
             at.slope = vf_select(at.value > recipe->gate_cap.value, zero, at.slope);
@@ -94,10 +83,9 @@ MK_INLINE void mk_clamp_halves(const mk_activation *recipe, vf *gate, vf *up) {
 }
 
 /* Of halves that are already clamped. */
-MK_INLINE vf mk_activate(int32_t curve, bool may_approximate, const mk_activation *recipe, vf gate,
+MK_INLINE vf mk_activate(int32_t curve, const vf *known, const mk_activation *recipe, vf gate,
                          vf up) {
-    return mk_gate_curve(curve, may_approximate, recipe, gate).value *
-           mk_up_curve(curve, recipe, up).value;
+    return mk_gate_curve(curve, known, recipe, gate).value * mk_up_curve(curve, recipe, up).value;
 }
 
 typedef struct {
@@ -106,12 +94,12 @@ typedef struct {
 } mk_activation_grads;
 
 /* A value exactly at its limit still passes its gradient. */
-MK_INLINE mk_activation_grads mk_activate_backward(int32_t curve, bool may_approximate,
+MK_INLINE mk_activation_grads mk_activate_backward(int32_t curve, const vf *known,
                                                    const mk_activation *recipe, vf grad, vf gate,
                                                    vf up, float weight) {
     vf clamped_gate = gate, clamped_up = up;
     mk_clamp_halves(recipe, &clamped_gate, &clamped_up);
-    const mk_point g = mk_gate_curve(curve, may_approximate, recipe, clamped_gate),
+    const mk_point g = mk_gate_curve(curve, known, recipe, clamped_gate),
                    u = mk_up_curve(curve, recipe, clamped_up);
     const vf weighted = grad * weight, zero = vf_set(0.0F);
     mk_activation_grads grads;

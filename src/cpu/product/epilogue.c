@@ -35,7 +35,7 @@ MK_INLINE void activate_halves(mk_type type, int32_t curve, mk_activation recipe
         vf gate, up;
         mk_load_halves(type, &recipe, second, rounded, i, cols - i, &gate, &up);
         mk_clamp_halves(&recipe, &gate, &up);
-        vf_store_some(type, target, i, cols - i, mk_activate(curve, false, &recipe, gate, up));
+        vf_store_some(type, target, i, cols - i, mk_activate(curve, NULL, &recipe, gate, up));
     }
 }
 
@@ -76,7 +76,7 @@ MK_INLINE void differentiate_row(mk_type type, const mk_product *p, const mk_til
         mk_load_halves(type, &recipe, width, preactivation, col, count, &gate, &up);
         const vf sum = vf_load_some(MK_F32, (const char *)sums, i, count);
         const mk_activation_grads grads =
-            mk_activate_backward(recipe.curve, false, &recipe, sum, gate, up, weight);
+            mk_activate_backward(recipe.curve, NULL, &recipe, sum, gate, up, weight);
         mk_store_halves(type, &recipe, width, target, col, count, grads.gate, grads.up);
         if (p->activated.data)
             vf_store_some(type, mk_row(&p->activated, row), col, count, grads.result * weight);

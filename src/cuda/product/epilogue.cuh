@@ -115,11 +115,36 @@ MK_DEVICE int mk_kept_row(const mk_product &p, const int32_t *slots, int first) 
     return p.kept_rows ? p.kept_rows[slots[first]] : first;
 }
 
+/* Hopper's few epilogue warps would fall behind with the exact sigmoid, and for 16-bit results the
+ * GPU's approximations, good to about 1e-6, do as well. They come first, and all at once: short of
+ * registers, the assembler would finish each column before it began the next. */
+template <int TYPE, int COUNT> struct mk_sigmoids {
+    float of[COUNT] = {};
+
+    __device__ __forceinline__ mk_sigmoids(const mk_activation &recipe,
+                                           const float (&gates)[COUNT]) {
+        constexpr float LOG2_E = 1.44269504F;
+        if (TYPE == MK_F32 || !mk_uses_sigmoid(recipe.curve)) return;
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            asm volatile("ex2.approx.ftz.f32 %0, %1;"
+                         : "=f"(of[i])
+                         : "f"(vf_at_most(gates[i], recipe.gate_limit) * (recipe.alpha * -LOG2_E)));
+#pragma unroll
+        for (float &each : of)
+            asm volatile("rcp.approx.ftz.f32 %0, %1;" : "=f"(each) : "f"(1 + each));
+    }
+    __device__ __forceinline__ const float *at(int i) const {
+        return TYPE == MK_F32 ? nullptr : of + i;
+    }
+};
+
 template <int TYPE, int COUNT>
 MK_DEVICE void mk_activate_columns(const mk_activation &recipe, float (&gates)[COUNT],
                                    float (&ups)[COUNT], float (&y)[COUNT]) {
+    const mk_sigmoids<TYPE, COUNT> sigmoids(recipe, gates);
     MK_FOR_COLUMNS(recipe, COUNT, mk_clamp_halves(&recipe, &gates[i], &ups[i]);
-                   y[i] = mk_activate(CURVE, TYPE != MK_F32, &recipe, gates[i], ups[i]))
+                   y[i] = mk_activate(CURVE, sigmoids.at(i), &recipe, gates[i], ups[i]))
 }
 
 /* MK_ACTIVATE, of sums that are already rounded to the target's type. */
@@ -141,9 +166,10 @@ MK_DEVICE float mk_differentiate_octet(const mk_product &p, int row, int col,
                                        float weight) {
     float gates[8], ups[8], y[8], dot = 0;
     mk_unpack_halves(p.recipe, preactivation, gates, ups);
+    const mk_sigmoids<TYPE, 8> sigmoids(p.recipe, gates);
     MK_FOR_COLUMNS(p.recipe, 8,
                    const mk_activation_grads grads = mk_activate_backward(
-                       CURVE, TYPE != MK_F32, &p.recipe, sums[i], gates[i], ups[i], weight);
+                       CURVE, sigmoids.at(i), &p.recipe, sums[i], gates[i], ups[i], weight);
                    gates[i] = grads.gate; ups[i] = grads.up; y[i] = grads.result;
                    dot = fmaf(sums[i], y[i], dot))
     mk_halves<TYPE> grads = {mk_make_pack<TYPE, 8>(gates), mk_make_pack<TYPE, 8>(ups)};

@@ -74,6 +74,7 @@ MK_DEVICE void mk_differentiate_tile(const mk_product &p, const mk_schedule &s, 
         for (int pass = 0, first = start; first < end; pass++, first += pass_lines) {
             const int line = first + own;
             const bool live = line < min(end, count);
+            const mk_octet<TYPE> results = mk_result<TYPE>(at, min(line, end - 1) - start, octet);
             const mk_halves<TYPE> preactivation = next;
             next = load(min(first + pass_lines, end) + own);
             prefetch(line + PASSES_AHEAD * pass_lines);
@@ -83,7 +84,7 @@ MK_DEVICE void mk_differentiate_tile(const mk_product &p, const mk_schedule &s, 
                         weight = __shfl_sync(MK_WARP, held, pass, 16);
             float sums[8], dot = 0;
             if (live) {
-                mk_unpack(mk_result<TYPE>(at, line - start, octet), sums);
+                mk_unpack(results, sums);
 #pragma unroll
                 for (float &sum : sums) sum *= factor;
                 dot =
