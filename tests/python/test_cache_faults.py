@@ -168,6 +168,23 @@ def test_caches_share_their_pins_and_the_last_one_unpins(gpu):
     assert not whole[0].is_pinned()
 
 
+def test_a_refusal_to_pin_names_the_sizes_and_leaves_nothing_pinned(gpu):
+    layers, runtime = make_layers(2), torch.cuda.cudart()
+    last = max((matrix for layer in layers for matrix in layer), key=torch.Tensor.data_ptr)
+    # CUDA will not pin a range of which a part is pinned already.
+    middle = last.data_ptr() + last.nbytes // 2
+    torch.cuda.check_error(runtime.cudaHostRegister(middle, 64, 0))
+    try:
+        with pytest.raises(RuntimeError, match=rf"cannot pin {last.nbytes} bytes.* after [1-9]"):
+            moekit.ExpertCache(layers, "64KiB", gpu, 0)
+    finally:
+        torch.cuda.check_error(runtime.cudaHostUnregister(middle))
+    assert not any(matrix.is_pinned() for layer in layers for matrix in layer)
+    with moekit.ExpertCache(layers, "64KiB", gpu, 0) as cache:
+        inputs = batch(gpu, 40, layers[1])
+        assert_near(run(inputs, layers[1], cache=cache), resident(inputs, layers[1]))
+
+
 @pytest.mark.parametrize("kind", ["pinned", "r", "c", "unaligned"])
 def test_memory_of_any_kind(device, kind, tmp_path):
     (layer,) = layers = make_layers(1, format="mxfp4")
