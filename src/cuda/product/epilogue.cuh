@@ -124,7 +124,7 @@ template <int TYPE, int COUNT> struct mk_sigmoids {
     __device__ __forceinline__ mk_sigmoids(const mk_activation &recipe,
                                            const float (&gates)[COUNT]) {
         constexpr float LOG2_E = 1.44269504F;
-        if (TYPE == MK_F32 || !mk_uses_sigmoid(recipe.curve)) return;
+        if (!mk_uses_sigmoid(recipe.curve) || TYPE == MK_F32) return;
 #pragma unroll
         for (int i = 0; i < COUNT; i++)
             asm volatile("ex2.approx.ftz.f32 %0, %1;"
