@@ -284,7 +284,8 @@ static int most_splits(const mk_call *call, const mk_lone_args &a) {
     const int64_t sums = mk_ceil_div(a.p.target.cols, a.warp_cols) * a.p.groups->rows,
                   warps = (a.groups ? MOST_WARPS : MOST_WARPS / 2) *
                           mk_device_facts(call).multiprocessors;
-    if (a.p.batch_invariant || a.p.term.rows.data || !sums) return 1;
+    if (a.p.batch_invariant || a.p.term.rows.data || !sums || a.stages <= 2 * LEAST_OWN_STAGES)
+        return 1;
     return (int)mk_clamp(mk_min(warps / sums, a.stages / LEAST_OWN_STAGES), 1, MOST_WARPS);
 }
 
