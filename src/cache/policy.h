@@ -92,12 +92,13 @@ MK_STEP void mk_survey(const mk_turn *t, const mk_decision *d) {
     mk_crew_barrier();
 }
 
-/* An empty slot is the coldest. Products read hits where they lie, unless they go in waves. */
+/* An empty slot is the coldest. An expert that the batch needs stays, or it would cross the link
+ * again at once: a hotter one can come when it is next missed, at no more cost. */
 MK_STEP void mk_rank_slots(const mk_turn *t, const mk_decision *d) {
     const int32_t usable = mk_usable_slots(t);
     MK_EACH(slot, usable) {
         const int32_t e = d->owners[slot];
-        const bool is_needed = e >= 0 && d->rows[e] && !t->in_waves;
+        const bool is_needed = e >= 0 && d->rows[e];
         d->worth[slot] = e < 0 ? -1.0F : is_needed ? INFINITY : d->heat[e];
         if (!is_needed) mk_add(&d->tally->evictable, 1);
     }

@@ -166,6 +166,19 @@ def test_favourites_stay_and_give_way_to_new_ones(device):
             assert hits + misses == 75
 
 
+def test_a_prompt_evicts_no_expert_that_it_needs(device):
+    (layer,) = layers = make_layers(1, 64)
+    x, _, weights = batch(device, 1024, layer)
+    every = torch.arange(1024, device=device) % 64
+    with moekit.ExpertCache(layers, size_of(layers) // 4, device, 0) as cache:
+        uploads = []
+        for favourites in every % 4, 60 + every % 4:
+            inputs = x, torch.stack([every, favourites], 1), weights
+            assert_near(run(inputs, layer, cache=cache), resident(inputs, layer))
+            uploads.append(cache.counts().uploads)
+        assert uploads[0] == uploads[1] > 0
+
+
 def through(layers, x, routes, extras, forward):
     for layer, (ids, weights) in zip(layers, routes, strict=True):
         x = x + forward((x, ids, weights), layer, **extras)
