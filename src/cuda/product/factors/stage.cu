@@ -83,8 +83,8 @@ void mk_cuda_stage_factor(mk_call *call, const mk_staging *s) {
         (int64_t)a.squares_across * a.squares_along * (of_experts ? s->from.rank : experts);
     mk_check_tiles(call, blocks);
     mk_launch(call, stage_factor, {blocks, THREADS}, a);
-    /* If settled, a lone projection or the product for float32 rows would read this too early. */
-    if (s->is_projected && (s->to.type == MK_F32 || s->groups->lone_rows))
+    /* If settled, a lone kernel or the product for float32 rows would read this too early. */
+    if (s->groups->lone_rows || (s->is_projected && s->to.type == MK_F32))
         s->groups->scratch_state = 0;
 }
 
