@@ -83,6 +83,7 @@ static mk_product part_of(const mk_product *p, const mk_host_layer *from, const 
     groups->scratch_state = 0;
     mk_product part = *p;
     part.groups = groups;
+    part.hands_on = false;
     part.weights = mk_reshelved(p->weights, matrix, from, &wave->target, experts);
     part.more = mk_reshelved(p->more, MK_OF_UP, from, &wave->target, experts);
     part.bias = mk_some_rows(p->bias, first, experts);

@@ -22,7 +22,7 @@ struct mk_groups {
     /* The back end's own: scratch of the size it asked for, aligned to 128 bytes, and a note of
      * what that holds, which is 0 for each new piece. */
     char *scratch;
-    int32_t scratch_state;
+    int32_t scratch_state, scratch_progress;
     bool accumulates; /* no gradient is overwritten */
 };
 
@@ -148,6 +148,11 @@ struct mk_product {
     const int32_t *kept_rows;
     mk_matrix slot_weights, activated, dots; /* each optional; [T, k], [rows, I] and float32 */
     bool batch_invariant;
+    /* The very next step is a product of the target, on these groups, which may begin on the rows
+     * that are done. */
+    bool hands_on;
+    /* Later steps have work that needs no product, and should start as soon as they can. */
+    bool makes_way;
     /* With `batch_invariant`, only such a product may have other bits without offsets than with. */
     bool may_be_router;
     /* The product may round its source to 8 bits, in blocks of one row, if the weights are

@@ -93,20 +93,30 @@ typedef struct {
     vf result; /* of the activation itself */
 } mk_activation_grads;
 
+MK_INLINE mk_activation_grads mk_unclamped_backward(int32_t curve, const vf *known,
+                                                    const mk_activation *recipe, vf grad, vf gate,
+                                                    vf up, float weight) {
+    const mk_point g = mk_gate_curve(curve, known, recipe, gate),
+                   u = mk_up_curve(curve, recipe, up);
+    const vf weighted = grad * weight;
+    mk_activation_grads grads;
+    grads.gate = weighted * g.slope * u.value;
+    grads.up = weighted * g.value * u.slope;
+    grads.weight = grad * g.value * u.value;
+    grads.result = g.value * u.value;
+    return grads;
+}
+
 /* A value exactly at its limit still passes its gradient. */
 MK_INLINE mk_activation_grads mk_activate_backward(int32_t curve, const vf *known,
                                                    const mk_activation *recipe, vf grad, vf gate,
                                                    vf up, float weight) {
     vf clamped_gate = gate, clamped_up = up;
     mk_clamp_halves(recipe, &clamped_gate, &clamped_up);
-    const mk_point g = mk_gate_curve(curve, known, recipe, clamped_gate),
-                   u = mk_up_curve(curve, recipe, clamped_up);
-    const vf weighted = grad * weight, zero = vf_set(0.0F);
-    mk_activation_grads grads;
-    grads.gate = vf_select(gate > recipe->gate_limit, zero, weighted * g.slope * u.value);
-    grads.up = vf_select(vf_abs(up) > recipe->up_limit, zero, weighted * g.value * u.slope);
-    grads.weight = grad * g.value * u.value;
-    grads.result = g.value * u.value;
+    mk_activation_grads grads =
+        mk_unclamped_backward(curve, known, recipe, grad, clamped_gate, clamped_up, weight);
+    grads.gate = vf_select(gate > recipe->gate_limit, vf_set(0.0F), grads.gate);
+    grads.up = vf_select(vf_abs(up) > recipe->up_limit, vf_set(0.0F), grads.up);
     return grads;
 }
 

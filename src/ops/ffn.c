@@ -66,6 +66,7 @@ static void run_experts(const forward *f, mk_product first, mk_matrix target,
     const mk_fp8_rows activated = mk_fp8_in(first.target);
     if (first.coded_source && mk_offer_codes(f->call, f->kernels, &second, &activated))
         first.coded_target = &activated;
+    first.hands_on = !f->layer.down_lora.a.rank;
     run_product(f, &first, &f->layer.gate_up_lora, combine);
     run_product(f, &second, &f->layer.down_lora, combine);
     if (combine && !second.combine) f->kernels->combine(f->call, combine);

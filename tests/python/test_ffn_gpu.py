@@ -121,6 +121,24 @@ def test_a_token_has_the_same_bits_in_any_batch(gpu, model, dtype):
     assert torch.equal(moekit.combine(rows, plan, given["weights"]), whole)
 
 
+@pytest.mark.parametrize("form", [None, "fp8", "int4", "mxfp4", "q4_k"])
+@pytest.mark.parametrize("tokens", [40, 300, 2500])
+def test_a_second_product_that_starts_early_finds_its_rows_whole(gpu, form, tokens):
+    # Long lines and short ones: the second product catches up with the first one's last tiles.
+    given = problem(gpu, tokens, 7168, 512, torch.bfloat16, experts=40, top_k=4)
+    if form:
+        given |= {name: moekit.quantize_weights(given[name], form) for name in ("gate_up", "down")}
+    layer = partial(moekit.expert_ffn, batch_invariant=True)
+    expected = torch.cat([layer(**part_of(given, slice(i, i + 1))) for i in range(tokens)])
+    # Each order leaves other rows in the workspace. A graph leaves no gap between the kernels.
+    orders = [torch.randperm(tokens, device=gpu) for _ in range(6)]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = [layer(**part_of(given, order)) for order in orders]
+    graph.replay()
+    for order, y in zip(orders, results, strict=True):
+        assert torch.equal(y, expected[order])
+
+
 def test_131072_deepseek_tokens_take_a_gibibyte_and_keep_their_bits(gpu):
     given = problem(gpu, 131072, *WIDTHS["deepseek"], torch.bfloat16, experts=8, top_k=8)
     y = torch.empty_like(given["x"])

@@ -118,7 +118,7 @@ MK_DEVICE int mk_kept_row(const mk_product &p, const int32_t *slots, int first) 
 /* Hopper's few epilogue warps would fall behind with the exact sigmoid, and for 16-bit results the
  * GPU's approximations, good to about 1e-6, do as well. They come first, and all at once: short of
  * registers, the assembler would finish each column before it began the next. */
-template <int TYPE, int COUNT> struct mk_sigmoids {
+template <int TYPE, int COUNT, bool CLAMPS = true> struct mk_sigmoids {
     float of[COUNT] = {};
 
     __device__ __forceinline__ mk_sigmoids(const mk_activation &recipe,
@@ -129,7 +129,8 @@ template <int TYPE, int COUNT> struct mk_sigmoids {
         for (int i = 0; i < COUNT; i++)
             asm volatile("ex2.approx.ftz.f32 %0, %1;"
                          : "=f"(of[i])
-                         : "f"(vf_at_most(gates[i], recipe.gate_limit) * (recipe.alpha * -LOG2_E)));
+                         : "f"((CLAMPS ? vf_at_most(gates[i], recipe.gate_limit) : gates[i]) *
+                               (recipe.alpha * -LOG2_E)));
 #pragma unroll
         for (float &each : of)
             asm volatile("rcp.approx.ftz.f32 %0, %1;" : "=f"(each) : "f"(1 + each));
@@ -159,26 +160,30 @@ MK_DEVICE void mk_activate_octet(const mk_product &p, int row, int kept_row, int
     mk_store_octet<WHOLE>(p.target, row, col, mk_make_pack<TYPE, 8>(y));
 }
 
-/* MK_DIFFERENTIATE. Returns these columns' part of the row's dot product. */
-template <bool WHOLE = true, int TYPE>
-MK_DEVICE float mk_differentiate_octet(const mk_product &p, int row, int col,
-                                       const float (&sums)[8], const mk_halves<TYPE> &preactivation,
-                                       float weight) {
-    float gates[8], ups[8], y[8], dot = 0;
-    mk_unpack_halves(p.recipe, preactivation, gates, ups);
-    const mk_sigmoids<TYPE, 8> sigmoids(p.recipe, gates);
-    MK_FOR_COLUMNS(p.recipe, 8,
-                   const mk_activation_grads grads = mk_activate_backward(
-                       CURVE, sigmoids.at(i), &p.recipe, sums[i], gates[i], ups[i], weight);
-                   gates[i] = grads.gate; ups[i] = grads.up; y[i] = grads.result;
-                   dot = fmaf(sums[i], y[i], dot))
-    mk_halves<TYPE> grads = {mk_make_pack<TYPE, 8>(gates), mk_make_pack<TYPE, 8>(ups)};
-    if (p.recipe.interleaved) grads = mk_reorder<true>(grads);
-    mk_store_halves<WHOLE>(p.target, p.recipe, p.weights.outputs, row, col, grads);
-    if (p.activated.data) {
-#pragma unroll
-        for (float &each : y) each *= weight;
-        mk_store_octet<WHOLE>(p.activated, row, col, mk_make_pack<TYPE, 8>(y));
+/* MK_DIFFERENTIATE: the preactivation's gradient as it lies in memory, the activation's result, and
+ * these columns' part of the row's dot product. */
+template <int TYPE, bool CLAMPS = true> struct mk_derivatives {
+    mk_halves<TYPE> grads;
+    float y[8], dot = 0;
+
+    __device__ __forceinline__ mk_derivatives(const mk_activation &recipe, const float (&sums)[8],
+                                              const mk_halves<TYPE> &preactivation, float weight) {
+        float gates[8], ups[8];
+        mk_unpack_halves(recipe, preactivation, gates, ups);
+        const mk_sigmoids<TYPE, 8, CLAMPS> sigmoids(recipe, gates);
+        MK_FOR_COLUMNS(
+            recipe, 8,
+            const mk_activation_grads of = (CLAMPS ? mk_activate_backward : mk_unclamped_backward)(
+                CURVE, sigmoids.at(i), &recipe, sums[i], gates[i], ups[i], weight);
+            gates[i] = of.gate; ups[i] = of.up; y[i] = of.result; dot = fmaf(sums[i], y[i], dot))
+        grads = {mk_make_pack<TYPE, 8>(gates), mk_make_pack<TYPE, 8>(ups)};
+        if (recipe.interleaved) grads = mk_reorder<true>(grads);
     }
-    return dot;
-}
+
+    __device__ __forceinline__ mk_octet<TYPE> activated(float weight) const {
+        float weighted[8];
+#pragma unroll
+        for (int i = 0; i < 8; i++) weighted[i] = y[i] * weight;
+        return mk_make_pack<TYPE, 8>(weighted);
+    }
+};

@@ -25,7 +25,7 @@ MK_DEVICE int runs_ahead(int runs, int length) {
     return ahead;
 }
 
-static __global__ void list_runs(MK_PARAMETER mk_groups groups, cut how) {
+static __global__ void list_runs(MK_PARAMETER mk_groups groups, cut how, uint32_t *progress) {
     __shared__ int memory[MK_PLANNER_WORDS];
     if (threadIdx.x < MK_PLANNER_WORDS) memory[threadIdx.x] = 0;
     __syncthreads();
@@ -51,34 +51,43 @@ static __global__ void list_runs(MK_PARAMETER mk_groups groups, cut how) {
                                  (uint16_t)length,
                                  (uint8_t)min(band_runs, runs - (run - before)),
                                  (uint8_t)before};
+            *mk_progress_of(progress, expert, group.first + run * length) = 0;
         }
         __syncthreads();
     }
     if (threadIdx.x == 0) *list = {(int)min((unsigned)total, (unsigned)how.most_runs)};
 }
 
-size_t mk_cuda_scratch_size(const mk_scratch_sizes *sizes) {
+static size_t list_bytes(int64_t rows, int64_t experts) {
     return sizeof(mk_run_list) +
-           sizeof(mk_band) * mk_most_runs(sizes->rows, sizes->experts, MK_SHORTEST_RUN_LIMIT);
+           sizeof(mk_band) * mk_most_runs(rows, experts, MK_SHORTEST_RUN_LIMIT);
+}
+
+size_t mk_cuda_scratch_size(const mk_scratch_sizes *sizes) {
+    return list_bytes(sizes->rows, sizes->experts) +
+           sizeof(uint32_t) * (sizes->rows / MK_SHORTEST_RUN_LIMIT + sizes->experts);
 }
 
 mk_schedule mk_schedule_runs(mk_call *call, mk_groups *groups, int limit, int step) {
     const bool lone = groups->lone_rows;
     const int32_t state = lone ? NO_LIST : limit << 8 | step,
                   counter = groups->scratch_state & SECOND_COUNTER;
-    const mk_schedule s = {(mk_run_list *)groups->scratch,
-                           lone ? groups->rows : mk_most_runs(groups->rows, groups->experts, limit),
-                           mk_make_token_finder(groups),
-                           lone ? groups->lone_ids : mk_matrix{},
-                           groups->scratch_state ? nullptr : groups->lone_rows,
-                           groups->experts,
-                           groups->scratch_state == (state | counter)};
+    mk_schedule s = {(mk_run_list *)groups->scratch,
+                     lone ? groups->rows : mk_most_runs(groups->rows, groups->experts, limit),
+                     mk_make_token_finder(groups),
+                     lone ? groups->lone_ids : mk_matrix{},
+                     groups->scratch_state ? nullptr : groups->lone_rows,
+                     groups->experts,
+                     groups->scratch_state == (state | counter),
+                     (uint32_t *)(groups->scratch + list_bytes(groups->rows, groups->experts))};
+    if (s.settled) s.awaited = groups->scratch_progress;
+    groups->scratch_progress = 0;
     /* With few experts a product has few tiles, and ends more evenly if the short ones come last.
      */
     const cut how = {limit, step, (int)s.most_runs, groups->experts <= 32};
     if (!lone && !s.settled)
         mk_launch(call, list_runs, {1, groups->experts > THREADS ? 2 * THREADS : THREADS}, *groups,
-                  how);
+                  how, s.progress);
     groups->scratch_state = state | counter;
     return s;
 }

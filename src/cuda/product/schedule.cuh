@@ -48,7 +48,16 @@ struct mk_schedule {
     int32_t experts;
     /* An earlier product used this list, so it and the weights may be read before the wait. */
     bool settled;
+    /* See sm90/relay.cuh. A run's count is 0 once it is listed. */
+    uint32_t *progress;
+    bool reports;
+    uint32_t awaited;
 };
+
+/* Runs are at least a step apart, and adding the expert parts the shorter ones. */
+MK_DEVICE uint32_t *mk_progress_of(uint32_t *progress, int expert, int first_row) {
+    return progress + (unsigned)first_row / MK_SHORTEST_RUN_LIMIT + expert;
+}
 
 MK_INLINE bool mk_is_gated(const mk_product &p) {
     return p.epilogue == MK_ACTIVATE && p.recipe.gated;

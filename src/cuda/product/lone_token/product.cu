@@ -146,6 +146,7 @@ static __global__ void BOUNDS lone_token_product(MK_PARAMETER mk_lone_args a) {
     /* The second product fills its rings while the first one runs. */
     const bool is_early = s.settled && !a.runs_beside;
     if (!is_early) wait();
+    if (a.p.makes_way && is_early) mk_let_next_start();
     const int expert = expert_of(s, token, slot);
     if (s.lone_rows && block == 0 && threadIdx.x == 0)
         s.lone_rows[slot] = mk_lone_row(expert, slot);

@@ -149,8 +149,12 @@ MK_DEVICE void mk_differentiate_tile(const mk_product &p, const mk_tile &tile) {
         if (live) {
             float sums[8];
             mk_read_sums<COLS>(line, within, sums);
-            dot = mk_differentiate_octet<false>(p, row, col, sums, preactivation,
-                                                mk_shared_at<float>(0)[line]);
+            const float weight = mk_shared_at<float>(0)[line];
+            const mk_derivatives<TYPE> found(p.recipe, sums, preactivation, weight);
+            mk_store_halves<false>(p.target, p.recipe, width, row, col, found.grads);
+            if (p.activated.data)
+                mk_store_octet<false>(p.activated, row, col, found.activated(weight));
+            dot = found.dot;
         }
         dot = mk_team_sum<MK_DOT_COLUMNS / 8>(dot);
         if (p.dots.data && live && col % MK_DOT_COLUMNS == 0)

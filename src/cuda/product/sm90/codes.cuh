@@ -54,30 +54,39 @@ template <typename D, int DEPTH> struct mk_stage_decoder {
         }
     }
 
-    /* The steps of 16 inputs from `first` on. */
-    template <mk_scaling SCALING, int STEPS>
-    __device__ __forceinline__ void decode(uint4 (&weights)[STEPS], int first) const {
+    /* The steps of 16 inputs from `first` on. After each AT_ONCE, `use` gets how many are done. */
+    template <mk_scaling SCALING, int AT_ONCE, int STEPS, typename Use>
+    __device__ __forceinline__ void decode(uint4 (&weights)[STEPS], int first, Use use) const {
         constexpr int SCALE_STEPS = SCALING == MK_SHORTCUT_ONCE ? STEPS : D::LEAST_GROUP / 16;
         const auto pair = [](uint32_t stored, mk_scale_words by) {
             if constexpr (SCALING != MK_USUAL)
                 return D::shortcut(stored, threadIdx.x % 4, by.scale);
             return D::pair(stored, threadIdx.x % 4, by);
         };
-        uint32_t low[4], high[4];
-        uint2 scales, offsets = {};
+        uint32_t low[STEPS / 2][4], high[STEPS / 2][4];
+        uint2 scales[STEPS] = {}, offsets[STEPS] = {};
+        const auto read = [&](int i) {
+            const int step = first + i;
+            if (i % 2 == 0) {
+                read_codes(low[i / 2], 0, step / 2);
+                read_codes(high[i / 2], 1, step / 2);
+            }
+            if (i % SCALE_STEPS == 0) scales[i] = mk_read_two(words_of(step));
+            if (D::HAS_OFFSETS) offsets[i] = mk_read_two(words_of(step) + MK_TABLES_BYTES);
+        };
+        constexpr int AHEAD = AT_ONCE < STEPS ? 2 : 0;
+#pragma unroll
+        for (int i = 0; i < AHEAD; i++) read(i);
 #pragma unroll
         for (int i = 0; i < STEPS; i++) {
-            const int step = first + i, early = i % 2 * 2;
-            if (i % 2 == 0) {
-                read_codes(low, 0, step / 2);
-                read_codes(high, 1, step / 2);
-            }
-            if (i % SCALE_STEPS == 0) scales = mk_read_two(words_of(step));
-            if (D::HAS_OFFSETS) offsets = mk_read_two(words_of(step) + MK_TABLES_BYTES);
-            weights[i] = {pair(low[early], {scales.x, offsets.x}),
-                          pair(high[early], {scales.y, offsets.y}),
-                          pair(low[early + 1], {scales.x, offsets.x}),
-                          pair(high[early + 1], {scales.y, offsets.y})};
+            if (i + AHEAD < STEPS) read(i + AHEAD);
+            const int early = i % 2 * 2;
+            const uint2 both = scales[i - i % SCALE_STEPS];
+            const mk_scale_words of_low = {both.x, offsets[i].x}, of_high = {both.y, offsets[i].y};
+            weights[i] = {pair(low[i / 2][early], of_low), pair(high[i / 2][early], of_high),
+                          pair(low[i / 2][early + 1], of_low),
+                          pair(high[i / 2][early + 1], of_high)};
+            if ((i + 1) % AT_ONCE == 0) use(i + 1);
         }
     }
 };

@@ -9,13 +9,13 @@
 /* In nanoseconds. A step is 16 inputs of 64 outputs, on a full multiprocessor. */
 struct loop_cost {
     int outputs; /* of a tile */
-    double step, step_a_row, step_a_scale, zero_points, tile, tile_a_row, launch;
+    double step, step_a_row, step_a_scale, zero_points, short_groups, tile, tile_a_row, launch;
 };
 
-constexpr loop_cost NIBBLES = {256, 14.4, 0.29, 14.7, 2, 790, 0, 8300},
-                    ROUNDING = {256, 12, 0.21, 0, 0, 790, 0, 11300},
-                    NARROW = {128, 7.2, 0.57, 15.4, 8, 340, 22, 7100},
-                    WIDE = {128, 19.8, 0.32, 14.7, 6, 1390, 0, 6400};
+constexpr loop_cost NIBBLES = {256, 14.4, 0.29, 14.7, 2, 0, 790, 0, 8300},
+                    ROUNDING = {256, 12, 0.21, 0, 0, 0, 790, 0, 11300},
+                    NARROW = {128, 7.2, 0.57, 15.4, 8, 4, 340, 22, 7100},
+                    WIDE = {128, 19.8, 0.32, 14.7, 6, 0, 1390, 0, 6400};
 constexpr double READ_BYTES = 2850, GATHERED_BYTES = 2300; /* in a nanosecond */
 
 struct expected_runs {
@@ -42,12 +42,15 @@ static double time_of(const mk_call *call, const mk_product &p, const loop_cost 
     const expected_runs runs = expect_runs(*p.groups, limit);
     const double scales = ldexp(1, -w.group_shift), /* for each weight */
         step = c.step + c.step_a_row * runs.width + c.step_a_scale * 16 * scales +
-               (w.zero_points.data ? c.zero_points : 0);
+               (w.zero_points.data ? c.zero_points : 0) + (w.group_shift < 5 ? c.short_groups : 0);
     const auto of_product = [&](double inputs, double outputs) {
         const double tiles = runs.count * ceil(outputs / c.outputs),
                      tile =
                          inputs / 16 * c.outputs / 64 * step + c.tile + c.tile_a_row * runs.width,
-                     bytes = runs.experts * inputs * outputs *
+                     /* L2 fetches 512 codes at once, and only nibbles spares a long line's ends. */
+            reread =
+                c.outputs == NARROW.outputs && inputs > 2048 && fmod(inputs, 512) != 0 ? 128 : 0,
+                     bytes = runs.experts * (inputs + reread) * outputs *
                              (0.5 + scales * (double)mk_size(w.scales.type));
         return c.launch + fmax(bytes / READ_BYTES,
                                tile * fmax(tiles / mk_device_facts(call).multiprocessors, 1));
@@ -65,8 +68,10 @@ static double time_of(const mk_call *call, const mk_product &p, const loop_cost 
 bool mk_sm90_nibbles_pays(const mk_call *call, const mk_product &p) {
     if (mk_cuda_forced_nibbles) return mk_cuda_forced_nibbles > 0;
     const int limit = mk_sm90_decoding_run_limit(call, p);
+    /* Real routes are less even, so from 8 rows on many experts need a second short run. */
+    const double skew = limit == MK_SHORTEST_RUN_LIMIT && mk_usual_rows(*p.groups) >= 8 ? 1.05 : 1;
     return !p.groups->lone_rows &&
            time_of(call, p, mk_sm90_nibbles_rounds(p) ? ROUNDING : NIBBLES,
                    mk_sm90_nibbles_run_limit(p)) <
-               time_of(call, p, limit <= MK_LONGEST_GATHERED_RUN ? NARROW : WIDE, limit);
+               skew * time_of(call, p, limit <= MK_LONGEST_GATHERED_RUN ? NARROW : WIDE, limit);
 }

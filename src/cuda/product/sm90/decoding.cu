@@ -160,21 +160,22 @@ struct progress {
     int results_parity = 1;
 };
 
-/* Steps of 16 inputs. They must be awaited in the same turn of any loop, or the assembler keeps
- * their registers for the whole kernel. */
-template <int TYPE, int N, int STEPS, mk_scaling SCALING, typename Decoder>
+/* Steps of 16 inputs, started AT_ONCE at a time. They must be awaited in the same turn of any loop,
+ * or the assembler keeps their registers for the whole kernel. */
+template <int TYPE, int N, int STEPS, int AT_ONCE, mk_scaling SCALING, typename Decoder>
 MK_DEVICE void start_steps(const Decoder &coded, uint32_t rows, uint32_t slice_sixteenths,
                            int first, float (&sums)[N / 2]) {
     uint4 weights[STEPS];
-    coded.template decode<SCALING>(weights, first);
-    mk_begin_products();
+    coded.template decode<SCALING, AT_ONCE>(weights, first, [&](int done) {
+        mk_begin_products();
 #pragma unroll
-    for (int i = 0; i < STEPS; i++) {
-        const unsigned step = first + i;
-        mk_wgmma<TYPE, MK_DECODED, N>(
-            sums, 0, weights[i],
-            mk_describe_sixteenths(rows + step / 4 * slice_sixteenths) + step % 4 * 2, true);
-    }
+        for (int i = done - AT_ONCE; i < done; i++) {
+            const unsigned step = first + i;
+            mk_wgmma<TYPE, MK_DECODED, N>(
+                sums, 0, weights[i],
+                mk_describe_sixteenths(rows + step / 4 * slice_sixteenths) + step % 4 * 2, true);
+        }
+    });
     mk_commit_products();
 }
 
@@ -184,8 +185,10 @@ template <int TYPE, typename D, int N, typename P>
 MK_DEVICE void multiply_stages(const launch_args &a, P at, progress &done, int half,
                                float (&sums)[N / 2]) {
     constexpr int DEPTH = depth_of<D>(P::LIMIT);
-    /* Steps of 16 inputs that are decoded at once, as registers allow. */
+    /* Steps of 16 inputs that are decoded between two waits, as registers allow. */
     constexpr int BATCH = P::IS_NARROW && N <= 32 && !D::HAS_OFFSETS ? 8 : 4;
+    /* One other consumer's products do not hide all of that, so it is also done behind its own. */
+    constexpr int AT_ONCE = P::IS_NARROW ? BATCH : 2;
     using decoder = mk_stage_decoder<D, DEPTH>;
     const int output = half * MK_PANEL + mk_lane_output();
     const uint32_t own_codes = mk_keep(decoder::place_of(output));
@@ -218,8 +221,8 @@ MK_DEVICE void multiply_stages(const launch_args &a, P at, progress &done, int h
 #pragma unroll
                 for (int first = 0; first < DEPTH / 16; first += BATCH) {
                     if (first && input + 16 * first >= end) break;
-                    start_steps<TYPE, N, BATCH, how.value>(coded, rows, slice_bytes<P>(a) / 16,
-                                                           first, sums);
+                    start_steps<TYPE, N, BATCH, AT_ONCE, how.value>(
+                        coded, rows, slice_bytes<P>(a) / 16, first, sums);
                     if (first + BATCH == DEPTH / 16) is_full = mk_is_full(at, c);
                     mk_await_products();
                 }
@@ -238,8 +241,8 @@ MK_DEVICE void multiply_stages(const launch_args &a, P at, progress &done, int h
             } else { /* only for scales far too large to be common */
 #pragma unroll 1
                 for (int first = 0; first < DEPTH / 16; first += 2) {
-                    start_steps<TYPE, N, 2, MK_USUAL>(coded, rows, slice_bytes<P>(a) / 16, first,
-                                                      sums);
+                    start_steps<TYPE, N, 2, 2, MK_USUAL>(coded, rows, slice_bytes<P>(a) / 16, first,
+                                                         sums);
                     mk_await_products();
                 }
             }
@@ -363,11 +366,8 @@ static __global__ void __launch_bounds__(pipeline<LIMIT>::THREADS,
     const int role = mk_uniform(threadIdx.x);
     mk_prefetch_maps(a);
     const P at = mk_open_pipeline<P>(a.ring);
-    /* Unless it copies the rows, the producer reads only the runs and the weights, as scalers do.
-     */
-    if (!(P::IS_NARROW && a.ring.gathers && a.schedule.settled && role >= MK_CONSUMERS &&
-          role < at.FIRST_GATHERER))
-        mk_start_one_ahead();
+    mk_start_product(a.schedule, P::IS_NARROW && a.ring.gathers && role >= MK_CONSUMERS &&
+                                     role < at.FIRST_GATHERER);
     if (role < MK_CONSUMERS) {
         if constexpr (!P::IS_NARROW) mk_take_registers<P::CONSUMER_REGISTERS>();
         multiply_tiles<TYPE>(a, at, role / 128);
@@ -445,6 +445,7 @@ template <int TYPE, int LIMIT> static void launch(mk_call *call, const mk_produc
     } else {
         a.ring.gathers = true; /* in a wide block, the codes */
     }
+    if (P::IS_NARROW && p.weights.inputs < MK_LEAST_RELAYED_INPUTS) a.p.hands_on = false;
     a.width_step = step;
     a.sum_factor = mk_sum_factor(decoder);
     a.adjusts_sums = p.bias.data || p.term.rows.data || a.sum_factor != 1;
@@ -461,7 +462,7 @@ template <int TYPE, int LIMIT> static void launch(mk_call *call, const mk_produc
     const bool one_wave = a.schedule.most_runs * a.blocks <= mk_device_facts(call).multiprocessors,
                shares = P::IS_NARROW && !(one_wave && p.weights.inputs > 2048);
     const mk_launch_shape shape =
-        mk_fit_ring<P>(a.ring, mk_count_persistent_blocks(call, a, 1 + shares), table_bytes,
+        mk_fit_ring<P>(a.ring, mk_plan_blocks(call, a, 1 + shares), table_bytes,
                        !P::IS_NARROW ? MK_ALL_SHARED_BYTES : (shares ? 111 : 115) << 10);
     mk_launch(call, sm90_decoding_product<TYPE, LIMIT>, shape, a);
 }

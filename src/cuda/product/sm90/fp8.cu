@@ -272,13 +272,14 @@ void mk_sm90_fp8_product(mk_call *call, const mk_product &p) {
         !a.scales_outputs && mk_ups_lie_apart(p) && !p.more.data && p.target.cols % OUTPUTS;
     a.shares_weights = mk_usual_rows(*p.groups) >= 768;
     a.schedule = mk_schedule_runs(call, p.groups, ROWS << a.shares_weights, MK_PANEL);
+    mk_skip_relay(a);
     a.ring.paired = a.shares_weights || (mk_pairs_pay(a.blocks) && !mk_has_one_run_each(p));
     if (a.ring.paired && !a.shares_weights) a.blocks = (a.blocks + 1) / 2;
     a.ring.tickets = mk_schedule_tickets(call, p.groups);
     a.ring.stage_bytes = STAGE_BYTES;
     a.rows = mk_map_rows(call, a.source.codes, p.groups->rows, MK_PANEL);
     const mk_launch_shape shape =
-        mk_fit_ring<pipeline>(a.ring, mk_count_persistent_blocks(call, a, 1), SCALE_BYTES);
+        mk_fit_ring<pipeline>(a.ring, mk_plan_blocks(call, a, 1), SCALE_BYTES);
     mk_plan_prefetch(a, OUTPUTS, shape.blocks);
     mk_launch(call,
               p.source.matrix.type == MK_BF16 ? sm90_fp8_product<MK_BF16>

@@ -149,6 +149,14 @@ MK_DEVICE void mk_copy_box(uint32_t target, const CUtensorMap *map, int3 corner,
                  : "memory");
 }
 
+/* Whole 16-byte pieces, which the barrier's phase then waits for too. */
+MK_DEVICE void mk_copy_range(uint32_t target, const char *source, int bytes, uint32_t barrier) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%3], %2; cp.async.bulk.shared::cluster.global."
+                 "mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+                 "l"(source), "r"(bytes), "r"(barrier)
+                 : "memory");
+}
+
 /* To the same place in both blocks of a pair, each with its own barrier. */
 MK_DEVICE void mk_copy_box_to_pair(uint32_t target, const CUtensorMap *map, int3 corner,
                                    uint32_t barrier) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/product/formats/decoders.cuh"
-#include "cuda/product/sm90/tiles.cuh"
+#include "cuda/product/sm90/differentiate.cuh"
 
 /* While one consumer waits for its products and frees the stage, the other keeps the tensor cores
  * busy. */
@@ -109,7 +109,9 @@ MK_DEVICE void mk_multiply_panels(const mk_tiled_product &a, P at, int half) {
 #undef CASE
         default: __builtin_unreachable();
         }
-        mk_deposit<TYPE, true>(at, results, rows, factor);
+        const bool helps = P::UNPACKS && a.consumers_help && rows > at.DEPOSIT;
+        if (helps) mk_differentiate_held<TYPE>(a, tile, at, results, factor);
+        mk_deposit<TYPE, true>(at, results, helps ? at.DEPOSIT : rows, factor);
     }
     mk_deposit_held<true>(at, results, true);
 }

@@ -265,6 +265,7 @@ template <typename P, typename Work> MK_DEVICE void mk_load_tiles(P at, const Wo
         }
         load_all_but(0);
     }
+    mk_wait_for_inputs(); /* or this kernel might end before the one that it follows */
 }
 
 template <typename P> MK_DEVICE void mk_free_stage(P at, int stage) {
@@ -324,6 +325,18 @@ template <bool TURNS, typename P> MK_DEVICE void mk_put_results(P at, int sixtee
     }
 }
 
+template <bool TURNS, typename P>
+MK_DEVICE void mk_put_held(P at, const mk_depositor<P::LIMIT> &d) {
+#pragma unroll
+    for (int i = at.DEPOSIT / 16; i < at.LIMIT / 16; i++)
+        mk_put_results<TURNS>(at, i - at.DEPOSIT / 16, d.rounded[i]);
+}
+
+template <int TYPE, typename P> MK_DEVICE void mk_put_factor(P at, float factor) {
+    if (TYPE == MK_F16 && threadIdx.x % 32 == 0)
+        mk_shared<float>(at.result_factor(threadIdx.x / 32)) = factor;
+}
+
 template <typename P> MK_DEVICE void mk_hand_over(P at, int &parity) {
     mk_arrive_as_warp(at.results_full());
     parity ^= 1;
@@ -338,9 +351,7 @@ MK_DEVICE void mk_deposit_held(P at, mk_depositor<P::LIMIT> &d, bool must) {
     } else if (!__all_sync(MK_WARP, mk_phase_has_ended(at.results_empty(), d.parity))) {
         return;
     }
-#pragma unroll
-    for (int i = at.DEPOSIT / 16; i < at.LIMIT / 16; i++)
-        mk_put_results<TURNS>(at, i - at.DEPOSIT / 16, d.rounded[i]);
+    mk_put_held<TURNS>(at, d);
     mk_hand_over(at, d.parity);
     d.holds = false;
 }
@@ -349,8 +360,7 @@ MK_DEVICE void mk_deposit_held(P at, mk_depositor<P::LIMIT> &d, bool must) {
 template <int TYPE, bool TURNS, typename P>
 MK_DEVICE void mk_deposit(P at, mk_depositor<P::LIMIT> &d, int lines, float factor = 1) {
     mk_await_phase(at.results_empty(), d.parity);
-    if (TYPE == MK_F16 && threadIdx.x % 32 == 0)
-        mk_shared<float>(at.result_factor(threadIdx.x / 32)) = factor;
+    mk_put_factor<TYPE>(at, factor);
 #pragma unroll
     for (int i = 0; i < at.DEPOSIT / 16; i++) {
         if (16 * i < lines) mk_put_results<TURNS>(at, i, d.rounded[i]);

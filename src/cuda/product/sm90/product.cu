@@ -97,8 +97,7 @@ static __global__ void __launch_bounds__(pipeline<LIMIT>::THREADS, LIMIT == MK_N
     mk_prefetch_maps(a);
     mk_prefetch_first_tile<MK_PANEL, MK_DEPTH>(a);
     const auto at = mk_open_pipeline<pipeline<LIMIT>>(a.ring);
-    /* A narrow block's producer reads only the runs and the weights. */
-    if (!(at.IS_NARROW && a.schedule.settled && role == MK_CONSUMERS)) mk_start_one_ahead();
+    mk_start_product(a.schedule, at.IS_NARROW && role == MK_CONSUMERS);
     if (role < MK_CONSUMERS) {
         if constexpr (!pipeline<LIMIT>::IS_NARROW)
             mk_take_registers<pipeline<LIMIT>::CONSUMER_REGISTERS>();
@@ -130,7 +129,7 @@ template <int TYPE, mk_form FORM> static void launch(mk_call *call, const mk_pro
         mk_tile_product(call, p, limit, MK_DEPTH, narrow || p.source.gathered, narrow);
     mk_map_weights(call, a, MK_PANEL, MK_LINE);
     a.ring.stage_bytes = 2 * MK_PANEL_BYTES + limit * MK_LINE;
-    const int64_t persistent_blocks = mk_count_persistent_blocks(call, a, 1);
+    const int64_t persistent_blocks = mk_plan_blocks(call, a, 1);
     const mk_launch_shape shape = narrow
                                       ? mk_fit_ring<pipeline<MK_NARROW>>(a.ring, persistent_blocks)
                                       : mk_fit_ring<pipeline<MK_WIDE>>(a.ring, persistent_blocks);

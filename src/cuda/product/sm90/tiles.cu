@@ -96,8 +96,16 @@ void mk_plan_prefetch(mk_tiled_product &a, int panel, int64_t blocks) {
         (int)mk_min(a.steps_of_part, bytes / (blocks * a.panels * panel * MK_LINE));
 }
 
-int64_t mk_count_persistent_blocks(mk_call *call, const mk_tiled_product &a, int sharers) {
-    const int64_t most_tiles = a.schedule.most_runs * a.blocks;
+int64_t mk_plan_blocks(mk_call *call, mk_tiled_product &a, int sharers) {
+    const int64_t most_tiles = a.schedule.most_runs * a.blocks,
+                  places = mk_device_facts(call).multiprocessors * sharers >> a.ring.paired;
     mk_check_tiles(call, most_tiles);
-    return mk_min(most_tiles, mk_device_facts(call).multiprocessors * sharers >> a.ring.paired);
+    /* In one wave, all runs end together. */
+    const bool has_waves = most_tiles > places && !a.p.groups->lone_rows;
+    a.schedule.reports = a.p.hands_on && has_waves;
+    if (a.schedule.reports)
+        a.p.groups->scratch_progress = MK_TILE_PROGRESS * a.blocks << a.ring.paired;
+    if (!has_waves) a.schedule.awaited = 0;
+    a.early_tiles = 1 + a.p.weights.outputs / (int)mk_max(a.p.weights.inputs, 1);
+    return mk_min(most_tiles, places);
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/product/sm90/pipeline.cuh"
+#include "cuda/product/sm90/relay.cuh"
 #include "cuda/product/term.cuh"
 
 enum { MK_RUN_STEP = 16, MK_BOX_ROWS = 32 };
@@ -18,6 +19,8 @@ struct mk_tiled_product {
     int steps;
     int panels; /* in a block: 2, or 1 and then the second consumer's sums are dropped */
     int prefetched_steps;
+    int early_tiles;     /* that a block may take before the product that hands on has ended */
+    bool consumers_help; /* to differentiate */
     uint64_t weight_policy;
     float sum_factor; /* the decoder's, if there is one */
 };
@@ -45,8 +48,14 @@ CUtensorMap mk_map_lines(mk_call *call, const mk_weights &w, int panel, int line
 void mk_map_weights(mk_call *call, mk_tiled_product &a, int panel, int line_bytes);
 /* For mk_prefetch_first_tile, once the schedule is made. */
 void mk_plan_prefetch(mk_tiled_product &a, int panel, int64_t blocks);
-/* The blocks or pairs to launch, if `sharers` fit on a multiprocessor. */
-int64_t mk_count_persistent_blocks(mk_call *call, const mk_tiled_product &a, int sharers);
+/* The blocks or pairs to launch, if `sharers` fit on a multiprocessor. It also says whether they
+ * take part in a relay. */
+int64_t mk_plan_blocks(mk_call *call, mk_tiled_product &a, int sharers);
+
+static inline void mk_skip_relay(mk_tiled_product &a) {
+    a.p.hands_on = false;
+    a.schedule.awaited = 0;
+}
 
 MK_DEVICE void mk_prefetch_maps(const mk_tiled_product &a) {
     if (threadIdx.x != MK_CONSUMERS) return;
@@ -108,18 +117,21 @@ template <typename P> MK_DEVICE mk_tile mk_own_tile(mk_tile tile, P at) {
 struct mk_tile_list {
     const mk_tiled_product &a;
     unsigned total;
+    mutable int early_tiles;
 
     __device__ mk_band look_up(unsigned number) const {
         return mk_band_of_run(a.schedule, number / a.blocks);
     }
     __device__ bool find(const mk_band &band, unsigned number, mk_tile &tile) const {
         tile = mk_tile_in_band(band, number, a.blocks);
+        if (a.schedule.awaited)
+            early_tiles-- > 0 ? mk_await_run(a.schedule, tile) : mk_wait_for_inputs();
         return tile.count;
     }
 };
 
 MK_DEVICE mk_tile_list mk_list_tiles(const mk_tiled_product &a) {
-    return {a, mk_uniform(mk_count_runs(a.schedule)) * a.blocks};
+    return {a, mk_uniform(mk_count_runs(a.schedule)) * a.blocks, a.early_tiles};
 }
 
 /* Memory would idle while the kernel before this one ends, or while the runs are listed. So before
@@ -153,6 +165,7 @@ template <typename P>
 MK_DEVICE mk_tile_copies mk_prepare_copies(const mk_tiled_product &a, const mk_tile &tile, P at,
                                            bool gathers_rows) {
     const int block = mk_own_tile(tile, at).block;
+    if (a.schedule.awaited && !gathers_rows) asm volatile("fence.proxy.async.global;" ::: "memory");
     return {a.steps,
             tile.expert,
             {mk_first_output(a, block, 0), mk_source_of_panel(a, block, 1).first},

@@ -16,6 +16,8 @@ struct shape : mk_float_shape<MK_WIDE> {
 using pipeline = mk_pipeline<shape>;
 
 enum { WARPS = shape::SCALERS / 32, CHUNKS = 2, LEAST_STAGES = 2, PREFETCHED_STEPS = 4 };
+/* Of products, that take as long as the three epilogue warps do to differentiate a tile. */
+enum { EPILOGUE_STEPS = 80 };
 static_assert(WARPS * MK_WARP_LINES == MK_PANEL && (int)MK_WARP_WEIGHTS == MK_DEPTH);
 
 struct launch_args : mk_tiled_product {
@@ -121,7 +123,7 @@ MK_DEVICE void unpack_strips(const launch_args &a, pipeline at, const mk_tile &t
 /* A thread's 32 neighbouring outputs of one input, as they are stored. */
 template <typename D> struct stored_weights {
     static constexpr int WORDS = D::BITS, GROUPS = D::HAS_FIXED_GROUPS ? 32 / D::LEAST_GROUP : 1;
-    uint32_t codes[WORDS], scales[GROUPS], zero_point;
+    uint32_t codes[WORDS], scales, zero_point; /* two scales are a byte each */
 };
 
 /* `await_stage` gives where the thread's outputs go. */
@@ -149,11 +151,11 @@ MK_DEVICE void store_panels(const stored_weights<D> (&s)[2], Await await_panel, 
                             bool has_zero_points, bool vanishes) {
     if constexpr (D::HAS_SHORTCUT) {
         if (__all_sync(MK_WARP,
-                       D::allows_shortcut(s[0].scales[0]) & D::allows_shortcut(s[1].scales[0])) &&
+                       D::allows_shortcut(s[0].scales) & D::allows_shortcut(s[1].scales)) &&
             !has_zero_points) {
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-                const uint32_t word = D::prepare_shortcut(s[half].scales[0]);
+                const uint32_t word = D::prepare_shortcut(s[half].scales);
                 store_pairs(
                     s[half], [&] { return await_panel(half); },
                     [&](uint32_t stored, int byte, int) {
@@ -168,8 +170,8 @@ MK_DEVICE void store_panels(const stored_weights<D> (&s)[2], Await await_panel, 
         const auto prepare = [&](uint32_t scale) {
             return D::prepare(vanishes ? 0 : mk_scale_from_bits(type, scale), s[half].zero_point);
         };
-        const mk_scale_words words[] = {prepare(s[half].scales[0]),
-                                        prepare(s[half].scales[s[0].GROUPS - 1])};
+        const mk_scale_words words[] = {prepare(s[half].scales),
+                                        prepare(s[half].scales >> 8 * (s[0].GROUPS - 1))};
         store_pairs(
             s[half], [&] { return await_panel(half); },
             [&](uint32_t stored, int byte, int octet) {
@@ -216,19 +218,21 @@ MK_DEVICE void unpack_pairs(const launch_args &a, pipeline at, const mk_weights 
             const char *row =
                 scales + ((line >> band_shift) * scale_stride + half * to_second_scale);
             __builtin_assume(__isGlobal(row));
-#pragma unroll
-            for (int i = 0; i < s.GROUPS; i++) s.scales[i] = mk_load_scale_bits(type, row + i);
+            s.scales = s.GROUPS == 2 ? *(const uint16_t *)row : mk_load_scale_bits(type, row);
             s.zero_point = MK_UNLIKELY(has_zero_points)
                                ? mk_zero_points_of_line(&w, tile.expert,
                                                         line)[output_of(half) >> w.group_shift]
                                : MK_INT4_ZERO;
         }
     };
+    /* Every load takes cycles of shared memory from the tensor cores, so a line's two threads
+     * share this. */
+    const bool of_scales = thread % 2;
+    const char *fetched = mk_settle(of_scales ? scales : codes);
+    const uint32_t fetched_stride = mk_keep(of_scales ? scale_stride : line_stride);
     const auto prefetch = [&](int own_line) {
-        const uint32_t line = min(own_line, last);
-        asm volatile(
-            "prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(codes + line * line_stride),
-            "l"(scales + (line >> band_shift) * scale_stride));
+        const uint32_t line = (uint32_t)min(own_line, last) >> (of_scales ? band_shift : 0);
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(fetched + line * fetched_stride));
     };
     stored_weights<D> now[2], next[2];
     int line = thread / 2;
@@ -275,7 +279,7 @@ static __global__ void __launch_bounds__(pipeline::THREADS, 1)
     const int role = mk_uniform(threadIdx.x);
     if (role == MK_CONSUMERS) mk_prefetch_map(&a.rows);
     const pipeline at = mk_open_pipeline<pipeline>(a.ring);
-    mk_start_one_ahead();
+    mk_start_product(a.schedule, false);
     if (role < MK_CONSUMERS) {
         mk_take_registers<pipeline::CONSUMER_REGISTERS>();
         mk_multiply_panels<TYPE, FORM>(a, at, role / 128);
@@ -298,11 +302,14 @@ static bool is_in_columns(const mk_weights &w) {
     const auto fits = [&](int64_t stride) {
         return stride >= 0 && stride < INT32_MAX / 2 / mk_max(w.inputs, w.scales.blocks);
     };
+    const bool has_pairs =
+        w.scales.col_stride == 1 &&
+        ((int64_t)w.scales.data | w.scales.row_stride | w.scales_stride) % 2 == 0;
     return !w.data ||
            (w.by_outputs && w.scales_by_outputs && w.outputs % 32 == 0 && fits(w.input_stride) &&
             fits(w.scales.row_stride) && fits(w.scales.col_stride) &&
             ((int64_t)w.data | w.input_stride | w.expert_stride) % 16 == 0 &&
-            (1 << w.group_shift >= 32 || mk_traits(w.format).group));
+            (1 << w.group_shift >= 32 || (mk_traits(w.format).group && has_pairs)));
 }
 
 /* Both panels must be of one matrix. */
@@ -346,9 +353,10 @@ void mk_sm90_unpacking_product(mk_call *call, const mk_product &p) {
                      {chunking[0], chunking[1]},
                      pitch};
     a.sum_factor = mk_sum_factor(decoder);
+    a.consumers_help = p.epilogue == MK_DIFFERENTIATE && a.steps < EPILOGUE_STEPS;
     a.ring.stage_bytes = 2 * MK_PANEL_BYTES + limit * MK_LINE;
     const mk_launch_shape shape =
-        mk_fit_ring<pipeline>(a.ring, mk_count_persistent_blocks(call, a, 1), chunk_bytes);
+        mk_fit_ring<pipeline>(a.ring, mk_plan_blocks(call, a, 1), chunk_bytes);
     mk_launch(call,
               p.source.matrix.type == MK_BF16 ? kernel_for<MK_BF16>(p.weights)
                                               : kernel_for<MK_F16>(p.weights),

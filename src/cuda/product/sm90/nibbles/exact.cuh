@@ -61,8 +61,9 @@ struct mk_exact_stages {
         }
     }
 
-    __device__ __forceinline__ void begin_tile(const mk_nibble_args &a, const mk_tile &tile) {
-        own.turn_to(a, tile, mk_thread() % 2);
+    __device__ __forceinline__ void begin_tile(const mk_nibble_args &a, const mk_tile &tile,
+                                               uint32_t scale_table) {
+        own.turn_to(a, tile, scale_table, mk_thread() % 2);
         load_scales(a, 0);
         receive_scales(a);
     }

@@ -21,6 +21,8 @@ struct mk_nibble_args : mk_tiled_product {
     int joined_bytes; /* 4 or 8 if a lane can load a stage's scales at once, and else 0 */
     bool lie_apart, adjusts_sums; /* the latter by a factor, a term or a bias */
     int end_steps; /* at each end of a line, that go by these maps of `weights` and `more` */
+    /* A tile's scales come with its first stage, into one of two tables, unless these are 0. */
+    int table_bytes, side_bytes;
     CUtensorMap ends[2];
 };
 
@@ -60,10 +62,16 @@ template <bool HAS_ZERO_POINTS> struct mk_line_scales {
     int line;
 
     __device__ __forceinline__ void turn_to(const mk_nibble_args &a, const mk_tile &tile,
-                                            int which) {
-        const auto [w, first] = mk_source_of_line(a, tile.block, mk_lane_line(a));
+                                            uint32_t table, int which) {
+        const int own_line = mk_lane_line(a), side = a.lie_apart && own_line >= MK_SIDE;
+        const auto [w, first] = mk_source_of_line(a, tile.block, own_line);
         line = first;
-        scales = mk_scale_row_of(w, tile.expert, first + which).data;
+        scales = a.table_bytes
+                     ? &mk_shared<char>(table + side * a.side_bytes +
+                                        (first + which -
+                                         mk_source_of_panel<MK_SIDE>(a, tile.block, side).first) *
+                                            (int)a.p.weights.scales.row_stride)
+                     : mk_scale_row_of(w, tile.expert, first + which).data;
         if (HAS_ZERO_POINTS)
             zero_points = (const char *)mk_zero_points_of_line(w, tile.expert, first + which);
     }
@@ -83,7 +91,7 @@ MK_DEVICE uint32_t mk_load_group(const mk_nibble_args &a, mk_type type, const ch
                                  unsigned first, int skipped = 0) {
     uint32_t bits = 0;
 #define MK_LOAD_IF(suffix) /* where the compiler would branch */                                   \
-    asm volatile("{ .reg .pred p; setp.lt.s32 p, %1, %2; @p ld.global." suffix " %0, [%3]; }"      \
+    asm volatile("{ .reg .pred p; setp.lt.s32 p, %1, %2; @p ld." suffix " %0, [%3]; }"             \
                  : "+r"(bits)                                                                      \
                  : "r"(first), "r"(a.groups - skipped),                                            \
                    "l"(line + first * mk_size(type) + skipped * mk_size(type)))
@@ -100,7 +108,7 @@ MK_DEVICE void mk_load_groups(const mk_nibble_args &a, mk_type type, const char 
                               unsigned first, uint32_t &low, uint32_t &high) {
     low = high = 0;
     asm volatile("{ .reg .pred p, q; setp.lt.s32 p, %2, %3; setp.eq.and.s32 p|q, %4, 8, p; "
-                 "@p ld.global.v2.b32 {%0, %1}, [%5]; @q ld.global.b32 %0, [%5]; }"
+                 "@p ld.v2.b32 {%0, %1}, [%5]; @q ld.b32 %0, [%5]; }"
                  : "+r"(low), "+r"(high)
                  : "r"(first), "r"(a.groups), "r"(a.joined_bytes),
                    "l"(line + first * mk_size(type)));

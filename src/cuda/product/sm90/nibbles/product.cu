@@ -43,25 +43,41 @@ MK_DEVICE void prefetch_scales(const mk_panel_source &from, int expert, int line
                           (lines - 1) * (int)stride + (int)(w.scales.blocks * w.scales.col_stride));
 }
 
+MK_DEVICE uint32_t table_of(const mk_nibble_args &a, pipeline at, unsigned turn) {
+    return at.scales() + turn % 2 * a.table_bytes;
+}
+
 struct tiles : mk_tile_list {
     const mk_nibble_args &all;
     pipeline at;
+    mutable unsigned turn = ~0U;
 
     struct copies {
         int steps, expert, block;
     };
     __device__ copies prepare(const mk_tile &tile) const {
         const int blocks = blocks_in(all, tile), block = tile.block * all.tile_blocks;
+        turn++;
 #pragma unroll 1
-        for (int side = 0; side <= all.lie_apart; side++)
+        for (int side = 0; !all.table_bytes && side <= all.lie_apart; side++)
             if (mk_elect())
                 prefetch_scales(mk_source_of_panel<MK_SIDE>(a, block, side), tile.expert,
                                 blocks * all.block_lines);
         return {blocks * a.steps, tile.expert, block};
     }
+    __device__ void load_table(const copies &of, uint32_t barrier) const {
+#pragma unroll 1
+        for (int side = 0; side <= all.lie_apart; side++) {
+            const auto [w, first] = mk_source_of_panel<MK_SIDE>(a, of.block, side);
+            const int bytes = min(all.side_bytes, (w->outputs - first) * (int)w->scales.row_stride);
+            mk_copy_range(table_of(all, at, turn) + side * all.side_bytes,
+                          mk_scale_row_of(w, of.expert, first).data, bytes, barrier);
+        }
+    }
     __device__ void load(const copies &of, int step, int stage) const {
         const int later = mk_token_of_slot(all.by_steps, step), within = step - later * a.steps;
         const bool is_end = within < all.end_steps || within >= a.steps - all.end_steps;
+        if (step == 0 && all.table_bytes) load_table(of, at.full(stage));
         mk_arrive_expecting(at.full(stage), MK_NIBBLE_CODES);
 #pragma unroll
         for (int side = 0; side < 2; side++) {
@@ -150,8 +166,9 @@ MK_DEVICE void adjust_sums(const mk_nibble_args &a, const mk_tile &tile, float (
 /* It keeps the last stage. */
 template <int TYPE, int N, typename Stages>
 MK_DEVICE void multiply_block(const mk_nibble_args &a, const mk_tile &tile, pipeline at,
-                              mk_cursor &c, Stages &stages, uint32_t own_codes,
+                              mk_cursor &c, Stages &stages, uint32_t own_codes, bool ends_tile,
                               float (&sums)[N / 2]) {
+    constexpr int PAST_ALL_INPUTS = 1 << 30;
 #pragma unroll 1
     for (int left = a.p.weights.inputs;;) {
         const uint32_t offset = c.stage * a.ring.stage_bytes;
@@ -159,7 +176,11 @@ MK_DEVICE void multiply_block(const mk_nibble_args &a, const mk_tile &tile, pipe
         if (is_last) stages.own.go_to_next_block(a);
         mk_await_phase(at.full(c.stage), c.parity);
         stages.template multiply<N>(
-            a, left, is_last ? 0 : a.p.weights.inputs - left + MK_NIBBLE_DEPTH, own_codes + offset,
+            a, left,
+            !is_last    ? a.p.weights.inputs - left + MK_NIBBLE_DEPTH
+            : ends_tile ? PAST_ALL_INPUTS
+                        : 0,
+            own_codes + offset,
             mk_describe_sixteenths(mk_sixteenths(at.stage(0) + MK_NIBBLE_CODES) + offset / 16,
                                    Stages::SLICES),
             sums);
@@ -194,7 +215,7 @@ MK_DEVICE void multiply_tiles(const mk_nibble_args &a, pipeline at, int consumer
     const int own_blocks = mk_uniform(
         a.all_blocks -
         ((a.all_blocks - 1) * a.block_lines + mk_first_line(a, consumer, 0) >= a.outputs));
-    Stages stages(at.scales());
+    Stages stages(at.scales() + 2 * a.table_bytes);
     mk_direct_store results;
     mk_cursor c;
     mk_note_lone_rows(a.schedule, threadIdx.x, MK_NIBBLE_CONSUMERS);
@@ -202,14 +223,16 @@ MK_DEVICE void multiply_tiles(const mk_nibble_args &a, pipeline at, int consumer
         mk_tile tile = {whole.expert, whole.first, whole.count, whole.block * a.tile_blocks};
         const int end = tile.block + blocks_in(a, whole), own_end = min(end, own_blocks);
         if (a.p.epilogue == MK_STORE) results.begin_tile(a, tile);
-        if (tile.block < own_end) stages.begin_tile(a, tile);
+        if (a.table_bytes) mk_await_phase(at.full(c.stage), c.parity);
+        if (tile.block < own_end) stages.begin_tile(a, tile, table_of(a, at, turn));
         while (tile.block < own_end) {
             uint32_t words[Stages::LONGEST_RUN / 4];
             with_width<Stages::LONGEST_RUN>(tile.count, [&](auto width) {
 #pragma unroll 1
                 do {
                     float sums[width.value / 2] = {};
-                    multiply_block<TYPE, width.value>(a, tile, at, c, stages, own_codes, sums);
+                    multiply_block<TYPE, width.value>(a, tile, at, c, stages, own_codes,
+                                                      tile.block + 1 == own_end, sums);
                     if (a.p.epilogue != MK_STORE) {
 #pragma unroll
                         for (int i = 0; i < Stages::LONGEST_RUN / 4; i++)
@@ -236,6 +259,7 @@ MK_DEVICE void multiply_tiles(const mk_nibble_args &a, pipeline at, int consumer
             mk_await_phase(at.full(c.stage), c.parity);
             mk_arrive_as_warp(at.empty(c.stage));
         }
+        mk_report_tile(a.schedule, tile, mk_thread(), MK_NIBBLE_CONSUMERS);
     }
 }
 
@@ -245,8 +269,7 @@ static __global__ void __launch_bounds__(pipeline::THREADS, 1)
     const int role = mk_uniform(threadIdx.x);
     mk_prefetch_maps(a);
     const pipeline at = mk_open_pipeline<pipeline>(a.ring);
-    /* The producer reads only the runs and the weights. */
-    if (!(a.schedule.settled && role == MK_NIBBLE_CONSUMERS)) mk_start_one_ahead();
+    mk_start_product(a.schedule, role == MK_NIBBLE_CONSUMERS);
     if (role < MK_NIBBLE_CONSUMERS) {
         mk_take_registers<pipeline::CONSUMER_REGISTERS>();
         multiply_tiles<TYPE, Stages>(a, at, role / 128);
@@ -365,11 +388,38 @@ static void map_ends(mk_call *call, mk_nibble_args &a) {
     if (a.p.more.data) a.ends[1] = mk_map_lines(call, a.p.more, MK_SIDE, MK_LINE, true);
 }
 
+static bool has_whole_pieces_of_scales(const mk_nibble_args &a, const mk_weights &w) {
+    const int64_t stride = w.scales.row_stride;
+    return !w.data || (stride == a.groups * w.scales.col_stride &&
+                       ((int64_t)w.scales.data | w.scales_stride | a.outputs * stride) % 16 == 0);
+}
+
+/* Consumers lose up to 4% if they wait for scales from memory. A table is free once the ring holds
+ * nothing of the tile before the last, so the ring is at most one stage longer than any tile.
+ * Without tables, what the ring leaves is cache for the scales. */
+static void fit_ring(mk_nibble_args &a, int other_bytes) {
+    constexpr int BESIDE_CACHE = 195 << 10;
+    const int64_t side_bytes = a.tile_blocks * a.block_lines * a.p.weights.scales.row_stride,
+                  bytes = side_bytes << a.lie_apart,
+                  least_steps = (a.all_blocks - (a.blocks - 1) * a.tile_blocks) * a.steps;
+    const auto stages_in = [&](int64_t room) {
+        return (room - pipeline::CONTROL_BYTES - other_bytes) / a.ring.stage_bytes;
+    };
+    a.ring.stages = (int)mk_min(stages_in(MK_ALL_SHARED_BYTES - 2 * bytes), least_steps + 1);
+    if (a.ring.stages >= TURNS && has_whole_pieces_of_scales(a, a.p.weights) &&
+        has_whole_pieces_of_scales(a, a.p.more)) {
+        a.side_bytes = (int)side_bytes;
+        a.table_bytes = (int)bytes;
+    } else {
+        a.ring.stages = (int)mk_max(stages_in(BESIDE_CACHE), TURNS);
+    }
+}
+
 void mk_sm90_nibbles_product(mk_call *call, const mk_product &p) {
     const mk_weights &w = p.weights;
     const bool rounds = mk_sm90_nibbles_rounds(p);
     const int limit = mk_sm90_nibbles_run_limit(p),
-              table_bytes = mk_rounded_stages<MK_BF16>::TABLE_BYTES;
+              rounding_bytes = mk_rounded_stages<MK_BF16>::TABLE_BYTES;
     mk_nibble_args a = {mk_cut_product(p, MK_SIDE, MK_NIBBLE_DEPTH), p.source.matrix};
     cut_blocks(a);
     a.schedule = mk_schedule_runs(call, p.groups, limit, MK_RUN_STEP);
@@ -382,6 +432,7 @@ void mk_sm90_nibbles_product(mk_call *call, const mk_product &p) {
         a.source = {p.spare.data, rows.rows, mk_round_up(rows.cols, MK_LINE), p.spare.stride,
                     MK_E4M3};
         mk_round_rows(call, rows, a.source);
+        mk_skip_relay(a); /* a launch comes between the products */
     }
     mk_map_weights(call, a, MK_SIDE, MK_LINE);
     map_ends(call, a);
@@ -391,9 +442,12 @@ void mk_sm90_nibbles_product(mk_call *call, const mk_product &p) {
     a.joined_bytes = count_joined_bytes(p, a.groups);
     a.sum_factor = mk_sum_factor(mk_decoder_for(p, p.source.matrix.type));
     a.adjusts_sums = p.bias.data || p.term.rows.data || a.sum_factor != 1;
-    mk_launch_shape shape =
-        mk_fit_ring<pipeline>(a.ring, mk_count_persistent_blocks(call, a, 1), table_bytes);
-    shape.shared_bytes = /* the rest is cache for the scales */
-        pipeline::CONTROL_BYTES + a.ring.stages * a.ring.stage_bytes + table_bytes;
+    fit_ring(a, rounding_bytes);
+    if (a.p.weights.inputs < MK_LEAST_RELAYED_INPUTS) a.p.hands_on = false;
+    const mk_launch_shape shape = {mk_plan_blocks(call, a, 1), pipeline::THREADS,
+                                   (size_t)(pipeline::CONTROL_BYTES +
+                                            a.ring.stages * a.ring.stage_bytes + 2 * a.table_bytes +
+                                            rounding_bytes),
+                                   MK_ALL_SHARED_BYTES};
     mk_launch(call, kernel_for(p, rounds), shape, a);
 }

@@ -51,9 +51,10 @@ template <int TYPE> struct mk_rounded_stages {
 
     __device__ __forceinline__ void receive_scales(const mk_nibble_args &) {}
 
-    __device__ __forceinline__ void begin_tile(const mk_nibble_args &a, const mk_tile &tile) {
+    __device__ __forceinline__ void begin_tile(const mk_nibble_args &a, const mk_tile &tile,
+                                               uint32_t scale_table) {
         const int thread = mk_thread(), row = thread % 128;
-        own.turn_to(a, tile, 0);
+        own.turn_to(a, tile, scale_table, 0);
         load_scales(a, 0);
         tops[0] = tops[1] = 0;
         const int source_row =
