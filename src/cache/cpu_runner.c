@@ -114,6 +114,12 @@ static void upload(mk_call *call, const mk_upload *u) {
     if (!call->status) mk_upload_experts(0, u);
 }
 
+static void land(mk_call *call, const mk_turn *turn, const mk_landing *l) {
+    if (call->status) return;
+    mk_land_experts(0, turn, l);
+    mk_hand_off(turn, MK_AWAIT | MK_RECEIVE);
+}
+
 static void fill(mk_call *call, mk_holdings *h, const mk_wave *wave, int buffer, bool catches_up) {
     (void)h, (void)buffer, (void)catches_up;
     if (call->status) return;
@@ -126,4 +132,4 @@ static void vacate(mk_call *call, mk_holdings *h, int buffer) { (void)call, (voi
 
 const mk_cache_runner mk_cpu_cache_runner = {open_holdings, close_holdings, pin,   unpin, link_rate,
                                              settle,        copy,           begin, end,   run,
-                                             upload,        fill,           vacate};
+                                             upload,        land,           fill,  vacate};

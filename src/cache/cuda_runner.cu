@@ -109,13 +109,6 @@ static __global__ void __launch_bounds__(LARGE_CREW) run_steps(MK_PARAMETER mk_t
         __syncthreads();
         mk_let_next_start();
         mk_decide(&turn, (char *)memory, &tally);
-    } else if constexpr (STEPS == (MK_AWAIT | MK_RECEIVE)) {
-        /* Split misses' rows come beside the products. This needs only the decision, which the
-         * upload waited for before it let anything start. The fence empties L1. */
-        mk_let_next_start();
-        __threadfence();
-        mk_hand_off(&turn, STEPS);
-        return mk_wait_for_inputs();
     } else {
         mk_start_by_grid_size();
     }
@@ -128,6 +121,23 @@ enum { LINK_BLOCKS = 16, HIT_BLOCKS = 64, MOVERS = 256 };
 static __global__ void __launch_bounds__(MOVERS) upload_experts(MK_PARAMETER mk_upload u) {
     mk_start_one_ahead();
     mk_upload_experts({(int)mk_thread_index(), (int)gridDim.x * MOVERS}, &u);
+}
+
+/* This runs beside the products. It needs only the decision, which the upload waited for before it
+ * let anything start; the first fence empties L1. The first layer of the grid is a crew, and the
+ * others are movers. The next product reads what those wrote before its own wait. */
+static __global__ void __launch_bounds__(2 * MOVERS, 3)
+    land_misses(MK_PARAMETER mk_turn turn, MK_PARAMETER mk_landing l) {
+    __threadfence();
+    if (blockIdx.y == 0) {
+        mk_let_next_start();
+        mk_hand_off(&turn, MK_AWAIT | MK_RECEIVE);
+        return mk_wait_for_inputs();
+    }
+    if (threadIdx.x < MOVERS)
+        mk_land_experts({(int)((blockIdx.y - 1) * MOVERS + threadIdx.x), LINK_BLOCKS * MOVERS},
+                        &turn, &l);
+    __threadfence();
 }
 
 static __global__ void __launch_bounds__(MOVERS) fill_stage(MK_PARAMETER mk_wave wave) {
@@ -161,8 +171,6 @@ static void run(mk_call *call, mk_holdings *, const mk_turn *t, unsigned steps) 
         launch<MK_DECIDE | MK_SEND | MK_POST>(call, t, deciders);
     } else if (steps == (MK_AWAIT | MK_RECEIVE | MK_RELEASE) && is_small) {
         launch<MK_AWAIT | MK_RECEIVE | MK_RELEASE>(call, t, {1, LARGE_CREW});
-    } else if (steps == (MK_AWAIT | MK_RECEIVE)) {
-        launch<MK_AWAIT | MK_RECEIVE>(call, t, {1, LARGE_CREW / 2});
     } else {
         if (steps & MK_DECIDE) launch<MK_DECIDE>(call, t, deciders);
         if (steps & MK_SEND) launch<MK_SEND>(call, t, copiers);
@@ -175,6 +183,13 @@ static void run(mk_call *call, mk_holdings *, const mk_turn *t, unsigned steps) 
 
 static void upload(mk_call *call, const mk_upload *u) {
     mk_launch(call, upload_experts, {LINK_BLOCKS, MOVERS}, *u);
+}
+
+static void land(mk_call *call, const mk_turn *t, const mk_landing *l) {
+    mk_launch_shape shape = {1, 2 * MOVERS};
+    shape.layers = 1 + LINK_BLOCKS;
+    shape.leaves_room = true;
+    mk_launch(call, land_misses, shape, *t, *l);
 }
 
 /* A product that started first would hold every multiprocessor, and keep the next wave waiting. */
@@ -242,7 +257,17 @@ static void copy(mk_call *call, void *target, const void *source, size_t bytes) 
     settle(call);
 }
 
-const mk_cache_runner mk_cuda_cache_runner = {
-    open_holdings, close_holdings, mk_cuda_pin,       mk_cuda_unpin,   mk_cuda_link_rate,
-    settle,        copy,           mk_begin_in_order, mk_end_in_order, run,
-    upload,        fill,           mk_vacate};
+const mk_cache_runner mk_cuda_cache_runner = {open_holdings,
+                                              close_holdings,
+                                              mk_cuda_pin,
+                                              mk_cuda_unpin,
+                                              mk_cuda_link_rate,
+                                              settle,
+                                              copy,
+                                              mk_begin_in_order,
+                                              mk_end_in_order,
+                                              run,
+                                              upload,
+                                              land,
+                                              fill,
+                                              mk_vacate};

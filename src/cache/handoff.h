@@ -6,6 +6,7 @@
  *     ...       uploads and products, while the workers run
  *     await     the job's end, up to the deadline
  *     receive   its rows, among the device's own; those of split misses have a product to go
+ *     ...       that product, whose matrices cross the link beside the other products
  *     release   the lock; the combine that follows reads only the workspace
  *
  * A crew is a CPU thread, or one block of the GPU. A squad is a few threads that copy one row. The

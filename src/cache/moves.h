@@ -26,16 +26,6 @@ MK_STEP void mk_upload_experts(mk_team team, const mk_upload *u) {
         const mk_spot to = {&u->homes.slots, u->tables.slots[e] - 1}, from = {&u->homes.host, e};
         mk_move(team, &u->homes, 0, MK_PARTS, to, from);
     }
-    const int32_t landed = u->splits ? u->control->host_count : 0;
-    for (int32_t i = 0; i < landed; i++) {
-        const mk_spot to = {&u->landing, i}, from = {&u->homes.host, u->control->landed.experts[i]};
-        mk_move(team, &u->homes, MK_FIRST_OF_DOWN, MK_PARTS, to, from);
-    }
-    MK_EACH_ROW(i, u->landed_bias.data ? landed : 0) {
-        mk_copy_row(mk_row(&u->landed_bias, i),
-                    mk_row(&u->biases[1], u->control->landed.experts[i]),
-                    mk_row_bytes(&u->landed_bias));
-    }
     const bool has_biases = u->slot_biases[0].data || u->slot_biases[1].data;
     MK_EACH_ROW(i, has_biases ? 2 * u->ids.rows * u->ids.cols : 0) {
         const mk_matrix *bias = &u->biases[i % 2];
@@ -43,6 +33,17 @@ MK_STEP void mk_upload_experts(mk_team team, const mk_upload *u) {
                       e = mk_expert_of_slot(&u->ids, &u->map, u->tables.experts, (uint32_t)i / 2);
         if (bias->data && slot >= 0)
             mk_copy_row(mk_row(&u->slot_biases[i % 2], slot), mk_row(bias, e), mk_row_bytes(bias));
+    }
+}
+
+MK_STEP void mk_land_experts(mk_team team, const mk_turn *t, const mk_landing *l) {
+    for (int32_t i = 0, count = t->control->host_count; i < count; i++) {
+        const int32_t e = t->control->landed.experts[i];
+        const mk_spot to = {&l->target, i}, from = {&l->homes.host, e};
+        mk_move(team, &l->homes, MK_FIRST_OF_DOWN, MK_PARTS, to, from);
+        if (l->bias.data)
+            mk_copy_together(team, mk_row(&l->bias, i), mk_row(&t->biases[1], e),
+                             mk_row_bytes(&l->bias));
     }
 }
 

@@ -34,6 +34,8 @@ typedef struct {
     void (*end)(mk_call *, mk_holdings *);
     void (*run)(mk_call *, mk_holdings *, const mk_turn *, unsigned steps);
     void (*upload)(mk_call *, const mk_upload *);
+    /* Brings the split misses: their matrices, and meanwhile the workers' rows, which it awaits. */
+    void (*land)(mk_call *, const mk_turn *, const mk_landing *);
     /* Fills a buffer, beside the call's other work. It follows the buffer's last `vacate`, and if
      * `catches_up`, all that work. Later work follows it, unless the wave is ahead of its turn. */
     void (*fill)(mk_call *, mk_holdings *, const mk_wave *, int buffer, bool catches_up);

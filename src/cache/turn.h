@@ -118,16 +118,20 @@ typedef struct {
     bool has_lone_rows;
 } mk_turn;
 
-/* The misses that come to stay or to land, and their biases in the order that they then have. */
+/* The misses that come to stay, and the biases of the batch's slots. */
 typedef struct {
     const mk_control *control;
     mk_tables tables;
     mk_homes homes;
     mk_matrix ids, map, local_ids, biases[2], slot_biases[2];
-    bool splits;
-    mk_shelf landing;
-    mk_matrix landed_bias;
 } mk_upload;
+
+/* The second matrices of the split misses, and their biases. */
+typedef struct {
+    mk_homes homes;
+    mk_shelf target;
+    mk_matrix bias;
+} mk_landing;
 
 /* One product's matrices of a range of experts, on their way into a buffer of the stage. */
 typedef struct {

@@ -29,7 +29,7 @@ static void second_product_of_landed(const mk_visit *v, mk_call *call, const mk_
     v->own->product(call, &(mk_product){.groups = &groups,
                                         .source = mk_dense(v->turn.results),
                                         .weights = v->landed_down,
-                                        .bias = v->landed_bias,
+                                        .bias = v->landing.bias,
                                         .target = p->target});
 }
 
@@ -40,7 +40,7 @@ static void take_in_rows(mk_visit *v, mk_call *call, const mk_product *p) {
     t->results = t->landing ? p->source.matrix : p->target;
     if (t->landing) {
         t->results.data = v->cache->landed_rows;
-        v->cache->runner->run(call, &v->cache->holdings, t, MK_AWAIT | MK_RECEIVE);
+        v->cache->runner->land(call, t, &v->landing);
         second_product_of_landed(v, call, p);
     }
     release(v, call, t->landing ? 0 : MK_AWAIT | MK_RECEIVE);
@@ -50,6 +50,7 @@ static void product(mk_call *call, const mk_product *p) {
     mk_visit *v = current;
     mk_product alone = *p;
     alone.combine = NULL;
+    alone.makes_way = v->turn.landing != 0;
     if (v->turn.in_waves) {
         mk_product_in_waves(v, call, &alone);
     } else {
@@ -181,11 +182,10 @@ static void upload(mk_visit *v, mk_call *call, mk_layer *layer) {
         layer->down_bias = u.slot_biases[1] = take_like(&arena, t->biases[1], slots);
         if (t->landing) {
             const mk_host_layer *from = &v->cached->given;
-            u.splits = true;
-            u.landing =
+            const mk_shelf target =
                 mk_dense_shelf(from, MK_FIRST_OF_DOWN, MK_PARTS, t->landing, v->cache->landing);
-            v->landed_down = mk_reshelved(layer->down, MK_OF_DOWN, from, &u.landing, t->landing);
-            v->landed_bias = u.landed_bias = take_like(&arena, t->biases[1], t->landing);
+            v->landed_down = mk_reshelved(layer->down, MK_OF_DOWN, from, &target, t->landing);
+            v->landing = (mk_landing){u.homes, target, take_like(&arena, t->biases[1], t->landing)};
         }
         reshelve(layer, slots);
     }

@@ -16,7 +16,7 @@ typedef struct {
     int64_t waves;              /* so far */
     int buffer;                 /* of the next one */
     mk_weights landed_down;
-    mk_matrix landed_bias;
+    mk_landing landing;
     bool has_decided, holds_turn;
     mk_turn turn;
 } mk_visit;

@@ -16,7 +16,7 @@
 /* Workers spin for longer than a model takes between two tokens. Then all sleep, and the first
  * looks for jobs between naps, which lengthen after a second. */
 enum { SPIN_NS = 20000000, SHORT_NAP_NS = 100000, DROWSY_NS = 1000000000, LONG_NAP_NS = 2000000 };
-enum { LOOKS_A_YIELD = 64 };
+enum { LOOKS_A_YIELD = 64, HEAD_START_LOOKS = 40 };
 
 struct mk_workers {
     _Alignas(128) atomic_int shares_left; /* of the loop; taking one publishes the next four */
@@ -80,10 +80,17 @@ void mk_rouse_workers(mk_workers *w) {
     pthread_mutex_unlock(&w->lock);
 }
 
-static bool lead_job(mk_workers *w) {
+/* The last leader gets a head start, as its caches make it a microsecond quicker. */
+static bool lead_job(mk_workers *w, unsigned *own_last) {
     unsigned last = atomic_load_explicit(&w->led, memory_order_acquire);
     const uint32_t posted = __atomic_load_n(&w->mailbox->posted, __ATOMIC_ACQUIRE);
-    if (posted == last || !atomic_compare_exchange_strong(&w->led, &last, posted)) return false;
+    if (posted == last) return false;
+    for (int looks = 0; looks < HEAD_START_LOOKS && *own_last != last; looks++) {
+        if (atomic_load_explicit(&w->led, memory_order_relaxed) != last) return false;
+        relax();
+    }
+    if (!atomic_compare_exchange_strong(&w->led, &last, posted)) return false;
+    *own_last = posted;
     mk_rouse_workers(w);
     mk_run_job(&w->mailbox->job, w->scratch, run_loop, w);
     __atomic_store_n(&w->mailbox->done, posted, __ATOMIC_RELEASE);
@@ -106,7 +113,7 @@ static void sleep_until_alarm(mk_workers *w, unsigned alarms, int64_t nap_ns) {
 static void *work(void *state) {
     mk_workers *w = state;
     const bool keeps_watch = w->arrivals++ == 0;
-    unsigned alarms = 0;
+    unsigned alarms = 0, own_last = 0;
     for (int64_t last_alarm = mk_nanoseconds() - SPIN_NS;;) {
         const unsigned latest = w->alarms;
         if (w->stops) return NULL;
@@ -115,11 +122,12 @@ static void *work(void *state) {
         alarms = latest;
         if (now - last_alarm >= SPIN_NS) {
             const int64_t nap = now - last_alarm < DROWSY_NS ? SHORT_NAP_NS : LONG_NAP_NS;
-            if (!take_share(w) && !lead_job(w)) sleep_until_alarm(w, alarms, keeps_watch ? nap : 0);
+            if (!take_share(w) && !lead_job(w, &own_last))
+                sleep_until_alarm(w, alarms, keeps_watch ? nap : 0);
             continue;
         }
         for (int looks = 0; looks < LOOKS_A_YIELD; looks++) {
-            if (take_share(w) || lead_job(w)) looks = 0;
+            if (take_share(w) || lead_job(w, &own_last)) looks = 0;
             relax();
         }
         sched_yield();

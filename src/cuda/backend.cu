@@ -99,9 +99,12 @@ void mk_launch_packed(mk_call *call, const void *kernel, mk_launch_shape shape, 
     attributes[1].id = cudaLaunchAttributeClusterDimension;
     attributes[1].val.clusterDim = {2, 1, 1};
     const bool overlaps = launch_mode(call) == OVERLAPPING;
-    cudaLaunchConfig_t config = {dim3((unsigned)shape.blocks), dim3(shape.threads),
-                                 shape.shared_bytes,           (cudaStream_t)call->context.stream,
-                                 attributes + !overlaps,       (unsigned)overlaps + shape.in_pairs};
+    cudaLaunchConfig_t config = {dim3((unsigned)shape.blocks, shape.layers),
+                                 dim3(shape.threads),
+                                 shape.shared_bytes,
+                                 (cudaStream_t)call->context.stream,
+                                 attributes + !overlaps,
+                                 (unsigned)overlaps + shape.in_pairs};
     int previous = mk_enter_device(call);
     cudaError_t error = cudaSuccess;
     const int limit = shape.most_shared_bytes ? (int)shape.most_shared_bytes : MOST_SHARED_BYTES;

@@ -16,6 +16,7 @@ struct mk_launch_shape {
     size_t most_shared_bytes = 0; /* of any launch of this kernel, if not every card has so many */
     bool in_pairs = false;        /* clusters of two blocks, from sm_90 on */
     bool leaves_room = false;     /* for the next kernel's blocks, in place of more L1 cache */
+    unsigned layers = 1;          /* of the grid, along y */
 };
 
 struct mk_facts {
