@@ -121,6 +121,16 @@ def test_a_token_has_the_same_bits_in_any_batch(gpu, model, dtype):
     assert torch.equal(moekit.combine(rows, plan, given["weights"]), whole)
 
 
+def assert_the_same_in_any_order(layer, given, expected):
+    """Each leaves other rows in the workspace. A graph leaves no gap between the kernels."""
+    orders = [torch.randperm(len(expected), device=expected.device) for _ in range(6)]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = [layer(**part_of(given, order)) for order in orders]
+    graph.replay()
+    for order, y in zip(orders, results, strict=True):
+        assert torch.equal(y, expected[order])
+
+
 @pytest.mark.parametrize("form", [None, "fp8", "int4", "mxfp4", "q4_k"])
 @pytest.mark.parametrize("tokens", [40, 300, 2500])
 def test_a_second_product_that_starts_early_finds_its_rows_whole(gpu, form, tokens):
@@ -130,13 +140,18 @@ def test_a_second_product_that_starts_early_finds_its_rows_whole(gpu, form, toke
         given |= {name: moekit.quantize_weights(given[name], form) for name in ("gate_up", "down")}
     layer = partial(moekit.expert_ffn, batch_invariant=True)
     expected = torch.cat([layer(**part_of(given, slice(i, i + 1))) for i in range(tokens)])
-    # Each order leaves other rows in the workspace. A graph leaves no gap between the kernels.
-    orders = [torch.randperm(tokens, device=gpu) for _ in range(6)]
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        results = [layer(**part_of(given, order)) for order in orders]
-    graph.replay()
-    for order, y in zip(orders, results, strict=True):
-        assert torch.equal(y, expected[order])
+    assert_the_same_in_any_order(layer, given, expected)
+
+
+@pytest.mark.parametrize("tokens", [300, 2500, 12000])
+def test_a_second_product_in_fp8_finds_its_rows_whole(gpu, tokens):
+    given = problem(gpu, tokens, 7168, 512, torch.bfloat16, experts=40, top_k=4)
+    given |= {name: moekit.quantize_weights(given[name], "fp8") for name in ("gate_up", "down")}
+    layer = partial(moekit.expert_ffn, quantize_tokens=True)
+    expected = layer(**given)
+    exact = moekit.expert_ffn(**given).float()
+    assert ((expected - exact).norm(dim=1) <= 0.1 * exact.norm(dim=1)).all()
+    assert_the_same_in_any_order(layer, given, expected)
 
 
 def test_131072_deepseek_tokens_take_a_gibibyte_and_keep_their_bits(gpu):

@@ -51,6 +51,7 @@ struct tiles : mk_tile_list {
     };
     __device__ copies prepare(const mk_tile &tile) const {
         const mk_tile first = part_of(all, tile, at, 0), second = part_of(all, tile, at, 1);
+        mk_fence_for_copies(a.schedule);
         return {a.steps,
                 tile.expert,
                 {mk_first_output<OUTPUTS>(a, first.block, 0),
@@ -210,17 +211,30 @@ template <int TYPE> MK_DEVICE void multiply_tiles(const launch_args &a, pipeline
         const mk_tile part = part_of(a, tile, at, half);
         if (part.count <= 0) {
             pass_stages(a, at, c);
-            continue;
+        } else {
+            float sums[OUTPUTS] = {};
+            a.straddles ? multiply_stages<true>(a, at, c, half, sums)
+                        : multiply_stages<false>(a, at, c, half, sums);
+            if (a.scales_outputs || a.p.bias.data)
+                mk_adjust_sums(a, part, a.scales_outputs, staging, sums);
+            const int skipped = warp % 4 * 16;
+            mk_finish_sums<TYPE>(
+                a, a.target, {part.expert, part.first + skipped, part.count - skipped, part.block},
+                staging, sums);
         }
-        float sums[OUTPUTS] = {};
-        a.straddles ? multiply_stages<true>(a, at, c, half, sums)
-                    : multiply_stages<false>(a, at, c, half, sums);
-        if (a.scales_outputs || a.p.bias.data)
-            mk_adjust_sums(a, part, a.scales_outputs, staging, sums);
-        const int skipped = warp % 4 * 16;
-        mk_finish_sums<TYPE>(a, a.target,
-                             {part.expert, part.first + skipped, part.count - skipped, part.block},
-                             staging, sums);
+        if (!a.schedule.reports) continue;
+        mk_await_phase(at.results_empty(), turn % 2 ^ 1);
+        mk_arrive_as_warp(at.results_full());
+    }
+}
+
+/* By the one warp that is left, as a report would hold up a consumer. */
+MK_DEVICE void report_tiles(const launch_args &a, pipeline at) {
+    MK_FOR_TILES(tile, at) {
+        if (!a.schedule.reports) continue;
+        mk_await_phase(at.results_full(), turn % 2);
+        mk_report_tile(a.schedule, tile, at.epilogue_thread(), at.epilogue_threads());
+        mk_arrive_as_warp(at.results_empty());
     }
 }
 
@@ -231,7 +245,7 @@ static __global__ void __launch_bounds__(pipeline::THREADS, 1)
     mk_prefetch_maps(a);
     mk_prefetch_first_tile<OUTPUTS, MK_BLOCK>(a);
     const pipeline at = mk_open_pipeline<pipeline>(a.ring);
-    mk_start_one_ahead();
+    mk_start_product(a.schedule, false);
     if (role < MK_CONSUMERS) {
         mk_take_registers<pipeline::CONSUMER_REGISTERS>();
         multiply_tiles<TYPE>(a, at, role / 128);
@@ -239,7 +253,7 @@ static __global__ void __launch_bounds__(pipeline::THREADS, 1)
     } else {
         mk_give_registers<pipeline::OTHER_REGISTERS>();
         if (role >= at.first_epilogue_thread()) {
-            MK_FOR_TILES(tile, at) {} /* this warp only completes the warpgroup */
+            report_tiles(a, at);
         } else if (role >= at.FIRST_SCALER) {
             bring_scales(a, at, (role - at.FIRST_SCALER) / 32);
         } else {
@@ -272,7 +286,6 @@ void mk_sm90_fp8_product(mk_call *call, const mk_product &p) {
         !a.scales_outputs && mk_ups_lie_apart(p) && !p.more.data && p.target.cols % OUTPUTS;
     a.shares_weights = mk_usual_rows(*p.groups) >= 768;
     a.schedule = mk_schedule_runs(call, p.groups, ROWS << a.shares_weights, MK_PANEL);
-    mk_skip_relay(a);
     a.ring.paired = a.shares_weights || (mk_pairs_pay(a.blocks) && !mk_has_one_run_each(p));
     if (a.ring.paired && !a.shares_weights) a.blocks = (a.blocks + 1) / 2;
     a.ring.tickets = mk_schedule_tickets(call, p.groups);

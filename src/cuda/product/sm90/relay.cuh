@@ -38,3 +38,8 @@ MK_DEVICE void mk_await_run(const mk_schedule &s, const mk_tile &tile) {
                      : "memory");
     } while (__any_sync(MK_WARP, progress < s.awaited));
 }
+
+/* Lets a producer's bulk copies see the run. */
+MK_DEVICE void mk_fence_for_copies(const mk_schedule &s) {
+    if (s.awaited) asm volatile("fence.proxy.async.global;" ::: "memory");
+}

@@ -52,11 +52,6 @@ void mk_plan_prefetch(mk_tiled_product &a, int panel, int64_t blocks);
  * take part in a relay. */
 int64_t mk_plan_blocks(mk_call *call, mk_tiled_product &a, int sharers);
 
-static inline void mk_skip_relay(mk_tiled_product &a) {
-    a.p.hands_on = false;
-    a.schedule.awaited = 0;
-}
-
 MK_DEVICE void mk_prefetch_maps(const mk_tiled_product &a) {
     if (threadIdx.x != MK_CONSUMERS) return;
     mk_prefetch_map(&a.weights);
@@ -165,7 +160,7 @@ template <typename P>
 MK_DEVICE mk_tile_copies mk_prepare_copies(const mk_tiled_product &a, const mk_tile &tile, P at,
                                            bool gathers_rows) {
     const int block = mk_own_tile(tile, at).block;
-    if (a.schedule.awaited && !gathers_rows) asm volatile("fence.proxy.async.global;" ::: "memory");
+    if (!gathers_rows) mk_fence_for_copies(a.schedule);
     return {a.steps,
             tile.expert,
             {mk_first_output(a, block, 0), mk_source_of_panel(a, block, 1).first},

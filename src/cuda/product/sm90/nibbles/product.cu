@@ -432,7 +432,8 @@ void mk_sm90_nibbles_product(mk_call *call, const mk_product &p) {
         a.source = {p.spare.data, rows.rows, mk_round_up(rows.cols, MK_LINE), p.spare.stride,
                     MK_E4M3};
         mk_round_rows(call, rows, a.source);
-        mk_skip_relay(a); /* a launch comes between the products */
+        a.p.hands_on = false; /* a launch comes between the products */
+        a.schedule.awaited = 0;
     }
     mk_map_weights(call, a, MK_SIDE, MK_LINE);
     map_ends(call, a);
