@@ -51,21 +51,32 @@ static inline int mk_chunk_pitch(const mk_chunking (&both)[2], int overshoot = 0
            16;
 }
 
-/* At a matrix's edges, what lies past a line's end or past the last line becomes zeros. */
+/* At a matrix's edges, what lies past a line's end or past the last line becomes zeros. The piece
+ * that it ends in goes by bytes, as memcheck can count a short copy as a whole one. */
 static __device__ __noinline__ void mk_copy_edge_chunk(uint32_t target, int pitch,
                                                        const char *aligned, int offset,
                                                        const mk_chunking &by, int lines_left,
                                                        int bytes_left) {
+    const int matrix_end = offset + (lines_left - 1) * by.stride + bytes_left;
 #pragma unroll 1
     for (int line = threadIdx.x % 32 / 8; line < MK_WARP_LINES; line += 4) {
         const int start = offset + line * by.stride,
                   end = line < lines_left && bytes_left > 0 ? bytes_left + (start & 15) : 0;
 #pragma unroll 1
-        for (int at = threadIdx.x % 8 * 16; at < by.covered_bytes; at += 8 * 16)
-            asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(
-                             target + line * pitch + at),
-                         "l"(aligned + (start & -16) + at), "r"(min(max(end - at, 0), 16))
-                         : "memory");
+        for (int at = threadIdx.x % 8 * 16; at < by.covered_bytes; at += 8 * 16) {
+            const uint32_t piece = target + line * pitch + at;
+            const int first = (start & -16) + at, bytes = min(max(end - at, 0), 16);
+            if (bytes && first + 16 > matrix_end) {
+#pragma unroll 1
+                for (int i = 0; i < 16; i++)
+                    *(char *)__cvta_shared_to_generic(piece + i) =
+                        i < bytes ? aligned[first + i] : 0;
+            } else {
+                asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(piece),
+                             "l"(aligned + first), "r"(bytes)
+                             : "memory");
+            }
+        }
     }
 }
 

@@ -234,7 +234,7 @@ MK_DEVICE void report_tiles(const launch_args &a, pipeline at) {
         if (!a.schedule.reports) continue;
         mk_await_phase(at.results_full(), turn % 2);
         mk_report_tile(a.schedule, tile, at.epilogue_thread(), at.epilogue_threads());
-        mk_arrive_as_warp(at.results_empty());
+        mk_arrive(at.results_empty());
     }
 }
 

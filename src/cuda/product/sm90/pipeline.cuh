@@ -147,7 +147,7 @@ template <typename P> MK_DEVICE P mk_open_pipeline(const mk_ring &ring) {
     }
     if (threadIdx.x == 0) {
         mk_init_barrier(at.results_full(), WARPS);
-        mk_init_barrier(at.results_empty(), at.epilogue_threads() / 32);
+        mk_init_barrier(at.results_empty(), at.epilogue_threads());
     }
     if (threadIdx.x < 32) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     __syncthreads();
@@ -374,8 +374,9 @@ MK_DEVICE void mk_deposit(P at, mk_depositor<P::LIMIT> &d, int lines, float fact
     for (int start = 0; start < (lines) && (mk_await_phase((at).results_full(), parity), true);    \
          start += (at).DEPOSIT, mk_free_results(at, parity))
 
+/* Every lane arrives, or racecheck would not see that its reads come before the next write. */
 template <typename P> MK_DEVICE void mk_free_results(P at, int &parity) {
-    mk_arrive_as_warp(at.results_empty());
+    mk_arrive(at.results_empty());
     parity ^= 1;
 }
 
