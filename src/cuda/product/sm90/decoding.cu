@@ -187,7 +187,7 @@ MK_DEVICE void multiply_stages(const launch_args &a, P at, progress &done, int h
     constexpr int DEPTH = depth_of<D>(P::LIMIT);
     /* Steps of 16 inputs that are decoded between two waits, as registers allow. */
     constexpr int BATCH = P::IS_NARROW && N <= 32 && !D::HAS_OFFSETS ? 8 : 4;
-    /* One other consumer's products do not hide all of that, so it is also done behind its own. */
+    /* The other consumer's products hide only some decoding, so half is behind this one's. */
     constexpr int AT_ONCE = P::IS_NARROW ? BATCH : 2;
     using decoder = mk_stage_decoder<D, DEPTH>;
     const int output = half * MK_PANEL + mk_lane_output();

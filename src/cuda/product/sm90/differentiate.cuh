@@ -1,6 +1,6 @@
 /* The backward epilogue of Hopper's grouped product. Half a warp has a row.
  *
- * It takes 200 to 450 instructions an octet, and beside the tensor cores a warp issues one in five
+ * It takes 230 to 480 instructions an octet, and beside the tensor cores a warp issues one in four
  * cycles. Where the epilogue warps would fall behind, they get a tile's first deposit only. The
  * consumers do the rest themselves, before they deposit that. */
 #pragma once

@@ -16,7 +16,7 @@ struct shape : mk_float_shape<MK_WIDE> {
 using pipeline = mk_pipeline<shape>;
 
 enum { WARPS = shape::SCALERS / 32, CHUNKS = 2, LEAST_STAGES = 2, PREFETCHED_STEPS = 4 };
-/* Of products, that take as long as the three epilogue warps do to differentiate a tile. */
+/* The three epilogue warps differentiate a tile in the time of this many steps. */
 enum { EPILOGUE_STEPS = 80 };
 static_assert(WARPS * MK_WARP_LINES == MK_PANEL && (int)MK_WARP_WEIGHTS == MK_DEPTH);
 

@@ -7,7 +7,7 @@
  *     rows      | the run     |  gathered, in four slices or as FP8 in two
  *
  * Four consumers have 64 lines each, as with fewer warps decoding waits for its own instructions.
- * They load their own scales and run their own epilogues. Finding a tile takes as long as two
+ * They read their own scales and run their own epilogues. Finding a tile takes as long as two
  * stages, so with short lines a tile has several blocks. */
 #include <initializer_list>
 
@@ -69,7 +69,8 @@ struct tiles : mk_tile_list {
 #pragma unroll 1
         for (int side = 0; side <= all.lie_apart; side++) {
             const auto [w, first] = mk_source_of_panel<MK_SIDE>(a, of.block, side);
-            const int bytes = min(all.side_bytes, (w->outputs - first) * (int)w->scales.row_stride);
+            const int lines = min(all.tile_blocks * all.block_lines, w->outputs - first),
+                      bytes = lines * (int)w->scales.row_stride;
             mk_copy_range(table_of(all, at, turn) + side * all.side_bytes,
                           mk_scale_row_of(w, of.expert, first).data, bytes, barrier);
         }
