@@ -42,8 +42,10 @@ MK_INLINE int64_t mk_carry_lines(const mk_carry_args *args) {
     return args->gradient.first.rows * (args->piece.rows ? 1 : args->gradient.count);
 }
 
-/* The expert that has rows on both sides of this boundary, or -1. One in up to three pieces does
- * not count, as its sum is no less exact without the carry's last rounding. */
+/* A sum over so few pieces is no less exact without the carry's last rounding. */
+enum { MK_MOST_UNCARRIED_PIECES = 3 };
+
+/* The expert that has rows on both sides of this boundary and needs the carry, or -1. */
 MK_INLINE int32_t mk_expert_across(const mk_carry_args *args, int64_t row) {
     const mk_groups *groups = &args->piece;
     int32_t low = 0, high = groups->experts;
@@ -58,7 +60,8 @@ MK_INLINE int32_t mk_expert_across(const mk_carry_args *args, int64_t row) {
     const int64_t first = mk_offset_of(groups, low),
                   end = mk_min(mk_offset_of(groups, low + 1), groups->all_rows);
     const bool crosses =
-        first < row && row < end && (end - 1) / args->piece_rows - first / args->piece_rows >= 3;
+        first < row && row < end &&
+        (end - 1) / args->piece_rows - first / args->piece_rows >= MK_MOST_UNCARRIED_PIECES;
     return crosses && row > 0 ? low : -1;
 }
 
@@ -72,19 +75,33 @@ typedef struct {
 
 enum { MK_CARRY_STEPS = 2 };
 
-/* A line's steps must be taken in order. */
-MK_INLINE mk_carry_step mk_carry_step_of(const mk_carry_args *args, int64_t line, int number) {
-    const mk_matrix *first = &args->gradient.first;
+/* The experts that cross a piece's two ends. Finding them takes longer than a line's steps. */
+typedef struct {
+    int32_t coming, going;
+} mk_crossers;
+
+MK_INLINE mk_crossers mk_find_crossers(const mk_carry_args *args) {
     const mk_groups *piece = &args->piece;
+    mk_crossers found = {-1, -1};
+    if (!piece->rows) return found;
+    found.coming = mk_expert_across(args, piece->first_row);
+    found.going = mk_expert_across(args, (int64_t)piece->first_row + piece->rows);
+    return found;
+}
+
+/* A line's steps must be taken in order. */
+MK_INLINE mk_carry_step mk_carry_step_of(const mk_carry_args *args, mk_crossers crossers,
+                                         int64_t line, int number) {
+    const mk_matrix *first = &args->gradient.first;
     mk_carry_step step = {NULL, args->carry + line * mk_row_bytes(first), args->is_first,
                           args->is_last};
     int64_t expert = number ? -1 : line / first->rows;
-    if (piece->rows) {
-        const int32_t coming = mk_expert_across(args, piece->first_row),
-                      going = mk_expert_across(args, (int64_t)piece->first_row + piece->rows);
-        expert = !number ? coming : going == coming ? -1 : going;
+    if (args->piece.rows) {
+        expert = !number                             ? crossers.coming
+                 : crossers.going == crossers.coming ? -1
+                                                     : crossers.going;
         step.is_first = number > 0;
-        step.is_last = expert != going;
+        step.is_last = expert != crossers.going;
     }
     if (expert >= 0)
         step.gradient = mk_row(first, line % first->rows) + expert * args->gradient.stride;

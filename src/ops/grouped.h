@@ -101,7 +101,7 @@ typedef struct {
     int64_t experts, rows, longest_row;
     int64_t top_k;                 /* 0 if the rows come grouped, and need no plan */
     int64_t row_bytes[MK_BUFFERS]; /* of the buffers, which have a row for each row of a piece */
-    int64_t carry_bytes;           /* for one expert's gradients, if there are several pieces */
+    int64_t carry_bytes;           /* for one expert's gradients, if there are many pieces */
     int64_t staged_bytes;          /* for an adapter's factor */
 } mk_needs;
 
@@ -111,7 +111,7 @@ typedef struct {
     int64_t piece_rows;
     int32_t *local_ids, *whole_plan, *piece_plan;
     char *buffers[MK_BUFFERS], *staged, *scratch;
-    char *carry; /* null without pieces */
+    char *carry; /* null with few pieces */
 } mk_workspace;
 
 size_t mk_workspace_size(const mk_needs *needs, size_t budget);

@@ -36,7 +36,7 @@ static layout lay_out(const mk_needs *needs, int64_t pieces) {
     l.piece_plan = reserve(&end, by_tokens ? plan_size(needs, piece_tokens) : 0);
     for (int i = 0; i < MK_BUFFERS; i++)
         l.buffers[i] = reserve(&end, rows * mk_round_up(needs->row_bytes[i], ROW_ALIGNMENT));
-    l.carry = reserve(&end, pieces > 1 ? needs->carry_bytes : 0);
+    l.carry = reserve(&end, pieces > MK_MOST_UNCARRIED_PIECES ? needs->carry_bytes : 0);
     l.staged = reserve(&end, needs->staged_bytes);
     const mk_scratch_sizes sizes = {needs->experts, rows, piece_tokens, needs->longest_row,
                                     needs->backward};
@@ -45,13 +45,18 @@ static layout lay_out(const mk_needs *needs, int64_t pieces) {
     return l;
 }
 
-/* The fewest even pieces within the budget or, if none are, the fewest that need the least. */
+/* The fewest even pieces within the budget or, if none are, the fewest that need the least. More
+ * pieces need less, but for the step to a carry. */
 static layout fit(const mk_needs *needs, size_t budget) {
-    const layout whole = lay_out(needs, 1);
-    if (whole.size <= budget) return whole;
+    layout uncarried = lay_out(needs, 1);
     int64_t too_few = 1, enough = mk_max(mk_ceil_div(needs->rows, MK_FINEST_PIECE), 1);
+    while (uncarried.size > budget && too_few < mk_min(enough, MK_MOST_UNCARRIED_PIECES)) {
+        const layout tried = lay_out(needs, ++too_few);
+        if (tried.size < uncarried.size) uncarried = tried;
+    }
+    if (uncarried.size <= budget) return uncarried;
     layout best = lay_out(needs, enough);
-    if (whole.size <= best.size) return whole;
+    if (uncarried.size <= best.size) return uncarried;
     if (budget < best.size) budget = best.size;
     while (enough - too_few > 1) {
         const int64_t pieces = (too_few + enough) / 2;
@@ -86,7 +91,7 @@ mk_workspace mk_take_workspace(mk_call *call, const mk_needs *needs) {
     w.whole_plan = (int32_t *)(base + l.whole_plan);
     w.piece_plan = (int32_t *)(base + l.piece_plan);
     for (int i = 0; i < MK_BUFFERS; i++) w.buffers[i] = base + l.buffers[i];
-    if (l.piece_rows < needs->rows) w.carry = base + l.carry;
+    if (MK_MOST_UNCARRIED_PIECES * l.piece_rows < needs->rows) w.carry = base + l.carry;
     w.staged = base + l.staged;
     w.scratch = base + l.scratch;
     return w;

@@ -182,6 +182,21 @@ void ffn_halves_of_one_tensor(int variation) {
 }
 
 /* 131072 tokens of DeepSeek-V3. No tensor has any data. */
+/* Three pieces need no carry, and a third of Mixtral's rows fit where a fifth and a carry would. */
+static void expect_three_pieces(moekit_device device, moekit_dtype dtype) {
+    const moekit_tensor x = {NULL, device, 2, dtype, (int64_t[]){16384, 4096}, NULL, 0},
+                        ids = {NULL, device, 2, {MOEKIT_INT, 32, 1}, (int64_t[]){16384, 2},
+                               NULL, 0},
+                        gate_up = {NULL, device, 3, dtype, (int64_t[]){8, 28672, 4096}, NULL, 0},
+                        down = {NULL, device, 3, dtype, (int64_t[]){8, 4096, 14336}, NULL, 0};
+    const size_t whole = moekit_ffn_workspace_size(&x, &ids, &gate_up, &down, NULL, MOEKIT_BACKWARD,
+                                                   SIZE_MAX),
+                 budget = whole / 100 * 36,
+                 within = moekit_ffn_workspace_size(&x, &ids, &gate_up, &down, NULL,
+                                                    MOEKIT_BACKWARD, budget);
+    REQUIRE(within >= whole / 3 && within <= budget);
+}
+
 void ffn_workspace_sizes(int variation) {
     (void)variation;
     const size_t GIB = (size_t)1 << 30;
@@ -205,6 +220,7 @@ void ffn_workspace_sizes(int variation) {
     }
     REQUIRE(SIZE(MOEKIT_FORWARD, SIZE_MAX) ==
             moekit_expert_ffn_workspace_size(device, bf16, 131072, 8, 256, 7168, 2048));
+    expect_three_pieces(device, bf16);
     REQUIRE(SIZE(2, SIZE_MAX) == 0);
     REQUIRE(moekit_ffn_workspace_size(&x, &ids, &down, &down, NULL, MOEKIT_FORWARD, GIB) == 0);
     REQUIRE(moekit_grouped_mm_workspace_size(&x, &down, NULL, MOEKIT_FORWARD, GIB) == 0);

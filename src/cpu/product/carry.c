@@ -20,9 +20,10 @@ MK_INLINE void take_step(mk_type type, mk_carry_step step, int64_t cols) {
 static void carry_lines(int64_t begin, int64_t end, void *argument) {
     const mk_carry_args *args = argument;
     const mk_matrix *first = &args->gradient.first;
+    const mk_crossers crossers = mk_find_crossers(args);
     for (int64_t line = begin; line < end; line++) {
         for (int number = 0; number < MK_CARRY_STEPS; number++) {
-            const mk_carry_step step = mk_carry_step_of(args, line, number);
+            const mk_carry_step step = mk_carry_step_of(args, crossers, line, number);
             if (step.gradient) MK_BY_FLOAT_TYPE(take_step, first->type, step, first->cols);
         }
     }
