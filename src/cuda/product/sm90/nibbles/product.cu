@@ -96,17 +96,19 @@ struct tiles : mk_tile_list {
 
 /* Consumers have no time for a fence at every stage. So the warps take turns at whole stages, and
  * each waits for its own copies and fences for them. Eight lanes copy a row. */
-template <int SLICES> MK_DEVICE void gather_rows(const mk_nibble_args &a, pipeline at, int warp) {
-    constexpr int LINES = 4, SLICE_BYTES = 8 * MK_LINE;
+template <typename Stages>
+MK_DEVICE void gather_rows(const mk_nibble_args &a, pipeline at, int warp) {
+    constexpr int SLICES = Stages::SLICES, OWN_ROWS = (Stages::LONGEST_RUN + 31) / 32, LINES = 4,
+                  SLICE_BYTES = 8 * MK_LINE;
     const int lane = threadIdx.x % 32, piece = lane % 8,
               row_bytes = (int)a.source.cols * SLICES / 2;
     mk_cursor c = {warp};
     int step = warp;
     MK_FOR_TILES(tile, at) {
         const int steps = blocks_in(a, tile) * a.steps;
-        uint32_t rows[4];
+        uint32_t rows[OWN_ROWS];
 #pragma unroll
-        for (int i = 0; i < 4; i++)
+        for (int i = 0; i < OWN_ROWS; i++)
             rows[i] = mk_source_row(a.schedule.tokens, a.p.source,
                                     tile.first + min(32 * i + lane, tile.count - 1));
 #pragma unroll 1
@@ -119,8 +121,9 @@ template <int SLICES> MK_DEVICE void gather_rows(const mk_nibble_args &a, pipeli
             mk_await_phase(at.empty(c.stage), c.parity ^ 1);
 #pragma unroll 1
             for (int first = 0; first < tile.count; first += 8, target += SLICES * SLICE_BYTES) {
-                const uint32_t own = first < 64 ? (first < 32 ? rows[0] : rows[1])
-                                                : (first < 96 ? rows[2] : rows[3]);
+                uint32_t own = rows[0];
+#pragma unroll
+                for (int i = 1; i < OWN_ROWS; i++) own = first < 32 * i ? own : rows[i];
 #pragma unroll
                 for (int i = 0; i < 8; i += LINES) {
                     const char *row =
@@ -277,7 +280,7 @@ static __global__ void __launch_bounds__(pipeline::THREADS, 1)
     } else {
         mk_give_registers<pipeline::OTHER_REGISTERS>();
         if (role >= at.FIRST_GATHERER) {
-            gather_rows<Stages::SLICES>(a, at, (role - at.FIRST_GATHERER) / 32);
+            gather_rows<Stages>(a, at, (role - at.FIRST_GATHERER) / 32);
         } else {
             mk_load_tiles(at, tiles{mk_list_tiles(a), a, at});
         }
