@@ -56,10 +56,21 @@ MK_DEVICE float2 mk_from_f16_pair(uint32_t pair) {
     return {mk_from_f16((uint16_t)pair), mk_from_f16((uint16_t)(pair >> 16))};
 }
 
-MK_DEVICE float2 mk_from_e4m3_pair(uint32_t pair) {
+/* The two low bytes, as float16. */
+MK_DEVICE uint32_t mk_widen_e4m3_pair(uint32_t pair) {
 #if __CUDA_ARCH__ >= 890
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((uint16_t)pair));
-    return mk_from_f16_pair(pair);
+#else
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;"
+        : "=r"(pair)
+        : "f"(mk_from_e4m3(pair >> 8 & 0xff)), "f"(mk_from_e4m3(pair & 0xff)));
+#endif
+    return pair;
+}
+
+MK_DEVICE float2 mk_from_e4m3_pair(uint32_t pair) {
+#if __CUDA_ARCH__ >= 890
+    return mk_from_f16_pair(mk_widen_e4m3_pair(pair));
 #else
     return {mk_from_e4m3(pair & 0xff), mk_from_e4m3(pair >> 8 & 0xff)};
 #endif

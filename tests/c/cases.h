@@ -77,6 +77,9 @@
     X(ffn_long_lines, 24) \
     X(ffn_lone_token, 192) \
     X(ffn_lone_token_split, 100) \
+    X(ffn_lone_token_passes, 42) \
+    X(ffn_lone_token_scaled_sums, 36) \
+    X(grouped_lone_token_ranges, 8) \
     X(ffn_few_tokens, 54) \
     X(ffn_gguf_few_rows, 72) \
     X(ffn_gguf_rounded_tokens, 24) \

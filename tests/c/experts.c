@@ -8,12 +8,15 @@ style begin_problem(const problem *p, int variation) {
     static const char *const TYPES[] = {"float32", "float16", "bfloat16"}, *const LAYOUTS[] = {
                                                                                "tight", "padded",
                                                                                "shifted", "ragged"};
-    style s = {.coding = p->coding, .quantizes = p->quantizes, .nibbles = p->nibbles};
+    style s = {.coding = p->coding,
+               .quantizes = p->quantizes,
+               .scales_sums = p->scales_sums,
+               .nibbles = p->nibbles};
     s.element = p->tidy ? (type)PICK(BF16, BF16, F16) : any_float();
     if (p->in_float32) s.element = F32;
     s.arrangement = p->tidy ? (layout)PICK(TIGHT, PADDED) : any_layout();
     s.transposed = (chance(3) || p->transposed) && !p->quantizes && !p->in_float32 && !p->streams &&
-                   !p->nibbles;
+                   !p->nibbles && !p->scales_sums;
     s.turned = chance(6);
     s.coded = chance(4) && (!p->tidy || (p->inputs % 16 == 0 && p->outputs % 16 == 0));
     if (p->coding || p->in_float32) s.coded = s.turned = false;
@@ -144,7 +147,9 @@ matrices random_matrices(const style *s, type element, int64_t experts, int64_t 
         do {
             m.coded = new_coded(s->coding, s->may_halve && !s->transposed, experts, rows, cols,
                                 s->arrangement, false);
-        } while (s->quantizes && s->coding == AS_FP8_GROUPS && m.coded->group < cols);
+        } while (s->coding == AS_FP8_GROUPS && m.coded->group < (s->quantizes     ? cols
+                                                                 : s->scales_sums ? 32
+                                                                                  : 0));
         fill_coded(m.coded, spread);
         m.values = m.coded->codes;
         m.scales = m.coded->scales;
@@ -262,7 +267,8 @@ void decode_expert(const matrices *m, const style *s, bool backward, int64_t exp
     /* The GPU's 16-bit tensor cores get what moekit_dequantize_weights gives, but for NVFP4's exact
      * weights. */
     const bool rounded = on_gpu && is_packed(m) && s->element != F32 &&
-                         !(m->coded && m->coded->how == AS_NVFP4) && (backward || !s->in_fp8);
+                         !(m->coded && m->coded->how == AS_NVFP4) &&
+                         (backward || !(s->in_fp8 || s->scales_sums));
     double scale = 1;
     FOR(out, m->outputs)
         FOR(in, m->inputs) {

@@ -111,6 +111,7 @@ typedef struct {
     bool in_float32;      /* the rows, with weights of floats that lie by output */
     bool without_offsets; /* for one expert and an exact fit */
     bool quantizes;       /* its tokens, and has the weights and rows for which a Hopper does */
+    bool scales_sums;     /* it allows that for FP8, and its tokens are too few to be rounded */
     bool nibbles;         /* it suits sm90/nibbles, but for INT4 with unusual scales */
     coding coding;        /* of the weights; if 0, they are floats or now and then FP8 tiles */
 } problem;
@@ -121,7 +122,7 @@ typedef struct {
     layout arrangement;
     bool transposed, turned, coded;
     coding coding;
-    bool may_halve, quantizes, nibbles;
+    bool may_halve, quantizes, scales_sums, nibbles;
     bool in_fp8; /* the forward products then run on FP8 tensor cores */
     /* The call may go without a plan; and must, with weights that the kernel for that takes. */
     bool few_tokens, suits_lone;

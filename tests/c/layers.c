@@ -66,7 +66,7 @@ static void draw_routes(layer *l) {
     if (chance(3))
         l->shared = coarse_noise(l->style.element, l->ids->rows, l->problem.inputs,
                                  l->style.arrangement, 1);
-    l->weights_on_input = chance(4) && !l->problem.quantizes;
+    l->weights_on_input = chance(4) && !l->problem.quantizes && !l->problem.scales_sums;
     describe(", T %d%s%s%s%s", (int)l->ids->rows, l->weights ? "" : ", no weights",
              l->shared ? ", shared" : "", l->expert_map ? ", map" : "",
              l->weights_on_input ? ", weights on input" : "");
@@ -165,7 +165,7 @@ static moekit_ffn_options options_of(const layer *l, const array *preactivation)
                                 .up_quantization = quantization_of(&l->up),
                                 .down_quantization = quantization_of(&l->down),
                                 .row_scales = tensor(l->coded_x.scales),
-                                .quantize_tokens = l->problem.quantizes,
+                                .quantize_tokens = l->problem.quantizes || l->problem.scales_sums,
                                 .gate_up_lora = l->gate_up_lora.given,
                                 .down_lora = l->down_lora.given};
 }

@@ -95,67 +95,6 @@ void ffn_long_lines(int variation) {
     check_layer(p, variation);
 }
 
-/* For the GPU's kernel for one token. One product's lines are `deep`. */
-static problem lone_problem(int variation, int64_t top_k, int64_t deep) {
-    if (!on_gpu) skip("these sizes are for the GPU's kernel");
-    problem p = {.top_k = top_k,
-                 .tidy = true,
-                 .exact_fit = true,
-                 .coding = (coding)fmin(variation % (CODINGS + 6), AS_INT4)};
-    const int64_t other = p.coding ? PICK(32, 96) : PICK(8, 72, 96);
-    p.inputs = chance(2) ? deep : other;
-    p.outputs = deep + other - p.inputs;
-    /* No expert twice: the reference takes the slots' roundings to be independent. */
-    p.experts = p.top_k;
-    p.counts = scratch(p.experts, sizeof *p.counts);
-    FOR(e, p.experts) p.counts[e] = !chance(4);
-    p.counts[below(p.experts)] = 1;
-    return p;
-}
-
-/* Keeping the preactivation takes the usual kernels, whose bits it must have. */
-void ffn_lone_token(int variation) {
-    const int64_t top_k = PICK(1, 2, 2, 5, 5, 12, 13);
-    problem p = lone_problem(variation, top_k, PICK(256, 1120, 2336));
-    p.invariant = true;
-    const layer l = random_layer(&p, variation);
-    const layer_outputs outputs[] = {run_forward(&l, chance(2) ? CAPTURED : IN_PLACE),
-                                     run_forward(&l, KEEPING)};
-    check_forward(&l, outputs, 2);
-    expect_same_bits(outputs[0].y, outputs[1].y, "y without a preactivation");
-}
-
-/* Without batch_invariant, several warps share each long line. */
-void ffn_lone_token_split(int variation) {
-    const int64_t top_k = PICK(1, 2, 5);
-    const problem p = lone_problem(variation, top_k, PICK(2048, 2336, 3328, 7168));
-    adapts_layers = variation % 7 == 0;
-    const layer l = random_layer(&p, variation);
-    const layer_outputs output = run_forward(&l, chance(2) ? CAPTURED : IN_PLACE);
-    check_forward(&l, &output, 1);
-}
-
-/* A few tokens go without a plan too, and may share experts. */
-void ffn_few_tokens(int variation) {
-    if (!on_gpu) skip("these sizes are for the GPU's kernels");
-    problem p = {.top_k = PICK(1, 2, 5),
-                 .tidy = true,
-                 .exact_fit = true,
-                 .invariant = true,
-                 .coding = (coding)(variation % (AS_GGUF + 1))};
-    const int64_t tokens = PICK(2, 3, 4, p.top_k > 2 ? 2 : 16);
-    p.inputs = PICK(256, 544);
-    p.outputs = PICK(32, 96);
-    p.experts = tokens * p.top_k;
-    p.counts = scratch(p.experts, sizeof *p.counts);
-    FOR(slot, p.experts) p.counts[below(p.experts)]++;
-    const layer l = random_layer(&p, variation);
-    const layer_outputs outputs[] = {run_forward(&l, chance(2) ? CAPTURED : IN_PLACE),
-                                     run_forward(&l, KEEPING)};
-    check_forward(&l, outputs, 2);
-    expect_same_bits(outputs[0].y, outputs[1].y, "y without a preactivation");
-}
-
 /* Lines long enough for several warps to share, ragged ones, and an expert with many rows. */
 void ffn_gguf_few_rows(int variation) {
     if (!on_gpu) skip("these sizes are for the GPU's kernels");

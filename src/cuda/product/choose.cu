@@ -78,7 +78,7 @@ bool mk_cuda_gathers_ahead(const mk_call *call, const mk_groups *groups, const m
 
 /* A plan costs three more launches. Without one, an expert's weights are decoded again for each
  * further token that chose it; this expects as many of those as uniform routes have. With
- * lone_token, which is quicker than tiles, two or three times as many pay. */
+ * lone_token, which is quicker than tiles, two to five times as many pay. */
 bool mk_cuda_skips_plan(const mk_matrix *ids, const mk_product *first) {
     constexpr double PLAN_BYTES = 14e6, LEAST_WEIGHT_BYTES = 0.9; /* that take as long */
     const mk_weights &w = first->weights;
@@ -90,7 +90,7 @@ bool mk_cuda_skips_plan(const mk_matrix *ids, const mk_product *first) {
                  expert_bytes =
                      (2.0 + first->recipe.gated) * w.inputs * first->target.cols * weight_bytes;
     const int times = !w.scales.data || !mk_lone_token_has_room(*first) ? 1
-                      : mk_code_bits(w.format) == 4 && slots <= 32      ? 3
+                      : mk_code_bits(w.format) == 4                     ? 5
                                                                         : 2;
     return ids->rows == 1 || (ids->rows <= 16 && slots <= fmin(3 * experts, MOEKIT_MAX_TOP_K) &&
                               (slots - chosen) * expert_bytes <= times * PLAN_BYTES);

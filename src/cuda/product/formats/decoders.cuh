@@ -9,7 +9,8 @@
  *     SUM_FACTOR                   what its weights are too small by
  *
  * If it HAS_SHORTCUT, groups without zero points whose stored scale passes allows_shortcut may use
- * prepare_shortcut and shortcut. With HAS_FIXED_GROUPS, every group is the least. */
+ * prepare_shortcut and shortcut. With HAS_FIXED_GROUPS, every group is the least. If it
+ * HAS_FAR_PAIRS, far_pair gives a word's codes `first` and `first` + 4 in fewer instructions. */
 #pragma once
 
 #include <type_traits>

@@ -48,6 +48,6 @@ struct mk_scale_words {
 struct mk_decoder_defaults {
     static constexpr int BITS = 4, LEAST_GROUP = 32, SCALE_TYPE = MK_GENERAL;
     static constexpr bool HAS_ZERO_POINTS = false, HAS_OFFSETS = false, HAS_SHORTCUT = false;
-    static constexpr bool HAS_FIXED_GROUPS = false;
+    static constexpr bool HAS_FIXED_GROUPS = false, HAS_FAR_PAIRS = false;
     static constexpr float SUM_FACTOR = 1;
 };

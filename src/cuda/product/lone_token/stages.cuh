@@ -17,9 +17,12 @@ struct mk_lone_args : mk_warp_lines {
     /* Divides by the warps that each have `own_stages` of a sum. */
     mk_token_finder splits;
     int own_stages, own_groups;
+    int passes, all_passes; /* of a warp, and of a slot */
+    int64_t pass_strides[2];
     bool in_tiles;
     int line_bytes, stages, groups;
-    int token_bytes, rings_at, warp_bytes, ring_stages, scale_pitch; /* in shared memory */
+    int token_bytes, rings_at, warp_bytes, ring_stages, scale_pitch,
+        table_bytes;               /* in shared memory */
     mk_matrix slot_weights, start; /* of a combine; the target is then its y */
     int stage_of_next;             /* at which the next kernel may start */
     /* The kernel before it projects the same tokens, and is awaited only for the term. */
@@ -57,11 +60,25 @@ MK_DEVICE void mk_copy_once(bool wanted, uint32_t target, const char *source, bo
                  : "memory");
 }
 
+/* What a warp multiplies: these stages of 16 lines, and in each further pass of the next 16. */
+struct mk_lone_work {
+    int first, end, passes;
+};
+
+/* Of eight in a stage. A quad reads half of a 4-bit line at once, and the next quad's half is then
+ * in the other banks. */
+template <typename D> MK_DEVICE int mk_place_of_line(int line) {
+    return D::BITS == 4 ? line % 2 * 4 + line / 2 : line;
+}
+
 /* Eight lanes copy a line's share of a stage. */
 struct mk_code_copier {
     const char *sources[MK_WARP_LINES / 4];
+    int stage, passes_left;
 
-    __device__ __forceinline__ mk_code_copier(const mk_lone_args &a, int first_col) {
+    __device__ __forceinline__ mk_code_copier(const mk_lone_args &a, const mk_lone_work &work,
+                                              int first_col)
+        : stage(work.first), passes_left(work.passes) {
 #pragma unroll
         for (int i = 0; i < MK_WARP_LINES / 4; i++) {
             const mk_side &s = a.sides[i / 2];
@@ -78,20 +95,45 @@ struct mk_code_copier {
             sources[i] += expert * a.sides[i / 2].weights.expert_stride;
     }
 
-    __device__ __forceinline__ void start(const mk_lone_args &a, uint32_t target, int stage,
-                                          int end) const {
+    template <typename D>
+    __device__ __forceinline__ void start(const mk_lone_args &a, uint32_t target) const {
         const unsigned byte = stage * MK_LINE_SHARE, own = threadIdx.x % 8 * MK_PIECE;
 #pragma unroll
         for (int i = 0; i < MK_WARP_LINES / 4; i++)
-            mk_copy_once(stage < end, target + (4 * i + threadIdx.x % 32 / 8) * MK_LONE_PITCH + own,
+            mk_copy_once(passes_left > 0,
+                         target +
+                             (i / 2 * 8 + mk_place_of_line<D>(i % 2 * 4) +
+                              mk_place_of_line<D>(threadIdx.x % 32 / 8)) *
+                                 MK_LONE_PITCH +
+                             own,
                          sources[i] + byte, byte + own < a.line_bytes);
+    }
+
+    __device__ __forceinline__ void advance(const mk_lone_args &a, const mk_lone_work &work) {
+        if (++stage < work.end) return;
+        stage = work.first;
+        passes_left--;
+#pragma unroll
+        for (int i = 0; i < MK_WARP_LINES / 4; i++) sources[i] += a.pass_strides[i / 2];
+    }
+};
+
+/* Where the scales of a lane's two lines begin, in shared memory. */
+struct mk_scale_table {
+    uint32_t scales[2], zero_points[2];
+
+    __device__ __forceinline__ void go_to_next_pass(const mk_lone_args &a) {
+#pragma unroll
+        for (int j = 0; j < 2; j++) {
+            scales[j] += a.table_bytes;
+            zero_points[j] += a.table_bytes;
+        }
     }
 };
 
 /* Quad g has the scales of line g of both sides, for its warp's stages. */
 struct mk_scale_copier {
     const char *scales[2], *zero_points[2];
-    uint32_t scales_at[2], zero_points_at[2];
 
     __device__ __forceinline__ mk_scale_copier(const mk_lone_args &a, int col) {
 #pragma unroll
@@ -104,22 +146,24 @@ struct mk_scale_copier {
     }
 
     template <typename D>
-    __device__ __forceinline__ void start(const mk_lone_args &a, uint32_t table, int expert,
-                                          int first_group) {
+    __device__ __forceinline__ mk_scale_table start(const mk_lone_args &a, uint32_t target,
+                                                    int expert, int first_group) const {
+        mk_scale_table table = {};
 #pragma unroll
         for (int j = 0; j < 2; j++) {
             const mk_weights &w = a.sides[j].weights;
-            const uint32_t own = table + (8 * j + threadIdx.x % 32 / MK_QUAD) * a.scale_pitch;
-            const auto copy = [&](uint32_t target, const char *first, int64_t stride, int size) {
-                return mk_copy_bytes(target, first + expert * stride + first_group * size,
+            const uint32_t own = target + (8 * j + threadIdx.x % 32 / MK_QUAD) * a.scale_pitch;
+            const auto copy = [&](uint32_t to, const char *first, int64_t stride, int size) {
+                return mk_copy_bytes(to, first + expert * stride + first_group * size,
                                      min(a.own_groups, a.groups - first_group) * size,
                                      expert == w.experts - 1 || stride < 4) -
                        first_group * size;
             };
-            scales_at[j] = copy(own, scales[j], w.scales_stride, (int)w.scales.col_stride);
+            table.scales[j] = copy(own, scales[j], w.scales_stride, (int)w.scales.col_stride);
             if (D::HAS_ZERO_POINTS && w.zero_points.data)
-                zero_points_at[j] = copy(own + MK_WARP_LINES * a.scale_pitch, zero_points[j],
-                                         w.zero_points.expert_stride, 1);
+                table.zero_points[j] = copy(own + MK_WARP_LINES * a.scale_pitch, zero_points[j],
+                                            w.zero_points.expert_stride, 1);
         }
+        return table;
     }
 };

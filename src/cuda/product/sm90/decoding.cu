@@ -40,6 +40,7 @@ struct launch_args : mk_tiled_product {
     int depth, pitch, codes_bytes, slice_bytes; /* of a stage */
     int group_shift, table_inputs;
     int width_step;
+    bool by_far_pairs;
     bool adjusts_sums;     /* by a factor, a term or a bias */
     int scale_offsets[16]; /* from a stage's first scale to that of each 16 inputs */
 };
@@ -83,8 +84,17 @@ template <typename P> MK_DEVICE void gather_rows(const launch_args &a, P at) {
     constexpr int LINES = 4, PASSES = P::LIMIT / LINES;
     const int own_line = threadIdx.x % 32 / 8, piece = threadIdx.x % 8;
     mk_cursor c, landed;
-    const auto hand_over = [&] {
+    const auto hand_over = [&](int rows) {
         asm volatile("cp.async.wait_all;" ::: "memory");
+        if (P::LIMIT == SHORT && a.by_far_pairs) {
+            __syncwarp();
+            for (mk_cursor each = landed; each.stage != c.stage || each.parity != c.parity;
+                 mk_advance(each, a.ring))
+#pragma unroll 1
+                for (int row = 0; row < rows; row += 8)
+                    mk_order_for_far_pairs<4>(at.stage(each.stage) + a.codes_bytes + row * MK_LINE,
+                                              slice_bytes<P>(a));
+        }
         mk_fence_for_products();
         for (; landed.stage != c.stage || landed.parity != c.parity; mk_advance(landed, a.ring))
             mk_arrive(at.full(landed.stage));
@@ -105,7 +115,7 @@ template <typename P> MK_DEVICE void gather_rows(const launch_args &a, P at) {
 #pragma unroll 1
         for (int step = 0; step < a.steps; step++, mk_advance(c, a.ring)) {
             if (!__all_sync(MK_WARP, mk_phase_has_ended(at.empty(c.stage), c.parity ^ 1))) {
-                hand_over();
+                hand_over(tile.count);
                 mk_await_phase(at.empty(c.stage), c.parity ^ 1);
             }
             const int col = step * a.depth, left = a.p.weights.inputs - col - 8 * piece;
@@ -121,7 +131,7 @@ template <typename P> MK_DEVICE void gather_rows(const launch_args &a, P at) {
                                    rows[i] + 2 * col + slice * MK_LINE, slice * MK_DEPTH < left);
             }
         }
-        hand_over();
+        hand_over(tile.count);
     }
 }
 
@@ -309,8 +319,13 @@ MK_DEVICE void multiply_tile(const launch_args &a, const mk_tile &tile, P at, pr
                              int half, adjustment by) {
     float sums[N / 2] = {};
     with_decoder<TYPE>(a.decoder, a.p, [&](auto d) {
-        if constexpr (N % width_step<TYPE, decltype(d)>(P::LIMIT) == 0)
-            multiply_stages<TYPE, decltype(d), N>(a, at, done, half, sums);
+        using D = decltype(d);
+        if constexpr (P::LIMIT == SHORT && D::HAS_FAR_PAIRS) {
+            if (a.by_far_pairs)
+                return multiply_stages<TYPE, mk_by_far_pairs<D>, N>(a, at, done, half, sums);
+        }
+        if constexpr (N % width_step<TYPE, D>(P::LIMIT) == 0)
+            multiply_stages<TYPE, D, N>(a, at, done, half, sums);
     });
     if (a.adjusts_sums) {
         if (at.IS_NARROW) by = adjustment_of(a, tile, half);
@@ -432,9 +447,11 @@ template <int TYPE, int LIMIT> static void launch(mk_call *call, const mk_produc
     using P = pipeline<LIMIT>;
     const mk_decoder decoder = mk_decoder_for(p, (mk_type)TYPE);
     int depth = 0, step = 0, table_bytes = 0;
+    bool has_far_pairs = false;
     with_decoder<TYPE>(decoder, p, [&](auto d) {
         depth = depth_of<decltype(d)>(LIMIT);
         step = width_step<TYPE, decltype(d)>(LIMIT);
+        has_far_pairs = d.HAS_FAR_PAIRS;
         table_bytes = MK_TABLES_BYTES * (1 + d.HAS_OFFSETS);
     });
     const bool gathers = p.source.gathered || limit <= SHORT;
@@ -447,6 +464,7 @@ template <int TYPE, int LIMIT> static void launch(mk_call *call, const mk_produc
     }
     if (P::IS_NARROW && p.weights.inputs < MK_LEAST_RELAYED_INPUTS) a.p.hands_on = false;
     a.width_step = step;
+    a.by_far_pairs = has_far_pairs && LIMIT == SHORT && !p.batch_invariant && 99 > 0;
     a.sum_factor = mk_sum_factor(decoder);
     a.adjusts_sums = p.bias.data || p.term.rows.data || a.sum_factor != 1;
     a.group_shift = (int)mk_min(p.weights.group_shift, 24); /* no line is longer */

@@ -3,13 +3,15 @@
  * one line, and of one half of the stage. */
 #pragma once
 
+#include "cuda/product/sm90/far_pairs.cuh"
 #include "cuda/product/sm90/nibbles/lines.cuh"
 
 template <int TYPE, typename D, int GROUP = D::LEAST_GROUP, bool HAS_ZERO_POINTS = false>
 struct mk_exact_stages {
     static constexpr int SLICES = 4, LONGEST_RUN = 80, FIRST_PIECE = 0,
                          OWN = MK_NIBBLE_DEPTH / 2 / GROUP;
-    static constexpr bool IS_EXACT = true, HAS_SHORTCUT = D::HAS_SHORTCUT && !HAS_ZERO_POINTS;
+    static constexpr bool IS_EXACT = true, IS_FAR = MK_IS_FAR<D>,
+                          HAS_SHORTCUT = D::HAS_SHORTCUT && !HAS_ZERO_POINTS;
     static constexpr mk_type TYPE_OF_SCALES = (mk_type)D::SCALE_TYPE;
     static_assert(D::BITS == 4 && !D::HAS_OFFSETS, "a scale is one word");
 
@@ -75,8 +77,10 @@ struct mk_exact_stages {
         constexpr int BATCH = 4, STEPS = MK_NIBBLE_DEPTH / 16;
         uint32_t words[OWN], by[2], stored[BATCH / 2][2][4];
         const auto read = [&](int first) {
+            if (IS_FAR) mk_read_matrices(codes ^ 8 * first, stored[0][0]);
 #pragma unroll
-            for (int i = 0; i < BATCH / 2; i++) mk_read_piece(codes, first / 2 + i, stored[i]);
+            for (int i = 0; !IS_FAR && i < BATCH / 2; i++)
+                mk_read_piece(codes, first / 2 + i, stored[i]);
         };
         read(0);
 #pragma unroll
@@ -105,7 +109,11 @@ struct mk_exact_stages {
                         return D::shortcut(eight, threadIdx.x % MK_QUAD, by[i]);
                     return D::pair(eight, threadIdx.x % MK_QUAD, {by[i]});
                 };
-                weights[j] = {pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)};
+                if constexpr (IS_FAR)
+                    weights[j] = mk_decode_far_step<D, IS_SHORTCUT>(stored[0][0] + (j & 2), j % 2,
+                                                                    {by[0], by[1]});
+                else
+                    weights[j] = {pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)};
             }
             if (first + BATCH < STEPS) read(first + BATCH);
             mk_begin_products();

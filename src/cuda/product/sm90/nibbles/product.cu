@@ -136,6 +136,14 @@ MK_DEVICE void gather_rows(const mk_nibble_args &a, pipeline at, int warp) {
                 }
             }
             asm volatile("cp.async.wait_all;" ::: "memory");
+            if constexpr (Stages::IS_FAR) {
+                __syncwarp();
+#pragma unroll 1
+                for (int first = 0; first < tile.count; first += 8)
+                    mk_order_for_far_pairs<SLICES>(at.stage(c.stage) + MK_NIBBLE_CODES +
+                                                       first * SLICES * MK_LINE,
+                                                   SLICE_BYTES);
+            }
             mk_fence_for_products();
             mk_arrive(at.full(c.stage));
 #pragma unroll
@@ -213,8 +221,13 @@ template <int LIMIT, typename Work> MK_DEVICE void with_width(int rows, Work wor
 
 template <int TYPE, typename Stages>
 MK_DEVICE void multiply_tiles(const mk_nibble_args &a, pipeline at, int consumer) {
+    const unsigned thread = mk_thread();
     const uint32_t own_codes = mk_keep(
-        at.stage(0) + mk_swizzled(mk_lane_line(a), Stages::FIRST_PIECE * mk_thread() % MK_QUAD));
+        at.stage(0) + (Stages::IS_FAR
+                           ? mk_swizzled(mk_lane_line(a) / 16 * 16 +
+                                             mk_line_in_warp(thread % 8 * MK_QUAD) + thread / 8 % 2,
+                                         thread / 16 % 2)
+                           : mk_swizzled(mk_lane_line(a), Stages::FIRST_PIECE * thread % MK_QUAD)));
     /* The last block may have no outputs for this consumer. */
     const int own_blocks = mk_uniform(
         a.all_blocks -
@@ -289,9 +302,16 @@ static __global__ void __launch_bounds__(pipeline::THREADS, 1)
 
 using kernel = void (*)(mk_nibble_args);
 
-template <int TYPE, typename D, int GROUP> static kernel kernel_of_integers(const mk_weights &w) {
+template <int TYPE, typename D, int GROUP> static kernel kernel_of_groups(const mk_weights &w) {
     return w.zero_points.data ? sm90_nibbles_product<TYPE, mk_exact_stages<TYPE, D, GROUP, true>>
                               : sm90_nibbles_product<TYPE, mk_exact_stages<TYPE, D, GROUP>>;
+}
+
+/* To save compile time, the rarer type has one kernel for all groups. */
+template <int TYPE, typename D> static kernel kernel_of_integers(const mk_weights &w) {
+    constexpr int LONG_GROUP = TYPE == MK_BF16 ? 128 : D::LEAST_GROUP;
+    return 1 << w.group_shift >= LONG_GROUP ? kernel_of_groups<TYPE, D, LONG_GROUP>(w)
+                                            : kernel_of_groups<TYPE, D, D::LEAST_GROUP>(w);
 }
 
 /* Null if there is none. */
@@ -302,11 +322,9 @@ template <int TYPE> static kernel exact_kernel(const mk_product &p) {
         if constexpr (D::HAS_FIXED_GROUPS) {
             found = sm90_nibbles_product<TYPE, mk_exact_stages<TYPE, D>>;
         } else if constexpr (D::BITS == 4 && !D::HAS_OFFSETS) {
-            /* To save compile time, the rarer type has one kernel for all groups. */
-            constexpr int LONG_GROUP = TYPE == MK_BF16 ? 128 : D::LEAST_GROUP;
-            found = 1 << p.weights.group_shift >= LONG_GROUP
-                        ? kernel_of_integers<TYPE, D, LONG_GROUP>(p.weights)
-                        : kernel_of_integers<TYPE, D, D::LEAST_GROUP>(p.weights);
+            found = !p.batch_invariant && mk_sm90_nibbles_run_limit(p) <= 32
+                        ? kernel_of_integers<TYPE, mk_by_far_pairs<D>>(p.weights)
+                        : kernel_of_integers<TYPE, D>(p.weights);
         }
     });
     return found;

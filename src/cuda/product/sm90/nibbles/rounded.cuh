@@ -18,7 +18,7 @@ template <int TYPE> struct mk_rounded_stages {
     /* From the last of the STEPS_DOWN on, every weight is 0. */
     static constexpr int SLICES = 2, LONGEST_RUN = 144, FIRST_PIECE = 1, HEADROOM = 2,
                          STEPS_DOWN = 20, TABLE_BYTES = 8 * STEPS_DOWN + 4 * 4 * LONGEST_RUN;
-    static constexpr bool IS_EXACT = false;
+    static constexpr bool IS_EXACT = false, IS_FAR = false;
     static constexpr float AT_TOP = 64; /* what a weight of 1 becomes; 6 times that fits e4m3 */
 
     /* The eight magnitudes for each step down from the top; then each consumer's rows' scales. */
