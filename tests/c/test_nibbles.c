@@ -10,7 +10,7 @@ static problem nibble_problem(coding how, int64_t least_inputs) {
     p.inputs = chance(2) ? deep : other;
     p.outputs = deep + other - p.inputs;
     p.top_k = PICK(0, 1, 2, 4);
-    p.counts = stepped_counts(p.experts, PICK(8, 24, 64, p.experts > 3 ? 152 : 296));
+    p.counts = stepped_counts(p.experts, PICK(8, 24, 64, p.experts > 3 ? 136 : 272));
     p.in_pieces = p.experts > 1 && chance(6);
     p.non_finite = p.experts > 1 && chance(5);
     return p;

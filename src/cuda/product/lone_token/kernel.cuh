@@ -112,11 +112,12 @@ MK_DEVICE float2 add_term(const mk_lone_args &a, int expert, int slot, int col, 
 #define BOUNDS __launch_bounds__(32 * MOST_WARPS, 1)
 #endif
 
-template <int TYPE, typename Sums, bool ADAPTS = false>
+template <int TYPE, typename Sums, bool ONE_PASS = false>
 static __global__ void BOUNDS lone_token_product(MK_PARAMETER mk_lone_args a) {
     using D = typename Sums::decoder;
     const mk_schedule &s = a.schedule;
-    const bool combines = a.p.combine, runs_beside = ADAPTS && a.runs_beside;
+    const bool combines = a.p.combine, adapts = ONE_PASS && a.p.term.rows.data,
+               runs_beside = ONE_PASS && a.runs_beside;
     const int warp = threadIdx.x / 32, block = mk_token_of_slot(a.sharers, blockIdx.x),
               sharer = blockIdx.x - block * a.sharers.top_k,
               slot = combines ? sharer * s.tokens.top_k + warp : sharer,
@@ -126,7 +127,7 @@ static __global__ void BOUNDS lone_token_product(MK_PARAMETER mk_lone_args a) {
               first_pass = (combines ? block : team) * a.passes,
               first_col = first_pass * a.warp_cols, col = first_col + threadIdx.x % 32 / MK_QUAD;
     const mk_lone_work work = {first, min(first + a.own_stages, a.stages),
-                               ADAPTS ? 1 : max(min(a.passes, a.all_passes - first_pass), 1)};
+                               ONE_PASS ? 1 : max(min(a.passes, a.all_passes - first_pass), 1)};
     const uint32_t token_at = combines ? warp * a.token_bytes : 0,
                    ring = a.rings_at + warp * a.warp_bytes;
     const char *row = mk_settle(mk_row(&a.p.source.matrix, a.p.source.gathered ? token : slot));
@@ -169,7 +170,8 @@ static __global__ void BOUNDS lone_token_product(MK_PARAMETER mk_lone_args a) {
         for (int j = 0; j < 2 && a.p.bias.data; j++)
             mk_prefetch(mk_row(&a.p.bias, expert) +
                         mk_output_of(a, j, col) * mk_size(a.p.bias.type));
-        if (ADAPTS) mk_load_term_bits(a.p.term.factor, expert, mk_outputs_of(a, col), 0, term_bits);
+        if (MK_UNLIKELY(adapts))
+            mk_load_term_bits(a.p.term.factor, expert, mk_outputs_of(a, col), 0, term_bits);
     }
     if (is_early) wait();
     if (is_early && expert >= 0) mk_copy_token(a, token_at, row);
@@ -196,7 +198,8 @@ static __global__ void BOUNDS lone_token_product(MK_PARAMETER mk_lone_args a) {
         const int pass = min(wanted, work.passes - 1), own_col = col + pass * a.warp_cols;
         if (expert >= 0) {
             float2 sums = join_sums<D>(a, expert, pass);
-            if (ADAPTS) sums = add_term<TYPE>(a, expert, slot, own_col, sums, term_bits);
+            if (MK_UNLIKELY(adapts))
+                sums = add_term<TYPE>(a, expert, slot, own_col, sums, term_bits);
             own.results = mk_results_of<TYPE>(a, expert, own_col, sums);
         }
         if (pass != wanted) return;

@@ -4,6 +4,7 @@
  * read brings the token for all four. Each octet has sums of its own, of which only those count. */
 #pragma once
 
+#include "cuda/product/formats/octets.cuh"
 #include "cuda/product/lone_token/sums.cuh"
 
 template <int TYPE, typename D> struct mk_nibble_sums {
@@ -17,22 +18,6 @@ template <int TYPE, typename D> struct mk_nibble_sums {
 
     float4 sums[OCTETS] = {};
 
-    template <bool IS_SHORTCUT> MK_DEVICE uint32_t decode(uint32_t octet, int pair, uint32_t by) {
-        if constexpr (D::HAS_FAR_PAIRS)
-            return D::template far_pair<IS_SHORTCUT>(octet, pair, by);
-        else if constexpr (IS_SHORTCUT)
-            return D::shortcut(octet, pair, by);
-        else
-            return D::pair(octet, pair, {by});
-    }
-
-    /* What meets the pairs 2 `half` and 2 `half` + 1. */
-    MK_DEVICE uint2 half_of(const uint4 &t, int half) {
-        if (!D::HAS_FAR_PAIRS) return half ? uint2{t.z, t.w} : uint2{t.x, t.y};
-        const uint2 words = half ? uint2{t.y, t.w} : uint2{t.x, t.z};
-        return {__byte_perm(words.x, words.y, 0x5410), __byte_perm(words.x, words.y, 0x7632)};
-    }
-
     template <bool IS_SHORTCUT>
     __device__ __forceinline__ void multiply(const group (&codes)[2][OWN],
                                              const uint4 (&token)[OWN],
@@ -40,12 +25,12 @@ template <int TYPE, typename D> struct mk_nibble_sums {
 #pragma unroll
         for (int step = 0; step < 2 * OWN * OCTETS; step++) {
             const int octet = step % OCTETS, half = step / OCTETS % 2, i = step / OCTETS / 2;
-            const auto of = [&](int j, int pair) {
-                return decode<IS_SHORTCUT>(codes[j][i].octets[octet], 2 * half + pair,
-                                           scales.words[j][i]);
-            };
-            mk_mma<TYPE>(sums[octet], {of(0, 0), of(1, 0), of(0, 1), of(1, 1)},
-                         half_of(token[i], half));
+            const uint4 t = mk_pair_octet(token[i], D::HAS_FAR_PAIRS);
+            mk_mma<TYPE>(sums[octet],
+                         mk_decode_octets<D, IS_SHORTCUT>(
+                             {codes[0][i].octets[octet], codes[1][i].octets[octet]}, half,
+                             {scales.words[0][i], scales.words[1][i]}),
+                         half ? uint2{t.z, t.w} : uint2{t.x, t.y});
         }
     }
 

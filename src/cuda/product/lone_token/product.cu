@@ -37,36 +37,40 @@ static bool is_in_pieces(const mk_weights &w) {
 
 using kernel = void (*)(mk_lone_args);
 
-static bool scales_sums(const mk_product &p) { return p.quantize_tokens && !p.batch_invariant; }
+static bool adds_in_order(const mk_product &p) {
+    const int bits = mk_code_bits(p.weights.format);
+    return p.batch_invariant || p.term.rows.data || bits == 16 || (bits == 8 && !p.quantize_tokens);
+}
 
 /* Only ordered sums, in one pass, leave registers for a term. */
-template <int TYPE, typename D> static kernel kernel_of(const mk_product &p) {
-    if (p.term.rows.data) return lone_token_product<TYPE, mk_ordered_sums<TYPE, D>, true>;
-    if constexpr (D::BITS == 4) {
-        if (!p.batch_invariant) return lone_token_product<TYPE, mk_nibble_sums<TYPE, D>>;
-    } else if constexpr (D::BITS == 8) {
-        if (scales_sums(p)) return lone_token_product<TYPE, mk_fp8_sums<TYPE>>;
+template <int TYPE, typename D> static kernel kernel_of(const mk_product &p, int passes) {
+    if constexpr (D::BITS < 16) {
+        using sums = std::conditional_t<D::BITS == 8, mk_fp8_sums<TYPE>, mk_nibble_sums<TYPE, D>>;
+        if (!adds_in_order(p)) return lone_token_product<TYPE, sums>;
     }
-    return lone_token_product<TYPE, mk_ordered_sums<TYPE, D>>;
+    return passes == 1 ? lone_token_product<TYPE, mk_ordered_sums<TYPE, D>, true>
+                       : lone_token_product<TYPE, mk_ordered_sums<TYPE, D>>;
 }
 
 /* Null if there is none. */
-template <int TYPE> static kernel kernel_for(const mk_product &p) {
+template <int TYPE> static kernel kernel_for(const mk_product &p, int passes) {
     const mk_weights &w = p.weights;
-    if (!mk_is_packed(w.format)) return kernel_of<TYPE, mk_no_decoding>(p);
+    if (!mk_is_packed(w.format)) return kernel_of<TYPE, mk_no_decoding>(p, passes);
     kernel found = nullptr;
     if (w.scales.type != MK_I32 && w.scales.col_stride == mk_size(w.scales.type) &&
         count_groups(w) * w.scales.col_stride <= MOST_SCALE_BYTES)
         mk_with_decoder<TYPE>(mk_decoder_for(p, (mk_type)TYPE), [&](auto d) {
             using D = decltype(d);
             if constexpr (!D::HAS_OFFSETS)
-                found = 1 << w.group_shift >= MK_LONE_GROUP<D> ? kernel_of<TYPE, D>(p) : nullptr;
+                found = 1 << w.group_shift >= MK_LONE_GROUP<D> ? kernel_of<TYPE, D>(p, passes)
+                                                               : nullptr;
         });
     return found;
 }
 
-static kernel kernel_for(const mk_product &p) {
-    return p.source.matrix.type == MK_BF16 ? kernel_for<MK_BF16>(p) : kernel_for<MK_F16>(p);
+static kernel kernel_for(const mk_product &p, int passes = 1) {
+    return p.source.matrix.type == MK_BF16 ? kernel_for<MK_BF16>(p, passes)
+                                           : kernel_for<MK_F16>(p, passes);
 }
 
 static bool decodes_alike(const mk_weights &a, const mk_weights &b) {
@@ -144,23 +148,14 @@ static int count_passes(const mk_call *call, const mk_lone_args &a) {
         (a.in_tiles && (p.weights.scales.row_stride | p.more.scales.row_stride) % 4))
         return 1;
     /* On a multiprocessor. Scaling every FP8 weight needs the most to keep up with memory. */
-    const bool is_slow = mk_code_bits(p.weights.format) == 8 && !scales_sums(p);
-    const int multiprocessors = mk_device_facts(call).multiprocessors,
-              warps = is_slow                              ? 24
-                      : p.epilogue == MK_STORE && a.groups ? 16
-                                                           : 12;
-    /* The warps of the busiest one or, to combine, its blocks. */
-    const auto busiest = [&](int passes) {
-        return mk_ceil_div(mk_ceil_div(a.all_passes, passes) * a.sharers.top_k, multiprocessors);
-    };
-    const int room = p.combine ? (int)mk_max(warps / p.groups->top_k, 1) : warps,
-              most = (int)mk_min(p.combine ? p.groups->top_k : MOST_PASSES, MOST_PASSES);
-    int passes = 1;
-    while (passes < most && busiest(passes) > room) passes++;
-    /* A few large blocks more than a multiple of the multiprocessors would double the time. */
-    for (int more = passes + 1; p.combine && 0 && more <= most; more++)
-        if (more * busiest(more) < passes * busiest(passes)) passes = more;
-    return passes;
+    const int warps = mk_code_bits(p.weights.format) == 8 && adds_in_order(p) ? 24
+                      : p.epilogue == MK_STORE && a.groups                    ? 16
+                                                                              : 12;
+    /* To combine, a block has a warp for each slot, and each of them finishes a pass. */
+    const int block = p.combine ? p.groups->top_k : 1,
+              wave = mk_device_facts(call).multiprocessors * (int)mk_max(warps / block, 1);
+    return (int)mk_clamp(mk_ceil_div(a.all_passes, mk_max(wave / a.sharers.top_k, 1)), 1,
+                         p.combine ? mk_min(block, MOST_PASSES) : MOST_PASSES);
 }
 
 /* All but the size of a block. */
@@ -196,7 +191,12 @@ bool mk_lone_token_combines(const mk_call *call, const mk_product &p) {
     const int slots = p.groups->top_k;
     if (!mk_lone_token_takes(p) || slots > MOST_WARPS) return false;
     const mk_lone_args a = describe(call, p);
-    return a.splits.top_k == 1 && stages_that_fit(call, a, slots) >= LEAST_STAGES;
+    /* Where decoding sets the pace, a few large blocks more than a wave would double the time. */
+    const int64_t blocks = mk_ceil_div(a.all_passes, a.passes) * a.sharers.top_k,
+                  wave = mk_device_facts(call).multiprocessors;
+    const bool is_uneven = a.groups && adds_in_order(p) && slots > SMALL_BLOCK && blocks > wave &&
+                           2 * blocks <= 3 * wave;
+    return a.splits.top_k == 1 && !is_uneven && stages_that_fit(call, a, slots) >= LEAST_STAGES;
 }
 
 /* A multiprocessor gets about one block, or for several tokens some small ones. */
@@ -259,5 +259,5 @@ void mk_lone_token_product(mk_call *call, const mk_product &p) {
     if (p.groups->lone_rows) a.schedule = mk_schedule_runs(call, p.groups, MK_WARP_LINES, 1);
     a.runs_beside = p.term.rows.data && p.source.gathered && a.schedule.settled;
     const mk_launch_shape shape = fit_blocks(call, a);
-    mk_launch(call, kernel_for(p), shape, a);
+    mk_launch(call, kernel_for(p, a.passes), shape, a);
 }

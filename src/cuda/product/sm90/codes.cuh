@@ -2,8 +2,8 @@
  * counts: at the memory's pace, a lane has time for about eight for each pair of 4-bit weights. */
 #pragma once
 
-#include "cuda/product/sm90/far_pairs.cuh"
 #include "cuda/product/sm90/scalers.cuh"
+#include "cuda/product/sm90/words.cuh"
 
 /* The last has one group for all the steps that are decoded together. */
 enum mk_scaling { MK_USUAL, MK_SHORTCUT, MK_SHORTCUT_ONCE };
@@ -24,7 +24,7 @@ template <typename D, int DEPTH> struct mk_stage_decoder {
 
     MK_DEVICE uint32_t place_of(int output) {
         const int pair = threadIdx.x % 4;
-        if (MK_IS_FAR<D>)
+        if (MK_GOES_BY_WORDS<D>)
             return mk_swizzled(output / 16 * 16 + threadIdx.x % 16, threadIdx.x / 16 % 2);
         if (MK_IS_TRANSPOSED<D>) /* a pair's two lines have one swizzle, which repeats every eight
                                   */
@@ -70,7 +70,7 @@ template <typename D, int DEPTH> struct mk_stage_decoder {
         uint2 scales[STEPS] = {}, offsets[STEPS] = {};
         const auto read = [&](int i) {
             const int step = first + i;
-            if (MK_IS_FAR<D>) {
+            if (MK_GOES_BY_WORDS<D>) {
                 if (i % 4 == 0) mk_read_matrices(codes ^ 8 * step, low[i / 4]);
             } else if (i % 2 == 0) {
                 read_codes(low[i / 2], 0, step / 2);
@@ -88,9 +88,9 @@ template <typename D, int DEPTH> struct mk_stage_decoder {
             const int early = i % 2 * 2;
             const uint2 both = scales[i - i % SCALE_STEPS];
             const mk_scale_words of_low = {both.x, offsets[i].x}, of_high = {both.y, offsets[i].y};
-            if constexpr (MK_IS_FAR<D>)
-                weights[i] =
-                    mk_decode_far_step<D, SCALING != MK_USUAL>(low[i / 4] + (i & 2), i % 2, both);
+            if constexpr (MK_GOES_BY_WORDS<D>)
+                weights[i] = mk_decode_octets<D, SCALING != MK_USUAL>(
+                    {low[i / 4][i & 2], low[i / 4][(i & 2) + 1]}, i % 2, both);
             else
                 weights[i] = {pair(low[i / 2][early], of_low), pair(high[i / 2][early], of_high),
                               pair(low[i / 2][early + 1], of_low),

@@ -40,7 +40,7 @@ struct launch_args : mk_tiled_product {
     int depth, pitch, codes_bytes, slice_bytes; /* of a stage */
     int group_shift, table_inputs;
     int width_step;
-    bool by_far_pairs;
+    bool by_words, has_far_pairs;
     bool adjusts_sums;     /* by a factor, a term or a bias */
     int scale_offsets[16]; /* from a stage's first scale to that of each 16 inputs */
 };
@@ -86,14 +86,14 @@ template <typename P> MK_DEVICE void gather_rows(const launch_args &a, P at) {
     mk_cursor c, landed;
     const auto hand_over = [&](int rows) {
         asm volatile("cp.async.wait_all;" ::: "memory");
-        if (P::LIMIT == SHORT && a.by_far_pairs) {
+        if (P::LIMIT == SHORT && a.by_words) {
             __syncwarp();
             for (mk_cursor each = landed; each.stage != c.stage || each.parity != c.parity;
                  mk_advance(each, a.ring))
 #pragma unroll 1
                 for (int row = 0; row < rows; row += 8)
-                    mk_order_for_far_pairs<4>(at.stage(each.stage) + a.codes_bytes + row * MK_LINE,
-                                              slice_bytes<P>(a));
+                    mk_order_by_words(at.stage(each.stage) + a.codes_bytes + row * MK_LINE,
+                                      slice_bytes<P>(a), a.has_far_pairs);
         }
         mk_fence_for_products();
         for (; landed.stage != c.stage || landed.parity != c.parity; mk_advance(landed, a.ring))
@@ -320,9 +320,9 @@ MK_DEVICE void multiply_tile(const launch_args &a, const mk_tile &tile, P at, pr
     float sums[N / 2] = {};
     with_decoder<TYPE>(a.decoder, a.p, [&](auto d) {
         using D = decltype(d);
-        if constexpr (P::LIMIT == SHORT && D::HAS_FAR_PAIRS) {
-            if (a.by_far_pairs)
-                return multiply_stages<TYPE, mk_by_far_pairs<D>, N>(a, at, done, half, sums);
+        if constexpr (P::LIMIT == SHORT && MK_MAY_GO_BY_WORDS<D>) {
+            if (a.by_words)
+                return multiply_stages<TYPE, mk_by_words<D>, N>(a, at, done, half, sums);
         }
         if constexpr (N % width_step<TYPE, D>(P::LIMIT) == 0)
             multiply_stages<TYPE, D, N>(a, at, done, half, sums);
@@ -447,10 +447,11 @@ template <int TYPE, int LIMIT> static void launch(mk_call *call, const mk_produc
     using P = pipeline<LIMIT>;
     const mk_decoder decoder = mk_decoder_for(p, (mk_type)TYPE);
     int depth = 0, step = 0, table_bytes = 0;
-    bool has_far_pairs = false;
+    bool may_go_by_words = false, has_far_pairs = false;
     with_decoder<TYPE>(decoder, p, [&](auto d) {
         depth = depth_of<decltype(d)>(LIMIT);
         step = width_step<TYPE, decltype(d)>(LIMIT);
+        may_go_by_words = MK_MAY_GO_BY_WORDS<decltype(d)>;
         has_far_pairs = d.HAS_FAR_PAIRS;
         table_bytes = MK_TABLES_BYTES * (1 + d.HAS_OFFSETS);
     });
@@ -464,7 +465,8 @@ template <int TYPE, int LIMIT> static void launch(mk_call *call, const mk_produc
     }
     if (P::IS_NARROW && p.weights.inputs < MK_LEAST_RELAYED_INPUTS) a.p.hands_on = false;
     a.width_step = step;
-    a.by_far_pairs = has_far_pairs && LIMIT == SHORT && !p.batch_invariant && 99 > 0;
+    a.by_words = may_go_by_words && LIMIT == SHORT && !p.batch_invariant;
+    a.has_far_pairs = has_far_pairs;
     a.sum_factor = mk_sum_factor(decoder);
     a.adjusts_sums = p.bias.data || p.term.rows.data || a.sum_factor != 1;
     a.group_shift = (int)mk_min(p.weights.group_shift, 24); /* no line is longer */

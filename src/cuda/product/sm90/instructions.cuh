@@ -181,6 +181,12 @@ template <bool TRANSPOSES> MK_DEVICE void mk_store_matrices(uint32_t target, uin
 #undef MK_STMATRIX
 }
 
+MK_DEVICE void mk_read_matrices(uint32_t source, uint32_t (&w)[4]) {
+    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "r"(source));
+}
+
 template <typename T> MK_DEVICE T &mk_shared(uint32_t address) {
     return *(T *)__cvta_shared_to_generic(address);
 }

@@ -1,17 +1,19 @@
-/* Multiplying a stage of 16-bit rows, with the bits of the other loops. GROUP is the least that the
- * weights may have. The lanes of a quad each load a quarter of a stage's scales, a stage ahead: of
- * one line, and of one half of the stage. */
+/* Multiplying a stage of 16-bit rows, with the bits of the other loops unless by words. GROUP is
+ * the least that the weights may have. The lanes of a quad each load a quarter of a stage's scales,
+ * a stage ahead: of one line, and of one half of the stage. */
 #pragma once
 
-#include "cuda/product/sm90/far_pairs.cuh"
 #include "cuda/product/sm90/nibbles/lines.cuh"
+#include "cuda/product/sm90/words.cuh"
 
 template <int TYPE, typename D, int GROUP = D::LEAST_GROUP, bool HAS_ZERO_POINTS = false>
 struct mk_exact_stages {
-    static constexpr int SLICES = 4, LONGEST_RUN = 80, FIRST_PIECE = 0,
-                         OWN = MK_NIBBLE_DEPTH / 2 / GROUP;
-    static constexpr bool IS_EXACT = true, IS_FAR = MK_IS_FAR<D>,
+    static constexpr int SLICES = 4,
+                         LONGEST_RUN = MK_GOES_BY_WORDS<D> ? MK_LONGEST_RUN_BY_WORDS : 80,
+                         FIRST_PIECE = 0, OWN = MK_NIBBLE_DEPTH / 2 / GROUP;
+    static constexpr bool IS_EXACT = true, BY_WORDS = MK_GOES_BY_WORDS<D>,
                           HAS_SHORTCUT = D::HAS_SHORTCUT && !HAS_ZERO_POINTS;
+    using decoder = D;
     static constexpr mk_type TYPE_OF_SCALES = (mk_type)D::SCALE_TYPE;
     static_assert(D::BITS == 4 && !D::HAS_OFFSETS, "a scale is one word");
 
@@ -77,9 +79,9 @@ struct mk_exact_stages {
         constexpr int BATCH = 4, STEPS = MK_NIBBLE_DEPTH / 16;
         uint32_t words[OWN], by[2], stored[BATCH / 2][2][4];
         const auto read = [&](int first) {
-            if (IS_FAR) mk_read_matrices(codes ^ 8 * first, stored[0][0]);
+            if (BY_WORDS) mk_read_matrices(codes ^ 8 * first, stored[0][0]);
 #pragma unroll
-            for (int i = 0; !IS_FAR && i < BATCH / 2; i++)
+            for (int i = 0; !BY_WORDS && i < BATCH / 2; i++)
                 mk_read_piece(codes, first / 2 + i, stored[i]);
         };
         read(0);
@@ -109,9 +111,9 @@ struct mk_exact_stages {
                         return D::shortcut(eight, threadIdx.x % MK_QUAD, by[i]);
                     return D::pair(eight, threadIdx.x % MK_QUAD, {by[i]});
                 };
-                if constexpr (IS_FAR)
-                    weights[j] = mk_decode_far_step<D, IS_SHORTCUT>(stored[0][0] + (j & 2), j % 2,
-                                                                    {by[0], by[1]});
+                if constexpr (BY_WORDS)
+                    weights[j] = mk_decode_octets<D, IS_SHORTCUT>(
+                        {stored[0][0][j & 2], stored[0][0][(j & 2) + 1]}, j % 2, {by[0], by[1]});
                 else
                     weights[j] = {pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)};
             }

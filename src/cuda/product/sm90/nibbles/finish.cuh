@@ -84,7 +84,7 @@ MK_DEVICE void mk_activate_block(const mk_nibble_args &a, mk_tile rows, uint32_t
 #pragma unroll 1
     for (;; rows.first += MK_STAGED_ROWS, rows.count -= MK_STAGED_ROWS) {
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; i++)
+        for (int i = 0; i < AT_ONCE && i < COUNT; i++)
             mk_shared<uint32_t>((own ^ i % 2 * 32) + i / 2 * 8 * 32) = words[i];
         mk_fence_for_products(); /* a bulk copy writes here next */
         mk_sync_warpgroup(thread / 128);

@@ -136,13 +136,13 @@ MK_DEVICE void gather_rows(const mk_nibble_args &a, pipeline at, int warp) {
                 }
             }
             asm volatile("cp.async.wait_all;" ::: "memory");
-            if constexpr (Stages::IS_FAR) {
+            if constexpr (Stages::BY_WORDS) {
                 __syncwarp();
 #pragma unroll 1
                 for (int first = 0; first < tile.count; first += 8)
-                    mk_order_for_far_pairs<SLICES>(at.stage(c.stage) + MK_NIBBLE_CODES +
-                                                       first * SLICES * MK_LINE,
-                                                   SLICE_BYTES);
+                    mk_order_by_words(at.stage(c.stage) + MK_NIBBLE_CODES +
+                                          first * SLICES * MK_LINE,
+                                      SLICE_BYTES, Stages::decoder::HAS_FAR_PAIRS);
             }
             mk_fence_for_products();
             mk_arrive(at.full(c.stage));
@@ -219,15 +219,19 @@ template <int LIMIT, typename Work> MK_DEVICE void with_width(int rows, Work wor
     }
 }
 
+/* Where a lane begins to read, in a stage. */
+template <typename Stages> MK_DEVICE uint32_t place_of_codes(const mk_nibble_args &a) {
+    const unsigned thread = mk_thread();
+    if (!Stages::BY_WORDS)
+        return mk_swizzled(mk_lane_line(a), Stages::FIRST_PIECE * thread % MK_QUAD);
+    return mk_swizzled(mk_lane_line(a) / 16 * 16 + mk_line_in_warp(thread % 8 * MK_QUAD) +
+                           thread / 8 % 2,
+                       thread / 16 % 2);
+}
+
 template <int TYPE, typename Stages>
 MK_DEVICE void multiply_tiles(const mk_nibble_args &a, pipeline at, int consumer) {
-    const unsigned thread = mk_thread();
-    const uint32_t own_codes = mk_keep(
-        at.stage(0) + (Stages::IS_FAR
-                           ? mk_swizzled(mk_lane_line(a) / 16 * 16 +
-                                             mk_line_in_warp(thread % 8 * MK_QUAD) + thread / 8 % 2,
-                                         thread / 16 % 2)
-                           : mk_swizzled(mk_lane_line(a), Stages::FIRST_PIECE * thread % MK_QUAD)));
+    const uint32_t own_codes = mk_keep(at.stage(0) + place_of_codes<Stages>(a));
     /* The last block may have no outputs for this consumer. */
     const int own_blocks = mk_uniform(
         a.all_blocks -
@@ -307,11 +311,15 @@ template <int TYPE, typename D, int GROUP> static kernel kernel_of_groups(const 
                               : sm90_nibbles_product<TYPE, mk_exact_stages<TYPE, D, GROUP>>;
 }
 
-/* To save compile time, the rarer type has one kernel for all groups. */
-template <int TYPE, typename D> static kernel kernel_of_integers(const mk_weights &w) {
-    constexpr int LONG_GROUP = TYPE == MK_BF16 ? 128 : D::LEAST_GROUP;
-    return 1 << w.group_shift >= LONG_GROUP ? kernel_of_groups<TYPE, D, LONG_GROUP>(w)
-                                            : kernel_of_groups<TYPE, D, D::LEAST_GROUP>(w);
+/* To save compile time, the rarer type has one kernel for all of INT4's groups. */
+template <int TYPE, typename D> static kernel kernel_of(const mk_weights &w) {
+    if constexpr (D::HAS_FIXED_GROUPS) {
+        return sm90_nibbles_product<TYPE, mk_exact_stages<TYPE, D>>;
+    } else {
+        constexpr int LONG_GROUP = TYPE == MK_BF16 ? 128 : D::LEAST_GROUP;
+        return 1 << w.group_shift >= LONG_GROUP ? kernel_of_groups<TYPE, D, LONG_GROUP>(w)
+                                                : kernel_of_groups<TYPE, D, D::LEAST_GROUP>(w);
+    }
 }
 
 /* Null if there is none. */
@@ -319,12 +327,10 @@ template <int TYPE> static kernel exact_kernel(const mk_product &p) {
     kernel found = nullptr;
     mk_with_decoder<TYPE>(mk_decoder_for(p, (mk_type)TYPE), [&](auto d) {
         using D = decltype(d);
-        if constexpr (D::HAS_FIXED_GROUPS) {
-            found = sm90_nibbles_product<TYPE, mk_exact_stages<TYPE, D>>;
-        } else if constexpr (D::BITS == 4 && !D::HAS_OFFSETS) {
-            found = !p.batch_invariant && mk_sm90_nibbles_run_limit(p) <= 32
-                        ? kernel_of_integers<TYPE, mk_by_far_pairs<D>>(p.weights)
-                        : kernel_of_integers<TYPE, D>(p.weights);
+        if constexpr (D::BITS == 4 && !D::HAS_OFFSETS) found = kernel_of<TYPE, D>(p.weights);
+        if constexpr (MK_MAY_GO_BY_WORDS<D>) {
+            if (!p.batch_invariant && mk_sm90_nibbles_run_limit(p) <= MK_LONGEST_RUN_BY_WORDS)
+                found = kernel_of<TYPE, mk_by_words<D>>(p.weights);
         }
     });
     return found;

@@ -16,9 +16,9 @@ void mk_round_rows(mk_call *call, const mk_matrix &rows, const mk_matrix &codes)
 
 template <int TYPE> struct mk_rounded_stages {
     /* From the last of the STEPS_DOWN on, every weight is 0. */
-    static constexpr int SLICES = 2, LONGEST_RUN = 144, FIRST_PIECE = 1, HEADROOM = 2,
+    static constexpr int SLICES = 2, LONGEST_RUN = 128, FIRST_PIECE = 1, HEADROOM = 2,
                          STEPS_DOWN = 20, TABLE_BYTES = 8 * STEPS_DOWN + 4 * 4 * LONGEST_RUN;
-    static constexpr bool IS_EXACT = false, IS_FAR = false;
+    static constexpr bool IS_EXACT = false, BY_WORDS = false;
     static constexpr float AT_TOP = 64; /* what a weight of 1 becomes; 6 times that fits e4m3 */
 
     /* The eight magnitudes for each step down from the top; then each consumer's rows' scales. */
@@ -53,18 +53,16 @@ template <int TYPE> struct mk_rounded_stages {
 
     __device__ __forceinline__ void begin_tile(const mk_nibble_args &a, const mk_tile &tile,
                                                uint32_t scale_table) {
-        const int thread = mk_thread();
+        const int thread = mk_thread(), row = thread % 128;
         own.turn_to(a, tile, scale_table, 0);
         load_scales(a, 0);
         tops[0] = tops[1] = 0;
+        const int source_row =
+            mk_source_row(a.schedule.tokens, a.p.source, tile.first + min(row, tile.count - 1));
         mk_sync_warpgroup(thread / 128); /* the last tile's scales have been read */
-#pragma unroll 1
-        for (int row = thread % 128; row < tile.count; row += 128) {
-            const int source_row = mk_source_row(a.schedule.tokens, a.p.source, tile.first + row);
-            asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(row_scale_at(row)),
-                         "l"(mk_pack_at<MK_E4M3, 4>(a.source, source_row, a.source.cols))
-                         : "memory");
-        }
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(row_scale_at(row)),
+                     "l"(mk_pack_at<MK_E4M3, 4>(a.source, source_row, a.source.cols))
+                     : "memory");
     }
 
     /* An exponent of 255 is NaN, and stays the top. */
@@ -93,14 +91,6 @@ template <int TYPE> struct mk_rounded_stages {
             : "r"(magnitudes.x), "r"(magnitudes.y), "r"(word));
         return {found.x | (__byte_perm(word << 4, word, 0x5140) & 0x80808080),
                 found.y | (__byte_perm(word << 4, word, 0x7362) & 0x80808080)};
-    }
-
-    /* One instruction cannot name more than 128 rows' sums, for the reason of MK_WIDEST. */
-    template <int N> MK_DEVICE void add_step(float *sums, uint4 &weights, uint64_t rows) {
-        constexpr int FIRST = N <= 128 ? N : 80;
-        mk_wgmma<MK_E4M3, MK_DECODED, FIRST>(sums, 0, weights, rows, true);
-        if constexpr (N > FIRST)
-            add_step<N - FIRST>(sums + FIRST / 2, weights, rows + FIRST * SLICES * MK_LINE / 16);
     }
 
     template <int N>
@@ -135,7 +125,8 @@ template <int TYPE> struct mk_rounded_stages {
                 mk_begin_products();
 #pragma unroll
                 for (int j = 0; j < BATCH; j++)
-                    add_step<N>(sums, weights[j], mk_describe_step(rows, 4 * slice + first + j));
+                    mk_wgmma<MK_E4M3, MK_DECODED, N>(
+                        sums, 0, weights[j], mk_describe_step(rows, 4 * slice + first + j), true);
                 mk_commit_products();
                 mk_await_products();
                 mk_pin(sums);
