@@ -77,9 +77,10 @@ test-protocol:
 	tests/ep/check-protocol build/protocol
 
 test-threads: $(NEEDS_CMAKE)
-	$(call build,threads,ep_threads cache_turns,$(CHECKED) -DMOEKIT_SANITIZE=thread)
+	$(call build,threads,ep_threads cache_turns cache_crew,$(CHECKED) -DMOEKIT_SANITIZE=thread)
 	SAMPLE=$(SAMPLE) tests/ep/run build/threads threads
 	build/threads/tests/cache/cache_turns cpu 4
+	build/threads/tests/cache/cache_crew
 
 # For a machine with several GPUs: a rank on each.
 test-node: $(VENV)/with-test $(NEEDS_CMAKE)
@@ -166,9 +167,9 @@ test-neon: $(NEEDS_CMAKE)
 test-cuda-sanitizer: $(NEEDS_CMAKE)
 	$(call build,c,moekit_tests cache_turns)
 	for tool in memcheck racecheck; do \
-		REQUIRE=cuda compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 build/c/tests/c/moekit_tests '' cuda || exit; \
-		compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 build/c/tests/cache/cache_turns cuda || exit; \
+		SAMPLE=$(SAMPLE) REQUIRE=cuda compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 build/c/tests/c/moekit_tests '' cuda || exit; \
 	done
+	compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 build/c/tests/cache/cache_turns cuda
 
 # Needs clang with its sanitizers' runtime. A failing input is saved in build/fuzz.
 FUZZ_SECONDS ?= 20

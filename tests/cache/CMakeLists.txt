@@ -5,3 +5,8 @@ if(moekit_has_cuda)
   target_link_libraries(cache_turns PRIVATE CUDA::cudart_static)
 endif()
 add_test(NAME cache COMMAND cache_turns)
+
+add_executable(cache_crew crew.c)
+target_include_directories(cache_crew PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(cache_crew PRIVATE moekit::moekit_static m Threads::Threads)
+add_test(NAME cache_crew COMMAND cache_crew)
