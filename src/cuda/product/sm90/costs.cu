@@ -1,6 +1,6 @@
 /* Whether sm90/nibbles or sm90/decoding takes less time for 4-bit weights. The constants are a
- * least-squares fit to twelve layers' times on an H100, from 2 to 8192 tokens, which they give
- * within 6%. */
+ * least-squares fit to twelve layers' times with ordered sums on an H100, from 2 to 8192 tokens,
+ * which they give within 6%. */
 #include <initializer_list>
 
 #include "cuda/backend.h"
