@@ -10,9 +10,9 @@
  * two dimensions may be the contiguous one. Or they are the codes of weights.h, and the result is
  * that of the decoded weights; for 16-bit rows the GPU rounds those to the rows' type. With
  * `quantize_tokens`, a forward product over codes may round its rows to 8 bits: the CPU does for
- * 4-bit and GGUF's codes, and Hopper for FP8 and MXFP4. Hopper may then also round an MXFP4 group
- * whose scale is under 2^-12 of its line's largest, and AMX may round both sides to bfloat16. Any
- * GPU may put FP8 weights' scales on the sums.
+ * 4-bit and GGUF's codes, and Hopper for FP8, MXFP4 and INT4. Hopper may then also round an MXFP4
+ * group whose scale is under 2^-12 of its line's largest, or drop an INT4 group under 2^-40, and
+ * AMX may round both sides to bfloat16. Any GPU may put FP8 weights' scales on the sums.
  *
  * With `row_scales`, the rows are FP8 as in fp8.h. They stand for what moekit_dequantize gives in
  * the type of `out` or `grad_out`, and are decoded a piece at a time, used or not. A product

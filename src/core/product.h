@@ -162,10 +162,16 @@ struct mk_product {
     /* Optional, if the back end `takes_codes`: these take the place of the source's and the
      * target's data. The latter needs the former, and is for activating. */
     const mk_fp8_rows *coded_source, *coded_target;
-    /* Optional, to store lone rows: the product also does this to its target, which it
-     * then need not write. */
+    /* Optional, if the back end `takes_codes`: the product also does this to its target, which
+     * then need not hold the results. */
     const mk_combine_args *combine;
 };
+
+/* Of 4-bit weights: whether a product on FP8 tensor cores can take their scales as they are. */
+MK_INLINE bool mk_is_exact_in_fp8(const mk_weights *w) {
+    return w->format == MK_FORMAT_MXFP4 ||
+           (w->format == MK_FORMAT_INT4 && 1 << w->group_shift >= MK_BLOCK && !w->zero_points.data);
+}
 
 /* Whether one format's own kernel could take both matrices. */
 MK_INLINE bool mk_has_one_format(const mk_product *p) {

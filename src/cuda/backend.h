@@ -14,7 +14,8 @@ size_t mk_cuda_scratch_size(const mk_scratch_sizes *sizes);
 
 /* Makes Hopper run the products that other cards do, as MOEKIT_GPU=sm80 does. */
 extern bool mk_cuda_avoids_wgmma;
-/* For tests: positive to run sm90/nibbles wherever it can, and negative for nowhere. */
+/* For tests: positive to run sm90/nibbles, its rounding and its slabs wherever they can, and
+ * negative for nowhere. */
 extern int mk_cuda_forced_nibbles;
 
 /* For tests: whether the first GPU is a Hopper, and the kinds of main loop that this thread's

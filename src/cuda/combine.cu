@@ -6,21 +6,13 @@ enum { THREADS = 128 };
 /* A constant, so that the usual combine has no test for a start ahead of its loads. */
 enum form { PLAIN, CODES, WITH_START };
 
-/* The launch bounds let the compiler spend registers on keeping all the loads ahead of the sums. */
-template <int TYPE, form FORM, int BATCH, int LENGTH>
-static __global__ void __launch_bounds__(THREADS, 1)
-    combine(MK_PARAMETER mk_combine_args args, MK_PARAMETER mk_items items) {
+/* `await_rows` is called once the first places are on their way. */
+template <int TYPE, form FORM, int BATCH, int N, typename Wait>
+MK_DEVICE void sum_pack(const mk_combine_args &args, const int32_t *places, int64_t token,
+                        int64_t col, Wait await_rows) {
     constexpr bool FP8 = FORM == CODES;
-    constexpr int N = LENGTH < mk_pack_length(TYPE) ? LENGTH : mk_pack_length(TYPE),
-                  SOURCE = FP8 ? mk_code_type(TYPE) : TYPE;
-    const mk_item item = mk_item_at(items, mk_thread_index());
-    const int64_t token = item.row, col = item.index * N;
+    constexpr int SOURCE = FP8 ? mk_code_type(TYPE) : TYPE;
     const int top_k = (int)args.places.rows.cols;
-    if (token >= args.y.rows) return;
-    const int32_t *places = mk_ints(&args.places.rows, token);
-    if (item.index == 0) mk_prefetch(places);
-    if (item.index == 0 && args.weights.data) mk_prefetch(mk_row(&args.weights, token));
-    mk_start();
     float sums[N] = {};
     if (FORM == WITH_START)
         mk_add_pack<false>(sums, mk_load<TYPE, N>(args.start, token, col, args.start.data), 1, 1,
@@ -34,6 +26,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
         for (int i = 0; i < BATCH; i++)
             rows[i] = first + i < top_k ? (int)(places[first + i] - first_row) : -1;
         mk_load_weights(args.weights, token, first, weights);
+        await_rows();
         if (MK_UNLIKELY(rows[1] == MOEKIT_NO_MORE_ROWS) && first == 0 && mk_is_copy(&args, token)) {
 #pragma unroll
             for (float &sum : sums) sum = -0.0F;
@@ -60,6 +53,56 @@ static __global__ void __launch_bounds__(THREADS, 1)
         first += BATCH;
     } while (first < top_k && rows[BATCH - 1] != MOEKIT_NO_MORE_ROWS);
     mk_store(args.y, token, col, mk_make_pack<TYPE, N>(sums));
+}
+
+/* The launch bounds let the compiler spend registers on keeping all the loads ahead of the sums. */
+template <int TYPE, form FORM, int BATCH, int LENGTH>
+static __global__ void __launch_bounds__(THREADS, 1)
+    combine(MK_PARAMETER mk_combine_args args, MK_PARAMETER mk_items items) {
+    constexpr int N = LENGTH < mk_pack_length(TYPE) ? LENGTH : mk_pack_length(TYPE);
+    const mk_item item = mk_item_at(items, mk_thread_index());
+    const int64_t token = item.row;
+    if (token >= args.y.rows) return;
+    const int32_t *places = mk_ints(&args.places.rows, token);
+    if (item.index == 0) mk_prefetch(places);
+    if (item.index == 0 && args.weights.data) mk_prefetch(mk_row(&args.weights, token));
+    mk_start();
+    sum_pack<TYPE, FORM, BATCH, N>(args, places, token, item.index * N, [] {});
+}
+
+/* A layer of the grid has a slab. No wait can hang, as a kernel starts only when all blocks of the
+ * one before it have; and that one lets it start only once the places are ready. */
+template <int TYPE>
+static __global__ void __launch_bounds__(THREADS, 1)
+    combine_slabs(MK_PARAMETER mk_combine_args args, MK_PARAMETER mk_items items, mk_slabs slabs) {
+    const mk_item item = mk_item_at(items, mk_thread_index());
+    const int64_t token = item.row, col = blockIdx.y * slabs.cols + 8 * item.index;
+    mk_let_next_start();
+    /* Or this kernel might end before the one that it follows. */
+    if (blockIdx.y == gridDim.y - 1 && blockIdx.x == gridDim.x - 1) mk_wait_for_inputs();
+    const bool has_pack = token < args.y.rows && col < args.y.cols;
+    const unsigned lanes = __ballot_sync(MK_WARP, has_pack);
+    if (!has_pack) return;
+    const int32_t *places = mk_ints(&args.places.rows, token);
+    sum_pack<TYPE, WITH_START, 8, 8>(args, places, token, col, [&] {
+#if __CUDA_ARCH__ >= 900
+        for (int count, tiles = __ldcg(slabs.tiles);; __nanosleep(200)) {
+            asm volatile("ld.acquire.gpu.global.s32 %0, [%1];"
+                         : "=r"(count)
+                         : "l"(slabs.counts + blockIdx.y)
+                         : "memory");
+            if (count == tiles) return;
+        }
+#endif
+    });
+    /* Eight lanes have read a line of L2 in each row, which need never be written to memory. */
+    __syncwarp(lanes);
+    for (int slot = threadIdx.x % 8; slot < args.places.rows.cols; slot += 8) {
+        if (mk_is_row(&args.places, places[slot]))
+            asm volatile("discard.global.L2 [%0], 128;" ::"l"(
+                             mk_pack_at<TYPE, 8>(args.rows, places[slot], col & -64))
+                         : "memory");
+    }
 }
 
 static __global__ void combine_ints(MK_PARAMETER mk_combine_args args,
@@ -101,4 +144,18 @@ void mk_cuda_combine(mk_call *call, const mk_combine_args *args) {
     if (top_k <= 8)
         return almost_empty ? launch<PLAIN, 8, 4>(call, args) : launch<PLAIN, 8, 8>(call, args);
     return almost_empty ? launch<PLAIN, 10, 4>(call, args) : launch<PLAIN, 10, 8>(call, args);
+}
+
+bool mk_cuda_combines_slabs(const mk_combine_args &args) {
+    return mk_fits_packs(args.rows, 64) &&
+           ((int64_t)args.rows.data | args.rows.stride) % 128 == 0 && mk_fits_packs(args.y, 8) &&
+           (!args.start.data || mk_fits_packs(args.start, 8));
+}
+
+void mk_cuda_combine_slabs(mk_call *call, const mk_combine_args &args, const mk_slabs &slabs) {
+    const mk_items items = mk_make_items(args.y.rows, slabs.cols / 8);
+    mk_launch_shape shape = {mk_ceil_div(items.count, THREADS), THREADS};
+    shape.layers = (unsigned)mk_ceil_div(args.y.cols, slabs.cols);
+    mk_launch(call, args.y.type == MK_BF16 ? combine_slabs<MK_BF16> : combine_slabs<MK_F16>, shape,
+              args, items, slabs);
 }

@@ -11,6 +11,14 @@ void mk_cuda_permute(mk_call *call, const mk_permute_args *args);
 bool mk_cuda_route_permute(mk_call *call, const mk_route_args *route, const mk_plan_args *plan,
                            const mk_permute_args *permute);
 void mk_cuda_combine(mk_call *call, const mk_combine_args *args);
+/* Columns that the last kernel stores a slab at a time. One is whole once it counts `tiles`. */
+struct mk_slabs {
+    const int32_t *counts, *tiles;
+    int cols;
+};
+bool mk_cuda_combines_slabs(const mk_combine_args &args);
+/* It runs beside that kernel, and discards the rows. */
+void mk_cuda_combine_slabs(mk_call *call, const mk_combine_args &args, const mk_slabs &slabs);
 void mk_cuda_combine_backward(mk_call *call, const mk_combine_backward_args *args);
 void mk_cuda_quantize(mk_call *call, const mk_cast_args *args);
 void mk_cuda_dequantize(mk_call *call, const mk_cast_args *args);

@@ -62,7 +62,7 @@ static void run_experts(const forward *f, mk_product first, mk_matrix target,
                          .batch_invariant = first.batch_invariant,
                          .quantize_tokens = may_quantize(f, &f->layer.down_lora),
                          .spare = first.target,
-                         .combine = first.groups->lone_rows ? combine : NULL};
+                         .combine = f->kernels->takes_codes ? combine : NULL};
     const mk_fp8_rows activated = mk_fp8_in(first.target);
     if (first.coded_source && mk_offer_codes(f->call, f->kernels, &second, &activated))
         first.coded_target = &activated;

@@ -39,7 +39,7 @@ mk_rows mk_grouped_rows(mk_call *call, const mk_kernels *kernels, mk_matrix rows
 
 bool mk_may_code_rows(moekit_device device, bool quantize_tokens, const mk_weights *w) {
     return quantize_tokens && device.type == MOEKIT_CUDA &&
-           (mk_traits(w->format).code == MK_E4M3 || w->format == MK_FORMAT_MXFP4);
+           (mk_traits(w->format).code == MK_E4M3 || mk_is_exact_in_fp8(w));
 }
 
 /* Each row has its scales behind its codes. */

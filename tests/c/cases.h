@@ -62,7 +62,7 @@
     X(grouped_gguf, 96) \
     X(grouped_gguf_invariant, 12) \
     X(grouped_fp8_cores, 36) \
-    X(grouped_nibbles_spread_scales, 24) \
+    X(grouped_nibbles_spread_scales, 32) \
     X(grouped_long_lines, 28) \
     X(grouped_rounded_tokens, 40) \
     X(grouped_gguf_rounded_tokens, 60) \
@@ -96,7 +96,7 @@
     X(ffn_mixed_batch_invariant, 12) \
     X(ffn_fp8_cores, 45) \
     X(ffn_nibbles, 70) \
-    X(ffn_nibbles_in_fp8, 48) \
+    X(ffn_nibbles_in_fp8, 72) \
     X(ffn_quantized_batch_invariant, 18) \
     X(ffn_many_experts, 6) \
     X(ffn_non_finite, 24) \

@@ -138,6 +138,13 @@ type weights_type(const style *s) {
 
 static bool lies_by_input(const matrices *m) { return m->transposed != m->turned; }
 
+static bool suits(const style *s, const coded *c) {
+    if (s->coding == AS_FP8_GROUPS)
+        return c->group >= (s->quantizes ? c->length : s->scales_sums ? 32 : 0);
+    return s->coding != AS_INT4 || !s->quantizes ||
+           (c->group >= 128 && !c->zero_points && c->scales->type == s->element);
+}
+
 matrices random_matrices(const style *s, type element, int64_t experts, int64_t outputs,
                          int64_t inputs) {
     matrices m = {NULL, NULL, outputs, inputs, s->transposed, s->turned, NULL, NULL};
@@ -147,9 +154,7 @@ matrices random_matrices(const style *s, type element, int64_t experts, int64_t 
         do {
             m.coded = new_coded(s->coding, s->may_halve && !s->transposed, experts, rows, cols,
                                 s->arrangement, false);
-        } while (s->coding == AS_FP8_GROUPS && m.coded->group < (s->quantizes     ? cols
-                                                                 : s->scales_sums ? 32
-                                                                                  : 0));
+        } while (!suits(s, m.coded));
         fill_coded(m.coded, spread);
         m.values = m.coded->codes;
         m.scales = m.coded->scales;

@@ -52,10 +52,12 @@ static void enter_expert(walk *w, int64_t expert) {
     enter_adapter(&w->first_lora, expert);
     enter_adapter(&w->down_lora, expert);
     if (!w->count) return;
-    decode_expert(&l->gate_up, &l->style, w->backward, expert, w->first_by_output,
-                  w->first_by_input, l->outputs);
+    style first = l->style;
+    first.in_fp8 &= !(first.nibbles && l->coded_x.codes); /* those rows are not rounded again */
+    decode_expert(&l->gate_up, &first, w->backward, expert, w->first_by_output, w->first_by_input,
+                  l->outputs);
     if (l->up.values)
-        decode_expert(&l->up, &l->style, w->backward, expert,
+        decode_expert(&l->up, &first, w->backward, expert,
                       w->first_by_output + w->width * w->hidden, w->first_by_input + w->width,
                       l->outputs);
     decode_expert(&l->down, &l->style, w->backward, expert, w->down_by_output, w->down_by_input,

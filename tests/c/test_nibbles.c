@@ -22,21 +22,23 @@ void ffn_nibbles(int variation) {
 }
 
 void ffn_nibbles_in_fp8(int variation) {
-    problem p = nibble_problem(AS_MXFP4, 128);
+    problem p = nibble_problem(variation % 3 ? AS_MXFP4 : AS_INT4, 128);
     p.quantizes = true;
     p.counts[0] += 48; /* a few tokens are not rounded */
     check_layer(p, variation);
 }
 
-/* Scales that rise or fall along a line, some too large for a decoder's shortcut, and one NaN. */
+/* Scales that rise or fall along a line, some too large for a decoder's shortcut, and one NaN.
+ * Floats may also be negative or 0. */
 static void spread_scales(const coded *c, int64_t sick_line) {
     const int64_t groups = c->scales->cols;
     FOR(line, c->lines) {
         const int64_t top = PICK(-9, -9, -9, 4), rises = chance(2);
         FOR(group, groups) {
             const int64_t exponent = top - 12 * (rises ? groups - 1 - group : group) / groups;
+            const double factor = 1.25 * (double)PICK(1, 1, 1, -1, 0);
             set(c->scales, line, group,
-                c->scales->type == U8 ? (double)(127 + exponent) : ldexp(1.25, (int)exponent));
+                c->scales->type == U8 ? (double)(127 + exponent) : ldexp(factor, (int)exponent));
         }
     }
     set(c->scales, sick_line, below(groups), c->scales->type == U8 ? 255 : NAN);
@@ -50,12 +52,11 @@ void grouped_nibbles_spread_scales(int variation) {
                        .outputs = 528,
                        .tidy = true,
                        .nibbles = true,
-                       .quantizes = variation % 3 == 0,
-                       .coding = variation % 3 == 2 ? AS_INT4 : AS_MXFP4};
+                       .quantizes = variation % 2 == 0,
+                       .coding = variation % 4 < 2 ? AS_INT4 : AS_MXFP4};
     const style s = begin_problem(&p, variation);
-    const coded *c = new_coded(p.coding, false, 1, p.outputs, p.inputs, s.arrangement, false);
+    const coded *c = random_matrices(&s, s.element, 1, p.outputs, p.inputs).coded;
     const int64_t count = p.inputs / 32, sick_line = below(p.outputs);
-    fill_coded(c, 1);
     spread_scales(c, sick_line);
     array *rows = input(s.element, count, p.inputs, TIGHT),
           *out = output(s.element, count, p.outputs, TIGHT);
@@ -73,7 +74,10 @@ void grouped_nibbles_spread_scales(int variation) {
         if (s.in_fp8) round_row_to_fp8(x);
         FOR(line, p.outputs) {
             double weights[32];
-            FOR(i, 32) weights[i] = round_to(s.element, weight_of(c, 0, line, 32 * row + i));
+            FOR(i, 32) {
+                const double weight = weight_of(c, 0, line, 32 * row + i);
+                weights[i] = s.in_fp8 ? weight : round_to(s.element, weight);
+            }
             clear(sum);
             add_product(sum, part_of(x, 32 * row, 32), weights);
             if (line == sick_line)

@@ -154,6 +154,20 @@ def test_a_second_product_in_fp8_finds_its_rows_whole(gpu, tokens):
     assert_the_same_in_any_order(layer, given, expected)
 
 
+@pytest.mark.parametrize(("tokens", "hidden", "top_k"), [(512, 7168, 8), (777, 6208, 10)])
+def test_a_combine_beside_the_product_finds_its_rows_whole(gpu, tokens, hidden, top_k):
+    given = problem(gpu, tokens, hidden, 256, torch.bfloat16, experts=256, top_k=top_k)
+    packed = {name: moekit.quantize_weights(given[name], "mxfp4") for name in ("gate_up", "down")}
+    plan = moekit.plan(given["ids"], 256)
+    rows = moekit.permute(given["x"], plan)
+    rows = moekit.experts(rows, plan.offsets, **packed, quantize_tokens=True)
+    expected = moekit.combine(rows, plan, given["weights"])
+    layer = partial(moekit.expert_ffn, quantize_tokens=True)
+    assert_the_same_in_any_order(layer, given | packed, expected)
+    if torch.cuda.get_device_capability() == (9, 0) and not os.environ.get("MOEKIT_GPU"):
+        assert any("slabs" in name for name in kernels_of(lambda: layer(**given | packed)))
+
+
 def test_131072_deepseek_tokens_take_a_gibibyte_and_keep_their_bits(gpu):
     given = problem(gpu, 131072, *WIDTHS["deepseek"], torch.bfloat16, experts=8, top_k=8)
     y = torch.empty_like(given["x"])

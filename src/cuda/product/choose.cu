@@ -40,8 +40,9 @@ static bool has_wgmma(const mk_call *call) {
  */
 static unsigned loop_for_codes(const mk_call *call, const mk_product &p, bool on_hopper,
                                bool is_gathered) {
-    if (on_hopper && mk_sm90_nibbles_takes(p) && mk_sm90_nibbles_pays(call, p))
-        return mk_sm90_nibbles_rounds(p) ? MK_RAN_SM90_NIBBLES_FP8 : MK_RAN_SM90_NIBBLES;
+    const unsigned nibbles =
+        on_hopper && mk_sm90_nibbles_takes(p) ? mk_sm90_nibbles_pays(call, p) : 0;
+    if (nibbles) return nibbles;
     if (on_hopper && mk_sm90_decoding_takes(p) &&
         (!is_gathered || mk_sm90_decoding_run_limit(call, p) <= MK_LONGEST_GATHERED_RUN))
         return MK_RAN_SM90_DECODING;
@@ -147,19 +148,25 @@ template <typename Work> static unsigned choose(mk_call *call, const Work &work)
     return kernel;
 }
 
+static bool combines(const mk_call *call, const mk_product &p) {
+    if (!p.groups->rows) return false;
+    return p.groups->lone_rows ? mk_lone_token_combines(call, p)
+                               : p.quantize_tokens && loop_for(call, p) == MK_RAN_SM90_NIBBLES_FP8;
+}
+
 void mk_cuda_product(mk_call *call, const mk_product *p) {
-    if (!p->groups->rows) return;
-    if (p->combine && !mk_lone_token_combines(call, *p)) {
+    if (p->combine && !combines(call, *p)) {
         mk_product alone = *p;
         alone.combine = nullptr;
         mk_cuda_product(call, &alone);
         return mk_cuda_combine(call, p->combine);
     }
+    if (!p->groups->rows) return;
     switch (choose(call, *p)) {
     case MK_RAN_SM90: return mk_sm90_product(call, *p);
     case MK_RAN_SM90_DECODING: return mk_sm90_decoding_product(call, *p);
-    case MK_RAN_SM90_NIBBLES:
-    case MK_RAN_SM90_NIBBLES_FP8: return mk_sm90_nibbles_product(call, *p);
+    case MK_RAN_SM90_NIBBLES: return mk_sm90_nibbles_product(call, *p, false);
+    case MK_RAN_SM90_NIBBLES_FP8: return mk_sm90_nibbles_product(call, *p, true);
     case MK_RAN_SM90_UNPACKING: return mk_sm90_unpacking_product(call, *p);
     case MK_RAN_SM80_UNPACKING: return mk_sm80_unpacking_product(call, *p);
     case MK_RAN_SM80_STRIPS: return mk_sm80_strips_product(call, *p);

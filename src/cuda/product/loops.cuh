@@ -23,10 +23,11 @@ void mk_sm90_decoding_product(mk_call *call, const mk_product &p);
 
 /* Hopper, for 4-bit weights with a decoder, where that `pays`. It may round its rows to FP8. */
 bool mk_sm90_nibbles_takes(const mk_product &p);
-bool mk_sm90_nibbles_pays(const mk_call *call, const mk_product &p);
-int mk_sm90_nibbles_run_limit(const mk_product &p);
-bool mk_sm90_nibbles_rounds(const mk_product &p);
-void mk_sm90_nibbles_product(mk_call *call, const mk_product &p);
+bool mk_sm90_nibbles_may_round(const mk_product &p);
+/* The bit of its faster form, or 0 if sm90/decoding is faster than both. */
+unsigned mk_sm90_nibbles_pays(const mk_call *call, const mk_product &p);
+int mk_sm90_nibbles_run_limit(const mk_product &p, bool rounds);
+void mk_sm90_nibbles_product(mk_call *call, const mk_product &p, bool rounds);
 
 /* Hopper, for rows and weights that are both FP8. */
 bool mk_sm90_fp8_takes(const mk_product &p, const mk_fp8_rows &source);

@@ -14,7 +14,7 @@
 #include "core/product.h"
 #include "cuda/launch.cuh"
 
-enum { MK_BAND_RUNS = 8, MK_SHORTEST_RUN_LIMIT = 16 };
+enum { MK_BAND_RUNS = 8, MK_SHORTEST_RUN_LIMIT = 16, MK_MOST_SLABS = 29 };
 
 /* The list has this for each run, so that one load finds any tile. */
 struct alignas(16) mk_band {
@@ -25,7 +25,8 @@ struct alignas(16) mk_band {
 
 struct alignas(16) mk_run_list {
     int32_t count;
-    uint32_t tickets[2]; /* see mk_schedule_tickets */
+    uint32_t tickets[2];          /* see mk_schedule_tickets */
+    int32_t slabs[MK_MOST_SLABS]; /* see mk_slabs */
 };
 
 struct alignas(16) mk_tile {

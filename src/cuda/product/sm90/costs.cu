@@ -1,10 +1,12 @@
-/* Whether sm90/nibbles or sm90/decoding takes less time for 4-bit weights. The constants are a
- * least-squares fit to twelve layers' times with ordered sums on an H100, from 2 to 8192 tokens,
- * which they give within 6%. */
+/* Whether sm90/nibbles, exact or rounding, or sm90/decoding takes less time for 4-bit weights. The
+ * exact loops' constants are a least-squares fit to twelve layers' times with ordered sums on an
+ * H100, from 2 to 8192 tokens, which they give within 6%. The others are fitted to which loop won
+ * on eight layers. */
 #include <initializer_list>
 
 #include "cuda/backend.h"
 #include "cuda/product/loops.cuh"
+#include "cuda/product/sm90/words.cuh"
 
 /* In nanoseconds. A step is 16 inputs of 64 outputs, on a full multiprocessor. */
 struct loop_cost {
@@ -13,10 +15,13 @@ struct loop_cost {
 };
 
 constexpr loop_cost NIBBLES = {256, 14.4, 0.29, 14.7, 2, 0, 790, 0, 8300},
-                    ROUNDING = {256, 12, 0.21, 0, 0, 0, 790, 0, 11300},
+                    ROUNDING_MXFP4 = {256, 15, 0.25, 0, 0, 0, 790, 0, 12500},
+                    ROUNDING_INT4 = {256, 18, 0.24, 0, 0, 0, 790, 0, 15000},
                     NARROW = {128, 7.2, 0.57, 15.4, 8, 4, 340, 22, 7100},
                     WIDE = {128, 19.8, 0.32, 14.7, 6, 0, 1390, 0, 6400};
 constexpr double READ_BYTES = 2850, GATHERED_BYTES = 2300; /* in a nanosecond */
+/* In fewer waves, the large tiles of nibbles end too unevenly for it to show. */
+constexpr double STEP_GAIN_BY_WORDS = 2, LEAST_GAINING_WAVES = 4;
 
 struct expected_runs {
     double experts, count, width;
@@ -43,17 +48,20 @@ static double time_of(const mk_call *call, const mk_product &p, const loop_cost 
     const double scales = ldexp(1, -w.group_shift), /* for each weight */
         step = c.step + c.step_a_row * runs.width + c.step_a_scale * 16 * scales +
                (w.zero_points.data ? c.zero_points : 0) + (w.group_shift < 5 ? c.short_groups : 0);
+    const bool by_words = &c == &NIBBLES && limit <= MK_LONGEST_RUN_BY_WORDS &&
+                          !p.batch_invariant && w.group_shift >= 5;
     const auto of_product = [&](double inputs, double outputs) {
-        const double tiles = runs.count * ceil(outputs / c.outputs),
-                     tile =
-                         inputs / 16 * c.outputs / 64 * step + c.tile + c.tile_a_row * runs.width,
+        const double waves = runs.count * ceil(outputs / c.outputs) /
+                             mk_device_facts(call).multiprocessors,
+                     gain = by_words && waves >= LEAST_GAINING_WAVES ? STEP_GAIN_BY_WORDS : 0,
+                     tile = inputs / 16 * c.outputs / 64 * (step - gain) + c.tile +
+                            c.tile_a_row * runs.width,
                      /* L2 fetches 512 codes at once, and only nibbles spares a long line's ends. */
             reread =
                 c.outputs == NARROW.outputs && inputs > 2048 && fmod(inputs, 512) != 0 ? 128 : 0,
                      bytes = runs.experts * (inputs + reread) * outputs *
                              (0.5 + scales * (double)mk_size(w.scales.type));
-        return c.launch + fmax(bytes / READ_BYTES,
-                               tile * fmax(tiles / mk_device_facts(call).multiprocessors, 1));
+        return c.launch + fmax(bytes / READ_BYTES, tile * fmax(waves, 1));
     };
     const auto of_first = [&](double inputs, double outputs) {
         return of_product(inputs, outputs) +
@@ -65,13 +73,20 @@ static double time_of(const mk_call *call, const mk_product &p, const loop_cost 
     return of_product(w.inputs, cols) + (p.may_be_router ? 0 : of_first(cols, 2.0 * w.inputs));
 }
 
-bool mk_sm90_nibbles_pays(const mk_call *call, const mk_product &p) {
-    if (mk_cuda_forced_nibbles) return mk_cuda_forced_nibbles > 0;
+unsigned mk_sm90_nibbles_pays(const mk_call *call, const mk_product &p) {
+    const bool may_round = mk_sm90_nibbles_may_round(p);
+    if (mk_cuda_forced_nibbles > 0)
+        return may_round ? MK_RAN_SM90_NIBBLES_FP8 : MK_RAN_SM90_NIBBLES;
+    if (mk_cuda_forced_nibbles || p.groups->lone_rows) return 0;
     const int limit = mk_sm90_decoding_run_limit(call, p);
     /* Real routes are less even, so from 8 rows on many experts need a second short run. */
-    const double skew = limit == MK_SHORTEST_RUN_LIMIT && mk_usual_rows(*p.groups) >= 8 ? 1.05 : 1;
-    return !p.groups->lone_rows &&
-           time_of(call, p, mk_sm90_nibbles_rounds(p) ? ROUNDING : NIBBLES,
-                   mk_sm90_nibbles_run_limit(p)) <
-               skew * time_of(call, p, limit <= MK_LONGEST_GATHERED_RUN ? NARROW : WIDE, limit);
+    const double skew = limit == MK_SHORTEST_RUN_LIMIT && mk_usual_rows(*p.groups) >= 8 ? 1.05 : 1,
+                 decoding = skew * time_of(call, p,
+                                           limit <= MK_LONGEST_GATHERED_RUN ? NARROW : WIDE, limit),
+                 exact = time_of(call, p, NIBBLES, mk_sm90_nibbles_run_limit(p, false));
+    const loop_cost &rounding = p.weights.format == MK_FORMAT_INT4 ? ROUNDING_INT4 : ROUNDING_MXFP4;
+    if (may_round &&
+        time_of(call, p, rounding, mk_sm90_nibbles_run_limit(p, true)) < fmin(exact, decoding))
+        return MK_RAN_SM90_NIBBLES_FP8;
+    return exact < decoding ? MK_RAN_SM90_NIBBLES : 0;
 }

@@ -24,7 +24,7 @@ bool mk_can_box(const void *data, int64_t stride, int64_t other_stride) {
 
 CUtensorMap mk_make_map(mk_call *call, const mk_boxed_tensor &tensor) {
     const cuuint32_t box[] = {(cuuint32_t)(tensor.box_bytes / tensor.element_bytes),
-                              (cuuint32_t)tensor.box_lines, 1},
+                              (cuuint32_t)tensor.box_lines, (cuuint32_t)tensor.box_layers},
                      every_element[] = {1, 1, 1};
     const bool bytes = tensor.element_bytes == 1;
     const CUtensorMapSwizzle swizzle = tensor.box_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B

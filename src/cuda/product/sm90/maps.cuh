@@ -13,6 +13,7 @@ struct mk_boxed_tensor {
     int64_t sizes[3];
     int64_t strides[2]; /* bytes, along the second and third dimension */
     bool is_frugal;     /* else L2 fetches the aligned 256 bytes around each piece of a box */
+    int box_layers = 1;
 };
 
 bool mk_can_box(const void *data, int64_t stride, int64_t other_stride);

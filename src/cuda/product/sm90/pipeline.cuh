@@ -141,8 +141,8 @@ template <typename P> MK_DEVICE P mk_open_pipeline(const mk_ring &ring) {
         mk_init_barrier(at.full(threadIdx.x), 1 + P::writers(ring));
         mk_init_barrier(at.empty(threadIdx.x), WARPS * (at.FREEING_LANES + ring.paired));
     }
-    if (at.SCALERS && threadIdx.x < MK_TABLES) {
-        mk_init_barrier(at.table_full(threadIdx.x), at.SCALERS);
+    if (threadIdx.x < MK_TABLES) {
+        mk_init_barrier(at.table_full(threadIdx.x), at.SCALERS ? at.SCALERS : 1);
         mk_init_barrier(at.table_empty(threadIdx.x), MK_CONSUMERS);
     }
     if (threadIdx.x == 0) {

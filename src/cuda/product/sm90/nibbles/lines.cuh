@@ -21,8 +21,9 @@ struct mk_nibble_args : mk_tiled_product {
     int joined_bytes; /* 4 or 8 if a lane can load a stage's scales at once, and else 0 */
     bool lie_apart, adjusts_sums; /* the latter by a factor, a term or a bias */
     int end_steps; /* at each end of a line, that go by these maps of `weights` and `more` */
-    /* A tile's scales come with its first stage, into one of two tables, unless these are 0. */
-    int table_bytes, side_bytes;
+    /* A tile's scales come into one of up to two tables. */
+    int tables, table_bytes, side_bytes;
+    bool by_slabs; /* all runs' first tiles come first, and so on */
     CUtensorMap ends[2];
 };
 

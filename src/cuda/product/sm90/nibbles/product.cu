@@ -11,147 +11,16 @@
  * stages, so with short lines a tile has several blocks. */
 #include <initializer_list>
 
+#include "cuda/backend.h"
+#include "cuda/kernels.cuh"
 #include "cuda/product/loops.cuh"
 #include "cuda/product/sm90/nibbles/exact.cuh"
 #include "cuda/product/sm90/nibbles/finish.cuh"
-#include "cuda/product/sm90/nibbles/rounded.cuh"
+#include "cuda/product/sm90/nibbles/loads.cuh"
+#include "cuda/product/sm90/nibbles/rounded_int4.cuh"
+#include "cuda/product/sm90/nibbles/rounded_mxfp4.cuh"
 
-struct shape {
-    static constexpr bool IS_NARROW = true;
-    static constexpr int THREADS = 640, GATHERERS = 96, SCALERS = 0;
-    static constexpr int CONSUMER_REGISTERS = 112, OTHER_REGISTERS = 32;
-    static constexpr int RESULT_LINES = 0, FREEING_LANES = 1;
-    MK_DEVICE int writers(const mk_ring &) { return 32; }
-};
-
-using pipeline = mk_pipeline<shape, MK_NIBBLE_CONSUMERS>;
-
-enum { TURNS = shape::GATHERERS / 32 };
-
-MK_DEVICE int blocks_in(const mk_nibble_args &a, const mk_tile &tile) {
-    return min(a.tile_blocks, a.all_blocks - tile.block * a.tile_blocks);
-}
-
-/* A consumer's loads take a few bytes from each line, and would wait for memory every time. */
-MK_DEVICE void prefetch_scales(const mk_panel_source &from, int expert, int lines) {
-    constexpr int LONGEST_LINE = 2048;
-    const mk_weights &w = *from.weights;
-    const int64_t stride = w.scales.row_stride;
-    lines = min(lines, w.outputs - from.first);
-    if (lines > 0 && stride > 0 && stride <= LONGEST_LINE)
-        mk_prefetch_range(w.scales.data + expert * w.scales_stride + from.first * stride,
-                          (lines - 1) * (int)stride + (int)(w.scales.blocks * w.scales.col_stride));
-}
-
-MK_DEVICE uint32_t table_of(const mk_nibble_args &a, pipeline at, unsigned turn) {
-    return at.scales() + turn % 2 * a.table_bytes;
-}
-
-struct tiles : mk_tile_list {
-    const mk_nibble_args &all;
-    pipeline at;
-    mutable unsigned turn = ~0U;
-
-    struct copies {
-        int steps, expert, block;
-    };
-    __device__ copies prepare(const mk_tile &tile) const {
-        const int blocks = blocks_in(all, tile), block = tile.block * all.tile_blocks;
-        turn++;
-#pragma unroll 1
-        for (int side = 0; !all.table_bytes && side <= all.lie_apart; side++)
-            if (mk_elect())
-                prefetch_scales(mk_source_of_panel<MK_SIDE>(a, block, side), tile.expert,
-                                blocks * all.block_lines);
-        return {blocks * a.steps, tile.expert, block};
-    }
-    __device__ void load_table(const copies &of, uint32_t barrier) const {
-#pragma unroll 1
-        for (int side = 0; side <= all.lie_apart; side++) {
-            const auto [w, first] = mk_source_of_panel<MK_SIDE>(a, of.block, side);
-            const int lines = min(all.tile_blocks * all.block_lines, w->outputs - first),
-                      bytes = lines * (int)w->scales.row_stride;
-            mk_copy_range(table_of(all, at, turn) + side * all.side_bytes,
-                          mk_scale_row_of(w, of.expert, first).data, bytes, barrier);
-        }
-    }
-    __device__ void load(const copies &of, int step, int stage) const {
-        const int later = mk_token_of_slot(all.by_steps, step), within = step - later * a.steps;
-        const bool is_end = within < all.end_steps || within >= a.steps - all.end_steps;
-        if (step == 0 && all.table_bytes) load_table(of, at.full(stage));
-        mk_arrive_expecting(at.full(stage), MK_NIBBLE_CODES);
-#pragma unroll
-        for (int side = 0; side < 2; side++) {
-            const bool in_more = side && mk_has_ups_in_more(a.p);
-            mk_copy_box(at.stage(stage) + side * MK_SIDE * MK_LINE,
-                        is_end    ? &all.ends[in_more]
-                        : in_more ? &a.more
-                                  : &a.weights,
-                        {within * MK_LINE,
-                         mk_source_of_panel<MK_SIDE>(a, of.block + later, side).first, of.expert},
-                        at.full(stage), a.weight_policy);
-        }
-    }
-};
-
-/* Consumers have no time for a fence at every stage. So the warps take turns at whole stages, and
- * each waits for its own copies and fences for them. Eight lanes copy a row. */
-template <typename Stages>
-MK_DEVICE void gather_rows(const mk_nibble_args &a, pipeline at, int warp) {
-    constexpr int SLICES = Stages::SLICES, OWN_ROWS = (Stages::LONGEST_RUN + 31) / 32, LINES = 4,
-                  SLICE_BYTES = 8 * MK_LINE;
-    const int lane = threadIdx.x % 32, piece = lane % 8,
-              row_bytes = (int)a.source.cols * SLICES / 2;
-    mk_cursor c = {warp};
-    int step = warp;
-    MK_FOR_TILES(tile, at) {
-        const int steps = blocks_in(a, tile) * a.steps;
-        uint32_t rows[OWN_ROWS];
-#pragma unroll
-        for (int i = 0; i < OWN_ROWS; i++)
-            rows[i] = mk_source_row(a.schedule.tokens, a.p.source,
-                                    tile.first + min(32 * i + lane, tile.count - 1));
-#pragma unroll 1
-        for (; step < steps; step += TURNS) {
-            const int byte =
-                (step - mk_token_of_slot(a.by_steps, step) * a.steps) * SLICES * MK_LINE +
-                16 * piece;
-            const char *source = a.source.data + byte;
-            uint32_t target = at.stage(c.stage) + MK_NIBBLE_CODES + mk_swizzled(lane / 8, piece);
-            mk_await_phase(at.empty(c.stage), c.parity ^ 1);
-#pragma unroll 1
-            for (int first = 0; first < tile.count; first += 8, target += SLICES * SLICE_BYTES) {
-                uint32_t own = rows[0];
-#pragma unroll
-                for (int i = 1; i < OWN_ROWS; i++) own = first < 32 * i ? own : rows[i];
-#pragma unroll
-                for (int i = 0; i < 8; i += LINES) {
-                    const char *row =
-                        source + (uint64_t)__shfl_sync(MK_WARP, own, first + i + lane / 8) *
-                                     (uint32_t)a.source.stride;
-#pragma unroll
-                    for (int slice = 0; slice < SLICES; slice++)
-                        mk_copy_16((target ^ 16 * i) + i * MK_LINE + slice * SLICE_BYTES,
-                                   row + slice * MK_LINE, byte + slice * MK_LINE < row_bytes);
-                }
-            }
-            asm volatile("cp.async.wait_all;" ::: "memory");
-            if constexpr (Stages::BY_WORDS) {
-                __syncwarp();
-#pragma unroll 1
-                for (int first = 0; first < tile.count; first += 8)
-                    mk_order_by_words(at.stage(c.stage) + MK_NIBBLE_CODES +
-                                          first * SLICES * MK_LINE,
-                                      SLICE_BYTES, Stages::decoder::HAS_FAR_PAIRS);
-            }
-            mk_fence_for_products();
-            mk_arrive(at.full(c.stage));
-#pragma unroll
-            for (int i = 0; i < TURNS; i++) mk_advance(c, a.ring);
-        }
-        step -= steps;
-    }
-}
+using pipeline = mk_nibble_pipeline;
 
 template <int TYPE, bool MAY_ADAPT, int COUNT>
 MK_DEVICE void adjust_sums(const mk_nibble_args &a, const mk_tile &tile, float (&sums)[COUNT]) {
@@ -236,16 +105,16 @@ MK_DEVICE void multiply_tiles(const mk_nibble_args &a, pipeline at, int consumer
     const int own_blocks = mk_uniform(
         a.all_blocks -
         ((a.all_blocks - 1) * a.block_lines + mk_first_line(a, consumer, 0) >= a.outputs));
-    Stages stages(at.scales() + 2 * a.table_bytes);
+    Stages stages(at.scales() + a.tables * a.table_bytes);
     mk_direct_store results;
     mk_cursor c;
     mk_note_lone_rows(a.schedule, threadIdx.x, MK_NIBBLE_CONSUMERS);
     MK_FOR_TILES(whole, at) {
         mk_tile tile = {whole.expert, whole.first, whole.count, whole.block * a.tile_blocks};
-        const int end = tile.block + blocks_in(a, whole), own_end = min(end, own_blocks);
+        const int end = tile.block + mk_blocks_in(a, whole), own_end = min(end, own_blocks);
         if (a.p.epilogue == MK_STORE) results.begin_tile(a, tile);
-        if (a.table_bytes) mk_await_phase(at.full(c.stage), c.parity);
-        if (tile.block < own_end) stages.begin_tile(a, tile, table_of(a, at, turn));
+        if (a.tables) mk_await_phase(at.table_full(turn % 2), turn / 2 % 2);
+        if (tile.block < own_end) stages.begin_tile(a, tile, mk_table_of(a, at, turn));
         while (tile.block < own_end) {
             uint32_t words[Stages::LONGEST_RUN / 4];
             with_width<Stages::LONGEST_RUN>(tile.count, [&](auto width) {
@@ -281,6 +150,7 @@ MK_DEVICE void multiply_tiles(const mk_nibble_args &a, pipeline at, int consumer
             mk_arrive_as_warp(at.empty(c.stage));
         }
         mk_report_tile(a.schedule, tile, mk_thread(), MK_NIBBLE_CONSUMERS);
+        if (!Stages::IS_EXACT) __syncwarp(); /* see mk_report_slabs */
     }
 }
 
@@ -297,9 +167,15 @@ static __global__ void __launch_bounds__(pipeline::THREADS, 1)
     } else {
         mk_give_registers<pipeline::OTHER_REGISTERS>();
         if (role >= at.FIRST_GATHERER) {
-            gather_rows<Stages>(a, at, (role - at.FIRST_GATHERER) / 32);
+            const int warp = (role - at.FIRST_GATHERER) / 32;
+            if (Stages::IS_EXACT || a.ring.gathers)
+                mk_gather_rows<Stages>(a, at, warp);
+            else if (warp == 2)
+                mk_copy_rows<Stages>(a, at);
+            else
+                mk_report_slabs(a, at, warp);
         } else {
-            mk_load_tiles(at, tiles{mk_list_tiles(a), a, at});
+            mk_load_tiles(at, mk_nibble_tiles{mk_list_tiles(a), a, at});
         }
     }
 }
@@ -329,19 +205,24 @@ template <int TYPE> static kernel exact_kernel(const mk_product &p) {
         using D = decltype(d);
         if constexpr (D::BITS == 4 && !D::HAS_OFFSETS) found = kernel_of<TYPE, D>(p.weights);
         if constexpr (MK_MAY_GO_BY_WORDS<D>) {
-            if (!p.batch_invariant && mk_sm90_nibbles_run_limit(p) <= MK_LONGEST_RUN_BY_WORDS)
+            if (!p.batch_invariant &&
+                mk_sm90_nibbles_run_limit(p, false) <= MK_LONGEST_RUN_BY_WORDS)
                 found = kernel_of<TYPE, mk_by_words<D>>(p.weights);
         }
     });
     return found;
 }
 
+template <int TYPE> static kernel rounding_kernel(const mk_weights &w) {
+    return w.format == MK_FORMAT_MXFP4
+               ? sm90_nibbles_product<TYPE, mk_rounded_stages<mk_mxfp4_in_fp8>>
+               : sm90_nibbles_product<TYPE, mk_rounded_stages<mk_int4_in_fp8<TYPE>>>;
+}
+
 static kernel kernel_for(const mk_product &p, bool rounds) {
     if (p.source.matrix.type == MK_BF16)
-        return rounds ? sm90_nibbles_product<MK_BF16, mk_rounded_stages<MK_BF16>>
-                      : exact_kernel<MK_BF16>(p);
-    return rounds ? sm90_nibbles_product<MK_F16, mk_rounded_stages<MK_F16>>
-                  : exact_kernel<MK_F16>(p);
+        return rounds ? rounding_kernel<MK_BF16>(p.weights) : exact_kernel<MK_BF16>(p);
+    return rounds ? rounding_kernel<MK_F16>(p.weights) : exact_kernel<MK_F16>(p);
 }
 
 static bool has_plain_scales(const mk_weights &w) {
@@ -356,8 +237,8 @@ static bool scales_alike(const mk_weights &gates, const mk_weights &ups) {
            gates.zero_points.line_stride == ups.zero_points.line_stride;
 }
 
-bool mk_sm90_nibbles_rounds(const mk_product &p) {
-    return p.quantize_tokens && !p.batch_invariant && p.weights.format == MK_FORMAT_MXFP4 &&
+bool mk_sm90_nibbles_may_round(const mk_product &p) {
+    return p.quantize_tokens && !p.batch_invariant && mk_is_exact_in_fp8(&p.weights) &&
            !p.term.rows.data && !p.groups->lone_rows && mk_fits_packs(p.spare, 8) &&
            p.weights.inputs >= MK_LINE && p.weights.inputs <= MK_LONGEST_ROUNDED_ROW &&
            (!p.source.gathered || p.source.matrix.rows <= p.spare.rows);
@@ -370,17 +251,15 @@ bool mk_sm90_nibbles_takes(const mk_product &p) {
 }
 
 /* Longer runs leave room for fewer stages, and there must be one for each gathering warp. */
-int mk_sm90_nibbles_run_limit(const mk_product &p) {
+int mk_sm90_nibbles_run_limit(const mk_product &p, bool rounds) {
     using exact = mk_exact_stages<MK_BF16, mk_mxfp4_decoder<MK_BF16>>;
-    using rounded = mk_rounded_stages<MK_BF16>;
-    constexpr int ROOM = MK_ALL_SHARED_BYTES - pipeline::CONTROL_BYTES - rounded::TABLE_BYTES;
-    static_assert(TURNS * (MK_NIBBLE_CODES + exact::LONGEST_RUN * exact::SLICES * MK_LINE) <= ROOM);
-    static_assert(rounded::LONGEST_RUN * rounded::SLICES <= exact::LONGEST_RUN * exact::SLICES);
+    constexpr int ROOM = MK_ALL_SHARED_BYTES - pipeline::CONTROL_BYTES - MK_ROUNDING_BYTES;
+    static_assert(MK_ROW_WARPS * (MK_NIBBLE_CODES + exact::LONGEST_RUN * exact::SLICES * MK_LINE) <=
+                  ROOM);
+    static_assert(MK_LONGEST_ROUNDED_RUN * MK_ROUNDED_SLICES <= exact::LONGEST_RUN * exact::SLICES);
     const int64_t usual = mk_usual_rows(*p.groups);
     if (usual <= 32) return usual <= 6 ? 16 : usual <= 12 ? 32 : 48;
-    return !mk_sm90_nibbles_rounds(p) ? exact::LONGEST_RUN
-           : usual <= 64              ? 96
-                                      : rounded::LONGEST_RUN;
+    return !rounds ? exact::LONGEST_RUN : usual <= 64 ? 80 : MK_LONGEST_ROUNDED_RUN;
 }
 
 /* A lane has the scales of half a stage. */
@@ -393,12 +272,31 @@ static int count_joined_bytes(const mk_product &p, int groups) {
     return bytes >= 4 && offsets % bytes == 0 ? bytes : 0;
 }
 
+/* The results of short lines are many bytes. Where L2 cannot hold them all, the combine follows the
+ * product a slab of columns behind, on multiprocessors that it can spare while memory sets its
+ * pace. Returns the most blocks in a slab, or 0 for no slabs. */
+static int64_t blocks_in_slab(const mk_nibble_args &a) {
+    constexpr int64_t KEPT_BYTES = 24 << 20, SLAB_BYTES = 9 << 20, LEAST_BLOCKS = 2, MOST_ROWS = 64;
+    const mk_product &p = a.p;
+    if (!p.combine || a.ring.gathers || a.steps > 1 || a.blocks > LEAST_BLOCKS * MK_MOST_SLABS ||
+        !mk_cuda_combines_slabs(*p.combine))
+        return 0;
+    const int64_t block_bytes = 2 * MK_SIDE * mk_size(p.target.type) * p.groups->rows,
+                  blocks = SLAB_BYTES / block_bytes;
+    const bool pays = p.weights.format == MK_FORMAT_MXFP4 &&
+                      mk_usual_rows(*p.groups) <= MOST_ROWS && blocks >= LEAST_BLOCKS &&
+                      a.blocks * block_bytes > KEPT_BYTES;
+    return pays || mk_cuda_forced_nibbles > 0 ? mk_max(blocks, LEAST_BLOCKS) : 0;
+}
+
 /* Into tiles of a few stages at least. */
 static void cut_blocks(mk_nibble_args &a) {
     constexpr int LEAST_STEPS = 4;
+    const int64_t in_slab = blocks_in_slab(a), usual = mk_ceil_div(LEAST_STEPS, a.steps);
+    a.by_slabs = in_slab;
     a.all_blocks = a.blocks;
-    a.tile_blocks = (int)mk_ceil_div(a.all_blocks,
-                                     mk_ceil_div(a.all_blocks, mk_ceil_div(LEAST_STEPS, a.steps)));
+    a.tile_blocks = (int)mk_ceil_div(
+        a.all_blocks, mk_ceil_div(a.all_blocks, in_slab ? mk_min(in_slab, usual) : usual));
     a.blocks = (int)mk_ceil_div(a.all_blocks, a.tile_blocks);
     a.by_steps = mk_make_divider(a.steps);
     a.lie_apart = mk_ups_lie_apart(a.p);
@@ -422,9 +320,10 @@ static bool has_whole_pieces_of_scales(const mk_nibble_args &a, const mk_weights
                        ((int64_t)w.scales.data | w.scales_stride | a.outputs * stride) % 16 == 0);
 }
 
-/* Consumers lose up to 4% if they wait for scales from memory. A table is free once the ring holds
- * nothing of the tile before the last, so the ring is at most one stage longer than any tile.
- * Without tables, what the ring leaves is cache for the scales. */
+/* Consumers lose up to 4% if they wait for scales from memory. Two tables take turns, and one is
+ * free once the ring holds nothing of the tile before the last. If only one fits, it is filled once
+ * the ring holds nothing of the last. So the ring is at most a stage longer than any tile, or as
+ * long. Without tables, what the ring leaves is cache for the scales. */
 static void fit_ring(mk_nibble_args &a, int other_bytes) {
     constexpr int BESIDE_CACHE = 195 << 10;
     const int64_t side_bytes = a.tile_blocks * a.block_lines * a.p.weights.scales.row_stride,
@@ -433,39 +332,66 @@ static void fit_ring(mk_nibble_args &a, int other_bytes) {
     const auto stages_in = [&](int64_t room) {
         return (room - pipeline::CONTROL_BYTES - other_bytes) / a.ring.stage_bytes;
     };
-    a.ring.stages = (int)mk_min(stages_in(MK_ALL_SHARED_BYTES - 2 * bytes), least_steps + 1);
-    if (a.ring.stages >= TURNS && has_whole_pieces_of_scales(a, a.p.weights) &&
+    const auto stages_beside = [&](int tables) {
+        return (int)mk_min(stages_in(MK_ALL_SHARED_BYTES - tables * bytes),
+                           least_steps + tables - 1);
+    };
+    a.tables = stages_beside(2) >= MK_ROW_WARPS ? 2 : 1;
+    a.ring.stages = stages_beside(a.tables);
+    if (a.ring.stages >= MK_ROW_WARPS && has_whole_pieces_of_scales(a, a.p.weights) &&
         has_whole_pieces_of_scales(a, a.p.more)) {
         a.side_bytes = (int)side_bytes;
         a.table_bytes = (int)bytes;
     } else {
-        a.ring.stages = (int)mk_max(stages_in(BESIDE_CACHE), TURNS);
+        a.tables = 0;
+        a.ring.stages = (int)mk_max(stages_in(BESIDE_CACHE), MK_ROW_WARPS);
     }
 }
 
-void mk_sm90_nibbles_product(mk_call *call, const mk_product &p) {
+/* The product then reads their codes, in `spare`. */
+static void round_source(mk_call *call, mk_nibble_args &a) {
+    mk_product &p = a.p;
+    mk_matrix rows = p.source.matrix;
+    if (!p.source.gathered) rows.rows = p.groups->rows;
+    a.source = {p.spare.data, rows.rows, mk_round_up(rows.cols, MK_LINE), p.spare.stride, MK_E4M3};
+    mk_round_rows(call, rows, a.source);
+    p.hands_on = false; /* a launch comes between the products */
+    a.schedule.awaited = 0;
+    a.ring.gathers = p.source.gathered;
+    if (a.ring.gathers) return;
+    mk_boxed_tensor slices = {a.source.data,
+                              1,
+                              MK_LINE,
+                              8,
+                              {MK_LINE, rows.rows, a.source.cols / MK_LINE},
+                              {a.source.stride, MK_LINE}};
+    slices.box_layers = MK_ROUNDED_SLICES;
+    a.rows = mk_make_map(call, slices);
+}
+
+/* Beside the product's work, a combine's grows with an expert's rows. */
+static int64_t count_blocks(mk_call *call, mk_nibble_args &a) {
+    constexpr int MOST_SPARED = 24;
+    const int64_t blocks = mk_plan_blocks(call, a, 1), all = mk_device_facts(call).multiprocessors,
+                  spared = mk_min(mk_usual_rows(*a.p.groups) * 5 / 4, MOST_SPARED);
+    return a.by_slabs ? mk_min(blocks, mk_max(all - spared, all / 2)) : blocks;
+}
+
+void mk_sm90_nibbles_product(mk_call *call, const mk_product &p, bool rounds) {
     const mk_weights &w = p.weights;
-    const bool rounds = mk_sm90_nibbles_rounds(p);
-    const int limit = mk_sm90_nibbles_run_limit(p),
-              rounding_bytes = mk_rounded_stages<MK_BF16>::TABLE_BYTES;
+    const int limit = mk_sm90_nibbles_run_limit(p, rounds),
+              rounding_bytes = rounds ? MK_ROUNDING_BYTES : 0;
     mk_nibble_args a = {mk_cut_product(p, MK_SIDE, MK_NIBBLE_DEPTH), p.source.matrix};
-    cut_blocks(a);
     a.schedule = mk_schedule_runs(call, p.groups, limit, MK_RUN_STEP);
     a.ring.gathers = true;
     a.ring.tickets = p.groups->lone_rows ? nullptr : mk_schedule_tickets(call, p.groups);
     a.ring.stage_bytes = MK_NIBBLE_CODES + limit * MK_NIBBLE_DEPTH * (rounds ? 1 : 2);
-    if (rounds) {
-        mk_matrix rows = p.source.matrix;
-        if (!p.source.gathered) rows.rows = p.groups->rows;
-        a.source = {p.spare.data, rows.rows, mk_round_up(rows.cols, MK_LINE), p.spare.stride,
-                    MK_E4M3};
-        mk_round_rows(call, rows, a.source);
-        a.p.hands_on = false; /* a launch comes between the products */
-        a.schedule.awaited = 0;
-    }
+    if (rounds) round_source(call, a);
+    cut_blocks(a);
     mk_map_weights(call, a, MK_SIDE, MK_LINE);
     map_ends(call, a);
-    a.weight_policy = MK_EVICT_NORMALLY;            /* 3% faster, from a few waves on */
+    /* Unless slabs need the room, that is 3% faster from a few waves on. */
+    a.weight_policy = a.by_slabs ? MK_EVICT_FIRST : MK_EVICT_NORMALLY;
     a.group_shift = (int)mk_min(w.group_shift, 24); /* no line is longer */
     a.groups = ((w.inputs - 1) >> a.group_shift) + 1;
     a.joined_bytes = count_joined_bytes(p, a.groups);
@@ -473,10 +399,16 @@ void mk_sm90_nibbles_product(mk_call *call, const mk_product &p) {
     a.adjusts_sums = p.bias.data || p.term.rows.data || a.sum_factor != 1;
     fit_ring(a, rounding_bytes);
     if (a.p.weights.inputs < MK_LEAST_RELAYED_INPUTS) a.p.hands_on = false;
-    const mk_launch_shape shape = {mk_plan_blocks(call, a, 1), pipeline::THREADS,
+    const mk_launch_shape shape = {count_blocks(call, a), pipeline::THREADS,
                                    (size_t)(pipeline::CONTROL_BYTES +
-                                            a.ring.stages * a.ring.stage_bytes + 2 * a.table_bytes +
-                                            rounding_bytes),
+                                            a.ring.stages * a.ring.stage_bytes +
+                                            a.tables * a.table_bytes + rounding_bytes),
                                    MK_ALL_SHARED_BYTES};
     mk_launch(call, kernel_for(p, rounds), shape, a);
+    const mk_run_list *list = a.schedule.list;
+    if (a.by_slabs)
+        mk_cuda_combine_slabs(call, *p.combine,
+                              {list->slabs, &list->count, a.tile_blocks * a.block_lines});
+    else if (p.combine)
+        mk_cuda_combine(call, p.combine);
 }

@@ -10,7 +10,8 @@ static __global__ void __launch_bounds__(MOST_THREADS)
     round_rows(MK_PARAMETER mk_matrix rows, MK_PARAMETER mk_matrix codes, int row_threads) {
     __shared__ int of_warps[MOST_THREADS / 32];
     const int within = threadIdx.x / row_threads, own = threadIdx.x - within * row_threads;
-    const int64_t row = (int64_t)blockIdx.x * (blockDim.x / row_threads) + within;
+    /* Backwards, as L2 still has the last rows, and the product begins with the first. */
+    const int64_t row = (int64_t)(gridDim.x - 1 - blockIdx.x) * (blockDim.x / row_threads) + within;
     mk_start_one_ahead();
     mk_pack<TYPE, 8> octets[OCTETS];
     uint32_t halves = 0; /* without its sign, a float orders as its bits do */
