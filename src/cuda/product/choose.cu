@@ -48,9 +48,8 @@ static unsigned loop_for_codes(const mk_call *call, const mk_product &p, bool on
         return MK_RAN_SM90_DECODING;
     if (mk_sm80_streams_takes(call, p)) return MK_RAN_SM80_STREAMS;
     const bool has_strips = mk_sm80_strips_takes(p), has_decoder = mk_sm80_decoding_takes(p),
-               is_short =
-                   (!p.weights.by_outputs || mk_code_bits(p.weights.format) == 8) &&
-                   (p.groups->lone_rows || mk_usual_rows(*p.groups) <= (has_decoder ? 16 : 20));
+               is_short = (!p.weights.by_outputs || mk_code_bits(p.weights.format) == 8) &&
+                          (p.groups->lone_rows || mk_usual_rows(*p.groups) <= 16);
     if (on_hopper && !is_gathered && !(is_short && (has_strips || has_decoder)) &&
         mk_sm90_unpacking_takes(p))
         return MK_RAN_SM90_UNPACKING;
